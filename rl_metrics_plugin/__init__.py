@@ -1,0 +1,46 @@
+"""True RL dashboards for Ray Tune. The names below are the whole public API.
+
+They load on first use, so that importing the package loads neither Ray nor PyTorch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .callbacks.attach import attach as attach
+    from .callbacks.defaults import default_callbacks as default_callbacks
+    from .callbacks.hook import on_train_result as on_train_result
+    from .callbacks.tensorboard import TensorBoardLogger as TensorBoardLogger
+    from .callbacks.watchers import NormalizeStats as NormalizeStats
+    from .callbacks.watchers import StepZero as StepZero
+    from .stats.builder import LearnerInfoBuilder as LearnerInfoBuilder
+    from .stats.check import check_train_results as check_train_results
+    from .stats.metrics import Metrics as Metrics
+    from .stats.normalize import normalize as normalize
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "LearnerInfoBuilder": "stats.builder",
+    "Metrics": "stats.metrics",
+    "NormalizeStats": "callbacks.watchers",
+    "StepZero": "callbacks.watchers",
+    "TensorBoardLogger": "callbacks.tensorboard",
+    "attach": "callbacks.attach",
+    "check_train_results": "stats.check",
+    "default_callbacks": "callbacks.defaults",
+    "normalize": "stats.normalize",
+    "on_train_result": "callbacks.hook",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

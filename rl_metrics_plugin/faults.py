@@ -1,0 +1,40 @@
+"""Turns a fault into one warning and a count, so that watching never ends a run."""
+
+import logging
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+
+# Not `warnings`: under `-W error` a warning would itself end the run.
+log = logging.getLogger("rl_metrics_plugin")
+
+MAX_WARNINGS = 100
+
+
+class Faults:
+    """Counts every fault, and warns the first time that each one occurs."""
+
+    def __init__(self, where: str = "") -> None:
+        self.count = 0
+        self._prefix = f"rl_metrics_plugin ({where})" if where else "rl_metrics_plugin"
+        self._warned: set[Hashable] = set()
+
+    def report(self, message: str, *, key: Hashable = None) -> None:
+        """Count a fault. Reports with one `key` (by default the message) share one warning."""
+        self.count += 1
+        key = message if key is None else key
+        if key in self._warned or len(self._warned) >= MAX_WARNINGS:
+            return
+        self._warned.add(key)
+        log.warning("%s: %s", self._prefix, message)
+        if len(self._warned) == MAX_WARNINGS:
+            log.warning("%s: further faults are counted without a warning.", self._prefix)
+
+    @contextmanager
+    def guard(self, consequence: str) -> Iterator[None]:
+        """Report an exception from the block, with what it costs the user, and carry on."""
+        try:
+            yield
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            self.report(f"{consequence}. Cause: {cause}", key=(consequence, type(error).__name__))
+            log.debug("Traceback of the fault above", exc_info=True)

@@ -1,0 +1,1 @@
+"""Any result layout in, one shape out."""

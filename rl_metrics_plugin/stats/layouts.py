@@ -1,0 +1,97 @@
+"""Where each RLlib release puts things. A new layout is a new entry in these tables."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .builder import DEFAULT_POLICY, STATS, tower_number
+from .names import LEARNER_SOURCES
+from .values import Path, count, is_mapping, mapping_at
+
+Result = Mapping[str, Any]
+
+# In each table the first entry that a result has wins.
+STEPS = (
+    # First, because the old stack fills the others with agent steps under `count_steps_by`.
+    ("num_env_steps_sampled",),
+    ("num_env_steps_sampled_lifetime",),
+    ("env_runners", "num_env_steps_sampled_lifetime"),
+    ("timesteps_total",),
+    ("info", "num_env_steps_sampled"),
+    ("info", "num_steps_sampled"),
+)
+STEPS_THIS_ITERATION = {
+    "sampled": (("num_env_steps_sampled_this_iter",), ("env_runners", "num_env_steps_sampled")),
+    # The new stack's count of trained steps is inflated, so it has no entry.
+    "trained": (("num_env_steps_trained_this_iter",),),
+}
+EPISODE_BLOCKS: tuple[Path, ...] = (
+    ("env_runners",),
+    ("env_runner_results",),
+    ("sampler_results",),
+    (),
+)
+EVALUATIONS = ("evaluation", "evaluation_results")
+NEW_STACK_LEARNERS = ("learners", "learner_results")
+BOOKKEEPING = frozenset(
+    {"__all_modules__", "__all__", "batch_count", "learner_queue", "timing_breakdown"}
+)
+
+_RL_KEYS = frozenset(
+    {"episode_reward_mean", "episode_return_mean"}
+    | {"num_env_steps_sampled", "num_env_steps_sampled_lifetime"}
+)
+_RL_BLOCKS = (*EPISODE_BLOCKS[:-1], *((key,) for key in NEW_STACK_LEARNERS), ("info", "learner"))
+
+
+def is_rl(result: Result) -> bool:
+    return (
+        not _RL_KEYS.isdisjoint(result)
+        or is_normalized(result)
+        or any(mapping_at(result, *path) for path in _RL_BLOCKS)
+    )
+
+
+def is_normalized(result: Result) -> bool:
+    return "sampling" in mapping_at(result, "rl")
+
+
+def first_count(result: Result, paths: tuple[Path, ...]) -> int | None:
+    counts = (count(mapping_at(result, *path[:-1]).get(path[-1])) for path in paths)
+    return next((found for found in counts if found is not None), None)
+
+
+def episode_block(result: Result) -> Mapping[str, Any]:
+    """The dict that holds the episode figures of a result, or of its evaluation."""
+    blocks = (mapping_at(result, *path) for path in EPISODE_BLOCKS)
+    return next((block for block in blocks if block), {})
+
+
+def evaluation_of(result: Result) -> Mapping[str, Any]:
+    return next((found for key in EVALUATIONS if (found := mapping_at(result, key))), {})
+
+
+def policies_in(learners: Mapping[Any, Any]) -> dict[Any, Mapping[Any, Any]]:
+    """The entries of a `learners` or `info/learner` dict that are policies."""
+    entries = {key: value for key, value in learners.items() if key not in BOOKKEEPING}
+    if lacks_policy_id(entries):
+        return {DEFAULT_POLICY: entries.get(DEFAULT_POLICY, entries)}
+    return {key: value for key, value in entries.items() if is_mapping(value)}
+
+
+def lacks_policy_id(learners: Mapping[Any, Any]) -> bool:
+    """Early releases put a lone policy's fetches where the policy ids belong."""
+    return any(
+        key == STATS
+        or tower_number(key) is not None
+        or (key in LEARNER_SOURCES and not is_mapping(value))
+        for key, value in learners.items()
+    )
+
+
+def new_stack_policies(result: Result) -> dict[Any, Mapping[Any, Any]]:
+    blocks = (mapping_at(result, key) for key in NEW_STACK_LEARNERS)
+    return policies_in(next((block for block in blocks if block), {}))
+
+
+def old_stack_policies(result: Result) -> dict[Any, Mapping[Any, Any]]:
+    return policies_in(mapping_at(result, "info", "learner"))

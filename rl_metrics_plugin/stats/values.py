@@ -1,0 +1,132 @@
+"""Reads numbers out of whatever holds them, without importing PyTorch."""
+
+import math
+from collections import deque
+from collections.abc import Mapping
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Path = tuple[Any, ...]
+
+MAX_DEPTH = 32
+MAX_SEQUENCES = 100_000
+SEQUENCES = (list, tuple, deque)
+NUMBERS = (float, int, np.floating, np.integer, np.bool_, Real, Decimal)
+
+
+class TooLargeError(ValueError):
+    """A value is nested past a limit, or contains itself."""
+
+
+def is_mapping(value: object) -> bool:
+    return type(value) is dict or isinstance(value, Mapping)
+
+
+def mapping_at(tree: Any, *path: Any) -> Mapping[Any, Any]:
+    """The mapping at `path`, or an empty one."""
+    for key in path:
+        tree = tree.get(key) if is_mapping(tree) else None
+    return tree if is_mapping(tree) else {}
+
+
+def to_float(number: Any) -> float:
+    try:
+        return float(number)
+    except OverflowError:
+        return math.inf if number > 0 else -math.inf
+
+
+def to_array(value: Any) -> Array | None:
+    """A real-valued array or tensor as a NumPy array; None for anything else."""
+    if isinstance(value, np.ma.MaskedArray):
+        value = value.compressed()
+    elif hasattr(value, "detach"):
+        value = value.detach().cpu()
+        if value.is_floating_point() and value.element_size() < 4:  # NumPy has no bfloat16
+            value = value.float()
+        value = value.numpy()
+    elif not hasattr(value, "__array__"):
+        return None
+    array = np.asarray(value)
+    return array if array.dtype.kind in "biuf" else None
+
+
+def all_numbers(value: Any) -> Array | None:
+    """The numbers in a number, array, tensor or ragged sequence, as one flat float64 array.
+
+    None if it holds anything else. Raises `TooLargeError` past the limits above.
+    """
+    parts = []
+    pending = [(value, 0)]
+    sequences = 0
+    while pending:
+        item, depth = pending.pop()
+        if isinstance(item, NUMBERS):
+            parts.append(np.array([to_float(item)]))
+        elif isinstance(item, SEQUENCES):
+            sequences += 1
+            if depth > MAX_DEPTH or sequences > MAX_SEQUENCES:
+                raise TooLargeError(
+                    f"it contains itself, or more than {MAX_DEPTH} levels"
+                    f" or {MAX_SEQUENCES:,} lists"
+                )
+            kinds = set(map(type, item))
+            if all(issubclass(kind, NUMBERS) for kind in kinds):
+                parts.append(_floats(item))
+            elif dict in kinds or str in kinds:
+                return None
+            else:
+                pending.extend((each, depth + 1) for each in reversed(item) if each is not None)
+        elif (array := to_array(item)) is not None:
+            parts.append(array.astype(np.float64).ravel())
+        else:
+            return None
+    return np.concatenate(parts) if parts else np.empty(0)
+
+
+def _floats(numbers: Any) -> Array:
+    try:
+        return np.fromiter(numbers, np.float64, len(numbers))
+    except OverflowError:
+        return np.array([to_float(number) for number in numbers])
+
+
+def scalar(value: Any) -> float | None:
+    """The one number that `value` holds; None if it holds none, or several."""
+    if value is None:
+        return None
+    if isinstance(value, NUMBERS):
+        return to_float(value)
+    numbers = None if is_mapping(value) else all_numbers(value)
+    return float(numbers[0]) if numbers is not None and numbers.size == 1 else None
+
+
+def count(value: Any) -> int | None:
+    """`value` as a step or episode count; None if it cannot be one."""
+    number = scalar(value)
+    if number is None or not 0 <= number < 2**63:
+        return None
+    return int(value) if isinstance(value, int) else int(number)
+
+
+def is_nan(value: object) -> bool:
+    return isinstance(value, float | np.floating) and math.isnan(value)
+
+
+def unflatten(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Nest the keys that Tune joined with `/`. A key that is also a prefix of others is lost."""
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        *parents, name = str(key).split("/")
+        branch = nested
+        for parent in parents:
+            if not isinstance(branch.get(parent), dict):
+                branch[parent] = {}
+            branch = branch[parent]
+        branch.setdefault(name, dict(value) if is_mapping(value) else value)
+    return nested
