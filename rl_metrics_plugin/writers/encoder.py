@@ -1,0 +1,92 @@
+"""Turns the leaves of a result into one Event."""
+
+import math
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from tensorboardX.proto.event_pb2 import Event
+
+from ..faults import Faults
+from ..stats.values import Array, Path
+from . import pictures, summaries
+from .leaves import Leaf, show
+from .tags import HISTOGRAM, IMAGE, MAX_TAGS, SCALAR, TEXT, Tags
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_NON_FINITE = "non_finite"
+
+
+class Encoder:
+    def __init__(self, tags: Tags, faults: Faults) -> None:
+        self._tags = tags
+        self._faults = faults
+        self._texts: dict[Path, str] = {}
+
+    def event(self, step: int, leaves: Iterable[tuple[Path, Leaf]]) -> Event:
+        event = Event(wall_time=time.time(), step=step)
+        values = event.summary.value
+        add, known = values.add, self._tags.known
+        others = []
+        for path, leaf in leaves:
+            # Nearly every leaf is an ordinary number under a known tag.
+            if isinstance(leaf, float) and abs(leaf) <= _FLOAT32_MAX:
+                tag = known(path, SCALAR)
+                if tag and not tag.owner:
+                    add(tag=tag.name, simple_value=leaf)
+                    continue
+            others.append((path, leaf))
+        if len(others) > 1:
+            others.sort(key=lambda other: not self._tags.is_plain(other[0]))
+        for path, leaf in others:
+            written = len(values)
+            try:
+                self._add(values, path, leaf)
+            except Exception as error:  # One value's fault must not cost the others.
+                del values[written:]
+                self._faults.report(f"{show(path)} is not written: {error}.", key=path)
+        return event
+
+    def forget_texts(self) -> None:
+        """Write each text again, though it has not changed: its last copy may be gone."""
+        self._texts.clear()
+
+    def _add(self, values: Any, path: Path, leaf: Leaf) -> None:
+        if isinstance(leaf, str):
+            if self._texts.get(path) != leaf and (value := self._new(values, path, TEXT)):
+                summaries.fill_text(value, leaf)
+                self._texts[path] = leaf
+        elif not isinstance(leaf, np.ndarray):
+            self._add_scalar(values, path, leaf)
+        elif (frames := pictures.as_frames(leaf)) is None:
+            self._add_histogram(values, path, leaf)
+        elif value := self._new(values, path, IMAGE):
+            pictures.fill_image(value.image, frames)
+
+    def _add_scalar(self, values: Any, path: Path, number: float) -> None:
+        if _FLOAT32_MAX < abs(number) < math.inf:
+            message = (
+                f"{show(path)} is {number:.3g}, beyond TensorBoard's range: shown as infinite."
+            )
+            self._faults.report(message, key=(path, "range"))
+            number = math.copysign(math.inf, number)
+        if value := self._new(values, path, SCALAR):
+            value.simple_value = number
+
+    def _add_histogram(self, values: Any, path: Path, array: Array) -> None:
+        """A histogram has no bucket for NaN or infinity, so those are counted beside it."""
+        numbers = array.astype(np.float64, copy=False).ravel()
+        finite = numbers[np.isfinite(numbers)]
+        if finite.size and (value := self._new(values, path, HISTOGRAM)):
+            summaries.fill_histogram(value.histo, finite)
+        if finite.size < numbers.size or self._tags.known((*path, _NON_FINITE), SCALAR):
+            self._add_scalar(values, (*path, _NON_FINITE), numbers.size - finite.size)
+
+    def _new(self, values: Any, path: Path, kind: str) -> Any:
+        tag = self._tags.assign(path, kind)
+        if tag is None:
+            message = f"{show(path)} and all newer keys are not written: over {MAX_TAGS:,} tags."
+            self._faults.report(message, key="tags")
+            return None
+        return values.add(tag=tag.name, node_name=tag.owner)

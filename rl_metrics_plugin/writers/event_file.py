@@ -1,0 +1,91 @@
+"""Appends events to a run's folder, and reads them back.
+
+tensorboardX's own writer costs two threads and a descriptor per run, loses queued events on a
+kill, and hangs on a full disk. Here each append is open, write, close, in the caller's thread.
+"""
+
+import os
+import re
+import socket
+import struct
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from crc32c import crc32c
+from tensorboardX.proto.event_pb2 import Event
+
+FILE_VERSION = "brain.Event:2"
+EVENT_FILE = re.compile(r"events\.out\.tfevents\.(\d+)")
+
+_HEADER = struct.Struct("<QI")  # The length of a record's data, and a checksum of that length.
+_CHECKSUM = struct.Struct("<I")
+
+
+class EventFile:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._path: Path | None = None
+        self._size = 0
+
+    def append(self, events: Iterable[Event]) -> None:
+        """Hand `events` to the operating system, or raise `OSError`."""
+        data = b"".join(_record(event) for event in events)
+        if not data:
+            return
+        if self._path is None or _size_of(self._path) != self._size:
+            # Readers lose all that follows a torn record, so a damaged file is left behind.
+            self._path, self._size = self._create(), 0
+        if self._size == 0:
+            data = _record(Event(wall_time=time.time(), file_version=FILE_VERSION)) + data
+        with self._path.open("ab") as file:
+            file.write(data)
+        self._size += len(data)
+
+    def _create(self) -> Path:
+        """Readers take files in the order of their names, whatever the clocks say."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        taken = [seconds for seconds, _ in _event_files(self._folder)]
+        seconds = max(int(time.time()), max(taken, default=0) + 1)
+        path = self._folder / f"events.out.tfevents.{seconds:010}.{socket.gethostname()}"
+        path.touch(exist_ok=False)
+        return path
+
+
+def read_events(folder: Path) -> Iterator[Event]:
+    """The events of all files in `folder`, oldest first. A file ends at a damaged record."""
+    for _, path in _event_files(folder):
+        with path.open("rb") as file:
+            while len(header := file.read(_HEADER.size)) == _HEADER.size:
+                length, checksum = _HEADER.unpack(header)
+                if checksum != _checksum(header[:8]):
+                    break
+                data = file.read(length)
+                if file.read(_CHECKSUM.size) != _CHECKSUM.pack(_checksum(data)):
+                    break
+                yield Event.FromString(data)
+
+
+def _event_files(folder: Path) -> list[tuple[int, Path]]:
+    names = os.listdir(folder) if folder.is_dir() else []
+    matches = (EVENT_FILE.match(name) for name in names)
+    return sorted((int(match[1]), folder / match.string) for match in matches if match)
+
+
+def _size_of(path: Path) -> int | None:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return None
+
+
+def _record(event: Event) -> bytes:
+    data: bytes = event.SerializeToString()
+    header = _HEADER.pack(len(data), _checksum(struct.pack("<Q", len(data))))
+    return header + data + _CHECKSUM.pack(_checksum(data))
+
+
+def _checksum(data: bytes) -> int:
+    """The masked CRC32C of the TFRecord format."""
+    crc = crc32c(data)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF

@@ -1,0 +1,43 @@
+"""Fills TensorBoard's `Summary.Value` messages."""
+
+from typing import Any
+
+import numpy as np
+from tensorboardX.proto.types_pb2 import DT_STRING
+
+from ..stats.values import Array
+
+_BUCKETS = 30
+_EDGES = np.linspace(0, 1, _BUCKETS + 1)[1:]
+
+
+def fill_histogram(histogram: Any, finite: Array) -> None:
+    """`finite` is flat, float64 and not empty."""
+    values = np.sort(finite)
+    low, high = float(values[0]), float(values[-1])
+    with np.errstate(over="ignore", invalid="ignore"):
+        histogram.sum, histogram.sum_squares = values.sum(), values @ values
+    histogram.min, histogram.max, histogram.num = low, high, values.size
+    # Not `low + (high - low) * edges`, which overflows for the widest ranges.
+    limits = low * (1 - _EDGES) + high * _EDGES if low < high else values[:1]
+    counts = values.searchsorted(limits, side="right")
+    counts[1:] -= counts[:-1].copy()
+    histogram.bucket_limit.extend(limits.tolist())
+    histogram.bucket.extend(counts.tolist())
+
+
+def fill_text(value: Any, text: str) -> None:
+    """TensorBoard renders Markdown and some HTML, but leaves an indented block as it is."""
+    block = "\n".join(f"    {line}" for line in text.splitlines())
+    fill_string(value, "text", encodable(block).encode())
+
+
+def fill_string(value: Any, plugin: str, data: bytes) -> None:
+    value.metadata.plugin_data.plugin_name = plugin
+    value.tensor.dtype = DT_STRING
+    value.tensor.string_val.append(data)
+
+
+def encodable(text: str) -> str:
+    """Protocol buffers refuse lone surrogates, which Python makes of undecodable file names."""
+    return text.encode(errors="backslashreplace").decode()
