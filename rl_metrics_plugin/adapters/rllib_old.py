@@ -1,0 +1,76 @@
+"""RLlib's old API stack: rollout workers and policies."""
+
+import copy
+from typing import Any
+
+from ray.rllib.env.multi_agent_env import MultiAgentEnv
+from ray.rllib.evaluation import rollout_worker
+
+from ..stats.episodes import Episode
+from .base import RandomActions, Tally
+from .rllib import refuse_shared, throwaway_config
+
+
+class OldStack:
+    def __init__(self, algorithm: Any) -> None:
+        self._algorithm = algorithm
+
+    def play(self, tally: Tally, *, seed: int, random_actions: bool) -> None:
+        live = self._algorithm.env_runner
+        worker = self._throwaway_worker()
+        try:
+            worker.set_weights(copy.deepcopy(live.get_weights()))
+            worker.sync_filters(copy.deepcopy(live.get_filters()))
+            for env in worker.async_env.get_sub_environments():
+                env.reset(seed=seed)
+            _intercept_steps(worker, tally, seed if random_actions else None)
+            while True:
+                worker.sample()
+        finally:
+            worker.stop()
+
+    def _throwaway_worker(self) -> Any:
+        algorithm = self._algorithm
+        config = throwaway_config(algorithm)
+
+        def create_env(context: Any) -> Any:
+            env = algorithm.env_creator(context)
+            refuse_shared(env, [algorithm.env_runner.env])
+            return env
+
+        registered = rollout_worker._global_worker
+        try:
+            return (config.env_runner_cls or rollout_worker.RolloutWorker)(
+                env_creator=create_env,
+                default_policy_class=algorithm.get_default_policy_class(config),
+                config=config,
+            )
+        finally:
+            rollout_worker._global_worker = registered  # Each new worker takes this place.
+
+
+def _intercept_steps(worker: Any, tally: Tally, random_seed: int | None) -> None:
+    """Count steps, and given a seed swap the actions at the last moment, past any connector."""
+    send = worker.async_env.send_actions
+    random = RandomActions(lambda agent: _action_space(worker, agent), random_seed or 0)
+
+    def intercepted(actions: dict[Any, dict[Any, Any]]) -> None:
+        for metrics in worker.get_metrics():
+            tally.add(_finished(metrics))
+        tally.before_step()
+        if random_seed is not None:
+            actions = {i: {a: random.draw(a) for a in acting} for i, acting in actions.items()}
+        send(actions)
+
+    worker.async_env.send_actions = intercepted
+
+
+def _action_space(worker: Any, agent: Any) -> Any:
+    env = worker.env
+    return env.get_action_space(agent) if isinstance(env, MultiAgentEnv) else env.action_space
+
+
+def _finished(metrics: Any) -> Episode:
+    """As on this stack's own curves, each agent of a policy counts as one return."""
+    returns = [(str(policy), own) for (_, policy), own in metrics.agent_rewards.items()]
+    return Episode(float(metrics.episode_reward), metrics.episode_length, returns)

@@ -1,0 +1,81 @@
+"""The same watching for a plain `train()` loop, without Tune."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ray.tune import Callback
+
+from .defaults import default_callbacks
+from .pipeline import Pipeline, pipeline_of, set_pipeline
+from .tensorboard import TensorBoardLogger
+from .watchers import PipelineCallback
+
+
+def attach(
+    algorithm: Any, *, logdir: str | os.PathLike[str], callbacks: Iterable[Callback] | None = None
+) -> "Attachment":
+    """Watch each `algorithm.train()` from now on, and write event files to `logdir`.
+
+    `callbacks` are this package's; the default is `default_callbacks()`. Step zero is played in
+    the first `train()`, unless the algorithm has trained or was restored by then.
+    """
+    if not callable(getattr(algorithm, "train", None)) or isinstance(algorithm, type):
+        raise TypeError(
+            f"attach needs a built algorithm with a train() method, not {type(algorithm).__name__}"
+        )
+    if isinstance(getattr(algorithm.train, "__self__", None), Attachment):
+        raise ValueError("This algorithm is attached already. Close the first attachment.")
+    if "://" in os.fspath(logdir):
+        raise ValueError(f"logdir must be a local folder, not {logdir!r}")
+    folder = Path(logdir).expanduser().absolute()
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"logdir is a file, not a folder: {folder}")
+    chosen = default_callbacks() if callbacks is None else list(callbacks)
+    for callback in chosen:
+        if not isinstance(callback, PipelineCallback | TensorBoardLogger):
+            raise TypeError(f"attach takes instances of this package's callbacks, not {callback!r}")
+    return Attachment(algorithm, folder, chosen)
+
+
+class Attachment:
+    """Returned by `attach`. Close it, or use it in a `with` block, to stop watching."""
+
+    def __init__(self, algorithm: Any, folder: Path, callbacks: list[Callback]) -> None:
+        self._algorithm = algorithm
+        self._pipeline = pipeline_of(algorithm) or set_pipeline(algorithm, Pipeline())
+        self._writer = None
+        for callback in callbacks:
+            if isinstance(callback, PipelineCallback):
+                callback._configure(self._pipeline)
+            elif isinstance(callback, TensorBoardLogger) and self._writer is None:
+                self._writer = callback._writer_for(folder, self._pipeline.faults)
+                self._writer.start({}, {})
+                self._pipeline.recall = self._writer.recall
+        self._unwatched_train = algorithm.train
+        self._own_train = vars(algorithm).get("train")
+        algorithm.train = self._train
+
+    def _train(self, *args: Any, **kwargs: Any) -> Any:
+        self._pipeline.before_training(self._algorithm)
+        result = self._unwatched_train(*args, **kwargs)
+        self._pipeline.process(result)
+        if self._writer is not None:
+            with self._pipeline.faults.guard("A result is not logged to TensorBoard"):
+                self._writer.write(result)
+        return result
+
+    def close(self) -> None:
+        """Give the algorithm its own `train` back. All results so far are on disk already."""
+        if vars(self._algorithm).get("train") == self._train:
+            del self._algorithm.train
+            if self._own_train is not None:
+                self._algorithm.train = self._own_train
+            self._pipeline.recall = None
+
+    def __enter__(self) -> "Attachment":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,82 @@
+"""The one pipeline per run, through which each result passes once, in the trainer's process."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..adapters import adapter_for
+from ..faults import Faults
+from ..stats import layouts
+from ..stats.history import History
+from ..stats.values import count, mapping_at
+from .baselines import StepZeroOptions, play_baselines
+
+_ATTRIBUTE = "_rl_metrics_pipeline"
+_FAULTS = "plugin_faults"
+
+
+class Pipeline:
+    """Callbacks set its options; it decides what runs, and in which order."""
+
+    def __init__(self, name: str = "") -> None:
+        self.name = name
+        self.faults = Faults(name)
+        self.has_run = False
+        self.step_zero: StepZeroOptions | None = None
+        # Finds the `rl` from before a step, for a trainer that was restored behind our back.
+        self.recall: Callable[[int], Mapping[str, Any]] | None = None
+        self._history = History(self.faults)
+        self._baselines: Mapping[str, Any] | None = None
+        self._earlier_faults = 0
+        self._iteration = 0
+
+    def resume(self, previous: Mapping[str, Any]) -> None:
+        """Go on from a checkpoint whose result had `previous` as its `rl`."""
+        self._history = History(self.faults, previous)
+        self._baselines = mapping_at(previous, "step_zero") or self._baselines or {}
+        faults = count(mapping_at(previous, "health").get(_FAULTS)) or 0
+        self._earlier_faults = max(self._earlier_faults, faults - self.faults.count)
+
+    def before_training(self, trainer: Any) -> None:
+        """Play step zero, if it is wanted and `trainer` is about to make its first update."""
+        if self.step_zero is None or self._baselines is not None:
+            return
+        with self.faults.guard("Step zero is left out"):
+            if adapter := adapter_for(trainer):
+                self._baselines = {}
+                if trainer.iteration == 0:
+                    self._baselines = play_baselines(adapter, self.step_zero, self.faults)
+
+    def process(self, result: dict[str, Any]) -> None:
+        """Add the result keys in place. A result that has been here before is left as it is."""
+        self.has_run = True
+        if _FAULTS not in mapping_at(result, "rl", "health"):
+            with self.faults.guard("A result is not normalized"):
+                self._add_keys(result)
+
+    def _add_keys(self, result: dict[str, Any]) -> None:
+        self._notice_restore(result)
+        result.update(self._history.added_keys(result))
+        if layouts.is_normalized(result):
+            faults = self._earlier_faults + self.faults.count
+            rl = result["rl"] = dict(result["rl"])
+            rl["health"] = {**mapping_at(rl, "health"), _FAULTS: faults}
+            if self._baselines:
+                rl["step_zero"] = self._baselines
+
+    def _notice_restore(self, result: Mapping[str, Any]) -> None:
+        expected = self._iteration + 1
+        self._iteration = count(result.get("training_iteration")) or expected
+        if self.recall is not None and self._iteration not in (1, expected):
+            with self.faults.guard("The restored run goes on without its step zero and counts"):
+                self.resume(self.recall(layouts.first_count(result, layouts.STEPS) or 0))
+
+
+def pipeline_of(trainer: Any) -> Pipeline | None:
+    pipeline: Pipeline | None = getattr(trainer, "__dict__", {}).get(_ATTRIBUTE)
+    return pipeline
+
+
+def set_pipeline(trainer: Any, pipeline: Pipeline) -> Pipeline:
+    """Kept on the object and not in its config, so that checkpoints never refer to us."""
+    vars(trainer)[_ATTRIBUTE] = pipeline
+    return pipeline

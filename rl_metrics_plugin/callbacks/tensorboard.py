@@ -1,0 +1,90 @@
+"""The Tune logger that takes the stock TensorBoard logger's place."""
+
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from ray.tune.experiment import Trial
+from ray.tune.logger import TBXLoggerCallback
+
+from .. import tune_internals
+from ..faults import Faults
+from ..stats import layouts
+from ..stats.history import History
+from ..stats.normalize import normalize
+from ..stats.values import count, mapping_at, unflatten
+from ..writers.event_file import EVENT_FILE
+from ..writers.run import RunWriter
+
+_FAULTS = "logger_faults"
+
+
+class TensorBoardLogger(TBXLoggerCallback):
+    """Writes the `rl` vocabulary against environment steps, a dashboard, and HParams.
+
+    `stock_tags=False` leaves out the `ray/tune/...` tags of RL results.
+    """
+
+    def __init__(self, *, stock_tags: bool = True) -> None:
+        if not isinstance(stock_tags, bool):
+            raise TypeError(f"stock_tags must be True or False, not {stock_tags!r}")
+        self._stock_tags = stock_tags
+
+    def log_trial_start(self, trial: Trial) -> None:
+        with _faults.guard("A trial is not logged to TensorBoard"):
+            self._log_of(trial).start(trial)
+
+    def log_trial_result(self, iteration: int, trial: Trial, result: dict[str, Any]) -> None:
+        with _faults.guard("A result is not logged to TensorBoard"):
+            if trial not in _logs:
+                self._log_of(trial).start(trial)
+            _logs[trial].write(result)
+
+    def log_trial_end(self, trial: Trial, failed: bool = False) -> None:
+        if log := _logs.pop(trial, None):
+            log.writer.end(failed=failed)
+
+    def _log_of(self, trial: Trial) -> "_TrialLog":
+        if trial not in _logs:
+            _logs[trial] = _TrialLog(trial, stock_tags=self._stock_tags)
+        return _logs[trial]
+
+    def _writer_for(self, folder: Path, faults: Faults) -> RunWriter:
+        return RunWriter(folder, faults, stock_tags=self._stock_tags)
+
+
+class _TrialLog:
+    def __init__(self, trial: Trial, *, stock_tags: bool) -> None:
+        self._faults = Faults(str(trial))
+        self._history = History(self._faults)
+        self._last: tuple[object, object] = (None, None)
+        with self._faults.guard("If this trial was restored, some steps may show twice"):
+            tune_internals.fetch_from_storage(trial, EVENT_FILE.match)
+        self.writer = RunWriter(Path(str(trial.local_path)), self._faults, stock_tags=stock_tags)
+        self._earlier_faults = count(mapping_at(trial.last_result, "rl", "health").get(_FAULTS))
+
+    def start(self, trial: Trial) -> None:
+        checkpoint = {}
+        with self._faults.guard("If this trial was restored, some steps may show twice"):
+            checkpoint = normalize(unflatten(tune_internals.checkpoint_result(trial) or {}))
+        self._history = History(self._faults, mapping_at(checkpoint, "rl"))
+        self.writer.start(trial.evaluated_params or {}, checkpoint)
+
+    def write(self, result: dict[str, Any]) -> None:
+        iteration = result.get("training_iteration")
+        if result is self._last[0] and iteration == self._last[1]:  # The logger is listed twice.
+            return
+        self._last = result, iteration
+        faults = (self._earlier_faults or 0) + self._faults.count
+        if faults and layouts.is_normalized(result):
+            health = {**mapping_at(result, "rl", "health"), _FAULTS: faults}
+            result["rl"] = {**result["rl"], "health": health}
+        added = {}  # Stays empty if the trial normalized the result.
+        with self._faults.guard("A result is not normalized"):
+            added = self._history.added_keys(result)
+        self.writer.write({**result, **added})
+
+
+# Not on the logger: Tune pickles callbacks, and two loggers in one list must share each trial's.
+_logs: "WeakKeyDictionary[Trial, _TrialLog]" = WeakKeyDictionary()
+_faults = Faults()

@@ -1,0 +1,75 @@
+"""The Tune callbacks that work inside the trial. Each only hands its options to the pipeline."""
+
+import functools
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+from ray.exceptions import RayActorError
+from ray.tune import Callback
+from ray.tune.experiment import Trial
+
+from .. import tune_internals
+from ..faults import Faults
+from ..stats.normalize import added_keys
+from ..stats.values import mapping_at, unflatten
+from . import in_trial
+from .baselines import StepZeroOptions
+from .pipeline import Pipeline
+
+_NOT_REACHED = (
+    "The trial cannot be reached, so it has no step zero, and stop conditions and schedulers will"
+    " not see the rl/ keys. Install this package on every node, or use the on_train_result hook"
+)
+_faults = Faults()  # One warning serves all trials: they fail for the same reason.
+
+
+class PipelineCallback(Callback):
+    def _configure(self, pipeline: Pipeline) -> None:
+        """Set this callback's options. Runs in the trial's process."""
+
+    def on_trial_start(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
+        with _faults.guard(_NOT_REACHED):
+            saved = tune_internals.checkpoint_result(trial)
+            register = functools.partial(
+                in_trial.register,
+                name=str(trial),
+                previous=None if saved is None else mapping_at(unflatten(saved), "rl"),
+                configure=self._configure,
+            )
+            # Waiting here would hold up every other trial.
+            tune_internals.call_in_trial(trial, register).future().add_done_callback(_check)
+
+    def on_trial_result(
+        self, iteration: int, trials: list[Trial], trial: Trial, result: dict[str, Any], **info: Any
+    ) -> None:
+        if "rl" not in result:  # The trial was not reached. Later callbacks still get the keys.
+            with _faults.guard("A result is not normalized"):
+                result.update(added_keys(result, _faults))
+
+
+def _check(registered: "Future[None]") -> None:
+    with _faults.guard(_NOT_REACHED), suppress(RayActorError):  # Tune reports a dead actor.
+        registered.result()
+
+
+class NormalizeStats(PipelineCallback):
+    """Adds the result keys inside the trial, so that `stop` and schedulers see them."""
+
+
+class StepZero(PipelineCallback):
+    """Plays the untrained policy, and a uniformly random one, before the first update.
+
+    Each plays until `episodes` have ended, or for `max_steps` or `timeout_s` seconds if that
+    comes first. `seed` seeds the environment and the actions; the run's own seed is untouched.
+    """
+
+    def __init__(
+        self, episodes: int = 10, *, max_steps: int = 20_000, timeout_s: float = 30, seed: int = 0
+    ) -> None:
+        self._options = StepZeroOptions(episodes, max_steps, timeout_s, seed)
+
+    def _configure(self, pipeline: Pipeline) -> None:
+        pipeline.step_zero = pipeline.step_zero or self._options

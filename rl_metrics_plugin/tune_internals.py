@@ -1,0 +1,40 @@
+"""Every use of Tune's private parts. Each raises `AttributeError` if its part has gone."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import pyarrow.fs
+import ray
+
+
+def call_in_trial(trial: Any, function: Callable[[Any], None]) -> "ray.ObjectRef[None]":
+    """Queue `function(trainable)` in a trial's actor.
+
+    From `on_trial_start`, it runs after construction, and before any restore or training.
+    """
+    actor = trial.temporary_state.ray_actor
+    return actor.__ray_call__.remote(function)  # type: ignore[no-any-return]
+
+
+def checkpoint_result(trial: Any) -> Mapping[str, Any] | None:
+    """The result saved with the checkpoint that a trial starts from; None without a checkpoint.
+
+    For a PBT clone it is the donor's, flattened.
+    """
+    saved = trial.latest_checkpoint_result
+    return dict(saved.metrics or {}) if saved else None
+
+
+def fetch_from_storage(trial: Any, wanted: Callable[[str], object]) -> None:
+    """Bring back the files of a trial that its storage has and its staging folder lacks."""
+    filesystem, staging = trial.storage.storage_filesystem, Path(trial.local_path)
+    listing = pyarrow.fs.FileSelector(trial.storage.trial_fs_path, allow_not_found=True)
+    for stored in filesystem.get_file_info(listing):
+        name = PurePosixPath(stored.path).name
+        if wanted(name) and not (staging / name).exists():
+            staging.mkdir(parents=True, exist_ok=True)
+            # Tune syncs this folder back, so half a copy must never bear the real name.
+            partial = staging / ".fetching"
+            pyarrow.fs.copy_files(stored.path, str(partial), source_filesystem=filesystem)
+            partial.rename(staging / name)

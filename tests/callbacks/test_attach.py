@@ -1,0 +1,83 @@
+import pytest
+from ray import tune
+
+from rl_metrics_plugin import attach, check_train_results, on_train_result
+from tests import recorded
+from tests.board import Run
+from tests.experiments import STACKS, Counting, ppo
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_a_plain_loop_gets_curves_and_carries_them_over_a_restore(cluster, stack, tmp_path, warned):
+    config = ppo(stack, Counting).environment(env_config={"length": 20})
+    first = config.build_algo()
+    with attach(first, logdir=tmp_path / "log"):
+        before = first.train()["rl"]
+        first.save(str(tmp_path / "checkpoint"))
+        first.train()
+        first.train()
+    assert "rl" not in first.train()
+    first.stop()
+
+    second = config.build_algo()
+    with attach(second, logdir=tmp_path / "log"):
+        second.restore(str(tmp_path / "checkpoint"))
+        result = second.train()
+    second.stop()
+
+    check_train_results(result)
+    assert result["rl"]["step_zero"]["random"] == pytest.approx(before["step_zero"]["random"])
+    run = Run(tmp_path / "log")
+    assert run.points("sampling/episodes") == [(0, 0), (64, 3), (128, 6)]
+    assert warned() == []
+
+
+def test_the_hook_adds_the_keys_from_rllibs_own_callbacks(cluster):
+    config = ppo("new", Counting).environment(env_config={"length": 100})
+    algorithm = config.callbacks(on_train_result=on_train_result).build_algo()
+    results = [algorithm.train() for _ in range(3)]
+    algorithm.stop()
+    check_train_results(results[0])
+    assert results[2]["rl"]["sampling"] == results[1]["rl"]["sampling"]
+    assert results[2]["rl"]["sampling"]["episodes"] == 1
+
+
+def test_the_hook_works_in_place_on_an_old_result_and_never_raises(warned):
+    result = recorded.results("ray1.6.0_old_impala_cpu")[-1]
+    on_train_result(algorithm=None, result=result)
+    check_train_results(result)
+    assert warned() == []
+    on_train_result(algorithm=None, result=None)
+    assert len(warned()) == 1
+
+
+class Trainer:
+    def train(self):
+        return {}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "options", "message"),
+    [
+        (object(), {}, "train"),
+        (Trainer, {}, "built algorithm"),
+        (Trainer(), {"callbacks": [tune.Callback()]}, "this package's callbacks"),
+        (Trainer(), {"logdir": __file__}, "is a file"),
+        (Trainer(), {"logdir": "s3://bucket"}, "local folder"),
+    ],
+)
+def test_attach_refuses_what_it_cannot_watch(algorithm, options, message, tmp_path):
+    with pytest.raises((TypeError, ValueError, OSError), match=message):
+        attach(algorithm, **{"logdir": tmp_path, **options})
+
+
+def test_attach_works_again_only_after_closing(tmp_path):
+    trainer = Trainer()
+    handle = attach(trainer, logdir=tmp_path)
+    with pytest.raises(ValueError, match="attached already"):
+        attach(trainer, logdir=tmp_path)
+    handle.close()
+    with attach(trainer, logdir=tmp_path):
+        handle.close()
+        assert "train" in vars(trainer)
+    assert "train" not in vars(trainer)
