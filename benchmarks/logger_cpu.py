@@ -26,7 +26,11 @@ def a_long_run(name):
     """The recording over and over, with its counters going on."""
     for i, result in zip(range(1, RESULTS_PER_ROUND + 1), itertools.cycle(recorded.results(name))):
         counters = ("timesteps_total", "num_env_steps_sampled", "num_env_steps_sampled_lifetime")
-        yield {**result, **{key: 256 * i for key in counters if key in result}, "training_iteration": i}
+        yield {
+            **result,
+            **{key: 256 * i for key in counters if key in result},
+            "training_iteration": i,
+        }
 
 
 def cpu_ms(logger, results, folder, normalize):

@@ -1,8 +1,9 @@
 """Reduces a policy's fetches over towers and SGD passes."""
 
+import functools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from .values import (
     MAX_DEPTH,
     NUMBERS,
+    PLAIN_NUMBERS,
     Array,
     Path,
     TooLargeError,
@@ -52,8 +54,9 @@ class LearnerInfoBuilder:
         return {policy: reduce(passes) for policy, passes in self._passes.items()}
 
 
-def tower_number(key: object) -> int | None:
-    match = _TOWER.fullmatch(key) if isinstance(key, str) and key[:1] == "t" else None
+@functools.lru_cache(maxsize=4096)
+def tower_number(key: Hashable) -> int | None:
+    match = _TOWER.fullmatch(key) if isinstance(key, str) else None
     return int(match[1]) if match else None
 
 
@@ -70,7 +73,7 @@ def towers_of(fetches: Mapping[Any, Any]) -> dict[int, dict[Any, Any]]:
 
 def reduce_towers(fetches: Mapping[Any, Any]) -> dict[Any, Any]:
     """One pass's fetches, with its towers reduced into `learner_stats`."""
-    shared: dict[Any, Any] = reduce([_without_towers(fetches)])
+    shared = _reduce_one(_without_towers(fetches), ())
     towers = towers_of(fetches)
     return _overlay(reduce(list(towers.values())), shared) if towers else shared
 
@@ -131,6 +134,19 @@ def reduce(values: Sequence[Any], path: Path = ()) -> Any:
         return _concatenate(values, arrays)
     numbers = np.concatenate(arrays).tolist()
     return _combine(name, numbers) if numbers else None
+
+
+def _reduce_one(tree: dict[Any, Any], path: Path) -> dict[Any, Any]:
+    """`reduce([tree])`, with a short cut for the plain numbers that make up most of a result."""
+    reduced: dict[Any, Any] = {}
+    for key, value in tree.items():
+        if type(value) in PLAIN_NUMBERS and key != PER_SAMPLE:
+            reduced[key] = float(value)
+        elif type(value) is dict and len(path) < MAX_DEPTH:
+            reduced[key] = _reduce_one(value, (*path, key))
+        else:
+            reduced[key] = reduce([value], (*path, key))
+    return reduced
 
 
 def _combine(name: object, numbers: list[float]) -> float:

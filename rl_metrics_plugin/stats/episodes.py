@@ -99,9 +99,9 @@ def _lifetime_episodes(result: Result, block: Mapping[str, Any]) -> int | None:
 def _read(block: Mapping[str, Any], lifetime: int | None, result: Result) -> Figures:
     figures: Figures = {}
     for row in names.EPISODES:
-        values = (scalar(block.get(source)) for source in row.sources)
-        if (value := next((v for v in values if v is not None), None)) is not None:
-            figures[str(row.name)] = value
+        for source in row.sources:
+            if source in block and (value := scalar(block[source])) is not None:
+                figures.setdefault(str(row.name), value)
     no_return = math.isnan(figures.get("return_mean", math.nan))
     no_length = math.isnan(figures.get("length_mean", 0.0 if lifetime else math.nan))
     policies = {name: _no_policy_episodes() for name in _configured_policies(result)}

@@ -24,12 +24,7 @@ STEPS_THIS_ITERATION = {
     # The new stack's count of trained steps is inflated, so it has no entry.
     "trained": (("num_env_steps_trained_this_iter",),),
 }
-EPISODE_BLOCKS: tuple[Path, ...] = (
-    ("env_runners",),
-    ("env_runner_results",),
-    ("sampler_results",),
-    (),
-)
+EPISODE_BLOCKS = ("env_runners", "env_runner_results", "sampler_results")  # Or the top level.
 EVALUATIONS = ("evaluation", "evaluation_results")
 NEW_STACK_LEARNERS = ("learners", "learner_results")
 BOOKKEEPING = frozenset(
@@ -40,14 +35,14 @@ _RL_KEYS = frozenset(
     {"episode_reward_mean", "episode_return_mean"}
     | {"num_env_steps_sampled", "num_env_steps_sampled_lifetime"}
 )
-_RL_BLOCKS = (*EPISODE_BLOCKS[:-1], *((key,) for key in NEW_STACK_LEARNERS), ("info", "learner"))
 
 
 def is_rl(result: Result) -> bool:
     return (
         not _RL_KEYS.isdisjoint(result)
         or is_normalized(result)
-        or any(mapping_at(result, *path) for path in _RL_BLOCKS)
+        or bool(_first_dict(result, (*EPISODE_BLOCKS, *NEW_STACK_LEARNERS)))
+        or bool(mapping_at(result, "info", "learner"))
     )
 
 
@@ -56,22 +51,33 @@ def is_normalized(result: Result) -> bool:
 
 
 def first_count(result: Result, paths: tuple[Path, ...]) -> int | None:
-    counts = (count(mapping_at(result, *path[:-1]).get(path[-1])) for path in paths)
-    return next((found for found in counts if found is not None), None)
+    for *parents, key in paths:
+        holder = mapping_at(result, *parents) if parents else result
+        if key in holder and (found := count(holder[key])) is not None:
+            return found
+    return None
 
 
 def episode_block(result: Result) -> Mapping[str, Any]:
     """The dict that holds the episode figures of a result, or of its evaluation."""
-    blocks = (mapping_at(result, *path) for path in EPISODE_BLOCKS)
-    return next((block for block in blocks if block), {})
+    return _first_dict(result, EPISODE_BLOCKS) or result
 
 
 def evaluation_of(result: Result) -> Mapping[str, Any]:
-    return next((found for key in EVALUATIONS if (found := mapping_at(result, key))), {})
+    return _first_dict(result, EVALUATIONS)
+
+
+def _first_dict(result: Result, keys: tuple[str, ...]) -> Mapping[Any, Any]:
+    for key in keys:
+        if key in result and (found := mapping_at(result, key)):
+            return found
+    return {}
 
 
 def policies_in(learners: Mapping[Any, Any]) -> dict[Any, Mapping[Any, Any]]:
     """The entries of a `learners` or `info/learner` dict that are policies."""
+    if not learners:
+        return {}
     entries = {key: value for key, value in learners.items() if key not in BOOKKEEPING}
     if lacks_policy_id(entries):
         return {DEFAULT_POLICY: entries.get(DEFAULT_POLICY, entries)}
@@ -89,8 +95,7 @@ def lacks_policy_id(learners: Mapping[Any, Any]) -> bool:
 
 
 def new_stack_policies(result: Result) -> dict[Any, Mapping[Any, Any]]:
-    blocks = (mapping_at(result, key) for key in NEW_STACK_LEARNERS)
-    return policies_in(next((block for block in blocks if block), {}))
+    return policies_in(_first_dict(result, NEW_STACK_LEARNERS))
 
 
 def old_stack_policies(result: Result) -> dict[Any, Mapping[Any, Any]]:

@@ -59,7 +59,7 @@ def episode_paths(result: Result) -> dict[Path, str]:
     """Where the trainer reports its sampled episodes, and our name for each figure."""
     found = {
         (*block, source): str(row.name)
-        for block in layouts.EPISODE_BLOCKS
+        for block in (*zip(layouts.EPISODE_BLOCKS), ())
         for row in names.EPISODES
         for source in row.sources
         if source in mapping_at(result, *block)

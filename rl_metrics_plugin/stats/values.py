@@ -13,10 +13,14 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Path = tuple[Any, ...]
 
+_FLOATS = (float, np.floating)
+
 MAX_DEPTH = 32
 MAX_SEQUENCES = 100_000
 SEQUENCES = (list, tuple, deque)
 NUMBERS = (float, int, np.floating, np.integer, np.bool_, Real, Decimal)
+# What nearly every value of a result is. Looking a type up here is faster than `isinstance`.
+PLAIN_NUMBERS = frozenset({float, np.float64, np.float32, np.int64, bool})
 
 
 class TooLargeError(ValueError):
@@ -24,14 +28,16 @@ class TooLargeError(ValueError):
 
 
 def is_mapping(value: object) -> bool:
-    return type(value) is dict or isinstance(value, Mapping)
+    kind = type(value)
+    return kind is dict or (kind not in PLAIN_NUMBERS and isinstance(value, Mapping))
 
 
 def mapping_at(tree: Any, *path: Any) -> Mapping[Any, Any]:
     """The mapping at `path`, or an empty one."""
     for key in path:
-        tree = tree.get(key) if is_mapping(tree) else None
-    return tree if is_mapping(tree) else {}
+        if not (type(tree) is dict or is_mapping(tree)) or (tree := tree.get(key)) is None:
+            return {}
+    return tree if type(tree) is dict or is_mapping(tree) else {}
 
 
 def to_float(number: Any) -> float:
@@ -86,7 +92,7 @@ def all_numbers(value: Any) -> Array | None:
             parts.append(array.astype(np.float64).ravel())
         else:
             return None
-    return np.concatenate(parts) if parts else np.empty(0)
+    return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0), *parts])
 
 
 def _floats(numbers: Any) -> Array:
@@ -98,8 +104,8 @@ def _floats(numbers: Any) -> Array:
 
 def scalar(value: Any) -> float | None:
     """The one number that `value` holds; None if it holds none, or several."""
-    if value is None:
-        return None
+    if value is None or type(value) is float:
+        return value
     if isinstance(value, NUMBERS):
         return to_float(value)
     numbers = None if is_mapping(value) else all_numbers(value)
@@ -108,14 +114,14 @@ def scalar(value: Any) -> float | None:
 
 def count(value: Any) -> int | None:
     """`value` as a step or episode count; None if it cannot be one."""
-    number = scalar(value)
+    number = None if value is None else scalar(value)
     if number is None or not 0 <= number < 2**63:
         return None
     return int(value) if isinstance(value, int) else int(number)
 
 
 def is_nan(value: object) -> bool:
-    return isinstance(value, float | np.floating) and math.isnan(value)
+    return isinstance(value, _FLOATS) and math.isnan(value)
 
 
 def unflatten(flat: Mapping[str, Any]) -> dict[str, Any]:

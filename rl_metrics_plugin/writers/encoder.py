@@ -1,12 +1,14 @@
 """Turns the leaves of a result into one Event."""
 
 import math
+import struct
 import time
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.summary_pb2 import Summary
 
 from ..faults import Faults
 from ..stats.values import Array, Path
@@ -14,6 +16,7 @@ from . import pictures, summaries
 from .leaves import Leaf, show
 from .tags import HISTOGRAM, IMAGE, MAX_TAGS, SCALAR, TEXT, Tags
 
+_FLOAT32 = struct.Struct("<f")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _NON_FINITE = "non_finite"
 
@@ -23,22 +26,22 @@ class Encoder:
         self._tags = tags
         self._faults = faults
         self._texts: dict[Path, str] = {}
+        # Nearly every leaf is a number under a known tag. Its message ends in the number's four
+        # bytes, and all before them is kept here, which is much faster than building it anew.
+        self._heads: dict[Path, bytes] = {}
 
     def event(self, step: int, leaves: Iterable[tuple[Path, Leaf]]) -> Event:
-        event = Event(wall_time=time.time(), step=step)
-        values = event.summary.value
-        add, known = values.add, self._tags.known
-        others = []
+        encoded, others = [], []
         for path, leaf in leaves:
-            # Nearly every leaf is an ordinary number under a known tag.
-            if isinstance(leaf, float) and abs(leaf) <= _FLOAT32_MAX:
-                tag = known(path, SCALAR)
-                if tag and not tag.owner:
-                    add(tag=tag.name, simple_value=leaf)
-                    continue
-            others.append((path, leaf))
-        if len(others) > 1:
-            others.sort(key=lambda other: not self._tags.is_plain(other[0]))
+            head = self._heads.get(path)
+            if head and type(leaf) is float and -_FLOAT32_MAX <= leaf <= _FLOAT32_MAX:
+                encoded.append(head + _FLOAT32.pack(leaf))
+            else:
+                others.append((path, leaf))
+        event = Event(wall_time=time.time(), step=step)
+        event.summary.MergeFromString(b"".join(encoded))
+        values = event.summary.value
+        others.sort(key=lambda other: not self._tags.is_plain(other[0]))
         for path, leaf in others:
             written = len(values)
             try:
@@ -73,6 +76,8 @@ class Encoder:
             number = math.copysign(math.inf, number)
         if value := self._new(values, path, SCALAR):
             value.simple_value = number
+            if not value.node_name:
+                self._heads[path] = Summary(value=[value]).SerializeToString()[: -_FLOAT32.size]
 
     def _add_histogram(self, values: Any, path: Path, array: Array) -> None:
         """A histogram has no bucket for NaN or infinity, so those are counted beside it."""
@@ -89,4 +94,4 @@ class Encoder:
             message = f"{show(path)} and all newer keys are not written: over {MAX_TAGS:,} tags."
             self._faults.report(message, key="tags")
             return None
-        return values.add(tag=tag.name, node_name=tag.owner)
+        return values.add(tag=tag.name, node_name=tag.owner or None)

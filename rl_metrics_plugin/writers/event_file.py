@@ -38,7 +38,7 @@ class EventFile:
             self._path, self._size = self._create(), 0
         if self._size == 0:
             data = _record(Event(wall_time=time.time(), file_version=FILE_VERSION)) + data
-        with self._path.open("ab") as file:
+        with open(self._path, "ab") as file:
             file.write(data)
         self._size += len(data)
 
@@ -74,7 +74,7 @@ def _event_files(folder: Path) -> list[tuple[int, Path]]:
 
 def _size_of(path: Path) -> int | None:
     try:
-        return path.stat().st_size
+        return os.stat(path).st_size
     except FileNotFoundError:
         return None
 

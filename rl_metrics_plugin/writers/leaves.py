@@ -1,7 +1,7 @@
-"""Walks a result within limits, and yields each value as a number, an array or a text."""
+"""Walks a result within limits, and gives each value as a number, an array or a text."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from ..faults import Faults
 from ..stats.values import (
     MAX_DEPTH,
     NUMBERS,
+    PLAIN_NUMBERS,
     SEQUENCES,
     Array,
     Path,
@@ -23,7 +24,7 @@ MAX_KEYS = 20_000
 
 Leaf = float | Array | str
 
-_FLOATS = (float, np.float64)
+_LEAVES = (float, np.ndarray, str)
 
 
 def show(path: Path) -> str:
@@ -31,10 +32,11 @@ def show(path: Path) -> str:
     return repr("/".join(map(str, path))[:200])
 
 
-def leaves(tree: Mapping[Any, Any], faults: Faults) -> Iterator[tuple[Path, Leaf]]:
+def leaves(tree: Mapping[Any, Any], faults: Faults) -> list[tuple[Path, Leaf]]:
     """Breadth first, so that one oversized part cannot use up the keys of those above it."""
     pending: deque[tuple[Path, Any, tuple[int, ...]]] = deque([((), tree, ())])
     keys_left = MAX_KEYS
+    found: list[tuple[Path, Leaf]] = []
     while pending:
         path, branch, ancestors = pending.popleft()
         if id(branch) in ancestors:
@@ -53,19 +55,21 @@ def leaves(tree: Mapping[Any, Any], faults: Faults) -> Iterator[tuple[Path, Leaf
         keys_left = max(0, keys_left - len(branch))
         ancestors = (*ancestors, id(branch))
         for key, value in items:
-            kind = type(value)
-            if kind in _FLOATS:
-                yield (*path, key), value
+            here, kind = (*path, key), type(value)
+            if kind in PLAIN_NUMBERS:
+                found.append((here, float(value)))
             elif kind is dict:
-                pending.append(((*path, key), value, ancestors))
+                if value:
+                    pending.append((here, value, ancestors))
             elif isinstance(value, NUMBERS):
-                yield (*path, key), to_float(value)
+                found.append((here, to_float(value)))
             elif value is not None:
-                leaf = _leaf((*path, key), value, faults)
-                if isinstance(leaf, float | np.ndarray | str):
-                    yield (*path, key), leaf
+                leaf = _leaf(here, value, faults)
+                if isinstance(leaf, _LEAVES):
+                    found.append((here, leaf))
                 elif leaf is not None:
-                    pending.append(((*path, key), leaf, ancestors))
+                    pending.append((here, leaf, ancestors))
+    return found
 
 
 def _leaf(path: Path, value: Any, faults: Faults) -> Any:

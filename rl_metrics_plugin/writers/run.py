@@ -1,6 +1,6 @@
 """Writes one run's results: the vocabulary against environment steps, and Tune's stock tags."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from ..stats import layouts, reported, values
 from ..stats.episodes import is_placeholder, no_episodes
 from ..stats.layouts import Result
 from ..stats.names import SECTIONS
-from ..stats.values import count, is_nan, mapping_at, unflatten
+from ..stats.values import count, mapping_at, unflatten
 from . import hparams
 from .axis import Axis
 from .dashboard import dashboard_event
@@ -140,13 +140,15 @@ class RunWriter:
             return None
         return count(result.get("training_iteration"))
 
-    def _stock_leaves(self, result: Result) -> Iterator[tuple[values.Path, Leaf]]:
+    def _stock_leaves(self, result: Result) -> list[tuple[values.Path, Leaf]]:
         own = reported.without_added_keys(result)
         for key in _NOT_PLOTTED.intersection(own):
             del own[key]
-        for path, leaf in leaves(own, self._faults):
-            if not (is_nan(leaf) and reported.is_filler_nan(result, path)):
-                yield path, leaf
+        return [
+            (path, leaf)
+            for path, leaf in leaves(own, self._faults)
+            if not (type(leaf) is float and leaf != leaf and reported.is_filler_nan(result, path))
+        ]
 
 
 def _is_stock(tag: str) -> bool:

@@ -1,5 +1,6 @@
 """Fills TensorBoard's `Summary.Value` messages."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from ..stats.values import Array
 
 _BUCKETS = 30
 _EDGES = np.linspace(0, 1, _BUCKETS + 1)[1:]
+_WEIGHTS = np.stack([1 - _EDGES, _EDGES], axis=1)  # Of the lowest and highest value in each edge.
 
 
 def fill_histogram(histogram: Any, finite: Array) -> None:
@@ -19,11 +21,10 @@ def fill_histogram(histogram: Any, finite: Array) -> None:
         histogram.sum, histogram.sum_squares = values.sum(), values @ values
     histogram.min, histogram.max, histogram.num = low, high, values.size
     # Not `low + (high - low) * edges`, which overflows for the widest ranges.
-    limits = low * (1 - _EDGES) + high * _EDGES if low < high else values[:1]
-    counts = values.searchsorted(limits, side="right")
-    counts[1:] -= counts[:-1].copy()
+    limits = _WEIGHTS @ (low, high) if low < high else values[:1]
+    up_to = values.searchsorted(limits, side="right").tolist()
     histogram.bucket_limit.extend(limits.tolist())
-    histogram.bucket.extend(counts.tolist())
+    histogram.bucket.extend(list(map(operator.sub, up_to, [0, *up_to])))
 
 
 def fill_text(value: Any, text: str) -> None:

@@ -1,5 +1,6 @@
 """Gives each key of a result a TensorBoard tag of its own, and each tag one kind."""
 
+import functools
 import itertools
 import re
 from typing import Any, NamedTuple
@@ -43,7 +44,7 @@ class Tags:
 
     def is_plain(self, path: Path) -> bool:
         """Whether the tag spells out `path` exactly. Such keys have first call on a name."""
-        return tuple(self._spell(path).split("/")) == path
+        return _is_plain(self._prefix, path)
 
     def assign(self, path: Path, kind: str) -> Tag | None:
         """The tag for a key and kind; None once there are `MAX_TAGS`."""
@@ -51,7 +52,7 @@ class Tags:
             return known
         if len(self._tags) >= MAX_TAGS:
             return None
-        name, key = self._prefix + self._spell(path), ascii(path)
+        name, key = self._prefix + _spell(self._prefix, path), ascii(path)
         first = Tag(name, "" if self.is_plain(path) else key)
         other_kind = self._owners.get(name, (None, kind))[1] != kind
         suffixes = itertools.chain([kind] if other_kind else [], itertools.count(2))
@@ -61,6 +62,12 @@ class Tags:
         self._tags[path, kind] = tag
         return tag
 
-    def _spell(self, path: Path) -> str:
-        name = "/".join(map(str, path))
-        return _REPLACED_BY_TENSORBOARDX.sub("_", name) if self._prefix else encodable(name)
+
+def _spell(prefix: str, path: Path) -> str:
+    name = "/".join(map(str, path))
+    return _REPLACED_BY_TENSORBOARDX.sub("_", name) if prefix else encodable(name)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_plain(prefix: str, path: Path) -> bool:
+    return tuple(_spell(prefix, path).split("/")) == path

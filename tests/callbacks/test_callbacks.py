@@ -19,6 +19,7 @@ from rl_metrics_plugin import (
     default_callbacks,
     tune_internals,
 )
+from rl_metrics_plugin.writers import event_file
 from tests import recorded
 from tests.board import Run
 from tests.experiments import Counting, fit, logged, ppo
@@ -118,13 +119,7 @@ def test_a_tune_without_the_private_part_costs_one_warning(cluster, tmp_path, mo
 def test_a_full_disk_costs_a_warning_and_a_count_and_the_fit_goes_on(
     cluster, tmp_path, monkeypatch, warned
 ):
-    real_open = Path.open
-
-    def open_(path, mode="r", *args, **kwargs):
-        full = "tfevents" in path.name and "a" in mode
-        return real_open(Path("/dev/full") if full else path, mode, *args, **kwargs)
-
-    monkeypatch.setattr(Path, "open", open_)
+    monkeypatch.setattr(event_file, "open", lambda _, mode: open("/dev/full", mode), raising=False)  # noqa: SIM115
     (trial,) = fit(reports_returns, {}, tmp_path)
     counts = [result["rl"]["health"].get("logger_faults", 0) for result in logged(trial)]
     assert counts[0] < counts[1] < counts[2]

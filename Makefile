@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+OLDEST_RAY := 2.44.0
+
+.PHONY: demo test test-fast test-oldest lint format check-wheel benchmark
+
+demo: .venv/installed
+	$(BIN)/python examples/rllib_ppo.py
+
+test: .venv/installed
+	$(BIN)/pytest
+
+# The tests that start no Ray.
+test-fast: .venv/installed
+	$(BIN)/pytest -m "not ray"
+
+# Every test, on the oldest Ray that setup.cfg allows.
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/pytest
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/installed
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+check-wheel: .venv/installed
+	PYTHON=$(PYTHON) bash .ci/check-wheel
+
+benchmark: .venv/installed
+	$(BIN)/python -m benchmarks.logger_cpu
+
+.venv/installed: setup.cfg constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[rllib,tensorboard,dev]"
+	touch $@
+
+.venv-oldest/installed: setup.cfg constraints.txt
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet -e ".[rllib,tensorboard,dev]" \
+		ray==$(OLDEST_RAY) $$(grep '^torch==' constraints.txt)
+	touch $@
