@@ -36,6 +36,9 @@ class Tally:
 
 
 class Adapter(Protocol):
+    def steps_sampled(self) -> int:
+        """Environment steps so far. Right after a restore, those of the checkpoint."""
+
     def play(self, tally: Tally, *, seed: int, random_actions: bool) -> None:
         """Play on a copy of the policy and a new environment, until `tally` raises."""
 

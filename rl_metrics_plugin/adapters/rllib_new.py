@@ -17,6 +17,10 @@ class NewStack:
     def __init__(self, algorithm: Any) -> None:
         self._algorithm = algorithm
 
+    def steps_sampled(self) -> int:
+        key = ("env_runners", "num_env_steps_sampled_lifetime")
+        return int(self._algorithm.metrics.peek(key, default=0))
+
     def play(self, tally: Tally, *, seed: int, random_actions: bool) -> None:
         config = throwaway_config(self._algorithm)
         config.gym_env_vectorize_mode = _in_process(config.gym_env_vectorize_mode)

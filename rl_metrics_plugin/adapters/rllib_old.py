@@ -15,6 +15,9 @@ class OldStack:
     def __init__(self, algorithm: Any) -> None:
         self._algorithm = algorithm
 
+    def steps_sampled(self) -> int:
+        return int(self._algorithm._counters.get("num_env_steps_sampled", 0))
+
     def play(self, tally: Tally, *, seed: int, random_actions: bool) -> None:
         live = self._algorithm.env_runner
         worker = self._throwaway_worker()

@@ -7,6 +7,8 @@ from typing import Any
 
 from ray.tune import Callback
 
+from ..adapters import adapter_for
+from ..writers.run import RunWriter
 from .defaults import default_callbacks
 from .pipeline import Pipeline, pipeline_of, set_pipeline
 from .tensorboard import TensorBoardLogger
@@ -45,19 +47,21 @@ class Attachment:
     def __init__(self, algorithm: Any, folder: Path, callbacks: list[Callback]) -> None:
         self._algorithm = algorithm
         self._pipeline = pipeline_of(algorithm) or set_pipeline(algorithm, Pipeline())
-        self._writer = None
+        self._writer: RunWriter | None = None
+        self._iteration = 0
         for callback in callbacks:
             if isinstance(callback, PipelineCallback):
                 callback._configure(self._pipeline)
             elif isinstance(callback, TensorBoardLogger) and self._writer is None:
                 self._writer = callback._writer_for(folder, self._pipeline.faults)
                 self._writer.start({}, {})
-                self._pipeline.recall = self._writer.recall
         self._unwatched_train = algorithm.train
         self._own_train = vars(algorithm).get("train")
         algorithm.train = self._train
 
     def _train(self, *args: Any, **kwargs: Any) -> Any:
+        with self._pipeline.faults.guard("A restored run goes on without its step zero and counts"):
+            self._notice_restore()
         self._pipeline.before_training(self._algorithm)
         result = self._unwatched_train(*args, **kwargs)
         self._pipeline.process(result)
@@ -66,13 +70,23 @@ class Attachment:
                 self._writer.write(result)
         return result
 
+    def _notice_restore(self) -> None:
+        """Without Tune no result is saved with a checkpoint, so the event files stand in."""
+        if (adapter := adapter_for(self._algorithm)) is None:
+            return
+        expected, self._iteration = self._iteration, self._algorithm.iteration + 1
+        if self._algorithm.iteration != expected:
+            previous = self._writer.recall(adapter.steps_sampled()) if self._writer else {}
+            self._pipeline.resume(previous)
+            if self._writer:
+                self._writer.start({}, {"rl": previous})
+
     def close(self) -> None:
         """Give the algorithm its own `train` back. All results so far are on disk already."""
         if vars(self._algorithm).get("train") == self._train:
             del self._algorithm.train
             if self._own_train is not None:
                 self._algorithm.train = self._own_train
-            self._pipeline.recall = None
 
     def __enter__(self) -> "Attachment":
         return self

@@ -1,6 +1,6 @@
 """The one pipeline per run, through which each result passes once, in the trainer's process."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ..adapters import adapter_for
@@ -22,12 +22,9 @@ class Pipeline:
         self.faults = Faults(name)
         self.has_run = False
         self.step_zero: StepZeroOptions | None = None
-        # Finds the `rl` from before a step, for a trainer that was restored behind our back.
-        self.recall: Callable[[int], Mapping[str, Any]] | None = None
         self._history = History(self.faults)
         self._baselines: Mapping[str, Any] | None = None
         self._earlier_faults = 0
-        self._iteration = 0
 
     def resume(self, previous: Mapping[str, Any]) -> None:
         """Go on from a checkpoint whose result had `previous` as its `rl`."""
@@ -54,7 +51,6 @@ class Pipeline:
                 self._add_keys(result)
 
     def _add_keys(self, result: dict[str, Any]) -> None:
-        self._notice_restore(result)
         result.update(self._history.added_keys(result))
         if layouts.is_normalized(result):
             faults = self._earlier_faults + self.faults.count
@@ -62,13 +58,6 @@ class Pipeline:
             rl["health"] = {**mapping_at(rl, "health"), _FAULTS: faults}
             if self._baselines:
                 rl["step_zero"] = self._baselines
-
-    def _notice_restore(self, result: Mapping[str, Any]) -> None:
-        expected = self._iteration + 1
-        self._iteration = count(result.get("training_iteration")) or expected
-        if self.recall is not None and self._iteration not in (1, expected):
-            with self.faults.guard("The restored run goes on without its step zero and counts"):
-                self.resume(self.recall(layouts.first_count(result, layouts.STEPS) or 0))
 
 
 def pipeline_of(trainer: Any) -> Pipeline | None:

@@ -80,13 +80,12 @@ class RunWriter:
             self._flush()
 
     def recall(self, step: int) -> dict[str, Any]:
-        """The vocabulary as it was last written before `step`, in TensorBoard's 32 bits."""
-        past = self._rl.past(step - 1)
+        """The vocabulary as it was last written up to `step`, in TensorBoard's 32 bits."""
+        past = self._rl.past(step)
         rl = unflatten({tag: value.simple_value for tag, (_, value) in past.kept.items()})
         for player, figures in mapping_at(rl, "step_zero").items():
             rl["step_zero"][player] = {**no_episodes(), **figures}
-        self._evaluation = _fingerprint(mapping_at(rl, "evaluation"))
-        return {**rl, "step": past.last_step} if rl else {}
+        return {**rl, "step": step}
 
     def _flush(self) -> None:
         self._file.append(self._unwritten)

@@ -25,6 +25,10 @@ pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.parametrize("stack
 @contextmanager
 def built(config):
     algorithm = config.build_algo()
+    # Ray 2.44 leaves remote env runners unseeded, so that no two runs would be alike.
+    algorithm.env_runner_group.foreach_env_runner(
+        lambda _: torch.manual_seed(1) and None, local_env_runner=False
+    )
     try:
         yield algorithm
     finally:

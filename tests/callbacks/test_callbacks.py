@@ -112,7 +112,7 @@ def test_a_tune_without_the_private_part_costs_one_warning(cluster, tmp_path, mo
     monkeypatch.setattr(tune_internals, "call_in_trial", gone)
     (trial,) = fit(reports_returns, {}, tmp_path)
     assert Run(trial.path).steps("sampling/return_mean") == [10, 20, 30]
-    assert trial.metrics["rl"]["step"] == 30
+    assert logged(trial)[-1]["rl"]["step"] == 30
     assert ["no ray_actor" in message for message in warned()] == [True]
 
 
