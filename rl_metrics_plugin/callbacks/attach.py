@@ -8,6 +8,7 @@ from typing import Any
 from ray.tune import Callback
 
 from ..adapters import adapter_for
+from ..faults import log
 from ..writers.run import RunWriter
 from .defaults import default_callbacks
 from .pipeline import Pipeline, pipeline_of, set_pipeline
@@ -48,7 +49,7 @@ class Attachment:
         self._algorithm = algorithm
         self._pipeline = pipeline_of(algorithm) or set_pipeline(algorithm, Pipeline())
         self._writer: RunWriter | None = None
-        self._iteration = 0
+        self._iteration: int | None = None
         for callback in callbacks:
             if isinstance(callback, PipelineCallback):
                 callback._configure(self._pipeline)
@@ -75,11 +76,18 @@ class Attachment:
         if (adapter := adapter_for(self._algorithm)) is None:
             return
         expected, self._iteration = self._iteration, self._algorithm.iteration + 1
-        if self._algorithm.iteration != expected:
+        if self._algorithm.iteration == expected:
+            return
+        if self._algorithm.iteration > 0:
             previous = self._writer.recall(adapter.steps_sampled()) if self._writer else {}
             self._pipeline.resume(previous)
             if self._writer:
                 self._writer.start({}, {"rl": previous})
+        elif self._writer and self._writer.start_over():
+            log.warning(
+                "rl_metrics_plugin: logdir holds an earlier run, and this one takes its place in"
+                " TensorBoard. Give each run a folder of its own."
+            )
 
     def close(self) -> None:
         """Give the algorithm its own `train` back. All results so far are on disk already."""

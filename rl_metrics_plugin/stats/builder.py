@@ -10,14 +10,13 @@ import numpy as np
 
 from .values import (
     MAX_DEPTH,
+    MAX_KEYS,
     NUMBERS,
-    PLAIN_NUMBERS,
     Array,
     Path,
     TooLargeError,
     all_numbers,
     is_mapping,
-    is_nan,
     mapping_at,
     to_array,
     to_float,
@@ -66,19 +65,34 @@ def towers_of(fetches: Mapping[Any, Any]) -> dict[int, dict[Any, Any]]:
     for holder in (fetches, mapping_at(fetches, STATS)):
         for key, value in holder.items():
             if (number := tower_number(key)) is not None and is_mapping(value):
-                own, known = _without_towers(value), towers.get(number, {STATS: {}})
+                own, known = without_towers(value), towers.get(number, {STATS: {}})
                 towers[number] = {**known, **own, STATS: {**known[STATS], **own[STATS]}}
     return dict(sorted(towers.items()))
 
 
 def reduce_towers(fetches: Mapping[Any, Any]) -> dict[Any, Any]:
     """One pass's fetches, with its towers reduced into `learner_stats`."""
-    shared = _reduce_one(_without_towers(fetches), ())
+    _refuse_oversized(fetches)
+    shared: dict[Any, Any] = reduce([without_towers(fetches)])
     towers = towers_of(fetches)
     return _overlay(reduce(list(towers.values())), shared) if towers else shared
 
 
-def _without_towers(fetches: Mapping[Any, Any]) -> dict[Any, Any]:
+def _refuse_oversized(fetches: Mapping[Any, Any]) -> None:
+    pending: list[tuple[Path, Any]] = [((), fetches)]
+    keys = 0
+    while pending:
+        path, branch = pending.pop()
+        keys += len(branch)
+        if len(path) > MAX_DEPTH or keys > MAX_KEYS:
+            raise TooLargeError(
+                f"{_show(path[:3])} contains itself, or is past {MAX_DEPTH} levels"
+                f" or {MAX_KEYS:,} keys"
+            )
+        pending += [((*path, key), value) for key, value in branch.items() if is_mapping(value)]
+
+
+def without_towers(fetches: Mapping[Any, Any]) -> dict[Any, Any]:
     """`fetches` less its towers, with the stats under `learner_stats` and `td_error` beside."""
 
     def own(holder: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -100,13 +114,15 @@ _BESIDE_STATS = frozenset({STATS, PER_SAMPLE, "custom_metrics", "model"})
 
 
 def _overlay(towers: dict[Any, Any], shared: dict[Any, Any]) -> dict[Any, Any]:
-    """A value for the whole batch wins over the towers' one, unless that would hide a NaN."""
+    """A value for the whole batch wins over the towers' one, unless that would hide a blow-up."""
     merged = dict(towers)
     for key, value in shared.items():
         below = merged.get(key)
         if isinstance(value, dict) and isinstance(below, dict):
             merged[key] = _overlay(below, value)
-        elif below is None or not (value is None or is_nan(below)):
+        elif isinstance(below, float) and not math.isfinite(below):
+            continue
+        elif below is None or not (value is None or getattr(value, "size", 1) == 0):
             merged[key] = value
     return merged
 
@@ -121,8 +137,6 @@ def reduce(values: Sequence[Any], path: Path = ()) -> Any:
         return _combine(name, [to_float(value) for value in values])
     mappings = sum(map(is_mapping, values))
     if mappings == len(values):
-        if len(path) > MAX_DEPTH:
-            raise TooLargeError(f"{_show(path[:3])} contains itself, or over {MAX_DEPTH} levels")
         keys = dict.fromkeys(key for value in values for key in value)
         return {key: reduce([v.get(key) for v in values], (*path, key)) for key in keys}
     if mappings:
@@ -134,19 +148,6 @@ def reduce(values: Sequence[Any], path: Path = ()) -> Any:
         return _concatenate(values, arrays)
     numbers = np.concatenate(arrays).tolist()
     return _combine(name, numbers) if numbers else None
-
-
-def _reduce_one(tree: dict[Any, Any], path: Path) -> dict[Any, Any]:
-    """`reduce([tree])`, with a short cut for the plain numbers that make up most of a result."""
-    reduced: dict[Any, Any] = {}
-    for key, value in tree.items():
-        if type(value) in PLAIN_NUMBERS and key != PER_SAMPLE:
-            reduced[key] = float(value)
-        elif type(value) is dict and len(path) < MAX_DEPTH:
-            reduced[key] = _reduce_one(value, (*path, key))
-        else:
-            reduced[key] = reduce([value], (*path, key))
-    return reduced
 
 
 def _combine(name: object, numbers: list[float]) -> float:

@@ -74,6 +74,21 @@ def evaluation_interval(result: Result) -> int | None:
     return count(mapping_at(result, "config").get("evaluation_interval"))
 
 
+def has_new_evaluation(result: Result) -> bool | None:
+    """None if only its figures can tell: the new stack repeats its last evaluation."""
+    block = layouts.episode_block(layouts.evaluation_of(result))
+    interval, iteration = evaluation_interval(result), count(result.get("training_iteration"))
+    if block and interval and iteration:
+        return iteration % interval == 0
+    return None if "num_episodes_lifetime" in block else bool(block)
+
+
+def has_bare_return(block: Mapping[str, Any]) -> bool:
+    """Whether a trainer reports a return with no length or count that could qualify it."""
+    qualified = "episode_len_mean" in block or episodes_this_iteration(block) is not None
+    return not qualified and any(key in block for key in names.EPISODES[0].sources)
+
+
 def episodes_this_iteration(block: Mapping[str, Any]) -> int | None:
     return layouts.first_count(block, (("num_episodes",), ("episodes_this_iter",)))
 

@@ -7,6 +7,7 @@ from ..faults import Faults
 from . import episodes, layouts
 from .episodes import Figures, is_placeholder
 from .layouts import Result
+from .names import EPISODES
 from .normalize import added_keys
 from .values import count, mapping_at
 
@@ -39,16 +40,21 @@ class History:
             return
         before = count(self._previous.get("step"))
         sampled = layouts.first_count(result, layouts.STEPS_THIS_ITERATION["sampled"])
-        if self._just_restored and before and sampled is not None and rl["step"] >= 2 * before:
-            self._steps_counted_twice = max(0, rl["step"] - before - sampled)
+        if self._just_restored and before and sampled is not None:
+            excess = rl["step"] - before - sampled
+            self._steps_counted_twice = excess if excess > 0 and excess % before == 0 else 0
         rl["step"] -= self._steps_counted_twice
 
     def _sampling(self, figures: Figures, result: Result) -> Figures:
-        before = mapping_at(self._previous, "sampling")
+        before, block = mapping_at(self._previous, "sampling"), layouts.episode_block(result)
         if is_placeholder(figures):
+            if not before or is_placeholder(before):
+                return figures
+            if episodes.has_bare_return(block):  # With episodes behind it, this NaN is real.
+                return {"return_mean": figures["return_mean"]}
             # Recent releases report NaN for an iteration in which no episode ended.
-            return dict(before) if before and not is_placeholder(before) else figures
-        new = episodes.episodes_this_iteration(layouts.episode_block(result))
+            return dict(before)
+        new = episodes.episodes_this_iteration(block)
         if "episodes" not in figures and "episodes" in before and new is not None:
             figures["episodes"] = int(before["episodes"]) + new
         return _keep_policies(figures, before)
@@ -64,18 +70,12 @@ class History:
         return _keep_policies(figures, before)
 
 
-def _is_new(evaluation: Figures, before: Mapping[str, Any], result: Result) -> bool:
+def _is_new(evaluation: Mapping[Any, Any], before: Mapping[Any, Any], result: Result) -> bool:
     if not before or is_placeholder(before):
         return True
-    interval, iteration = episodes.evaluation_interval(result), result.get("training_iteration")
-    if interval and isinstance(iteration, int):
-        return iteration % interval == 0
-    if "num_episodes_lifetime" not in layouts.episode_block(layouts.evaluation_of(result)):
-        return True  # Only the new stack repeats itself.
-    return any(repr(evaluation.get(key)) != repr(before.get(key)) for key in _FINGERPRINT)
-
-
-_FINGERPRINT = ("return_mean", "return_min", "return_max", "length_mean")
+    if (known := episodes.has_new_evaluation(result)) is not None:
+        return known
+    return any(repr(evaluation.get(row.name)) != repr(before.get(row.name)) for row in EPISODES)
 
 
 def _keep_policies(figures: Figures, before: Mapping[str, Any]) -> Figures:

@@ -5,7 +5,7 @@ from typing import Any
 
 from .builder import DEFAULT_POLICY, STATS, tower_number
 from .names import LEARNER_SOURCES
-from .values import Path, count, is_mapping, mapping_at
+from .values import Path, count, is_mapping, mapping_at, unflatten
 
 Result = Mapping[str, Any]
 
@@ -41,13 +41,25 @@ def is_rl(result: Result) -> bool:
     return (
         not _RL_KEYS.isdisjoint(result)
         or is_normalized(result)
-        or bool(_first_dict(result, (*EPISODE_BLOCKS, *NEW_STACK_LEARNERS)))
+        or bool(_first_dict(result, EPISODE_BLOCKS))
+        or any(not LEARNER_SOURCES.isdisjoint(own) for own in new_stack_policies(result).values())
         or bool(mapping_at(result, "info", "learner"))
     )
 
 
 def is_normalized(result: Result) -> bool:
-    return "sampling" in mapping_at(result, "rl")
+    return bool(mapping_at(result, "rl", "sampling"))
+
+
+def nested(result: Result) -> Result:
+    """Schedulers, and rows of `progress.csv`, hold a result with its keys joined by `/`."""
+    if _first_dict(result, (*EPISODE_BLOCKS, "info")):
+        return result
+    is_flat = any(type(key) is str and key.startswith(_FLAT_PREFIXES) for key in result)
+    return unflatten(result) if is_flat else result
+
+
+_FLAT_PREFIXES = tuple(f"{key}/" for key in (*EPISODE_BLOCKS, *NEW_STACK_LEARNERS, "info/learner"))
 
 
 def first_count(result: Result, paths: tuple[Path, ...]) -> int | None:

@@ -4,13 +4,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import layouts, names
-from .builder import PER_SAMPLE, STATS, reduce_towers, tower_number, towers_of
+from .builder import STATS, reduce, reduce_towers, tower_number, towers_of, without_towers
 from .layouts import Result
 from .names import Name, When
-from .values import NUMBERS, is_mapping, is_nan, mapping_at, scalar
+from .values import NUMBERS, TooLargeError, is_mapping, is_nan, mapping_at, scalar
 
 # The new stack fills a key with NaN when nothing was logged under it. These are never a real NaN.
-_NEVER_NAN = ("_parameters", "_coeff", "_learning_rate", "_vs_sampler_policy", "_lifetime")
+_NEVER_NAN = (
+    "_parameters",
+    "_coeff",
+    "_learning_rate",
+    "_vs_sampler_policy",
+    "_lifetime",
+    "_throughput",
+)
 
 
 def is_idle(entry: Mapping[Any, Any]) -> bool:
@@ -26,31 +33,46 @@ def is_filler(entry: Mapping[Any, Any], key: object) -> bool:
 
 def from_new_stack(entry: Mapping[Any, Any]) -> dict[Any, Any]:
     """A policy's entry under `learners`, in the shape of one under `info/learner`."""
-    return reduce_towers(
-        {
-            key: value
-            for key, value in entry.items()
-            if not (is_nan(value) and is_filler(entry, key))
-        }
-    )
+    logged = {k: v for k, v in entry.items() if not (is_nan(v) and is_filler(entry, k))}
+    return _reduced(logged)
 
 
 def from_old_stack(entry: Mapping[Any, Any]) -> dict[Any, Any]:
     """A policy's entry under `info/learner`, with all that it had, and full `learner_stats`."""
+    reduced = _reduced(entry)
+    kept = {k: v for k, v in entry.items() if k not in reduced or not is_mapping(v) or v}
+    if any(map(_is_tower, mapping_at(entry, STATS))):
+        kept.update((f"tower_{n}", tower) for n, tower in towers_of(entry).items())
+    return {**reduced, **kept, STATS: reduced[STATS]}
+
+
+def _reduced(entry: Mapping[Any, Any]) -> dict[Any, Any]:
+    reported = without_towers(entry)
+    own = {key: _tidied(key, value) for key, value in reported[STATS].items()}
+    if not towers_of(entry):
+        return {**reported, STATS: own}
     reduced = reduce_towers(entry)
-    stats = reduced[STATS]
-    inner_towers = {}
-    for key, value in mapping_at(entry, STATS).items():
-        if tower_number(key) is not None and is_mapping(value):
-            inner_towers[key] = value
-        elif key not in names.LEARNER_SOURCES and key != PER_SAMPLE and not _is_one_value(value):
-            stats[key] = value  # Only a figure that we know to be a mean may replace its array.
-    moved = {f"tower_{n}": tower for n, tower in towers_of(entry).items()} if inner_towers else {}
-    return {**reduced, **entry, **moved, STATS: stats}
+    unreduced = {
+        key: value for key, value in own.items() if hasattr(value, "__len__") and len(value)
+    }
+    return {**reduced, STATS: {**reduced[STATS], **unreduced}}
 
 
-def _is_one_value(value: Any) -> bool:
-    return value is None or isinstance(value, NUMBERS) or scalar(value) is not None
+def _tidied(key: Any, value: Any) -> Any:
+    """A lone number is unwrapped. Several are reduced only for a figure that we know."""
+    if type(value) is dict or isinstance(value, NUMBERS):
+        return value
+    if key in names.LEARNER_SOURCES:
+        return reduce([value], (STATS, key))
+    try:
+        number = scalar(value)
+    except TooLargeError:
+        return value
+    return value if number is None else number
+
+
+def _is_tower(key: Any) -> bool:
+    return tower_number(key) is not None
 
 
 def vocabulary(entry: Mapping[Any, Any], result: Result) -> dict[str, dict[str, Any]]:

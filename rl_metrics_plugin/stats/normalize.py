@@ -24,12 +24,17 @@ def normalize(result: Result) -> dict[str, Any]:
 
 def added_keys(result: Result, faults: Faults) -> dict[str, Any]:
     """The top-level keys that normalizing sets: `rl` and `info`, or nothing."""
-    if layouts.is_normalized(result) or not layouts.is_rl(result):
+    if layouts.is_normalized(result):
         return {}
-    if not is_mapping(result.get("rl", {})):
+    result = layouts.nested(result)
+    if layouts.is_normalized(result):
+        return {key: result[key] for key in ("rl", "info") if key in result}
+    if not layouts.is_rl(result):
+        return {}
+    if "rl" in result:
         faults.report("The result is not normalized: it has its own key 'rl'. Rename that key.")
         return {}
-    rl: dict[str, Any] = dict(mapping_at(result, "rl"))
+    rl: dict[str, Any] = {}
     if (step := layouts.first_count(result, layouts.STEPS)) is not None:
         rl["step"] = step
     rl["sampling"] = episodes.sampling(result)

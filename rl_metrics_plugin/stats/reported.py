@@ -7,10 +7,18 @@ from typing import Any
 from . import episodes, layouts, learners, names
 from .builder import DEFAULT_POLICY, STATS, towers_of
 from .layouts import Result
-from .values import Path, mapping_at
+from .values import Path, is_nan, mapping_at
 
-_UNMEASURED = re.compile(r"timer|throughput|_parameters$|(^|_)perf$|^connector_metrics$|_queue")
-_EPISODE_KEYS = re.compile(r"episode|^policy_reward_|^agent_steps$")
+# Paths of RLlib's own, at which a NaN means that nothing was measured or no episode ended.
+_BLOCK = "(({})/)?(({})/)?".format("|".join(layouts.EVALUATIONS), "|".join(layouts.EPISODE_BLOCKS))
+_UNMEASURED = re.compile(
+    rf"{_BLOCK}(timers|perf|sampler_perf|connector_metrics|\w+_connector|info/learner_queue)/"
+    rf"|{_BLOCK}(env_\w+_timer|rlmodule_\w+_timer|num_\w+_throughput\w*)(/|$)"
+)
+_EPISODE_FIGURE = re.compile(
+    rf"{_BLOCK}((agent_|module_)?episode_(returns?|reward|len|duration_sec)|policy_reward)"
+    rf"_(mean|min|max)(/|$)|{_BLOCK}agent_steps/"
+)
 
 
 def without_added_keys(result: Result) -> dict[str, Any]:
@@ -42,16 +50,18 @@ def is_filler_nan(result: Result, path: Path) -> bool:
     """Whether the NaN at `path` is RLlib's way of saying that it has no value there."""
     if not layouts.is_normalized(result):
         return False
-    keys = [str(key) for key in path]
-    if any(map(_UNMEASURED.search, keys)):
+    joined = "/".join(map(str, path))
+    if _UNMEASURED.match(joined):
         return True
-    if keys[0] in layouts.NEW_STACK_LEARNERS and len(path) > 2:
+    if path[0] in layouts.NEW_STACK_LEARNERS and len(path) > 2:
         entry = mapping_at(result, *path[:2])
         return path[1] in layouts.BOOKKEEPING or learners.is_filler(entry, path[2])
-    if any(map(_EPISODE_KEYS.search, keys)):
-        evaluated = keys[0] in layouts.EVALUATIONS
-        figures = episodes.evaluation(result) if evaluated else episodes.sampling(result)
-        return figures is None or episodes.is_placeholder(figures)
+    if _EPISODE_FIGURE.match(joined):
+        # The NaN is real if it made the return of real episodes NaN.
+        figures = mapping_at(
+            result, "rl", "evaluation" if path[0] in layouts.EVALUATIONS else "sampling"
+        )
+        return episodes.is_placeholder(figures) or not is_nan(figures.get("return_mean"))
     return False
 
 

@@ -16,6 +16,7 @@ Path = tuple[Any, ...]
 _FLOATS = (float, np.floating)
 
 MAX_DEPTH = 32
+MAX_KEYS = 20_000
 MAX_SEQUENCES = 100_000
 SEQUENCES = (list, tuple, deque)
 NUMBERS = (float, int, np.floating, np.integer, np.bool_, Real, Decimal)

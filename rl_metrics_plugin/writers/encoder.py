@@ -32,10 +32,10 @@ class Encoder:
 
     def event(self, step: int, leaves: Iterable[tuple[Path, Leaf]]) -> Event:
         encoded, others = [], []
+        heads, pack = self._heads, _FLOAT32.pack
         for path, leaf in leaves:
-            head = self._heads.get(path)
-            if head and type(leaf) is float and -_FLOAT32_MAX <= leaf <= _FLOAT32_MAX:
-                encoded.append(head + _FLOAT32.pack(leaf))
+            if type(leaf) is float and abs(leaf) <= _FLOAT32_MAX and (head := heads.get(path)):
+                encoded.append(head + pack(leaf))
             else:
                 others.append((path, leaf))
         event = Event(wall_time=time.time(), step=step)
@@ -81,8 +81,10 @@ class Encoder:
 
     def _add_histogram(self, values: Any, path: Path, array: Array) -> None:
         """A histogram has no bucket for NaN or infinity, so those are counted beside it."""
-        numbers = array.astype(np.float64, copy=False).ravel()
-        finite = numbers[np.isfinite(numbers)]
+        finite = numbers = array.astype(np.float64).ravel()
+        numbers.sort()  # NaN goes last, so the two ends tell whether all is finite.
+        if not (math.isfinite(numbers[0]) and math.isfinite(numbers[-1])):
+            finite = numbers[np.isfinite(numbers)]
         if finite.size and (value := self._new(values, path, HISTOGRAM)):
             summaries.fill_histogram(value.histo, finite)
         if finite.size < numbers.size or self._tags.known((*path, _NON_FINITE), SCALAR):

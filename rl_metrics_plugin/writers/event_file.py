@@ -30,7 +30,7 @@ class EventFile:
 
     def append(self, events: Iterable[Event]) -> None:
         """Hand `events` to the operating system, or raise `OSError`."""
-        data = b"".join(_record(event) for event in events)
+        data = b"".join(map(_record, events))
         if not data:
             return
         if self._path is None or _size_of(self._path) != self._size:
@@ -38,8 +38,10 @@ class EventFile:
             self._path, self._size = self._create(), 0
         if self._size == 0:
             data = _record(Event(wall_time=time.time(), file_version=FILE_VERSION)) + data
-        with open(self._path, "ab") as file:
-            file.write(data)
+        with open(self._path, "ab", buffering=0) as file:
+            written = 0
+            while written < len(data):  # A disk that fills takes a part, and raises on the rest.
+                written += file.write(data[written:])
         self._size += len(data)
 
     def _create(self) -> Path:

@@ -9,6 +9,7 @@ import numpy as np
 from ..faults import Faults
 from ..stats.values import (
     MAX_DEPTH,
+    MAX_KEYS,
     NUMBERS,
     PLAIN_NUMBERS,
     SEQUENCES,
@@ -19,8 +20,6 @@ from ..stats.values import (
     to_array,
     to_float,
 )
-
-MAX_KEYS = 20_000
 
 Leaf = float | Array | str
 
@@ -61,7 +60,7 @@ def leaves(tree: Mapping[Any, Any], faults: Faults) -> list[tuple[Path, Leaf]]:
             elif kind is dict:
                 if value:
                     pending.append((here, value, ancestors))
-            elif isinstance(value, NUMBERS):
+            elif kind is int:
                 found.append((here, to_float(value)))
             elif value is not None:
                 leaf = _leaf(here, value, faults)
@@ -77,6 +76,10 @@ def _leaf(path: Path, value: Any, faults: Faults) -> Any:
     if isinstance(value, str) or is_mapping(value):
         return value
     try:
+        if isinstance(value, np.timedelta64):
+            return float(value / np.timedelta64(1, "s"))
+        if isinstance(value, NUMBERS):
+            return to_float(value)
         if isinstance(value, SEQUENCES):
             return _sequence(value)
         if (array := to_array(value)) is not None:

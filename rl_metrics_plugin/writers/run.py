@@ -8,7 +8,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 from ..faults import Faults
 from ..stats import layouts, reported, values
-from ..stats.episodes import is_placeholder, no_episodes
+from ..stats.episodes import has_new_evaluation, is_placeholder, no_episodes
 from ..stats.layouts import Result
 from ..stats.names import SECTIONS
 from ..stats.values import count, mapping_at, unflatten
@@ -38,7 +38,7 @@ class RunWriter:
         self._stock = Axis(folder, self._file, faults, STOCK_PREFIX, _is_stock)
         self._unwritten: list[Event] = []  # Records that are made once wait here for the disk.
         self._has_dashboard = self._has_hparams = False
-        self._iteration: int | None = None
+        self._just_started = False
         self._evaluation = ""
         with faults.guard("The run's earlier event files cannot be read"):
             self._rl.load()
@@ -46,7 +46,7 @@ class RunWriter:
 
     def start(self, params: Mapping[Any, Any], checkpoint: Result) -> None:
         """The run starts, or starts again. `checkpoint` is the result it resumes from, or {}."""
-        self._iteration = None
+        self._just_started = True
         with self._faults.guard(_FAILED):
             if params and not self._has_hparams:
                 self._unwritten.append(hparams.start_event(params))
@@ -57,18 +57,29 @@ class RunWriter:
             self._stock.restart(self._stock_step(checkpoint))
             self._flush()
 
+    def start_over(self) -> bool:
+        """Take back every point, and tell whether there were any."""
+        had_points = self._rl.last is not None or self._stock.last is not None
+        with self._faults.guard(_FAILED):
+            self._rl.restart(-1)
+            self._stock.restart(-1)
+        return had_points
+
     def write(self, result: Result) -> None:
         """Write a normalized result, or one that is not from RL."""
         rl = result["rl"] if layouts.is_normalized(result) else {}
         with self._faults.guard(_FAILED):
-            self._notice_restart(count(result.get("training_iteration")), rl)
+            # A trial that is retried with no checkpoint has played a new step zero.
+            if self._just_started and result.get("training_iteration") == 1 and "step_zero" in rl:
+                self.start_over()
+            self._just_started = False
             if rl and not self._has_dashboard:
                 self._unwritten.append(dashboard_event())
                 self._has_dashboard = True
             self._flush()
         if rl:
             with self._faults.guard(_FAILED):
-                self._write_vocabulary(rl)
+                self._write_vocabulary(result, rl)
         if self._stock_tags or not rl:
             with self._faults.guard(_FAILED):
                 self._write_stock(result, rl)
@@ -82,7 +93,8 @@ class RunWriter:
     def recall(self, step: int) -> dict[str, Any]:
         """The vocabulary as it was last written up to `step`, in TensorBoard's 32 bits."""
         past = self._rl.past(step)
-        rl = unflatten({tag: value.simple_value for tag, (_, value) in past.kept.items()})
+        flat = {tag: value.simple_value for tag, (_, value) in past.kept.items()}
+        rl = unflatten({t: int(v) if t.endswith("/episodes") else v for t, v in flat.items()})
         for player, figures in mapping_at(rl, "step_zero").items():
             rl["step_zero"][player] = {**no_episodes(), **figures}
         return {**rl, "step": step}
@@ -91,15 +103,7 @@ class RunWriter:
         self._file.append(self._unwritten)
         self._unwritten.clear()
 
-    def _notice_restart(self, iteration: int | None, rl: Mapping[str, Any]) -> None:
-        before, self._iteration = self._iteration, iteration
-        went_back = iteration is not None and before is not None and iteration < before
-        from_scratch = iteration == 1 and before != 1 and "step_zero" in rl
-        if went_back or from_scratch:
-            for axis in (self._rl, self._stock):
-                axis.restart(-1 if from_scratch else None)
-
-    def _write_vocabulary(self, rl: Mapping[str, Any]) -> None:
+    def _write_vocabulary(self, result: Result, rl: Mapping[str, Any]) -> None:
         step = count(rl.get("step"))
         if step is None and not self._rl.last:
             self._faults.report(
@@ -115,7 +119,8 @@ class RunWriter:
         if step == 0:  # Nothing was sampled, and this point of the curves is step zero's.
             figures.update(sampling={}, throughput={}, health={})
         evaluation = _fingerprint(mapping_at(rl, "evaluation"))
-        if evaluation != self._evaluation:
+        uncounted = "evaluation" in rl and "episodes" not in rl["evaluation"]
+        if evaluation != self._evaluation or (uncounted and has_new_evaluation(result)):
             figures["evaluation"] = _plottable(mapping_at(rl, "evaluation"), with_count=False)
         self._rl.write(step, leaves(figures, self._faults))
         self._evaluation = evaluation

@@ -13,9 +13,8 @@ _EDGES = np.linspace(0, 1, _BUCKETS + 1)[1:]
 _WEIGHTS = np.stack([1 - _EDGES, _EDGES], axis=1)  # Of the lowest and highest value in each edge.
 
 
-def fill_histogram(histogram: Any, finite: Array) -> None:
-    """`finite` is flat, float64 and not empty."""
-    values = np.sort(finite)
+def fill_histogram(histogram: Any, values: Array) -> None:
+    """`values` are float64, finite, sorted, and at least one."""
     low, high = float(values[0]), float(values[-1])
     with np.errstate(over="ignore", invalid="ignore"):
         histogram.sum, histogram.sum_squares = values.sum(), values @ values

@@ -1,7 +1,7 @@
 import pytest
 from ray import tune
 
-from rl_metrics_plugin import attach, check_train_results, on_train_result
+from rl_metrics_plugin import attach, check_train_results, default_callbacks, on_train_result
 from tests import recorded
 from tests.board import Run
 from tests.experiments import STACKS, Counting, ppo
@@ -81,3 +81,19 @@ def test_attach_works_again_only_after_closing(tmp_path):
         handle.close()
         assert "train" in vars(trainer)
     assert "train" not in vars(trainer)
+
+
+def test_attaching_again_goes_on_and_a_new_algorithm_starts_over(cluster, tmp_path, warned):
+    first, second = (ppo("new").build_algo() for _ in range(2))
+    for unwatched in (3, 0):
+        with attach(first, logdir=tmp_path):
+            first.train()
+        for _ in range(unwatched):
+            first.train()
+    assert (Run(tmp_path).steps("sampling/episodes"), warned()) == ([0, 64, 320], [])
+    with attach(second, logdir=tmp_path, callbacks=default_callbacks(step_zero=False)):
+        second.train()
+    first.stop()
+    second.stop()
+    assert Run(tmp_path).steps("sampling/episodes") == [64]
+    assert ["an earlier run" in message for message in warned()] == [True]

@@ -119,7 +119,10 @@ def test_a_tune_without_the_private_part_costs_one_warning(cluster, tmp_path, mo
 def test_a_full_disk_costs_a_warning_and_a_count_and_the_fit_goes_on(
     cluster, tmp_path, monkeypatch, warned
 ):
-    monkeypatch.setattr(event_file, "open", lambda _, mode: open("/dev/full", mode), raising=False)  # noqa: SIM115
+    def open_full_disk(_, *args, **kwargs):
+        return open("/dev/full", *args, **kwargs)
+
+    monkeypatch.setattr(event_file, "open", open_full_disk, raising=False)
     (trial,) = fit(reports_returns, {}, tmp_path)
     counts = [result["rl"]["health"].get("logger_faults", 0) for result in logged(trial)]
     assert counts[0] < counts[1] < counts[2]

@@ -106,8 +106,13 @@ def test_bad_input_is_refused_with_its_place():
         reduced([1])
     with pytest.raises(ValueError, match="learner_stats/x is a dict in some"):
         reduced(towers({"x": 1}, {"x": {"y": 1}}))
-    with pytest.raises(ValueError, match="learner_stats/a/a contains itself"):
+    with pytest.raises(ValueError, match="learner_stats/b/b contains itself"):
         reduced({"learner_stats": cycle})
+    vast = {}
+    for _ in range(28):
+        vast = {"a": vast, "b": vast}
+    with pytest.raises(ValueError, match="20,000 keys"):
+        reduced(vast)
 
 
 HOLDERS = [

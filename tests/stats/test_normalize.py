@@ -175,20 +175,30 @@ def test_layouts_of_releases_that_were_not_recorded(result, expected):
     assert normalized["rl"]["learner"] == {"default_policy": expected}
 
 
-@pytest.mark.parametrize("result", [{}, {"loss": 1, "timesteps_total": 3}, {"rl": 1, "info": "x"}])
+@pytest.mark.parametrize(
+    "result",
+    [
+        {},
+        {"loss": 1, "timesteps_total": 3},
+        {"rl": 1, "info": "x"},
+        {"learners": {"xgb": {"acc": 1}}},
+    ],
+)
 def test_a_result_that_is_not_from_rl_passes_through(result):
     assert normalize(result) == result
 
 
 def test_a_users_own_rl_key_is_not_overwritten(warned):
-    assert normalize({"rl": 0.1, "episode_reward_mean": 1})["rl"] == 0.1
+    for own in (0.1, {"sampling": "greedy"}):
+        assert normalize({"rl": own, "episode_reward_mean": 1})["rl"] == own
     assert "Rename that key" in warned()[0]
 
 
 def test_a_broken_policy_costs_neither_the_others_nor_the_return(warned):
     cycle = {}
     cycle["again"] = cycle
-    rl = normalize({"episode_reward_mean": 1, "learners": {"bad": cycle, "ok": {"kl": 2}}})["rl"]
+    policies = {"bad": {"tower_0": cycle}, "ok": {"kl": 2, "custom_metrics": cycle}}
+    rl = normalize({"episode_reward_mean": 1, "info": {"learner": policies}})["rl"]
     assert (rl["sampling"]["return_mean"], rl["learner"]) == (1, {"ok": {"kl": 2}})
     assert "policy 'bad'" in warned()[0]
 
@@ -242,3 +252,22 @@ def test_normalizing_loads_neither_ray_nor_torch():
         print(sorted({"ray", "torch"} & sys.modules.keys()))
     """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_a_flattened_result_reads_as_the_nested_one():
+    result = recorded.results("ray2.61.0_new_ppo_multiagent")[-1]
+    expected = normalize(result)
+    for flat in (recorded.flat(result), recorded.flat(expected)):
+        assert normalize(flat)["rl"] == expected["rl"]
+
+
+def test_unknown_stats_keep_their_values_and_empty_dicts_hide_no_towers():
+    stats = {"seed": 2**60 + 1, "per_head": [1, 2]}
+    tower = {"custom_metrics": {"x": 3}, "learner_stats": {"total_loss": math.inf}}
+    policies = {
+        "a": {"learner_stats": stats},
+        "b": {"tower_0": tower, "custom_metrics": {}, "learner_stats": {"total_loss": 1}},
+    }
+    a, b = normalize({"info": {"learner": policies}})["info"]["learner"].values()
+    assert a["learner_stats"] == stats
+    assert (b["custom_metrics"], b["learner_stats"]) == ({"x": 3}, {"total_loss": math.inf})

@@ -261,3 +261,30 @@ def test_what_is_written_once_waits_for_a_folder_that_cannot_be_written_yet(tmp_
     assert run.tags("hparams") == {"_hparams_/session_start_info"}
     assert run.tags("custom_scalars")
     assert ["NotADirectoryError" in message for message in warned()] == [True]
+
+
+def test_a_users_nan_is_written_whatever_its_name(tmp_path):
+    names = ["wait_queue_mean", "net_throughput_mean", "timers", "episode_len_mean"]
+    write(tmp_path, [result(1, 100, 5, custom_metrics=dict.fromkeys(names, math.nan))])
+    assert Run(tmp_path).tags() >= {f"ray/tune/custom_metrics/{name}" for name in names}
+
+
+def test_a_bare_return_that_turns_nan_is_plotted_as_nan(tmp_path):
+    returns = enumerate([5, math.nan], 1)
+    write(tmp_path, [{"timesteps_total": step, "episode_return_mean": r} for step, r in returns])
+    run = Run(tmp_path)
+    assert math.isnan(run.values(RETURN)[1])
+    assert math.isnan(run.values("ray/tune/episode_return_mean")[1])
+
+
+def test_equal_evaluations_without_a_count_are_each_plotted(tmp_path):
+    evaluation = {"evaluation": {"episode_reward_mean": 200}}
+    results = [{"timesteps_total": step, "episode_reward_mean": 1} for step in (1, 2, 3)]
+    write(tmp_path, [results[0] | evaluation, results[1], results[2] | evaluation])
+    assert Run(tmp_path).steps("evaluation/return_mean") == [1, 3]
+
+
+def test_a_second_algorithm_in_one_trial_does_not_erase_the_first(tmp_path, warned):
+    write(tmp_path, [result(1, 100, 1), result(2, 200, 2), result(1, 100, 3)])
+    assert Run(tmp_path).values(RETURN) == Run(tmp_path).values(STOCK_RETURN) == [-1, 1, 2, 3]
+    assert len(warned()) == 1

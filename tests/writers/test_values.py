@@ -36,6 +36,7 @@ def total_count(run, tag):
     [
         *((kind(3), 3) for kind in (np.int8, np.uint64, np.float16, np.longdouble, Fraction)),
         (np.bool_(True), 1),
+        (np.timedelta64(1500, "ms"), 1.5),
         (math.nan, math.nan),
         (np.float32("-inf"), -math.inf),
         (np.array(2.5), 2.5),
