@@ -17,10 +17,15 @@ if TYPE_CHECKING:
     from .stats.check import check_train_results as check_train_results
     from .stats.metrics import Metrics as Metrics
     from .stats.normalize import normalize as normalize
+    from .trainer.policy import load_policy as load_policy
+    from .trainer.trainable import APPO as APPO
+    from .trainer.trainable import IMPALA as IMPALA
 
 __version__ = "0.1.0"
 
 _HOMES = {
+    "APPO": "trainer.trainable",
+    "IMPALA": "trainer.trainable",
     "LearnerInfoBuilder": "stats.builder",
     "Metrics": "stats.metrics",
     "NormalizeStats": "callbacks.watchers",
@@ -29,6 +34,7 @@ _HOMES = {
     "attach": "callbacks.attach",
     "check_train_results": "stats.check",
     "default_callbacks": "callbacks.defaults",
+    "load_policy": "trainer.policy",
     "normalize": "stats.normalize",
     "on_train_result": "callbacks.hook",
 }

@@ -38,3 +38,22 @@ def fetch_from_storage(trial: Any, wanted: Callable[[str], object]) -> None:
             partial = staging / ".fetching"
             pyarrow.fs.copy_files(stored.path, str(partial), source_filesystem=filesystem)
             partial.rename(staging / name)
+
+
+def registered_env(name: str) -> Callable[..., Any] | None:
+    """The creator given to `tune.register_env` under `name`, if any."""
+    from ray.tune.registry import ENV_CREATOR, _global_registry
+
+    if not _global_registry.contains(ENV_CREATOR, name):
+        return None
+    creator: Callable[..., Any] = _global_registry.get(ENV_CREATOR, name)
+    return creator
+
+
+def clock_of(trainable: Any) -> tuple[int, float]:
+    """A trainable's iteration and total time."""
+    return int(trainable._iteration), float(trainable._time_total)
+
+
+def set_clock(trainable: Any, clock: tuple[int, float]) -> None:
+    trainable._iteration, trainable._time_total = clock

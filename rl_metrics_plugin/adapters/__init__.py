@@ -8,8 +8,11 @@ from .base import Adapter
 
 def adapter_for(trainer: Any) -> Adapter | None:
     """None for a trainable of no known kind. Its results are still normalized and logged."""
-    rllib = sys.modules.get("ray.rllib.algorithms.algorithm")  # Loaded, if `trainer` is of it.
-    if rllib is None or not isinstance(trainer, rllib.Algorithm):
+    if _is_instance(trainer, "rl_metrics_plugin.trainer.trainable", "Trainer"):
+        from .bundled import Bundled
+
+        return Bundled(trainer)
+    if not _is_instance(trainer, "ray.rllib.algorithms.algorithm", "Algorithm"):
         return None
     if trainer.config.enable_env_runner_and_connector_v2:
         from .rllib_new import NewStack
@@ -18,3 +21,8 @@ def adapter_for(trainer: Any) -> Adapter | None:
     from .rllib_old import OldStack
 
     return OldStack(trainer)
+
+
+def _is_instance(trainer: Any, module: str, name: str) -> bool:
+    """Imports nothing: if `trainer` is of that class, its module is loaded already."""
+    return isinstance(trainer, getattr(sys.modules.get(module), name, ()))

@@ -1,0 +1,86 @@
+"""The checkpoint file: tensors and plain data, which `torch.load(weights_only=True)` reads."""
+
+import dataclasses
+import os
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .config import ModelConfig
+from .model import Model, ModelSpec
+from .spaces import describe, rebuild
+
+FILE_NAME = "checkpoint.pt"
+FORMAT_VERSION = 1
+
+
+def write(folder: Path, contents: dict[str, Any]) -> None:
+    partial = folder / f"{FILE_NAME}.partial"
+    torch.save({"format_version": FORMAT_VERSION, **contents}, partial)
+    os.replace(partial, folder / FILE_NAME)
+
+
+def read(path: Path) -> dict[str, Any]:
+    """`path` is a checkpoint's folder, or its file."""
+    file = path if path.is_file() else path / FILE_NAME
+    if not file.is_file():
+        raise FileNotFoundError(f"{path} is no checkpoint of this trainer: it has no {FILE_NAME}.")
+    try:
+        with zipfile.ZipFile(file) as archive:  # `torch.load` does not verify the checksums.
+            if (damaged := archive.testzip()) is not None:
+                raise ValueError(f"the checksum of {damaged} is wrong")
+        contents: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
+        version = contents["format_version"]
+    except PermissionError:
+        raise
+    except Exception as error:  # What a damaged archive raises depends on where the damage is.
+        unsafe = isinstance(error, pickle.UnpicklingError)
+        cause = "it holds more than tensors and plain data" if unsafe else repr(error)
+        raise ValueError(
+            f"{file} is damaged, or is no checkpoint of this trainer: {cause}"
+        ) from error
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"{file} has format version {version}, and this release reads version"
+            f" {FORMAT_VERSION}. Upgrade rl_metrics_plugin."
+        )
+    return contents
+
+
+def check_fit(saved: dict[str, torch.Tensor], model: Model) -> None:
+    """Raise before anything is loaded, so that a failed restore leaves the trainer as it was."""
+    theirs, ours = ({k: tuple(v.shape) for k, v in d.items()} for d in (saved, model.state_dict()))
+    for name in sorted(theirs.keys() | ours.keys()):
+        if theirs.get(name) != ours.get(name):
+            raise ValueError(
+                f"The checkpoint does not fit this config: {name} is {theirs.get(name, 'absent')}"
+                f" there and {ours.get(name, 'absent')} here. Use the env, model and"
+                " observation_filter that it was trained with."
+            )
+
+
+def describe_model(spec: ModelSpec) -> dict[str, Any]:
+    """A custom model is code, so only its name is kept."""
+    custom = spec.config.custom_model
+    built_in = dataclasses.replace(spec.config, custom_model=None, custom_model_config=None)
+    return {
+        "observation_space": describe(spec.observation_space),
+        "action_space": describe(spec.action_space),
+        "config": dataclasses.asdict(built_in),
+        "custom_model": None
+        if custom is None
+        else getattr(custom, "__name__", type(custom).__name__),
+        "scale_observations": spec.scale_observations,
+    }
+
+
+def rebuild_model(description: dict[str, Any], **custom: Any) -> ModelSpec:
+    return ModelSpec(
+        rebuild(description["observation_space"]),
+        rebuild(description["action_space"]),
+        ModelConfig(**{**description["config"], **custom}),
+        description["scale_observations"],
+    )

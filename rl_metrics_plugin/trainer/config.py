@@ -1,0 +1,272 @@
+"""The trainer's settings, under RLlib's names. `docs/settings.md` prints them."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .settings import (
+    ConfigError,
+    flag,
+    instance,
+    keys_of,
+    number,
+    one_of,
+    parse,
+    schedule,
+    sequence,
+    setting,
+    whole,
+)
+
+Schedule = tuple[tuple[float, float], ...]
+
+_POSITIVE = number(above=True)
+_SHARE = number(0, 1)
+_DICT = instance(Mapping, "a dict")
+_SIZES = sequence(whole(1), "a list of layer sizes")
+_FILTERS = "a list of [channels, kernel size, stride]"
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    fcnet_hiddens: tuple[int, ...] | None = setting(
+        None, _SIZES, "sizes of the dense layers; `None` is [64, 64], or [512] with images"
+    )
+    fcnet_activation: str | None = setting(
+        None, one_of("tanh", "relu", "elu", "silu"), "`None` is tanh, or relu with images"
+    )
+    conv_filters: tuple[tuple[int, int, int], ...] | None = setting(
+        None,
+        sequence(sequence(whole(1), _FILTERS, 3), _FILTERS),
+        "[channels, kernel size, stride] per layer; `None` picks by the image's size",
+    )
+    vf_share_layers: bool | None = setting(
+        None, flag, "one torso for policy and value; `None` shares it with images"
+    )
+    use_lstm: bool = setting(False, flag, "an LSTM after the dense layers")
+    lstm_cell_size: int = setting(64, whole(1), "its size")
+    custom_model: Any = setting(
+        None, instance(Callable, "an nn.Module class"), "your own `nn.Module` class"
+    )
+    custom_model_config: Mapping[str, Any] | None = setting(None, _DICT, "its keyword arguments")
+
+
+def _model(value: Any) -> ModelConfig:
+    model = parse(ModelConfig, _DICT(value), within=("model",))
+    custom_keys = {"custom_model", "custom_model_config"}
+    for key in value:
+        changed = getattr(model, key) != getattr(ModelConfig, key)
+        if changed and model.custom_model is not None and key not in custom_keys:
+            message = f"model.{key} shapes the built-in model, which model.custom_model replaces."
+            raise ConfigError(message, ("model", key))
+    if model.custom_model_config and model.custom_model is None:
+        message = "model.custom_model_config needs model.custom_model."
+        raise ConfigError(message, ("model", "custom_model_config"))
+    return model
+
+
+@dataclass(frozen=True)
+class Config:
+    env: Any = setting(
+        None,
+        instance(str | Callable, "a gymnasium id, a registered name or a callable"),
+        "a gymnasium id, a `tune.register_env` name, or a callable that takes `env_config`",
+    )
+    env_config: Mapping[str, Any] | None = setting(
+        None, _DICT, "for the callable; for an id, the keyword arguments of `gymnasium.make`"
+    )
+    model: ModelConfig = setting(ModelConfig(), _model, "see [Model](#model)")
+    framework: str = setting("torch", one_of("torch"), "checked only: there is no other")
+    seed: int | None = setting(None, whole(0), "seeds the weights, environments and actions")
+
+    num_workers: int = setting(
+        1,
+        whole(0),
+        "sampler actors, one CPU each; 0 samples in the trainer's process",
+        keys="num_workers num_env_runners",
+    )
+    num_envs_per_worker: int = setting(
+        32,
+        whole(1),
+        "environments per sampler",
+        keys="num_envs_per_worker num_envs_per_env_runner",
+    )
+    num_cpus_for_main_process: int = setting(1, whole(1), "the learner's CPUs and threads")
+    num_gpus: float = setting(0, _SHARE, "the learner's share of one GPU; above 0 it uses CUDA")
+    rollout_fragment_length: int = setting(32, whole(1), "steps per environment in a fragment")
+    max_sample_requests_in_flight_per_worker: int = setting(
+        2, whole(1), "fragments that a sampler is asked for ahead"
+    )
+    broadcast_interval: int = setting(1, whole(1), "updates between new weights for the samplers")
+
+    train_batch_size: int = setting(
+        1024, whole(1), "steps per update, rounded up to a multiple of the fragment length"
+    )
+    learner_queue_size: int = setting(2, whole(1), "waiting batches at which sampling pauses")
+    learner_queue_timeout: float = setting(
+        300, _POSITIVE, "seconds without a fragment after which `train()` raises"
+    )
+    num_sgd_iter: int = setting(1, whole(1), "updates per batch")
+    minibatch_buffer_size: int = setting(1, whole(1), "batches whose updates take turns")
+    replay_proportion: float = setting(0, number(), "old fragments replayed per new one")
+    replay_buffer_num_slots: int = setting(0, whole(0), "recent fragments kept for replay")
+
+    gamma: float = setting(0.99, _SHARE, "discount")
+    lambda_: float = setting(1.0, _SHARE, "trace decay, of V-trace or GAE", keys="lambda lambda_")
+    vtrace: bool = setting(True, flag, "`False` uses GAE")
+    vtrace_clip_rho_threshold: float = setting(
+        1.0, _POSITIVE, "cap on the importance ratio in value targets"
+    )
+    vtrace_clip_pg_rho_threshold: float = setting(
+        1.0, _POSITIVE, "cap on the importance ratio in advantages"
+    )
+    vf_loss_coeff: float = setting(0.5, number(), "weight of the value loss")
+    entropy_coeff: float = setting(0.01, number(), "weight of the entropy bonus")
+    entropy_coeff_schedule: Schedule | None = setting(
+        None, schedule, "replaces it: [[step, value], ...], linear in between"
+    )
+    observation_filter: str = setting(
+        "NoFilter",
+        one_of("NoFilter", "MeanStdFilter"),
+        '`"MeanStdFilter"` standardizes Box observations other than images',
+    )
+    scale_rewards: bool = setting(
+        False, flag, "divide rewards by the running deviation of the discounted return"
+    )
+    clip_rewards: bool | None = setting(
+        None, flag, "learn from the sign of each reward; `None` does so on Atari"
+    )
+
+    opt_type: str = setting("adam", one_of("adam", "rmsprop"), 'or `"rmsprop"`')
+    lr: float = setting(0.003, number(), "learning rate")
+    lr_schedule: Schedule | None = setting(
+        None, schedule, "replaces it: [[step, value], ...], linear in between"
+    )
+    decay: float = setting(0.99, _SHARE, "RMSprop's decay of its mean square")
+    momentum: float = setting(0.0, _SHARE, "RMSprop's momentum")
+    epsilon: float = setting(0.1, _POSITIVE, "RMSprop's epsilon")
+    grad_clip: float | None = setting(
+        40.0, lambda v: v if v is None else _POSITIVE(v), "`None` does not clip"
+    )
+    grad_clip_by: str = setting(
+        "global_norm",
+        one_of("global_norm", "norm", "value"),
+        'or `"norm"`, of each tensor, or `"value"`',
+    )
+    after_train_step: Callable[[dict[str, Any]], object] | None = setting(
+        None,
+        instance(Callable, "a callable"),
+        'called after each update with `{policy: {"learner_stats": ...}}`',
+    )
+
+    min_sample_timesteps_per_iteration: int | None = setting(
+        None, whole(0), "steps per `train()`; `None` is 10,000, or 0 if a time is given"
+    )
+    min_time_s_per_iteration: float | None = setting(
+        None, number(), "seconds per `train()`", keys="min_time_s_per_iteration min_iter_time_s"
+    )
+    evaluation_interval: int | None = setting(None, whole(0), "iterations between evaluations")
+    evaluation_duration: int = setting(10, whole(1), "episodes per evaluation")
+    evaluation_sample_timeout_s: float = setting(
+        120, _POSITIVE, "seconds after which an evaluation ends with the episodes that it has"
+    )
+
+    def __post_init__(self) -> None:
+        for impossible, key, message in (
+            (self.env is None, "env", "env is missing. Give a gymnasium id, such as 'CartPole-v1'"),
+            (
+                self.train_batch_size < self.rollout_fragment_length,
+                "train_batch_size",
+                f"train_batch_size ({self.train_batch_size}) must be at least"
+                f" rollout_fragment_length ({self.rollout_fragment_length})",
+            ),
+            (
+                self.replay_proportion and not self.replay_buffer_num_slots,
+                "replay_proportion",
+                "replay_proportion needs replay_buffer_num_slots of 1 or more",
+            ),
+        ):
+            if impossible:
+                raise ConfigError(f"{message}.", (key,))
+
+    @property
+    def columns_per_batch(self) -> int:
+        return math.ceil(self.train_batch_size / self.rollout_fragment_length)
+
+    @property
+    def steps_per_iteration(self) -> int:
+        if self.min_sample_timesteps_per_iteration is not None:
+            return self.min_sample_timesteps_per_iteration
+        return 10_000 if self.min_time_s_per_iteration is None else 0
+
+
+@dataclass(frozen=True)
+class APPOConfig(Config):
+    clip_param: float = setting(0.4, _POSITIVE, "the surrogate's ratio is clipped to 1 ± this")
+    target_network_update_freq: int = setting(
+        2, whole(1), "updates between refreshes of the target network"
+    )
+    use_kl_loss: bool = setting(False, flag, "penalize the KL from the target network")
+    kl_coeff: float = setting(1.0, _POSITIVE, "that penalty's first weight")
+    kl_target: float = setting(0.01, _POSITIVE, "the KL towards which the weight adapts")
+
+
+def parse_config(kind: type[Config], given: Mapping[str, Any]) -> Config:
+    if not isinstance(given, Mapping):
+        raise ConfigError(f"The config must be a dict, not {type(given).__name__}.")
+    if kind is Config:
+        for key in given.keys() & vars(APPOConfig)["__annotations__"].keys():
+            raise ConfigError(f"{key} is a setting of APPO, and IMPALA does not have it.", (key,))
+    return parse(kind, given)
+
+
+# Settings that do nothing unless a condition holds. A sweep may well vary that condition, so
+# changing one of them in vain is a warning and no error.
+_NEEDS: tuple[tuple[str, str, Callable[[Any], object]], ...] = (
+    (
+        "max_sample_requests_in_flight_per_worker learner_queue_size learner_queue_timeout",
+        "num_workers above 0",
+        lambda c: c.num_workers,
+    ),
+    ("minibatch_buffer_size", "num_sgd_iter above 1", lambda c: c.num_sgd_iter > 1),
+    ("replay_buffer_num_slots", "replay_proportion above 0", lambda c: c.replay_proportion),
+    ("vtrace_clip_rho_threshold vtrace_clip_pg_rho_threshold", "vtrace", lambda c: c.vtrace),
+    ("decay momentum epsilon", "opt_type='rmsprop'", lambda c: c.opt_type == "rmsprop"),
+    ("grad_clip_by", "grad_clip", lambda c: c.grad_clip),
+    ("lr", "no lr_schedule", lambda c: not c.lr_schedule),
+    ("entropy_coeff", "no entropy_coeff_schedule", lambda c: not c.entropy_coeff_schedule),
+    ("kl_coeff kl_target", "use_kl_loss", lambda c: getattr(c, "use_kl_loss", False)),
+    (
+        "evaluation_duration evaluation_sample_timeout_s",
+        "evaluation_interval",
+        lambda c: c.evaluation_interval,
+    ),
+)
+
+
+def settings_without_effect(config: Config) -> list[str]:
+    changed = {
+        field.name: keys_of(field)[0]
+        for field in dataclasses.fields(config)
+        if getattr(config, field.name) != field.default
+    }
+    found = [
+        f"{changed[name]} has no effect: it needs {condition}."
+        for names, condition, holds in _NEEDS
+        for name in names.split()
+        if name in changed and not holds(config)
+    ]
+    if config.model.lstm_cell_size != ModelConfig.lstm_cell_size and not config.model.use_lstm:
+        found.append("model.lstm_cell_size has no effect: it needs model.use_lstm.")
+    return found
+
+
+def scheduled(points: Schedule | None, constant: float, step: int) -> float:
+    if points is None:
+        return constant
+    steps, values = zip(*points, strict=True)
+    return float(np.interp(step, steps, values))

@@ -1,0 +1,147 @@
+"""Builds vector environments, and keeps track of their episodes."""
+
+import importlib
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import SyncVectorEnv, VectorEnv
+
+from ..stats.episodes import Episode
+from ..stats.values import Array
+from .settings import ConfigError
+from .spaces import Observations
+
+
+class EnvContext(dict[str, Any]):
+    """`env_config` as a callable gets it. The attributes are those that RLlib's has."""
+
+    def __init__(self, config: Mapping[str, Any], worker: int, index: int, num_envs: int) -> None:
+        super().__init__(config)
+        self.worker_index, self.vector_index, self.num_envs = worker, index, num_envs
+
+
+@dataclass(frozen=True)
+class EnvSource:
+    """How to build the environment. A spec, unlike an id, means the same in another process."""
+
+    creator: EnvSpec | Callable[..., Any]
+    config: Mapping[str, Any]
+
+    @property
+    def is_atari(self) -> bool:
+        return isinstance(self.creator, EnvSpec) and "ale_py" in str(self.creator.entry_point)
+
+    def build(self, num_envs: int, worker: int = 0) -> VectorEnv[Any, Any, Any]:
+        if not isinstance(self.creator, EnvSpec):
+            return self._from_callable(self.creator, num_envs, worker)
+        if self.is_atari:
+            from ale_py.vector_env import AtariVectorEnv
+
+            # It preprocesses as is standard. Rewards are clipped later, to report the true score.
+            fixed = {"frameskip": 4, "reward_clipping": False}
+            return AtariVectorEnv(
+                num_envs=num_envs, **{**self.creator.kwargs, **fixed, **self.config}
+            )
+        if self.creator.vector_entry_point and not self.creator.additional_wrappers:
+            try:
+                env = gym.make_vec(self.creator, num_envs, **self.config)
+            except TypeError:  # The vector form may lack an argument that the plain one has.
+                if not self.creator.entry_point:
+                    raise
+            else:
+                if _resets_on_next_step(env) or not self.creator.entry_point:
+                    return env
+                env.close()
+        return gym.make_vec(self.creator, num_envs, "sync", **self.config)
+
+    def _from_callable(
+        self, creator: Callable[..., Any], num_envs: int, worker: int
+    ) -> VectorEnv[Any, Any, Any]:
+        takes_config = bool(self.config or inspect.signature(creator).parameters)
+
+        def create(index: int) -> Any:
+            context = EnvContext(self.config, worker, index, num_envs)
+            return creator(context) if takes_config else creator()
+
+        first = create(0)
+        if isinstance(first, VectorEnv):
+            return first
+        if not isinstance(first, gym.Env):
+            raise ConfigError(f"env must build a gymnasium.Env, not {first!r}.", ("env",))
+        envs = [first, *map(create, range(1, num_envs))]
+        if len({id(env.unwrapped) for env in envs}) < num_envs:
+            raise ConfigError("env must build a new environment on each call.", ("env",))
+        return SyncVectorEnv([lambda env=env: env for env in envs], copy=False)
+
+
+def find_spec(env_id: str) -> EnvSpec:
+    """As in gymnasium, `module:id` imports the module first."""
+    module, _, name = env_id.rpartition(":")
+    is_atari = name.startswith("ALE/") or "NoFrameskip" in name
+    try:
+        if module or is_atari:
+            importlib.import_module(module or "ale_py")
+        return gym.spec(name)
+    except (ImportError, gym.error.Error) as error:
+        hint = ' Atari needs the extra "atari".' if is_atari and name not in gym.registry else ""
+        raise ConfigError(f"env {env_id!r} is not found: {error}{hint}", ("env",)) from None
+
+
+def _resets_on_next_step(env: VectorEnv[Any, Any, Any]) -> bool:
+    mode = env.metadata.get("autoreset_mode", "NextStep")
+    return bool(getattr(mode, "value", mode) == "NextStep")
+
+
+class Envs:
+    """B environments that step together.
+
+    The step after an episode's end ignores its action and only resets. So the final observation
+    is in the stream like any other, ready to be bootstrapped from, and that step is not valid.
+    """
+
+    def __init__(self, source: EnvSource, num_envs: int, worker: int = 0) -> None:
+        self._env = source.build(num_envs, worker)
+        if not _resets_on_next_step(self._env):
+            self.close()
+            message = "env must be a vector environment with autoreset_mode NEXT_STEP, the default."
+            raise ConfigError(message, ("env",))
+        self.count: int = self._env.num_envs
+        self.observation_space = self._env.single_observation_space
+        self.action_space = self._env.single_action_space
+        self._flatten = Observations(self.observation_space).flatten
+
+    def reset(self, seed: int) -> None:
+        self.observations = self._flatten(self._env.reset(seed=seed)[0])
+        self.first = np.ones(self.count, bool)  # The observation begins an episode.
+        self.ended = np.zeros(self.count, bool)  # It is an episode's final one.
+        self._returns = np.zeros(self.count)
+        self._started = np.zeros(self.count, np.int64)
+        self._steps = 0
+        self._finished: list[tuple[int, Episode]] = []
+
+    def step(self, actions: Array) -> tuple[Array, Array]:
+        """Returns the rewards, and which episodes terminated."""
+        observations, rewards, terminated, truncated, _ = self._env.step(actions)
+        self.observations = self._flatten(observations)
+        self.first = self.ended
+        self.ended = np.logical_or(terminated, truncated) & ~self.first
+        self._returns += np.where(self.first, 0, rewards)
+        self._steps += 1
+        for index in self.ended.nonzero()[0].tolist():
+            length = self._steps - int(self._started[index])
+            self._finished.append((index, Episode(float(self._returns[index]), length)))
+            self._returns[index], self._started[index] = 0, self._steps + 1
+        return rewards, terminated
+
+    def take_finished(self) -> list[tuple[int, Episode]]:
+        """The episodes that ended since the last call, each with its environment's index."""
+        finished, self._finished = self._finished, []
+        return finished
+
+    def close(self) -> None:
+        self._env.close()

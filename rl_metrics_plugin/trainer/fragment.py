@@ -1,0 +1,62 @@
+"""What samplers send to the learner: T steps of B environments."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..stats.values import Array
+
+A = TypeVar("A", Array, Tensor)
+
+
+@dataclass(frozen=True)
+class Fragment(Generic[A]):
+    """Axis 1 of every array is the environment. One such column is the unit of batching."""
+
+    observations: list[A]  # [T + 1, B, ...] per leaf. The last row is bootstrapped from.
+    first: A  # [T + 1, B]: the observation begins an episode.
+    state: A  # [1, B, state_size]: the LSTM's, before the first observation.
+    outputs: A  # [T, B, num_outputs] of the behaviour policy.
+    actions: A  # [T, B, ...] as drawn, before they are fitted to the environment's bounds.
+    rewards: A  # [T, B]
+    discounted_returns: A  # [T, B] from the episode's start to here; [0, B] unless needed.
+    terminated: A  # [T, B]
+    ended: A  # [T, B]: terminated or truncated.
+    version: A  # [1, B]: the updates that the behaviour policy had had.
+    fresh: A  # [1, B]: not replayed.
+
+    @property
+    def valid(self) -> A:
+        """[T, B]: false where a step only reset its environment."""
+        return ~self.first[1:]
+
+    @property
+    def num_columns(self) -> int:
+        return int(self.first.shape[1])
+
+    def columns(self, start: int, stop: int | None = None) -> "Fragment[A]":
+        return _map(lambda array: array[:, start:stop], self)
+
+
+def concatenate(fragments: Sequence[Fragment[Array]]) -> Fragment[Array]:
+    if len(fragments) == 1:
+        return fragments[0]
+    return _map(lambda *arrays: np.concatenate(arrays, axis=1), *fragments)
+
+
+def to_device(fragment: Fragment[Array], device: torch.device) -> Fragment[Tensor]:
+    # Arrays in Ray's object store are read-only, and PyTorch has no such tensors.
+    return _map(lambda a: torch.from_numpy(np.require(a, None, ["C", "W"])).to(device), fragment)
+
+
+def _map(function: Callable[..., Any], *fragments: Fragment[Any]) -> Fragment[Any]:
+    leaves = zip(*(fragment.observations for fragment in fragments), strict=True)
+    rest = (function(*(getattr(f, field.name) for f in fragments)) for field in _ARRAYS)
+    return Fragment([function(*each) for each in leaves], *rest)
+
+
+_ARRAYS = fields(Fragment)[1:]

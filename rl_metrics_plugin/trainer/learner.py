@@ -1,0 +1,161 @@
+"""One policy's learner: its model, its optimizer, and one update."""
+
+import copy
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .config import APPOConfig, Config, scheduled
+from .fragment import Fragment
+from .losses import Coefficients, Stats, appo_loss, impala_loss
+from .model import Model, ModelSpec
+from .scaling import RunningMoments
+
+_MIN_KL_COEFF = 1e-4  # Halving without end would leave it too far down to ever come back.
+
+
+@dataclasses.dataclass(frozen=True)
+class UpdateStats:
+    """The figures of one update. They stay on the device until someone reads them."""
+
+    names: tuple[str, ...]
+    values: Tensor
+    settings: dict[str, float]
+
+    def read(self) -> dict[str, float]:
+        return {**dict(zip(self.names, self.values.tolist(), strict=True)), **self.settings}
+
+
+class ImpalaLearner:
+    def __init__(self, spec: ModelSpec, config: Config, device: torch.device, seed: int) -> None:
+        self.config = config
+        self.model = Model(spec, seed).to(device)
+        self.return_moments = RunningMoments().to(device)
+        self.updates = 0
+        self._parameters = [each for each in self.model.parameters() if each.requires_grad]
+        self.optimizer = _optimizer(self._parameters, config)
+
+    def update(self, batch: Fragment[Tensor], step: int, *, first_pass: bool) -> UpdateStats:
+        """One gradient step. `step` is the count of sampled steps, which the schedules follow."""
+        config = self.config
+        lr = scheduled(config.lr_schedule, config.lr, step)
+        entropy_coeff = scheduled(config.entropy_coeff_schedule, config.entropy_coeff, step)
+        if config.scale_rewards:
+            batch = self._scale_rewards(batch, first_pass=first_pass)
+
+        loss, stats = self._loss(batch, entropy_coeff)
+        self.optimizer.zero_grad()
+        loss.backward()
+        clip_gradients(self._parameters, config.grad_clip, config.grad_clip_by)
+        self.optimizer.param_groups[0]["lr"] = lr
+        self.optimizer.step()
+
+        # Only now, so that the loss saw observations scaled as the behaviour policy saw them.
+        if first_pass and self.model.scalers:
+            observed = [leaf[:-1] for leaf in batch.observations]
+            self.model.update_scalers(observed, batch.valid & batch.fresh)
+        stats["policy_lag"] = (self.updates - batch.version).float().mean()
+        self.updates += 1
+        settings = {"cur_lr": lr, "entropy_coeff": entropy_coeff, **self._after_update(stats)}
+        return UpdateStats(tuple(stats), torch.stack(list(stats.values())).detach(), settings)
+
+    def _loss(self, batch: Fragment[Tensor], entropy_coeff: float) -> tuple[Tensor, Stats]:
+        current = self.model(batch.observations, batch.first, batch.state[0])
+        coefficients = Coefficients(entropy_coeff)
+        return impala_loss(batch, current, self.model.distribution, self.config, coefficients)
+
+    def _after_update(self, stats: Stats) -> dict[str, float]:
+        """Returns any further settings that the update used."""
+        return {}
+
+    def _scale_rewards(self, batch: Fragment[Tensor], *, first_pass: bool) -> Fragment[Tensor]:
+        moments = self.return_moments
+        if first_pass:
+            moments.update(batch.discounted_returns[batch.valid & batch.fresh])
+        # Until returns differ there is no scale, and dividing would blow the rewards up.
+        scale = moments.deviation.where(moments.variance > 1e-8, 1.0)
+        return dataclasses.replace(batch, rewards=batch.rewards / scale)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "model": self.model.state_dict(),
+            "opt_type": self.config.opt_type,
+            "optimizer": self.optimizer.state_dict()["state"],
+            "return_moments": self.return_moments.state_dict(),
+            "updates": self.updates,
+        }
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        """Settings stay those of the config, so that PBT can change them."""
+        self.model.load_state_dict(state["model"])
+        self.return_moments.load_state_dict(state["return_moments"])
+        self.updates = state["updates"]
+        moments = state["optimizer"] if state["opt_type"] == self.config.opt_type else {}
+        if self.config.opt_type == "rmsprop" and self.config.momentum:
+            for own in moments.values():  # Saved without momentum, it has none yet.
+                own.setdefault("momentum_buffer", torch.zeros_like(own["square_avg"]))
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
+
+
+class AppoLearner(ImpalaLearner):
+    config: APPOConfig
+
+    def __init__(self, spec: ModelSpec, config: Config, device: torch.device, seed: int) -> None:
+        super().__init__(spec, config, device, seed)
+        self.target = copy.deepcopy(self.model).requires_grad_(False).eval()
+        self.kl_coeff = self.config.kl_coeff
+
+    def _loss(self, batch: Fragment[Tensor], entropy_coeff: float) -> tuple[Tensor, Stats]:
+        inputs = batch.observations, batch.first, batch.state[0]
+        target_outputs = self.target.outputs(*inputs)[:-1]
+        coefficients = Coefficients(entropy_coeff, self.kl_coeff * self.config.use_kl_loss)
+        distribution = self.model.distribution
+        return appo_loss(
+            batch, self.model(*inputs), target_outputs, distribution, self.config, coefficients
+        )
+
+    def _after_update(self, stats: Stats) -> dict[str, float]:
+        used = {"cur_kl_coeff": self.kl_coeff} if self.config.use_kl_loss else {}
+        if self.updates % self.config.target_network_update_freq == 0:
+            if self.config.use_kl_loss:
+                self.kl_coeff = adapted(self.kl_coeff, stats["kl"].item(), self.config.kl_target)
+            self.target.load_state_dict(self.model.state_dict())
+        return used
+
+    def state(self) -> dict[str, Any]:
+        kl = {"kl_coeff": self.kl_coeff, "first_kl_coeff": self.config.kl_coeff}
+        return {**super().state(), "target": self.target.state_dict(), **kl}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        super().load_state(state)
+        self.target.load_state_dict(state["target"])
+        unchanged = state["first_kl_coeff"] == self.config.kl_coeff
+        self.kl_coeff = state["kl_coeff"] if unchanged else self.config.kl_coeff
+
+
+def adapted(kl_coeff: float, kl: float, kl_target: float) -> float:
+    if kl > 2 * kl_target:
+        return kl_coeff * 1.5
+    if kl < kl_target / 2:
+        return max(kl_coeff / 2, min(kl_coeff, _MIN_KL_COEFF))
+    return kl_coeff
+
+
+def clip_gradients(parameters: list[nn.Parameter], limit: float | None, by: str) -> None:
+    if limit is None:
+        return
+    if by == "value":
+        nn.utils.clip_grad_value_(parameters, limit)
+    else:
+        for group in [parameters] if by == "global_norm" else parameters:
+            nn.utils.clip_grad_norm_(group, limit, foreach=True)
+
+
+def _optimizer(parameters: list[nn.Parameter], config: Config) -> torch.optim.Optimizer:
+    if config.opt_type == "adam":
+        return torch.optim.Adam(parameters, config.lr, fused=True)
+    return torch.optim.RMSprop(
+        parameters, config.lr, config.decay, config.epsilon, momentum=config.momentum, foreach=True
+    )

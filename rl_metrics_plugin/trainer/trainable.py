@@ -1,0 +1,91 @@
+"""IMPALA and APPO as Tune trainables."""
+
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ray import tune
+
+from .. import tune_internals
+from ..faults import Faults
+from . import checkpoint
+from .config import APPOConfig, Config, parse_config, settings_without_effect
+from .envs import EnvSource, find_spec
+from .loop import Loop
+
+
+class Trainer(tune.Trainable):
+    _algorithm: ClassVar[str]
+    _config_class: ClassVar[type[Config]]
+
+    @classmethod
+    def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
+        """Tune calls this on the driver, so a wrong setting fails before any actor starts."""
+        parsed = parse_config(cls._config_class, config)
+        learner = {"CPU": parsed.num_cpus_for_main_process, "GPU": parsed.num_gpus}
+        return tune.PlacementGroupFactory(
+            [learner, *({"CPU": 1.0} for _ in range(parsed.num_workers))]
+        )
+
+    def setup(self, config: dict[str, Any]) -> None:
+        # `config` is a deep copy, in which a bound `after_train_step` would report to a copy.
+        parsed = parse_config(self._config_class, self.config)
+        self._faults = Faults()
+        for message in settings_without_effect(parsed):
+            self._faults.report(message)
+        self._loop = Loop(parsed, env_source(parsed))
+
+    def step(self) -> dict[str, Any]:
+        config, result = self._loop.config, self._loop.iterate()
+        if config.evaluation_interval:
+            is_due = (self.iteration + 1) % config.evaluation_interval == 0
+            if is_due and self._loop.evaluate() < config.evaluation_duration:
+                self._faults.report(
+                    "An evaluation reached evaluation_sample_timeout_s before all of its episodes"
+                    " had ended. Unfinished episodes do not count."
+                )
+            result["rl"]["evaluation"] = dict(self._loop.progress.evaluation)
+        return result
+
+    def save_checkpoint(self, checkpoint_dir: str) -> None:
+        own = {"algorithm": self._algorithm, "clock": tune_internals.clock_of(self)}
+        checkpoint.write(Path(checkpoint_dir), {**own, **self._loop.state()})
+
+    def load_checkpoint(self, checkpoint_dir: Any) -> None:
+        saved = checkpoint.read(Path(checkpoint_dir))
+        if saved["algorithm"] != self._algorithm:
+            raise ValueError(f"{checkpoint_dir} is of {saved['algorithm']}, not {self._algorithm}.")
+        self._loop.load_state(saved)
+        if self.iteration == 0:  # Given only a path, Tune does not know how far the run was.
+            tune_internals.set_clock(self, saved["clock"])
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self.cleanup()
+        self.config = new_config
+        self.setup(new_config)
+        return True
+
+    def cleanup(self) -> None:
+        self._loop.close()
+
+
+class IMPALA(Trainer):
+    """IMPALA (Espeholt et al. 2018), for a Tuner or as `IMPALA(config={...}).train()`."""
+
+    _name = "rl_metrics_IMPALA"  # Tune registers a class by name, and RLlib has this one's.
+    _algorithm = "IMPALA"
+    _config_class = Config
+
+
+class APPO(Trainer):
+    """APPO (IMPACT, Luo et al. 2020), for a Tuner or as `APPO(config={...}).train()`."""
+
+    _name = "rl_metrics_APPO"
+    _algorithm = "APPO"
+    _config_class = APPOConfig
+
+
+def env_source(config: Config) -> EnvSource:
+    creator = config.env
+    if isinstance(creator, str):
+        creator = tune_internals.registered_env(creator) or find_spec(creator)
+    return EnvSource(creator, config.env_config or {})

@@ -1,0 +1,61 @@
+"""Value targets and advantages: V-trace (Espeholt et al. 2018, section 4), and GAE."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Targets(NamedTuple):
+    values: Tensor  # [T, B]
+    advantages: Tensor  # [T, B]
+
+
+class Steps(NamedTuple):
+    """All [T, B]. The value of the next observation is separate, for an episode may end there."""
+
+    r_t: Tensor
+    v_t: Tensor
+    v_tp1: Tensor  # At a truncation, the value of the episode's final observation.
+    discount_t: Tensor  # gamma, or 0 where the episode terminates.
+    ends_t: Tensor  # Terminated or truncated: step t + 1 is not of this episode.
+
+
+@torch.no_grad()
+def vtrace(
+    steps: Steps, log_rho_t: Tensor, *, lambda_: float, rho_bar: float, pg_rho_bar: float
+) -> Targets:
+    """`log_rho_t` is log(target policy / behaviour policy) of the action that was taken."""
+    assert {each.shape for each in steps} == {log_rho_t.shape}
+
+    def clipped_rho(threshold: float) -> Tensor:
+        return log_rho_t.clamp(max=math.log(threshold)).exp()
+
+    c_t = lambda_ * clipped_rho(min(1.0, rho_bar))  # The paper requires c-bar <= rho-bar.
+    td_t = _td_errors(steps)
+    correction_t = _scan(clipped_rho(rho_bar) * td_t, steps.discount_t * c_t, steps.ends_t)
+    # The advantage bootstraps from the next target, or from the next value where the trace ends.
+    correction_tp1 = torch.cat([correction_t[1:], torch.zeros_like(correction_t[:1])])
+    advantage_t = td_t + steps.discount_t * correction_tp1.masked_fill(steps.ends_t, 0)
+    return Targets(steps.v_t + correction_t, clipped_rho(pg_rho_bar) * advantage_t)
+
+
+@torch.no_grad()
+def gae(steps: Steps, *, lambda_: float) -> Targets:
+    """Generalized advantage estimation, with no off-policy correction."""
+    advantage_t = _scan(_td_errors(steps), steps.discount_t * lambda_, steps.ends_t)
+    return Targets(steps.v_t + advantage_t, advantage_t)
+
+
+def _td_errors(steps: Steps) -> Tensor:
+    return steps.r_t + steps.discount_t * steps.v_tp1 - steps.v_t
+
+
+def _scan(x_t: Tensor, weight_t: Tensor, ends_t: Tensor) -> Tensor:
+    """y[t] = x[t] + weight[t] * y[t + 1], within one episode and one fragment."""
+    y_t = x_t.clone()
+    rows, weights = y_t.unbind(), weight_t.masked_fill(ends_t, 0).unbind()
+    for t in reversed(range(len(rows) - 1)):
+        rows[t].addcmul_(weights[t], rows[t + 1])
+    return y_t
