@@ -5,7 +5,7 @@ OLDEST_RAY := 2.44.0
 .PHONY: demo test test-fast test-oldest lint format check-wheel benchmark
 
 demo: .venv/installed
-	$(BIN)/python examples/rllib_ppo.py
+	$(BIN)/python examples/demo.py
 
 test: .venv/installed
 	$(BIN)/pytest
@@ -33,14 +33,15 @@ check-wheel: .venv/installed
 
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks.logger_cpu
+	$(BIN)/python -m benchmarks.learning
 
 .venv/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[rllib,tensorboard,dev]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[rllib,tensorboard,atari,dev]"
 	touch $@
 
 .venv-oldest/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet -e ".[rllib,tensorboard,dev]" \
+	.venv-oldest/bin/pip install --quiet -e ".[rllib,tensorboard,atari,dev]" \
 		ray==$(OLDEST_RAY) $$(grep '^torch==' constraints.txt)
 	touch $@

@@ -1,0 +1,9 @@
+cartpole-appo:
+  env: CartPole-v1
+  run: APPO
+  stop:
+    rl/sampling/return_mean: 450
+    rl/step: 1e6
+  config:
+    lambda: 0.95
+    scale_rewards: true

@@ -1,0 +1,110 @@
+"""Reads YAML, and remembers where each key stands so that errors can name the place."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+MAX_BYTES = 1_000_000
+MAX_VALUES = 100_000
+MAX_DEPTH = 32
+
+Keys = tuple[str, ...]
+
+
+class InputError(Exception):
+    """What the user gave cannot be used. The message is one line that names the place."""
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.1 wants a dot and a sign in a float, and so takes `5e-4` for text."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float",
+    re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"),
+    list("-+.0123456789"),
+)
+
+
+@dataclass(frozen=True)
+class Document:
+    data: Any
+    places: dict[Keys, str] = field(default_factory=dict)
+    folder: Path = Path()  # Where to look for a module that an `env` names.
+
+    @classmethod
+    def from_file(cls, path: Path) -> "Document":
+        try:
+            with path.open("rb") as file:
+                text = file.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}") from None
+        if len(text) > MAX_BYTES:
+            raise InputError(f"{path}: over {MAX_BYTES:,} bytes, so it is no experiment file")
+        data, lines = _load(text, str(path))
+        places = {keys: f"{path}:{line}" for keys, line in lines.items()}
+        return cls(data, {(): str(path), **places}, path.parent)
+
+    @classmethod
+    def from_options(
+        cls, *, run: str, env: str, config: str | None, stop: str | None
+    ) -> "Document":
+        name = re.sub(r"[^\w.-]", "_", f"{run}_{env}")
+        experiment = {"run": run, "env": env}
+        for key, text in (("config", config), ("stop", stop)):
+            if text is not None:
+                experiment[key] = _load(text.encode(errors="replace"), f"--{key}")[0]
+        places: dict[Keys, str] = {
+            (name, key): f"--{key}" for key in ("run", "env", "config", "stop")
+        }
+        return cls({name: experiment}, {(): "train", **places})
+
+    def error(self, keys: Keys, problem: str) -> InputError:
+        while keys not in self.places:
+            keys = keys[:-1]
+        return InputError(f"{self.places[keys]}: {problem}")
+
+
+def _load(text: bytes, source: str) -> tuple[Any, dict[Keys, int]]:
+    """Given bytes, PyYAML tells UTF-8 from UTF-16, and skips a byte order mark."""
+    try:
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        if root is None:
+            return None, {}
+        lines = _lines(root, source)
+        return loader.construct_document(root), lines
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        raise InputError(f"{source}:{mark.line + 1 if mark else 1}: {problem}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count(b"\n", 0, error.position) + 1
+        raise InputError(f"{source}:{line}: {error.reason}. Save the file as UTF-8") from None
+    except (ValueError, RecursionError) as error:  # Such as the date 2026-13-01.
+        raise InputError(f"{source}: {error}") from None
+
+
+def _lines(root: yaml.Node, source: str) -> dict[Keys, int]:
+    """Also refuses a repeated key, of which YAML would keep the last, and endless aliases."""
+    lines: dict[Keys, int] = {}
+    pending: list[tuple[Keys, yaml.Node]] = [((), root)]
+    for _ in range(MAX_VALUES):
+        if not pending:
+            return lines
+        keys, node = pending.pop()
+        if len(keys) > MAX_DEPTH:
+            break
+        if isinstance(node, yaml.SequenceNode):
+            pending += [((*keys, str(index)), item) for index, item in enumerate(node.value)]
+        elif isinstance(node, yaml.MappingNode):
+            for key, value in node.value:
+                here, line = (*keys, str(key.value)), key.start_mark.line + 1
+                if here in lines:
+                    raise InputError(f"{source}:{line}: {key.value} is also on line {lines[here]}")
+                lines[here] = line
+                pending.append((here, value))
+    raise InputError(f"{source}: over {MAX_VALUES:,} values or {MAX_DEPTH} levels")

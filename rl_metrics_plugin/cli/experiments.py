@@ -1,0 +1,199 @@
+"""Checks an experiment file from end to end, before Ray starts."""
+
+import dataclasses
+import itertools
+import math
+import os
+import re
+import sys
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from ray.tune.search.variant_generator import generate_variants
+from ray.tune.utils import flatten_dict
+
+from ..stats.episodes import no_episodes
+from ..trainer.config import Config, parse_config
+from ..trainer.loop import Loop
+from ..trainer.settings import ConfigError, ExpectedError, nearest, number, whole
+from ..trainer.trainable import APPO, IMPALA, Trainer, env_source
+from .document import Document, InputError
+
+MAX_TRIALS = 10_000
+DEFAULT_STEPS = 1_000_000
+
+_TRAINERS: dict[str, type[Trainer]] = {"IMPALA": IMPALA, "APPO": APPO}
+_KEYS = ("env", "run", "stop", "config", "num_samples")
+_TUNE_KEYS = ("training_iteration", "iterations_since_restore", "timestamp")
+_TUNE_TIMES = ("time_total_s", "time_this_iter_s", "time_since_restore")
+_STOP_HINTS = {
+    r"evaluation/": "rl/evaluation/return_mean, with evaluation_interval set",
+    r"episode_(return|reward)_mean": "rl/sampling/return_mean",
+    r"steps_sampled": "rl/step",
+}
+
+
+@dataclass(frozen=True)
+class Experiment:
+    name: str
+    trainer: type[Trainer]
+    param_space: dict[str, Any]
+    stop: dict[str, float]
+    num_samples: int
+    cpus: int  # Of its largest trial.
+
+
+def read_experiments(document: Document) -> list[Experiment]:
+    if not isinstance(document.data, dict) or not document.data:
+        raise document.error(
+            (), "expected experiments of the form `name: {env, run, stop, config}`"
+        )
+    # So that `env: my_module:MyEnv-v0` finds a module beside the file, here and in the trials.
+    folder = str(document.folder.absolute())
+    sys.path.append(folder)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), folder]))
+    return [_Reader(document, str(name), spec).read() for name, spec in document.data.items()]
+
+
+@dataclass(frozen=True)
+class _Reader:
+    document: Document
+    name: str
+    spec: Any
+
+    def error(self, problem: str, *keys: str) -> InputError:
+        return self.document.error((self.name, *keys), problem)
+
+    def read(self) -> Experiment:
+        self._check_form()
+        trainer = _TRAINERS[self.spec["run"]]
+        space = {**self._dict("config"), **{k: v for k, v in self.spec.items() if k == "env"}}
+        stop = {
+            str(k): self._checked(number(-math.inf), v, "stop", k)
+            for k, v in self._dict("stop").items()
+        }
+        num_samples = self._checked(whole(1), self.spec.get("num_samples", 1), "num_samples")
+        try:
+            configs = [
+                parse_config(trainer._config_class, v) for v in self._variants(space, num_samples)
+            ]
+            for config in {_result_shape(config): config for config in configs}.values():
+                self._check_stop(stop, config)
+        except ConfigError as error:
+            at_top = error.path == ("env",) and "env" in self.spec
+            raise self.error(str(error), *(() if at_top else ("config",)), *error.path) from None
+        cpus = max(config.num_cpus_for_main_process + config.num_workers for config in configs)
+        return Experiment(
+            self.name, trainer, space, stop or _default_stop(configs), num_samples, cpus
+        )
+
+    def _check_form(self) -> None:
+        if not isinstance(self.spec, dict):
+            raise self.error(
+                f"{self.name} must be an experiment: `name: {{env, run, stop, config}}`"
+            )
+        if not re.fullmatch(r"\w[^/\\\0]{0,199}", self.name):
+            raise self.error(f"{self.name!r} cannot be the name of a folder")
+        for key in map(str, self.spec):
+            if key not in _KEYS:
+                hint = f"The nearest valid one is {nearest(key, _KEYS)!r}; settings go under config"
+                raise self.error(f"An experiment has no key {key!r}. {hint}", key)
+        run = self.spec.get("run")
+        if not isinstance(run, str) or run not in _TRAINERS:
+            raise self.error(f"run must be IMPALA or APPO, not {run!r}", "run")
+        envs = [holder["env"] for holder in (self.spec, self._dict("config")) if "env" in holder]
+        if len(envs) == 2 and envs[0] != envs[1]:
+            raise self.error("env is given twice, and the two differ", "config", "env")
+
+    def _dict(self, key: str) -> dict[Any, Any]:
+        value = self.spec.get(key)
+        if not isinstance(value, dict | None):
+            raise self.error(f"{key} must be a mapping of `key: value`, not {value!r}", key)
+        return value or {}
+
+    def _checked(self, check: Any, value: Any, *keys: str) -> Any:
+        try:
+            return check(value)
+        except ExpectedError as expected:
+            raise self.error(f"{keys[-1]} must be {expected}, not {value!r}", *keys) from None
+
+    def _variants(self, space: dict[str, Any], num_samples: int) -> list[dict[str, Any]]:
+        trials = num_samples
+        for keys, choices in _grids(space):
+            if not isinstance(choices, list) or not choices:
+                raise self.error("grid_search must be a list of values", "config", *keys)
+            trials *= len(choices)
+        if trials > MAX_TRIALS:
+            raise self.error(f"{trials:,} trials are over the limit of {MAX_TRIALS:,}")
+        return [variant for _, variant in generate_variants(space)]
+
+    def _check_stop(self, stop: dict[str, float], config: Config) -> None:
+        """Tune only warns of a stop key that is missing, and then runs for ever."""
+        try:
+            held = _result_keys(config)
+        except ConfigError:
+            raise
+        except Exception as error:  # The environment is the user's code.
+            problem = f"a first trial step failed with {type(error).__name__}: {error}"
+            raise self.error(problem, "env") from None
+        for key in stop.keys() - held:
+            ours = (hint for pattern, hint in _STOP_HINTS.items() if re.search(pattern, key))
+            hint = next(ours, None) or nearest(key, held)
+            raise self.error(f"no result holds the stop key {key!r}. Try {hint}", "stop", key)
+
+
+def _grids(tree: Any, keys: tuple[str, ...] = ()) -> list[tuple[tuple[str, ...], Any]]:
+    if isinstance(tree, dict) and "grid_search" in tree:
+        return [(keys, tree["grid_search"] if len(tree) == 1 else None)]
+    items = (
+        tree.items()
+        if isinstance(tree, dict)
+        else enumerate(tree)
+        if isinstance(tree, list)
+        else ()
+    )
+    return list(itertools.chain(*(_grids(value, (*keys, str(key))) for key, value in items)))
+
+
+def _result_shape(config: Config) -> str:
+    """Configs that agree in this fail alike, and give results with the same keys."""
+    names = (
+        "env",
+        "env_config",
+        "model",
+        "num_gpus",
+        "vtrace",
+        "use_kl_loss",
+        "evaluation_interval",
+    )
+    return repr([getattr(config, name, None) for name in names])
+
+
+def _result_keys(config: Config) -> set[str]:
+    """The keys of a real result, from one tiny update."""
+    tiny = dataclasses.replace(
+        config,
+        num_workers=0,
+        num_envs_per_worker=1,
+        rollout_fragment_length=2,
+        train_batch_size=2,
+        min_sample_timesteps_per_iteration=0,
+        min_time_s_per_iteration=0,
+    )
+    with closing(Loop(tiny, env_source(tiny))) as loop:
+        result = loop.iterate()
+    result["rl"]["step_zero"] = {"untrained": no_episodes(), "random": no_episodes()}
+    result["rl"]["health"] = {"plugin_faults": 0}
+    if config.evaluation_interval:
+        result["rl"]["evaluation"] = no_episodes()
+    return {*flatten_dict(result), *_TUNE_KEYS, *_TUNE_TIMES}
+
+
+def _default_stop(configs: list[Config]) -> dict[str, float]:
+    """A million steps, or sooner the return at which gymnasium calls the environment solved."""
+    envs = {config.env: config for config in configs}
+    solved = {getattr(env_source(c).creator, "reward_threshold", None) for c in envs.values()}
+    threshold = solved.pop() if len(solved) == 1 else None
+    by_return = {} if threshold is None else {"rl/sampling/return_mean": threshold}
+    return {**by_return, "rl/step": DEFAULT_STEPS}

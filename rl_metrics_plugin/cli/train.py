@@ -1,0 +1,107 @@
+"""Runs checked experiments under a Tuner."""
+
+import itertools
+import logging
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import ray
+from ray import tune
+
+from ..callbacks.defaults import default_callbacks
+from . import console
+from .document import InputError
+from .experiments import Experiment
+
+ITERATIONS_BETWEEN_CHECKPOINTS = 10
+
+_FAILED, _INTERRUPTED = 1, 130
+_QUIET_TUNE = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # The new output prints a table even when told to be silent.
+    "TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S": "0",
+}
+
+
+def train_all(experiments: list[Experiment], output: Path, *, resume: bool) -> int:
+    """Run them in turn, and return the exit status."""
+    output = output.expanduser().absolute()
+    folders = [_folder(output, experiment.name, resume=resume) for experiment in experiments]
+    if resume and not any(folder.exists() for folder in folders):
+        raise InputError(f"There is nothing to resume in {output}. Drop --resume, or give --output")
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"--output {output}: {error.strerror}") from None
+    _start_ray(experiments)
+
+    statuses: set[str] = set()
+    for experiment, folder in zip(experiments, folders, strict=True):
+        until = " or ".join(
+            f"{key} reaches {value:,.10g}" for key, value in experiment.stop.items()
+        )
+        print(f"{experiment.name}: training until {until}", flush=True)
+        results = list(_tuner(experiment, folder).fit())  # type: ignore[call-overload]
+        print(f"\n{console.summary(results)}\n\nResults and checkpoints are in {folder}\n")
+        statuses.update(map(console.status, results))
+        if "interrupted" in statuses:
+            print("To go on, run the same command with --resume.")
+            break
+    logdir = folders[0] if len(folders) == 1 else output
+    print(f"See the curves with:\n\n    {shlex.join([_tensorboard(), '--logdir', str(logdir)])}")
+    return _INTERRUPTED if "interrupted" in statuses else _FAILED if "failed" in statuses else 0
+
+
+def _folder(output: Path, name: str, *, resume: bool) -> Path:
+    """`name`, `name.2`, ...: the first that is free, or to resume, the last that is taken."""
+    names = itertools.chain([name], (f"{name}.{n}" for n in itertools.count(2)))
+    latest = None
+    while (folder := output / next(names)).exists():
+        latest = folder
+    return latest if resume and latest and tune.Tuner.can_restore(str(latest)) else folder
+
+
+def _start_ray(experiments: list[Experiment]) -> None:
+    for name, value in _QUIET_TUNE.items():
+        os.environ.setdefault(name, value)
+    ray.init(logging_level=logging.WARNING)
+    logging.disable(logging.INFO)
+    cpus = ray.cluster_resources().get("CPU", 0)
+    for experiment in experiments:
+        if experiment.cpus > cpus:  # Tune would wait for them for ever.
+            raise InputError(
+                f"{experiment.name}: a trial needs {experiment.cpus} CPUs, and Ray has {cpus:g}."
+                " Lower num_workers"
+            )
+
+
+def _tuner(experiment: Experiment, folder: Path) -> tune.Tuner:
+    if folder.exists():
+        try:
+            return tune.Tuner.restore(str(folder), experiment.trainer, resume_errored=True)
+        except ValueError as error:
+            raise InputError(f"{folder} cannot be resumed: {error}") from None
+    checkpoints = tune.CheckpointConfig(
+        checkpoint_frequency=ITERATIONS_BETWEEN_CHECKPOINTS, checkpoint_at_end=True, num_to_keep=2
+    )
+    return tune.Tuner(
+        experiment.trainer,
+        param_space=experiment.param_space,
+        tune_config=tune.TuneConfig(num_samples=experiment.num_samples),
+        run_config=tune.RunConfig(
+            name=folder.name,
+            storage_path=str(folder.parent),
+            stop=experiment.stop,
+            callbacks=[*default_callbacks(), console.Progress()],
+            checkpoint_config=checkpoints,
+            verbose=0,
+        ),
+    )
+
+
+def _tensorboard() -> str:
+    """The one beside this Python, in case its virtual environment is not activated."""
+    beside = Path(sys.executable).with_name("tensorboard")
+    return str(beside) if beside.exists() and not shutil.which("tensorboard") else "tensorboard"

@@ -1,0 +1,70 @@
+"""The installed command, in a process of its own."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.board import Run
+
+pytestmark = pytest.mark.ray
+
+COMMAND = [str(Path(sys.executable).with_name("rl-metrics")), "train"]
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+
+# Training cannot end before the test lets it: the return is 0 until the file `go` exists.
+ENV = """
+import os
+import gymnasium as gym
+from tests.trainer.probes import Chain
+
+GO = os.path.join(os.path.dirname(__file__), "go")
+gym.register("Gate-v0", entry_point=lambda: Chain({"rewards": [int(os.path.exists(GO))] * 5}))
+"""
+EXPERIMENT = """
+gate:
+  env: gate:Gate-v0
+  run: IMPALA
+  stop: {episode_reward_mean: 5}
+  config: {num_workers: 0, min_sample_timesteps_per_iteration: 1}
+"""
+
+
+def test_it_needs_no_file_and_ends_with_a_summary_and_the_tensorboard_command(tmp_path):
+    options = ["--run", "APPO", "--env", "CartPole-v1", "--stop", "{training_iteration: 2}"]
+    finished = subprocess.run([*COMMAND, *options], cwd=tmp_path, **PIPES)
+    assert finished.returncode == 0, finished.stdout
+    assert re.search(r"^step +[\d,]+ +return +[\d.]+", finished.stdout, re.MULTILINE)
+    assert re.search(r"^0 +done +2\d,\d{3}", finished.stdout, re.MULTILINE)
+    assert f"tensorboard --logdir {tmp_path}/results/APPO_CartPole-v1\n" in finished.stdout
+
+
+def test_it_resumes_after_ctrl_c_and_each_step_shows_once(tmp_path):
+    (tmp_path / "gate.py").write_text(ENV)
+    (tmp_path / "e.yaml").write_text(EXPERIMENT)
+    command = [*COMMAND, "-f", str(tmp_path / "e.yaml"), "-o", str(tmp_path / "out")]
+    with subprocess.Popen(command, start_new_session=True, **PIPES) as first:
+        try:
+            for line in first.stdout:
+                if line.startswith("step") and len(list(tmp_path.glob("out/*/*/checkpoint_*"))) > 1:
+                    break
+        finally:
+            os.killpg(first.pid, signal.SIGINT)  # As a terminal does.
+        rest = first.stdout.read()
+    assert first.returncode == 130, rest
+    assert "interrupted" in rest
+    assert "--resume" in rest
+
+    (tmp_path / "go").touch()
+    second = subprocess.run([*command, "--resume"], **PIPES)
+    assert second.returncode == 0, second.stdout
+    (trial,) = tmp_path.glob("out/gate/rl_metrics_IMPALA*")
+    steps, returns = zip(*Run(trial).points("sampling/return_mean"), strict=True)
+    assert (steps[0], list(steps)) == (0, sorted(set(steps)))
+    assert (len(steps) - 2) % 10 == 0  # Step zero, the iterations up to a checkpoint, and one more.
+    assert returns == (0,) * (len(steps) - 1) + (5,)
+    assert len(steps) > 2
