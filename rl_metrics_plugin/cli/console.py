@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -67,10 +68,19 @@ def summary(results: Iterable[tune.Result]) -> str:
             )
         )
         if result.error:
-            errors.append(f"Trial {name}: {str(result.error).strip().splitlines()[-1]}")
+            errors += [
+                "",
+                f"Trial {name}: {_cause(result.error)}",
+                f"Traceback: {result.path}/error.txt",
+            ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     return "\n".join([*lines, *errors])
+
+
+def _cause(error: BaseException) -> str:
+    """Ray's errors print the original traceback, whose end follows its last indented line."""
+    return re.split(r"^ .*\n", str(error).strip(), flags=re.MULTILINE)[-1]
 
 
 def status(result: tune.Result) -> str:

@@ -84,8 +84,8 @@ def _load(text: bytes, source: str) -> tuple[Any, dict[Keys, int]]:
     except yaml.reader.ReaderError as error:
         line = text.count(b"\n", 0, error.position) + 1
         raise InputError(f"{source}:{line}: {error.reason}. Save the file as UTF-8") from None
-    except (ValueError, RecursionError) as error:  # Such as the date 2026-13-01.
-        raise InputError(f"{source}: {error}") from None
+    except (ValueError, KeyError, AttributeError, RecursionError) as error:  # As for `!!bool 7`.
+        raise InputError(f"{source}: a value cannot be read: {error}") from None
 
 
 def _lines(root: yaml.Node, source: str) -> dict[Keys, int]:

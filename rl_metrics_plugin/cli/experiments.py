@@ -6,6 +6,7 @@ import math
 import os
 import re
 import sys
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,7 @@ from ..trainer.config import Config, parse_config
 from ..trainer.loop import Loop
 from ..trainer.settings import ConfigError, ExpectedError, nearest, number, whole
 from ..trainer.trainable import APPO, IMPALA, Trainer, env_source
-from .document import Document, InputError
+from .document import Document, InputError, Keys
 
 MAX_TRIALS = 10_000
 DEFAULT_STEPS = 1_000_000
@@ -97,7 +98,7 @@ class _Reader:
             raise self.error(f"{self.name!r} cannot be the name of a folder")
         for key in map(str, self.spec):
             if key not in _KEYS:
-                hint = f"The nearest valid one is {nearest(key, _KEYS)!r}; settings go under config"
+                hint = f"The nearest valid one is {nearest(key, _KEYS)!r}"
                 raise self.error(f"An experiment has no key {key!r}. {hint}", key)
         run = self.spec.get("run")
         if not isinstance(run, str) or run not in _TRAINERS:
@@ -119,14 +120,22 @@ class _Reader:
             raise self.error(f"{keys[-1]} must be {expected}, not {value!r}", *keys) from None
 
     def _variants(self, space: dict[str, Any], num_samples: int) -> list[dict[str, Any]]:
-        trials = num_samples
-        for keys, choices in _grids(space):
-            if not isinstance(choices, list) or not choices:
-                raise self.error("grid_search must be a list of values", "config", *keys)
-            trials *= len(choices)
-        if trials > MAX_TRIALS:
-            raise self.error(f"{trials:,} trials are over the limit of {MAX_TRIALS:,}")
-        return [variant for _, variant in generate_variants(space)]
+        for keys, branch in _dicts(space):
+            if branch.keys() == {"eval"}:  # Tune would run it as Python.
+                raise self.error("eval is not allowed in an experiment", "config", *keys, "eval")
+            choices = branch.get("grid_search", [None])
+            if (
+                not isinstance(choices, list)
+                or not choices
+                or (len(branch) > 1 and "grid_search" in branch)
+            ):
+                problem = "grid_search must be a list of values, alone under one setting"
+                raise self.error(problem, "config", *keys, "grid_search")
+        most = MAX_TRIALS // num_samples
+        variants = [variant for _, variant in itertools.islice(generate_variants(space), most + 1)]
+        if len(variants) > most:
+            raise self.error(f"the number of trials is over the limit of {MAX_TRIALS:,}")
+        return variants
 
     def _check_stop(self, stop: dict[str, float], config: Config) -> None:
         """Tune only warns of a stop key that is missing, and then runs for ever."""
@@ -143,17 +152,12 @@ class _Reader:
             raise self.error(f"no result holds the stop key {key!r}. Try {hint}", "stop", key)
 
 
-def _grids(tree: Any, keys: tuple[str, ...] = ()) -> list[tuple[tuple[str, ...], Any]]:
-    if isinstance(tree, dict) and "grid_search" in tree:
-        return [(keys, tree["grid_search"] if len(tree) == 1 else None)]
-    items = (
-        tree.items()
-        if isinstance(tree, dict)
-        else enumerate(tree)
-        if isinstance(tree, list)
-        else ()
-    )
-    return list(itertools.chain(*(_grids(value, (*keys, str(key))) for key, value in items)))
+def _dicts(tree: Any, keys: Keys = ()) -> Iterator[tuple[Keys, dict[Any, Any]]]:
+    if isinstance(tree, dict):
+        yield keys, tree
+    if isinstance(tree, dict | list):
+        for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from _dicts(value, (*keys, str(key)))
 
 
 def _result_shape(config: Config) -> str:

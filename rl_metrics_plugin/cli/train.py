@@ -39,19 +39,24 @@ def train_all(experiments: list[Experiment], output: Path, *, resume: bool) -> i
 
     statuses: set[str] = set()
     for experiment, folder in zip(experiments, folders, strict=True):
-        until = " or ".join(
-            f"{key} reaches {value:,.10g}" for key, value in experiment.stop.items()
-        )
-        print(f"{experiment.name}: training until {until}", flush=True)
+        print(f"{experiment.name}: {_plan(experiment, folder)}", flush=True)
         results = list(_tuner(experiment, folder).fit())  # type: ignore[call-overload]
         print(f"\n{console.summary(results)}\n\nResults and checkpoints are in {folder}\n")
         statuses.update(map(console.status, results))
         if "interrupted" in statuses:
-            print("To go on, run the same command with --resume.")
             break
+    if statuses != {"done"}:
+        print("To go on, run the same command with --resume.")
     logdir = folders[0] if len(folders) == 1 else output
     print(f"See the curves with:\n\n    {shlex.join([_tensorboard(), '--logdir', str(logdir)])}")
     return _INTERRUPTED if "interrupted" in statuses else _FAILED if "failed" in statuses else 0
+
+
+def _plan(experiment: Experiment, folder: Path) -> str:
+    if folder.exists():
+        return f"resuming {folder}, with the settings and the stop that it started with"
+    goals = (f"{key} reaches {value:,.10g}" for key, value in experiment.stop.items())
+    return f"training until {' or '.join(goals)}"
 
 
 def _folder(output: Path, name: str, *, resume: bool) -> Path:

@@ -11,6 +11,7 @@ import torch
 
 from .config import ModelConfig
 from .model import Model, ModelSpec
+from .networks import activation_name
 from .spaces import describe, rebuild
 
 FILE_NAME = "checkpoint.pt"
@@ -50,9 +51,15 @@ def read(path: Path) -> dict[str, Any]:
     return contents
 
 
-def check_fit(saved: dict[str, torch.Tensor], model: Model) -> None:
-    """Raise before anything is loaded, so that a failed restore leaves the trainer as it was."""
-    theirs, ours = ({k: tuple(v.shape) for k, v in d.items()} for d in (saved, model.state_dict()))
+def check_fit(saved: dict[str, Any], model: Model) -> None:
+    """Raise before a policy is loaded, so that a failed restore leaves the trainer as it was."""
+
+    def form(weights: dict[str, torch.Tensor], config: ModelConfig) -> dict[str, object]:
+        shapes = {name: tuple(tensor.shape) for name, tensor in weights.items()}
+        return {**shapes, "fcnet_activation": activation_name(model.observations.leaves, config)}
+
+    theirs = form(saved["model"], ModelConfig(**saved["spec"]["config"]))
+    ours = form(model.state_dict(), model.spec.config)
     for name in sorted(theirs.keys() | ours.keys()):
         if theirs.get(name) != ours.get(name):
             raise ValueError(

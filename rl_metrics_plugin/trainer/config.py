@@ -164,10 +164,13 @@ class Config:
     )
 
     min_sample_timesteps_per_iteration: int | None = setting(
-        None, whole(0), "steps per `train()`; `None` is 10,000, or 0 if a time is given"
+        None, whole(0), "the least steps per `train()`; `None` is 10,000, or 0 if a time is given"
     )
     min_time_s_per_iteration: float | None = setting(
-        None, number(), "seconds per `train()`", keys="min_time_s_per_iteration min_iter_time_s"
+        None,
+        number(),
+        "the least seconds per `train()`",
+        keys="min_time_s_per_iteration min_iter_time_s",
     )
     evaluation_interval: int | None = setting(None, whole(0), "iterations between evaluations")
     evaluation_duration: int = setting(10, whole(1), "episodes per evaluation")
@@ -239,6 +242,11 @@ _NEEDS: tuple[tuple[str, str, Callable[[Any], object]], ...] = (
     ("grad_clip_by", "grad_clip", lambda c: c.grad_clip),
     ("lr", "no lr_schedule", lambda c: not c.lr_schedule),
     ("entropy_coeff", "no entropy_coeff_schedule", lambda c: not c.entropy_coeff_schedule),
+    (
+        "use_kl_loss",
+        "target_network_update_freq above 1",
+        lambda c: getattr(c, "target_network_update_freq", 0) > 1,
+    ),
     ("kl_coeff kl_target", "use_kl_loss", lambda c: getattr(c, "use_kl_loss", False)),
     (
         "evaluation_duration evaluation_sample_timeout_s",

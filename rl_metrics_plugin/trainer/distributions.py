@@ -113,7 +113,7 @@ class Gaussian:
         self._space = space
         self._size = math.prod(space.shape)
         self.num_outputs = 2 * self._size
-        bounded = space.bounded_below & space.bounded_above
+        bounded = (space.low > -1e10) & (space.high < 1e10)  # float32's limits also mean "none".
         low, high = np.where(bounded, space.low, -1.0), np.where(bounded, space.high, 1.0)
         self._centre, self._radius = low / 2 + high / 2, high / 2 - low / 2
 

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -62,11 +63,11 @@ class EnvSource:
     def _from_callable(
         self, creator: Callable[..., Any], num_envs: int, worker: int
     ) -> VectorEnv[Any, Any, Any]:
-        takes_config = bool(self.config or inspect.signature(creator).parameters)
+        by_keyword = _takes_keywords(creator)
 
         def create(index: int) -> Any:
             context = EnvContext(self.config, worker, index, num_envs)
-            return creator(context) if takes_config else creator()
+            return creator(**context) if by_keyword else creator(context)
 
         first = create(0)
         if isinstance(first, VectorEnv):
@@ -77,6 +78,14 @@ class EnvSource:
         if len({id(env.unwrapped) for env in envs}) < num_envs:
             raise ConfigError("env must build a new environment on each call.", ("env",))
         return SyncVectorEnv([lambda env=env: env for env in envs], copy=False)
+
+
+def _takes_keywords(creator: Callable[..., Any]) -> bool:
+    """gymnasium's classes take `env_config` as keyword arguments; RLlib's creators as one dict."""
+    first = next(iter(inspect.signature(creator).parameters.values()), None)
+    if first is None or first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD):
+        return True
+    return first.default is not first.empty and not re.search("config|cfg|context|ctx", first.name)
 
 
 def find_spec(env_id: str) -> EnvSpec:
@@ -127,7 +136,13 @@ class Envs:
     def step(self, actions: Array) -> tuple[Array, Array]:
         """Returns the rewards, and which episodes terminated."""
         observations, rewards, terminated, truncated, _ = self._env.step(actions)
-        self.observations = self._flatten(observations)
+        terminated = np.asarray(terminated, bool)
+        before, self.observations = self.observations, self._flatten(observations)
+        if terminated.any():
+            # Nothing depends on a terminal observation, so it may be one that no model can take:
+            # NaN, or a board with no legal move. The one before it stands in.
+            for leaf, earlier in zip(self.observations, before, strict=True):
+                leaf[terminated] = earlier[terminated]
         self.first = self.ended
         self.ended = np.logical_or(terminated, truncated) & ~self.first
         self._returns += np.where(self.first, 0, rewards)

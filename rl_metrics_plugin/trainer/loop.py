@@ -147,7 +147,7 @@ class Loop:
 
     def load_state(self, state: dict[str, Any]) -> None:
         for policy, learner in self.learners.items():
-            checkpoint.check_fit(state["policies"][policy]["model"], learner.model)
+            checkpoint.check_fit(state["policies"][policy], learner.model)
             learner.load_state(state["policies"][policy])
         self.progress = Progress.from_state(state["progress"])
         self._restart()

@@ -33,7 +33,7 @@ def impala_loss(
     coefficients: Coefficients,
 ) -> tuple[Tensor, Stats]:
     """The policy gradient with V-trace advantages. `current` is [T + 1, B]."""
-    outputs = current.outputs[:-1]
+    outputs = _of_valid_steps(current.outputs[:-1], batch)
     log_pi = distribution.log_prob(outputs, batch.actions)
     log_rho = log_pi.detach() - distribution.log_prob(batch.outputs, batch.actions)
     targets = _targets(batch, current.values, log_rho, config)
@@ -54,9 +54,10 @@ def appo_loss(
     coefficients: Coefficients,
 ) -> tuple[Tensor, Stats]:
     """IMPACT's clipped surrogate (Luo et al. 2020). `target_outputs` are the target network's."""
-    outputs = current.outputs[:-1]
+    outputs = _of_valid_steps(current.outputs[:-1], batch)
     log_pi = distribution.log_prob(outputs, batch.actions)
     log_behaviour = distribution.log_prob(batch.outputs, batch.actions)
+    target_outputs = _of_valid_steps(target_outputs, batch)
     log_target = distribution.log_prob(target_outputs, batch.actions)
     log_rho = log_target - log_behaviour
     targets = _targets(batch, current.values, log_rho, config)
@@ -72,6 +73,11 @@ def appo_loss(
         "surrogate_clipped_fraction": (ratio != clipped).float(),
     }
     return _total(batch, terms, current.values, targets, log_rho, config, coefficients)
+
+
+def _of_valid_steps(outputs: Tensor, batch: Fragment[Tensor]) -> Tensor:
+    """Masking only the terms would be too late: their backward pass makes 0 * NaN of a NaN."""
+    return outputs.where(batch.valid[..., None], 0.0)
 
 
 def _targets(batch: Fragment[Tensor], values: Tensor, log_rho: Tensor, config: Config) -> Targets:

@@ -16,6 +16,10 @@ _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU
 _ATARI_FILTERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al. 2015; needs 36 pixels a side.
 
 
+def activation_name(leaves: Sequence[Space], config: ModelConfig) -> str:
+    return config.fcnet_activation or ("relu" if any(map(is_image, leaves)) else "tanh")
+
+
 class Network(nn.Module):
     """Observations [T, B, ...] to the distribution's outputs [T, B, ...] and values [T, B]."""
 
@@ -55,7 +59,7 @@ class Torso(nn.Module):
         if config.conv_filters is not None and not images:
             message = "model.conv_filters needs an image: a uint8 Box with three dimensions."
             raise ConfigError(message, ("model", "conv_filters"))
-        activation = _ACTIVATIONS[config.fcnet_activation or ("relu" if images else "tanh")]
+        activation = _ACTIVATIONS[activation_name(leaves, config)]
         hiddens = config.fcnet_hiddens
         hiddens = ((512,) if images else (64, 64)) if hiddens is None else hiddens
 

@@ -33,7 +33,7 @@ class Policy:
         for leaf, space in zip(leaves, observations.leaves, strict=True):
             if leaf.shape != space.shape:
                 raise ValueError(f"act takes one observation of {space}, not shape {leaf.shape}.")
-        batch = [leaf[None].copy() for leaf in leaves]
+        batch = [leaf[None] for leaf in leaves]
         outputs, self._state = self._model.step(batch, np.zeros(1, bool), self._state)
         actions = distribution.sample(outputs, self._rng) if explore else distribution.mode(outputs)
         return distribution.to_env(actions)[0]
@@ -67,5 +67,6 @@ def load_policy(
         saved["spec"], custom_model=custom_model, custom_model_config=custom_model_config
     )
     model = Model(spec)
+    checkpoints.check_fit(saved, model)
     model.load_state_dict(saved["model"])
     return Policy(model, seed)

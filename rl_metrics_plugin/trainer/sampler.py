@@ -78,20 +78,21 @@ class Sampler:
         actions = []
         state = self._state
 
-        def observe(t: int) -> list[Array]:
+        def record_observations(t: int) -> None:
             first[t] = envs.first
             for rows, leaf in zip(observations, envs.observations, strict=True):
                 rows[t] = leaf
-            return [rows[t] for rows in observations]
 
         for t in range(length):
-            outputs[t], self._state = model.step(observe(t), envs.first, self._state)
+            record_observations(t)
+            outputs[t], self._state = model.step(envs.observations, envs.first, self._state)
             actions.append(distribution.sample(outputs[t], self._rng))
             rewards[t], terminated[t] = envs.step(distribution.to_env(actions[t]))
             ended[t] = envs.ended
-        observe(length)
+        record_observations(length)
 
-        rewards[first[1:]] = 0  # Whatever an environment pays for a reset.
+        # Whatever a reset pays, and whatever a policy makes of a final observation.
+        rewards[first[1:]], outputs[first[1:]] = 0, 0
         rewards = np.sign(rewards) if self._spec.clip_rewards else rewards
         return Fragment(
             observations=observations,
@@ -127,7 +128,7 @@ def play(
     rng, state = np.random.default_rng([seed, 1]), model.initial_state(envs.count)
     while True:
         if override is None:
-            outputs, state = model.step([x.copy() for x in envs.observations], envs.first, state)
+            outputs, state = model.step(envs.observations, envs.first, state)
             envs.step(model.distribution.to_env(model.distribution.sample(outputs, rng)))
         else:
             envs.step(override())

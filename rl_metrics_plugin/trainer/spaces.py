@@ -23,9 +23,10 @@ class Observations:
         self.dtypes = [_dtype(leaf) for leaf in self.leaves]
 
     def flatten(self, observation: Any) -> list[Array]:
+        """The arrays are copies: an environment may write its next observation over this one."""
         nested = self._structure is not self.leaves[0]
         leaves = tree.flatten_up_to(self._structure, observation) if nested else [observation]
-        return [np.asarray(leaf, dtype) for leaf, dtype in zip(leaves, self.dtypes, strict=True)]
+        return [np.array(leaf, dtype) for leaf, dtype in zip(leaves, self.dtypes, strict=True)]
 
     def unflatten(self, leaves: Sequence[Any]) -> Any:
         return tree.unflatten_as(self._structure, leaves)

@@ -75,6 +75,8 @@ BOMB = "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(25)
         ("5e-4", "0,5", ":8: lr must be a number"),
         ("99E-2", "2", ":9: gamma must be a number of 0 or more, up to 1, not 2"),
         ("[.9, 99E-2]", "3", ":9: grid_search must be a list"),
+        ("5e-4", "{eval: 1/0}", ":8: eval is not allowed"),
+        ("5e-4", "!!bool abc", ": a value cannot be read"),
         ("    lr", "\tlr", ":8: while scanning"),
         ("framework: torch", "lr: 1", ":8: lr is also on line 7"),
         ("framework: torch", "env: Acrobot-v1", ":7: env is given twice"),

@@ -25,6 +25,17 @@ from tests.trainer.probes import Chain
 GO = os.path.join(os.path.dirname(__file__), "go")
 gym.register("Gate-v0", entry_point=lambda: Chain({"rewards": [int(os.path.exists(GO))] * 5}))
 """
+# It passes the check before the run, which builds only one.
+FAILING_ENV = """
+import gymnasium as gym
+
+def build(num_envs):
+    if num_envs > 1:
+        raise OSError("only one licence\\nsee the log")
+    return gym.make_vec("CartPole-v1")
+
+gym.register("Gate-v0", vector_entry_point=build)
+"""
 EXPERIMENT = """
 gate:
   env: gate:Gate-v0
@@ -68,3 +79,14 @@ def test_it_resumes_after_ctrl_c_and_each_step_shows_once(tmp_path):
     assert (len(steps) - 2) % 10 == 0  # Step zero, the iterations up to a checkpoint, and one more.
     assert returns == (0,) * (len(steps) - 1) + (5,)
     assert len(steps) > 2
+
+
+def test_a_failed_trial_shows_its_cause_and_sets_the_exit_status(tmp_path):
+    (tmp_path / "gate.py").write_text(FAILING_ENV)
+    (tmp_path / "e.yaml").write_text(EXPERIMENT)
+    finished = subprocess.run([*COMMAND, "-f", "e.yaml"], cwd=tmp_path, **PIPES)
+    assert finished.returncode == 1, finished.stdout
+    summary = finished.stdout[finished.stdout.index("trial  status") :]
+    assert "OSError" in summary
+    assert "one licence" in summary
+    assert Path(re.search(r"Traceback: (.*)", summary)[1]).is_file()

@@ -102,10 +102,15 @@ def test_a_newer_or_foreign_file_is_refused(tmp_path, contents, message):
 
 
 @pytest.mark.parametrize(
-    ("kind", "message"), [(IMPALA, "is of APPO, not IMPALA"), (APPO, "does not fit this config")]
+    ("kind", "config", "message"),
+    [
+        (IMPALA, {}, "is of APPO, not IMPALA"),
+        (APPO, {}, "does not fit this config: scalers"),
+        (APPO, {**EVERYTHING, "model": {"fcnet_activation": "relu"}}, "tanh there and relu here"),
+    ],
 )
-def test_a_checkpoint_that_does_not_fit_changes_nothing(saved, kind, message):
-    with trainer(kind) as built:
+def test_a_checkpoint_that_does_not_fit_changes_nothing(saved, kind, config, message):
+    with trainer(kind, **config) as built:
         before = weights(built)
         with pytest.raises(ValueError, match=message):
             built.restore(str(saved))

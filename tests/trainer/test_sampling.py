@@ -3,6 +3,7 @@ import math
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,6 +11,7 @@ from ray import tune
 
 from rl_metrics_plugin import APPO, IMPALA, check_train_results
 from rl_metrics_plugin.trainer.batches import Passes
+from rl_metrics_plugin.trainer.distributions import distribution_for
 from tests.trainer.probes import Chain, learner_of, stats, trainer, weights
 
 
@@ -135,3 +137,55 @@ def test_atari_is_preprocessed_and_trains():
         space = learner_of(built).model.spec.observation_space
         assert (space.shape, space.dtype) == ((4, 84, 84), np.uint8)
         assert built._loop._samplers._sampler._spec.clip_rewards
+
+
+class Board(gym.Env):
+    """Three cells to fill. The observation is the free ones, and in the end `final`."""
+
+    observation_space = gym.spaces.Box(0, 1, (3,))
+    action_space = gym.spaces.Discrete(3)
+
+    def __init__(self, final=0.0, truncate=False):
+        self.final, self.truncate = final, truncate
+
+    def reset(self, *, seed=None, options=None):
+        self.free = np.ones(3, np.float32)
+        return self.free, {}
+
+    def step(self, action):
+        self.free[action] = 0
+        if self.free.any():
+            return self.free, float(action), False, False, {}
+        return self.free + self.final, 0.0, not self.truncate, self.truncate, {}
+
+
+class OnlyFreeCells(torch.nn.Module):
+    def __init__(self, observation_space, num_outputs):
+        super().__init__()
+        self.linear = torch.nn.Linear(3, 4)
+
+    def forward(self, free):
+        out = self.linear(free)
+        return out[:, :3] + free.log(), out[:, 3]
+
+
+@pytest.mark.parametrize("kind", [IMPALA, APPO])
+@pytest.mark.parametrize(
+    ("env_config", "model"),
+    [
+        ({}, {"custom_model": OnlyFreeCells}),
+        ({"truncate": True}, {"custom_model": OnlyFreeCells}),
+        ({"final": math.nan}, {"use_lstm": True}),
+    ],
+)
+def test_a_final_observation_that_no_policy_can_act_on_does_no_harm(kind, env_config, model):
+    with trainer(kind, env=Board, env_config=env_config, model=model) as built:
+        result = built.train()
+        assert np.isfinite(learner_of(built).model.flat_weights()).all()
+    assert result["episodes_total"] > 0
+    assert all(map(math.isfinite, stats(result).values()))
+
+
+def test_bounds_at_the_limits_of_float32_are_no_bounds():
+    most = np.finfo(np.float32).max
+    assert distribution_for(gym.spaces.Box(-most, most)).to_env(np.array([[2.0]])) == 2

@@ -255,6 +255,11 @@ def test_a_setting_that_can_have_no_effect_is_warned_of(warned):
         ]
 
 
+def test_a_kl_loss_against_a_target_that_never_lags_is_warned_of(warned):
+    with trainer(APPO, target_network_update_freq=1, **KL):
+        assert ["use_kl_loss has no effect" in message for message in warned()] == [True]
+
+
 def test_a_custom_model_with_the_wrong_shapes_is_told_the_right_ones():
     model = {"custom_model": lambda space, num_outputs: torch.nn.Linear(4, num_outputs)}
     with trainer(model=model) as built, pytest.raises(ValueError, match=r"\(8, 2\) and \(8,\)"):
