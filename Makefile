@@ -14,7 +14,7 @@ test: .venv/installed
 test-fast: .venv/installed
 	$(BIN)/pytest -m "not ray"
 
-# Every test, on the oldest Ray that setup.cfg allows.
+# Every test, on the oldest Ray that setup.cfg allows. Its RLlib pins a gymnasium too old for Atari.
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/pytest
 
@@ -42,6 +42,6 @@ benchmark: .venv/installed
 
 .venv-oldest/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet -e ".[rllib,tensorboard,atari,dev]" \
+	.venv-oldest/bin/pip install --quiet -e ".[rllib,tensorboard,dev]" \
 		ray==$(OLDEST_RAY) $$(grep '^torch==' constraints.txt)
 	touch $@

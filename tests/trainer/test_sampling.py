@@ -127,6 +127,7 @@ def test_an_environment_that_cannot_be_used_is_refused_with_the_cause(config, me
 
 
 def test_atari_is_preprocessed_and_trains():
+    pytest.importorskip("ale_py", reason="the extra atari is not installed")
     with trainer(
         env="ALE/Pong-v5",
         num_envs_per_worker=2,
