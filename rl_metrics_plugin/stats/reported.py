@@ -13,7 +13,10 @@ from .values import Path, is_nan, mapping_at
 _BLOCK = "(({})/)?(({})/)?".format("|".join(layouts.EVALUATIONS), "|".join(layouts.EPISODE_BLOCKS))
 _UNMEASURED = re.compile(
     rf"{_BLOCK}(timers|perf|sampler_perf|connector_metrics|\w+_connector|info/learner_queue)/"
-    rf"|{_BLOCK}(env_\w+_timer|rlmodule_\w+_timer|num_\w+_throughput\w*)(/|$)"
+    r"|(learner_group|env_runner_group|replay_buffer)/|num_weight_broadcasts$|mean_num_\w+$"
+    r"|(evaluation/)?env_runners/((mean_)?num_\w+|\w+_timer|env_to_module_\w+|sample"
+    r"|time_between_sampling|weights_seq_no|env_runner_state_server_pull)(/|$)"
+    r"|num_env_steps_\w+_throughput\w*$"
 )
 _EPISODE_FIGURE = re.compile(
     rf"{_BLOCK}((agent_|module_)?episode_(returns?|reward|len|duration_sec)|policy_reward)"

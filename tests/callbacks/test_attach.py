@@ -1,10 +1,12 @@
+import math
+
 import pytest
 from ray import tune
 
 from rl_metrics_plugin import attach, check_train_results, default_callbacks, on_train_result
 from tests import recorded
 from tests.board import Run
-from tests.experiments import STACKS, Counting, ppo
+from tests.experiments import STACKS, Counting, multi_agent_ppo, ppo
 
 
 @pytest.mark.parametrize("stack", STACKS)
@@ -97,3 +99,15 @@ def test_attaching_again_goes_on_and_a_new_algorithm_starts_over(cluster, tmp_pa
     second.stop()
     assert Run(tmp_path).steps("sampling/episodes") == [64]
     assert ["an earlier run" in message for message in warned()] == [True]
+
+
+def test_iterations_with_no_episode_or_evaluation_plot_no_nan(cluster, tmp_path):
+    config = multi_agent_ppo("new").training(train_batch_size=8, minibatch_size=8)
+    algorithm = config.evaluation(evaluation_interval=4, evaluation_duration=1).build_algo()
+    with attach(algorithm, logdir=tmp_path, callbacks=default_callbacks(step_zero=False)):
+        for _ in range(10):
+            algorithm.train()
+    algorithm.stop()
+    run = Run(tmp_path)
+    assert run.steps("evaluation/return_mean") == [32, 64]
+    assert not [tag for tag in run.tags() if any(map(math.isnan, run.values(tag)))]
