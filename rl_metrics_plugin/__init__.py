@@ -11,8 +11,15 @@ if TYPE_CHECKING:
     from .callbacks.defaults import default_callbacks as default_callbacks
     from .callbacks.hook import on_train_result as on_train_result
     from .callbacks.tensorboard import TensorBoardLogger as TensorBoardLogger
+    from .callbacks.watchers import DebugHooks as DebugHooks
+    from .callbacks.watchers import GradientSnapshots as GradientSnapshots
     from .callbacks.watchers import NormalizeStats as NormalizeStats
     from .callbacks.watchers import StepZero as StepZero
+    from .offline.explain import explain as explain
+    from .offline.replay import replay as replay
+    from .probes.rules import DEFAULT_RULES as DEFAULT_RULES
+    from .probes.rules import Rule as Rule
+    from .probes.rules import Update as Update
     from .stats.builder import LearnerInfoBuilder as LearnerInfoBuilder
     from .stats.check import check_train_results as check_train_results
     from .stats.metrics import Metrics as Metrics
@@ -25,18 +32,25 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "APPO": "trainer.trainable",
+    "DEFAULT_RULES": "probes.rules",
+    "DebugHooks": "callbacks.watchers",
+    "GradientSnapshots": "callbacks.watchers",
     "IMPALA": "trainer.trainable",
     "LearnerInfoBuilder": "stats.builder",
     "Metrics": "stats.metrics",
     "NormalizeStats": "callbacks.watchers",
+    "Rule": "probes.rules",
     "StepZero": "callbacks.watchers",
     "TensorBoardLogger": "callbacks.tensorboard",
+    "Update": "probes.rules",
     "attach": "callbacks.attach",
     "check_train_results": "stats.check",
     "default_callbacks": "callbacks.defaults",
+    "explain": "offline.explain",
     "load_policy": "trainer.policy",
     "normalize": "stats.normalize",
     "on_train_result": "callbacks.hook",
+    "replay": "offline.replay",
 }
 
 __all__ = list(_HOMES)

@@ -25,16 +25,24 @@ class Faults:
         if key in self._warned or len(self._warned) >= MAX_WARNINGS:
             return
         self._warned.add(key)
-        log.warning("%s: %s", self._prefix, message)
+        self.tell(message)
         if len(self._warned) == MAX_WARNINGS:
-            log.warning("%s: further faults are counted without a warning.", self._prefix)
+            self.tell("further faults are counted without a warning.")
+
+    def report_error(self, consequence: str, error: Exception) -> None:
+        """Report an exception, with what it costs the user."""
+        cause = f"{type(error).__name__}: {error}"
+        self.report(f"{consequence}. Cause: {cause}", key=(consequence, type(error).__name__))
+        log.debug("Traceback of the fault above", exc_info=error)
 
     @contextmanager
     def guard(self, consequence: str) -> Iterator[None]:
-        """Report an exception from the block, with what it costs the user, and carry on."""
+        """Report an exception from the block, and carry on."""
         try:
             yield
         except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            self.report(f"{consequence}. Cause: {cause}", key=(consequence, type(error).__name__))
-            log.debug("Traceback of the fault above", exc_info=True)
+            self.report_error(consequence, error)
+
+    def tell(self, message: str) -> None:
+        """Warn of something that is no fault of ours."""
+        log.warning("%s: %s", self._prefix, message)

@@ -40,6 +40,11 @@ def fetch_from_storage(trial: Any, wanted: Callable[[str], object]) -> None:
             partial.rename(staging / name)
 
 
+def storage_of(trainable: Any) -> tuple[pyarrow.fs.FileSystem, str]:
+    """In a trial's actor: where its files last. Those in its `logdir` are lost in a crash."""
+    return trainable._storage.storage_filesystem, str(trainable._storage.trial_fs_path)
+
+
 def registered_env(name: str) -> Callable[..., Any] | None:
     """The creator given to `tune.register_env` under `name`, if any."""
     from ray.tune.registry import ENV_CREATOR, _global_registry

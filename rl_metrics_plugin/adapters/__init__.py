@@ -1,4 +1,4 @@
-"""One module per kind of trainer. Only these touch RLlib's private parts."""
+"""One package per kind of trainer. Only these touch RLlib's private parts."""
 
 import sys
 from typing import Any
@@ -9,16 +9,16 @@ from .base import Adapter
 def adapter_for(trainer: Any) -> Adapter | None:
     """None for a trainable of no known kind. Its results are still normalized and logged."""
     if _is_instance(trainer, "rl_metrics_plugin.trainer.trainable", "Trainer"):
-        from .bundled import Bundled
+        from .bundled.adapter import Bundled
 
         return Bundled(trainer)
     if not _is_instance(trainer, "ray.rllib.algorithms.algorithm", "Algorithm"):
         return None
     if trainer.config.enable_env_runner_and_connector_v2:
-        from .rllib_new import NewStack
+        from .rllib_new.adapter import NewStack
 
         return NewStack(trainer)
-    from .rllib_old import OldStack
+    from .rllib_old.adapter import OldStack
 
     return OldStack(trainer)
 

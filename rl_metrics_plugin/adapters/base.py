@@ -3,9 +3,13 @@
 import copy
 import time
 from collections.abc import Callable, Hashable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ..stats.episodes import Episode
+
+if TYPE_CHECKING:
+    from ..probes.probe import Setup
+    from ..probes.report import Report
 
 
 class Enough(BaseException):
@@ -35,12 +39,27 @@ class Tally:
         self.steps += 1
 
 
+class Probes(Protocol):
+    """The probes in a trainer's learners."""
+
+    def refresh(self) -> None:
+        """Before each iteration: watch the policies that have come since the last one."""
+
+    def reports(self) -> "list[tuple[int, Report]]":
+        """After each iteration: what has come in, oldest first, with the learner's number."""
+
+    def close(self) -> None: ...
+
+
 class Adapter(Protocol):
     def steps_sampled(self) -> int:
         """Environment steps so far. Right after a restore, those of the checkpoint."""
 
     def play(self, tally: Tally, *, seed: int, random_actions: bool) -> None:
         """Play on a copy of the policy and a new environment, until `tally` raises."""
+
+    def watch(self, setup: "Setup") -> Probes:
+        """Put a probe into each learner."""
 
 
 class RandomActions:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from pyarrow.fs import LocalFileSystem
 from ray.tune import Callback
 
 from ..adapters import adapter_for
@@ -53,6 +54,7 @@ class Attachment:
         for callback in callbacks:
             if isinstance(callback, PipelineCallback):
                 callback._configure(self._pipeline)
+                self._pipeline.probing.storage = LocalFileSystem(), folder.as_posix()
             elif isinstance(callback, TensorBoardLogger) and self._writer is None:
                 self._writer = callback._writer_for(folder, self._pipeline.faults)
                 self._writer.start({}, {})
@@ -63,12 +65,15 @@ class Attachment:
     def _train(self, *args: Any, **kwargs: Any) -> Any:
         with self._pipeline.faults.guard("A restored run goes on without its step zero and counts"):
             self._notice_restore()
-        self._pipeline.before_training(self._algorithm)
+        if (reason := self._pipeline.probing.stop_reason) is not None:
+            raise RuntimeError(f'A rule has stopped this run, and set result["done"].\n{reason}')
+        self._pipeline.before_iteration(self._algorithm)
         result = self._unwatched_train(*args, **kwargs)
-        self._pipeline.process(result)
+        self._pipeline.process(self._algorithm, result)
+        extras = self._pipeline.probing.take_extras()
         if self._writer is not None:
             with self._pipeline.faults.guard("A result is not logged to TensorBoard"):
-                self._writer.write(result)
+                self._writer.write(result, extras)
         return result
 
     def _notice_restore(self) -> None:
@@ -92,6 +97,7 @@ class Attachment:
     def close(self) -> None:
         """Give the algorithm its own `train` back. All results so far are on disk already."""
         if vars(self._algorithm).get("train") == self._train:
+            self._pipeline.probing.detach()
             del self._algorithm.train
             if self._own_train is not None:
                 self._algorithm.train = self._own_train

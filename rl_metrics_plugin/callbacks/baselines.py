@@ -1,16 +1,15 @@
 """Plays the untrained and the random policy, and leaves no trace in the process."""
 
-import math
 import random
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from numbers import Integral, Real
 
 import numpy as np
 
 from ..adapters.base import Adapter, Enough, Tally
+from ..arguments import check_seconds, check_whole
 from ..faults import Faults
 from ..stats.episodes import Figures, summarize
 
@@ -25,20 +24,10 @@ class StepZeroOptions:
     seed: int
 
     def __post_init__(self) -> None:
-        _check("episodes", self.episodes, Integral, "a whole number of 1 or more", 1)
-        _check("max_steps", self.max_steps, Integral, "a whole number of 1 or more", 1)
-        _check("timeout_s", self.timeout_s, Real, "above 0, up to a day", math.ulp(0), 86_400)
-        _check("seed", self.seed, Integral, "a whole number from 0 to 2**31", 0, 2**31)
-
-
-def _check(
-    name: str, value: float, kind: type, expected: str, low: float, high: float = math.inf
-) -> None:
-    message = f"StepZero: {name} must be {expected}, not {value!r}"
-    if isinstance(value, bool) or not isinstance(value, kind):
-        raise TypeError(message)
-    if not low <= value <= high:
-        raise ValueError(message)
+        check_whole("StepZero", "episodes", self.episodes, 1)
+        check_whole("StepZero", "max_steps", self.max_steps, 1)
+        check_seconds("StepZero", "timeout_s", self.timeout_s)
+        check_whole("StepZero", "seed", self.seed, 0, 2**31)
 
 
 def play_baselines(
@@ -94,15 +83,10 @@ def _own_generators(seed: int) -> Iterator[None]:
     """Seed the global generators of Python, NumPy and PyTorch, and put them back afterwards."""
     import torch
 
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    # Asking for a GPU's generator would start CUDA, so only those in use are saved.
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    try:
-        with torch.random.fork_rng(devices=gpus):
-            random.seed(seed)
-            np.random.seed(seed)
-            torch.default_generator.manual_seed(seed)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    from ..probes.before import generators_restored
+
+    with generators_restored():
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        yield

@@ -1,16 +1,32 @@
 """The recommended set of callbacks."""
 
+from collections.abc import Iterable
+
 from ray.tune import Callback
 
+from ..probes.rules import DEFAULT_RULES, Rule
 from .tensorboard import TensorBoardLogger
-from .watchers import NormalizeStats, StepZero
+from .watchers import DebugHooks, GradientSnapshots, NormalizeStats, StepZero
 
 
-def default_callbacks(*, step_zero: bool = True) -> list[Callback]:
-    """For `tune.RunConfig(callbacks=...)`. Put other loggers after these."""
-    if not isinstance(step_zero, bool):
+def default_callbacks(
+    *, step_zero: bool = True, gradients: bool = True, rules: Iterable[Rule] = DEFAULT_RULES
+) -> list[Callback]:
+    """For `tune.RunConfig(callbacks=...)`. Put other loggers after these. `rules=()` runs none."""
+    hooks = DebugHooks(rules)
+    return [
+        NormalizeStats(),
+        *_if("step_zero", step_zero, StepZero),
+        *_if("gradients", gradients, GradientSnapshots),
+        *([hooks] if hooks._rules else []),
+        TensorBoardLogger(),
+    ]
+
+
+def _if(name: str, wanted: bool, callback: type[Callback]) -> list[Callback]:
+    if not isinstance(wanted, bool):
         raise TypeError(
-            f"step_zero must be True or False, not {step_zero!r}."
-            " To set its options, pass False and add your own StepZero(...) to the list."
+            f"{name} must be True or False, not {wanted!r}. To set its options,"
+            f" pass False and add your own {callback.__name__}(...) to the list."
         )
-    return [NormalizeStats(), *([StepZero()] if step_zero else []), TensorBoardLogger()]
+    return [callback()] if wanted else []

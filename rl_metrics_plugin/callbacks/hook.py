@@ -14,4 +14,4 @@ def on_train_result(*, algorithm: Any, result: dict[str, Any], **kwargs: Any) ->
     pipeline = pipeline_of(algorithm) or Pipeline()
     if hasattr(algorithm, "__dict__"):
         set_pipeline(algorithm, pipeline)
-    pipeline.process(result)
+    pipeline.process(algorithm, result)

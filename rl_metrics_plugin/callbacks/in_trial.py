@@ -10,7 +10,9 @@ from typing import Any
 
 from ray.tune import Trainable
 
+from .. import tune_internals
 from ..adapters import adapter_for
+from . import parcel
 from .pipeline import Pipeline, pipeline_of, set_pipeline
 
 _trial: Trainable | None = None  # An actor's process hosts one trainable.
@@ -26,25 +28,35 @@ def register(
     """Hand one callback's options to the trial's pipeline, which the first callback creates."""
     pipeline = pipeline_of(trainable)
     if pipeline is None or pipeline.has_run or pipeline.name != name:  # Actors can be reused.
+        if pipeline is not None:
+            pipeline.probing.close()
         pipeline = Pipeline(name)
         if previous is not None:
             pipeline.resume(previous)
-        _watch(trainable, pipeline)
+        with pipeline.faults.guard("Updates are not watched"):
+            pipeline.probing.storage = tune_internals.storage_of(trainable)
+        _watch(trainable, pipeline, is_trial=True)
         if adapter_for(trainable) is None:
             _watch_inner_trainers(trainable)
     configure(pipeline)
     pipeline.before_training(trainable)
 
 
-def _watch(trainable: Trainable, pipeline: Pipeline) -> None:
+def _watch(trainable: Trainable, pipeline: Pipeline, *, is_trial: bool) -> None:
     """`log_result` gets each finished result, and is where RLlib runs the user's callbacks."""
 
+    def step() -> Any:
+        pipeline.before_iteration(trainable)
+        return type(trainable).step(trainable)
+
     def log_result(result: dict[str, Any]) -> None:
-        pipeline.process(result)
+        pipeline.process(trainable, result)
         type(trainable).log_result(trainable, result)
+        if is_trial:
+            parcel.send(result, pipeline.probing.take_extras())
 
     set_pipeline(trainable, pipeline)
-    vars(trainable)["log_result"] = log_result
+    vars(trainable).update(step=step, log_result=log_result)
 
 
 def _watch_inner_trainers(trial: Trainable) -> None:
@@ -61,7 +73,7 @@ def _watch_inner_trainers(trial: Trainable) -> None:
         if pipeline is not None and trainer is not _trial:
             with pipeline.faults.guard("The trial's inner trainer is not watched"):
                 if adapter_for(trainer) is not None:
-                    _watch(trainer, pipeline)
+                    _watch(trainer, pipeline, is_trial=False)
                     pipeline.before_training(trainer)
         return train(trainer)
 

@@ -9,6 +9,7 @@ from ..stats import layouts
 from ..stats.history import History
 from ..stats.values import count, mapping_at
 from .baselines import StepZeroOptions, play_baselines
+from .probing import Probing
 
 _ATTRIBUTE = "_rl_metrics_pipeline"
 _FAULTS = "plugin_faults"
@@ -22,6 +23,7 @@ class Pipeline:
         self.faults = Faults(name)
         self.has_run = False
         self.step_zero: StepZeroOptions | None = None
+        self.probing = Probing(name, self.faults)
         self._history = History(self.faults)
         self._baselines: Mapping[str, Any] | None = None
         self._earlier_faults = 0
@@ -32,6 +34,7 @@ class Pipeline:
         self._baselines = mapping_at(previous, "step_zero") or self._baselines or {}
         faults = count(mapping_at(previous, "health").get(_FAULTS)) or 0
         self._earlier_faults = max(self._earlier_faults, faults - self.faults.count)
+        self.probing.resume(mapping_at(previous, "health"))
 
     def before_training(self, trainer: Any) -> None:
         """Play step zero, if it is wanted and `trainer` is about to make its first update."""
@@ -43,16 +46,25 @@ class Pipeline:
                 if trainer.iteration == 0:
                     self._baselines = play_baselines(adapter, self.step_zero, self.faults)
 
-    def process(self, result: dict[str, Any]) -> None:
-        """Add the result keys in place. A result that has been here before is left as it is."""
+    def before_iteration(self, trainer: Any) -> None:
+        """By now each callback has set its options, and any checkpoint is restored."""
+        self.before_training(trainer)
+        self.probing.before_iteration(trainer)
+
+    def process(self, trainer: Any, result: dict[str, Any]) -> None:
+        """Add the result keys in place. A result that has been here before keeps its own."""
         self.has_run = True
         if _FAULTS not in mapping_at(result, "rl", "health"):
             with self.faults.guard("A result is not normalized"):
-                self._add_keys(result)
+                self._add_keys(trainer, result)
+        if self.probing.stop_reason is not None:
+            result.update(done=True, stop_reason=self.probing.stop_reason)
 
-    def _add_keys(self, result: dict[str, Any]) -> None:
+    def _add_keys(self, trainer: Any, result: dict[str, Any]) -> None:
         result.update(self._history.added_keys(result))
         if layouts.is_normalized(result):
+            with self.faults.guard("A result lacks what the probes have seen"):
+                self.probing.add_keys(trainer, result)
             faults = self._earlier_faults + self.faults.count
             rl = result["rl"] = dict(result["rl"])
             rl["health"] = {**mapping_at(rl, "health"), _FAULTS: faults}

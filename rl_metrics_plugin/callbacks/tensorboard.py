@@ -14,7 +14,9 @@ from ..stats.history import History
 from ..stats.normalize import normalize
 from ..stats.values import count, mapping_at, unflatten
 from ..writers.event_file import EVENT_FILE
+from ..writers.extras import Extras
 from ..writers.run import RunWriter
+from . import parcel
 
 _FAULTS = "logger_faults"
 
@@ -36,9 +38,10 @@ class TensorBoardLogger(TBXLoggerCallback):
 
     def log_trial_result(self, iteration: int, trial: Trial, result: dict[str, Any]) -> None:
         with _faults.guard("A result is not logged to TensorBoard"):
+            parcel.receive(trial, result)
             if trial not in _logs:
                 self._log_of(trial).start(trial)
-            _logs[trial].write(result)
+            _logs[trial].write(result, parcel.take(trial))
 
     def log_trial_end(self, trial: Trial, failed: bool = False) -> None:
         if log := _logs.pop(trial, None):
@@ -70,7 +73,7 @@ class _TrialLog:
         self._history = History(self._faults, mapping_at(checkpoint, "rl"))
         self.writer.start(trial.evaluated_params or {}, checkpoint)
 
-    def write(self, result: dict[str, Any]) -> None:
+    def write(self, result: dict[str, Any], extras: Extras | None) -> None:
         iteration = result.get("training_iteration")
         if result is self._last[0] and iteration == self._last[1]:  # The logger is listed twice.
             return
@@ -82,7 +85,7 @@ class _TrialLog:
         added = {}  # Stays empty if the trial normalized the result.
         with self._faults.guard("A result is not normalized"):
             added = self._history.added_keys(result)
-        self.writer.write({**result, **added})
+        self.writer.write({**result, **added}, extras)
 
 
 # Not on the logger: Tune pickles callbacks, and two loggers in one list must share each trial's.

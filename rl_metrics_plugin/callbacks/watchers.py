@@ -1,6 +1,7 @@
 """The Tune callbacks that work inside the trial. Each only hands its options to the pipeline."""
 
 import functools
+from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
@@ -11,9 +12,11 @@ from ray.tune.experiment import Trial
 
 from .. import tune_internals
 from ..faults import Faults
+from ..probes.options import GradientOptions, HookLimits
+from ..probes.rules import DEFAULT_RULES, Rule
 from ..stats.normalize import added_keys
 from ..stats.values import mapping_at, unflatten
-from . import in_trial
+from . import in_trial, parcel
 from .baselines import StepZeroOptions
 from .pipeline import Pipeline
 
@@ -45,6 +48,7 @@ class PipelineCallback(Callback):
     def on_trial_result(
         self, iteration: int, trials: list[Trial], trial: Trial, result: dict[str, Any], **info: Any
     ) -> None:
+        parcel.receive(trial, result)
         if "rl" not in result:  # The trial was not reached. Later callbacks still get the keys.
             with _faults.guard("A result is not normalized"):
                 result.update(added_keys(result, _faults))
@@ -73,3 +77,50 @@ class StepZero(PipelineCallback):
 
     def _configure(self, pipeline: Pipeline) -> None:
         pipeline.step_zero = pipeline.step_zero or self._options
+
+
+class GradientSnapshots(PipelineCallback):
+    """Gradient norms and clipping, over every update of an iteration.
+
+    Each layer's figures and histograms come from the first update of every `layer_interval`-th
+    iteration, the first included. `None` leaves them out.
+    """
+
+    def __init__(self, layer_interval: int | None = GradientOptions.layer_interval) -> None:
+        self._options = GradientOptions(layer_interval)
+
+    def _configure(self, pipeline: Pipeline) -> None:
+        pipeline.probing.options = pipeline.probing.options.with_gradients(self._options)
+
+
+class DebugHooks(PipelineCallback):
+    """Runs `rules` in each learner, on each update, before the optimizers step.
+
+    A rule warns, dumps or debugs at most once in `cooldown_s` seconds. A trial keeps at most
+    `max_dumps` dumps and `max_dump_bytes`, and always its first. A debugger that is left alone
+    for `debug_timeout_s` seconds lets training go on.
+    """
+
+    def __init__(
+        self,
+        rules: Iterable[Rule] = DEFAULT_RULES,
+        *,
+        cooldown_s: float = HookLimits.cooldown_s,
+        max_dumps: int = HookLimits.max_dumps,
+        max_dump_bytes: int = HookLimits.max_dump_bytes,
+        debug_timeout_s: float = HookLimits.debug_timeout_s,
+    ) -> None:
+        if not isinstance(rules, Iterable) or isinstance(rules, str):
+            raise TypeError(f"rules must be a list of Rule objects, not {rules!r}")
+        self._rules = tuple(rules)
+        names: set[str] = set()
+        for rule in self._rules:
+            if not isinstance(rule, Rule):
+                raise TypeError(f"rules must be Rule(name, when, do) objects, not {rule!r}")
+            if rule.name in names:
+                raise ValueError(f"Two rules are named {rule.name!r}, and would share one count")
+            names.add(rule.name)
+        self._limits = HookLimits(cooldown_s, max_dumps, max_dump_bytes, debug_timeout_s)
+
+    def _configure(self, pipeline: Pipeline) -> None:
+        pipeline.probing.options = pipeline.probing.options.with_rules(self._rules, self._limits)

@@ -14,6 +14,8 @@ from typing import Any
 from ray.tune.search.variant_generator import generate_variants
 from ray.tune.utils import flatten_dict
 
+from ..probes.gradients import FIGURES
+from ..probes.rules import DEFAULT_RULES
 from ..stats.episodes import no_episodes
 from ..trainer.config import Config, parse_config
 from ..trainer.loop import Loop
@@ -187,8 +189,12 @@ def _result_keys(config: Config) -> set[str]:
     )
     with closing(Loop(tiny, env_source(tiny))) as loop:
         result = loop.iterate()
+    result["rl"]["gradients"] = dict.fromkeys(loop.learners, dict.fromkeys(FIGURES, 0))
     result["rl"]["step_zero"] = {"untrained": no_episodes(), "random": no_episodes()}
-    result["rl"]["health"] = {"plugin_faults": 0}
+    result["rl"]["health"] = {
+        **dict.fromkeys(("plugin_faults", "non_finite_updates", "skipped_updates"), 0),
+        "rules": {rule.name: 0 for rule in DEFAULT_RULES},
+    }
     if config.evaluation_interval:
         result["rl"]["evaluation"] = no_episodes()
     return {*flatten_dict(result), *_TUNE_KEYS, *_TUNE_TIMES}

@@ -1,5 +1,9 @@
 """The commands and their options. Ray and PyTorch load only once a command needs them."""
 
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -36,7 +40,7 @@ def train(
     ] = False,
 ) -> None:
     """Train with the bundled IMPALA or APPO, and write TensorBoard curves."""
-    try:
+    with _refusing(InputError):
         if file is not None and (run, env, config, stop) != (None,) * 4:
             raise InputError("--file has the whole experiment: drop --run, --env, --config, --stop")
         if file is not None:
@@ -50,7 +54,47 @@ def train(
         from .train import train_all
 
         status = train_all(read_experiments(document), output, resume=resume)
-    except InputError as error:
-        typer.echo(f"Error: {' '.join(str(error).split())}", err=True)
-        status = 2
     raise typer.Exit(status)
+
+
+@app.command()
+def explain(path: Annotated[str, typer.Argument(help="A dump, a trial or an experiment.")]) -> None:
+    """Say where a blow-up began, and what to try."""
+    from ..offline.explain import explain
+    from ..probes.dump import DumpError
+
+    with _refusing(DumpError, OSError):
+        typer.echo(explain(path))
+
+
+@app.command()
+def replay(
+    dump: Annotated[str, typer.Argument(help="A dump, or a trial for its first.")],
+    allow_pickle: Annotated[
+        bool,
+        typer.Option(
+            "--allow-pickle", help="Load RLlib's config or a custom model. It can run any code."
+        ),
+    ] = False,
+    pdb: Annotated[bool, typer.Option("--pdb", help="Open pdb at the operation.")] = False,
+) -> None:
+    """Run a dump's update again, and name the first operation that went non-finite."""
+    from ..offline.replay import replay
+    from ..probes.dump import DumpError
+
+    if allow_pickle:  # The pickle names the user's modules, as `python train.py` found them.
+        sys.path.append(os.getcwd())
+    with _refusing(DumpError, OSError):
+        outcome = replay(dump, allow_pickle=allow_pickle, debug=pdb)
+    typer.echo(outcome)
+    raise typer.Exit(int(False in (outcome.loss_reproduced, outcome.gradients_reproduced)))
+
+
+@contextmanager
+def _refusing(*errors: type[Exception]) -> Iterator[None]:
+    """Bad input gets one line, and exit status 2."""
+    try:
+        yield
+    except errors as error:
+        typer.echo(f"Error: {' '.join(str(error).split())}", err=True)
+        raise typer.Exit(2) from None

@@ -70,7 +70,10 @@ class Learner:
 class Gradients:
     norm_before_clip_mean: float | None = None
     norm_after_clip_mean: float | None = None
-    other: Mapping[str, Any] = field(default_factory=_Frozen)
+    other: Mapping[str, Any] = field(default_factory=_Frozen)  # The rest, such as `layers`.
+    norm_before_clip_max: float | None = None
+    norm_after_clip_max: float | None = None
+    clipped_fraction: float | None = None
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ class Fragment(Generic[A]):
     ended: A  # [T, B]: terminated or truncated.
     version: A  # [1, B]: the updates that the behaviour policy had had.
     fresh: A  # [1, B]: not replayed.
+    source: A  # [3, B]: the sampler, the environment within it, and that one's steps before.
 
     @property
     def valid(self) -> A:

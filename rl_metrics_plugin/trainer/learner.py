@@ -39,36 +39,43 @@ class ImpalaLearner:
 
     def update(self, batch: Fragment[Tensor], step: int, *, first_pass: bool) -> UpdateStats:
         """One gradient step. `step` is the count of sampled steps, which the schedules follow."""
-        config = self.config
-        lr = scheduled(config.lr_schedule, config.lr, step)
-        entropy_coeff = scheduled(config.entropy_coeff_schedule, config.entropy_coeff, step)
-        if config.scale_rewards:
-            batch = self._scale_rewards(batch, first_pass=first_pass)
+        settings = self._settings(step)
+        self.optimizer.param_groups[0]["lr"] = settings["cur_lr"]
+        stats = self.compute_gradients(batch, settings["entropy_coeff"], first_pass)
+        stats["policy_lag"] = (self.updates - batch.version).float().mean()
+        clip_gradients(self._parameters, self.config.grad_clip, self.config.grad_clip_by)
+        self.apply_gradients(batch, stats, first_pass)
+        return UpdateStats(tuple(stats), torch.stack(list(stats.values())).detach(), settings)
 
+    def _settings(self, step: int) -> dict[str, float]:
+        config = self.config
+        return {
+            "cur_lr": scheduled(config.lr_schedule, config.lr, step),
+            "entropy_coeff": scheduled(config.entropy_coeff_schedule, config.entropy_coeff, step),
+        }
+
+    def compute_gradients(
+        self, batch: Fragment[Tensor], entropy_coeff: float, first_pass: bool
+    ) -> Stats:
+        if self.config.scale_rewards:
+            batch = self._scale_rewards(batch, first_pass=first_pass)
         loss, stats = self._loss(batch, entropy_coeff)
         self.optimizer.zero_grad()
         loss.backward()
-        clip_gradients(self._parameters, config.grad_clip, config.grad_clip_by)
-        self.optimizer.param_groups[0]["lr"] = lr
-        self.optimizer.step()
+        return stats
 
+    def apply_gradients(self, batch: Fragment[Tensor], stats: Stats, first_pass: bool) -> None:
+        self.optimizer.step()
+        self.updates += 1
         # Only now, so that the loss saw observations scaled as the behaviour policy saw them.
         if first_pass and self.model.scalers:
             observed = [leaf[:-1] for leaf in batch.observations]
             self.model.update_scalers(observed, batch.valid & batch.fresh)
-        stats["policy_lag"] = (self.updates - batch.version).float().mean()
-        self.updates += 1
-        settings = {"cur_lr": lr, "entropy_coeff": entropy_coeff, **self._after_update(stats)}
-        return UpdateStats(tuple(stats), torch.stack(list(stats.values())).detach(), settings)
 
     def _loss(self, batch: Fragment[Tensor], entropy_coeff: float) -> tuple[Tensor, Stats]:
         current = self.model(batch.observations, batch.first, batch.state[0])
         coefficients = Coefficients(entropy_coeff)
         return impala_loss(batch, current, self.model.distribution, self.config, coefficients)
-
-    def _after_update(self, stats: Stats) -> dict[str, float]:
-        """Returns any further settings that the update used."""
-        return {}
 
     def _scale_rewards(self, batch: Fragment[Tensor], *, first_pass: bool) -> Fragment[Tensor]:
         moments = self.return_moments
@@ -116,13 +123,16 @@ class AppoLearner(ImpalaLearner):
             batch, self.model(*inputs), target_outputs, distribution, self.config, coefficients
         )
 
-    def _after_update(self, stats: Stats) -> dict[str, float]:
-        used = {"cur_kl_coeff": self.kl_coeff} if self.config.use_kl_loss else {}
+    def _settings(self, step: int) -> dict[str, float]:
+        kl = {"cur_kl_coeff": self.kl_coeff} if self.config.use_kl_loss else {}
+        return {**super()._settings(step), **kl}
+
+    def apply_gradients(self, batch: Fragment[Tensor], stats: Stats, first_pass: bool) -> None:
+        super().apply_gradients(batch, stats, first_pass)
         if self.updates % self.config.target_network_update_freq == 0:
             if self.config.use_kl_loss:
                 self.kl_coeff = adapted(self.kl_coeff, stats["kl"].item(), self.config.kl_target)
             self.target.load_state_dict(self.model.state_dict())
-        return used
 
     def state(self) -> dict[str, Any]:
         kl = {"kl_coeff": self.kl_coeff, "first_kl_coeff": self.config.kl_coeff}

@@ -41,10 +41,11 @@ class Sample:
 
 class Sampler:
     def __init__(self, spec: SamplerSpec, worker: int) -> None:
-        self._spec = spec
+        self._spec, self._worker = spec, worker
         self._model = Model(spec.model).eval()
         self._envs = Envs(spec.env, spec.num_envs, worker)
         self._version = 0
+        self._steps = np.zeros(self._envs.count, np.int64)
 
     def reset(self, seed: int) -> None:
         """Start new episodes. Must come before the first `sample`."""
@@ -94,6 +95,8 @@ class Sampler:
         # Whatever a reset pays, and whatever a policy makes of a final observation.
         rewards[first[1:]], outputs[first[1:]] = 0, 0
         rewards = np.sign(rewards) if self._spec.clip_rewards else rewards
+        source = np.stack([np.full(count, self._worker), np.arange(count), self._steps])
+        self._steps += length - first[1:].sum(0)
         return Fragment(
             observations=observations,
             first=first,
@@ -106,6 +109,7 @@ class Sampler:
             ended=ended,
             version=np.full((1, count), self._version),
             fresh=np.ones((1, count), bool),
+            source=source,
         )
 
     def _discounted_returns(self, rewards: Array, first: Array) -> Array:

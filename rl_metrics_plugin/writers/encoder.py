@@ -60,6 +60,9 @@ class Encoder:
             if self._texts.get(path) != leaf and (value := self._new(values, path, TEXT)):
                 summaries.fill_text(value, leaf)
                 self._texts[path] = leaf
+        elif isinstance(leaf, summaries.Histogram):
+            if value := self._new(values, path, HISTOGRAM):
+                summaries.fill_counted(value.histo, leaf)
         elif not isinstance(leaf, np.ndarray):
             self._add_scalar(values, path, leaf)
         elif (frames := pictures.as_frames(leaf)) is None:

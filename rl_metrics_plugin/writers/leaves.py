@@ -20,8 +20,9 @@ from ..stats.values import (
     to_array,
     to_float,
 )
+from .summaries import Histogram
 
-Leaf = float | Array | str
+Leaf = float | Array | str | Histogram
 
 _LEAVES = (float, np.ndarray, str)
 

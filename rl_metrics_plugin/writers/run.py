@@ -16,6 +16,7 @@ from . import hparams
 from .axis import Axis
 from .dashboard import dashboard_event
 from .event_file import EventFile
+from .extras import Extras
 from .leaves import Leaf, leaves
 from .tags import STOCK_PREFIX
 
@@ -65,7 +66,7 @@ class RunWriter:
             self._stock.restart(-1)
         return had_points
 
-    def write(self, result: Result) -> None:
+    def write(self, result: Result, extras: Extras | None = None) -> None:
         """Write a normalized result, or one that is not from RL."""
         rl = result["rl"] if layouts.is_normalized(result) else {}
         with self._faults.guard(_FAILED):
@@ -79,7 +80,7 @@ class RunWriter:
             self._flush()
         if rl:
             with self._faults.guard(_FAILED):
-                self._write_vocabulary(result, rl)
+                self._write_vocabulary(result, rl, extras or Extras())
         if self._stock_tags or not rl:
             with self._faults.guard(_FAILED):
                 self._write_stock(result, rl)
@@ -103,7 +104,7 @@ class RunWriter:
         self._file.append(self._unwritten)
         self._unwritten.clear()
 
-    def _write_vocabulary(self, result: Result, rl: Mapping[str, Any]) -> None:
+    def _write_vocabulary(self, result: Result, rl: Mapping[str, Any], extras: Extras) -> None:
         step = count(rl.get("step"))
         if step is None and not self._rl.last:
             self._faults.report(
@@ -114,6 +115,9 @@ class RunWriter:
         step = self._rl.place(step)
         if self._rl.last is None and "step_zero" in rl:
             self._rl.write(0, leaves(_at_step_zero(rl["step_zero"]), self._faults))
+        # A note at the last result's step would erase one that is there.
+        for at, texts in extras.notes_by_step((self._rl.last or 0) + 1, step):
+            self._rl.write(at, texts.items())
         figures = {k: v for k, v in rl.items() if k not in ("step", "step_zero", "evaluation")}
         figures["sampling"] = _plottable(rl["sampling"])
         if step == 0:  # Nothing was sampled, and this point of the curves is step zero's.
@@ -122,7 +126,7 @@ class RunWriter:
         uncounted = "evaluation" in rl and "episodes" not in rl["evaluation"]
         if evaluation != self._evaluation or (uncounted and has_new_evaluation(result)):
             figures["evaluation"] = _plottable(mapping_at(rl, "evaluation"), with_count=False)
-        self._rl.write(step, leaves(figures, self._faults))
+        self._rl.write(step, [*leaves(figures, self._faults), *extras.histograms.items()])
         self._evaluation = evaluation
 
     def _write_stock(self, result: Result, rl: Mapping[str, Any]) -> None:

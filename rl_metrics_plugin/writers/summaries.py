@@ -1,6 +1,7 @@
 """Fills TensorBoard's `Summary.Value` messages."""
 
 import operator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,28 @@ from tensorboardX.proto.types_pb2 import DT_STRING
 
 from ..stats.values import Array
 
-_BUCKETS = 30
-_EDGES = np.linspace(0, 1, _BUCKETS + 1)[1:]
+BUCKETS = 30
+_EDGES = np.linspace(0, 1, BUCKETS + 1)[1:]
 _WEIGHTS = np.stack([1 - _EDGES, _EDGES], axis=1)  # Of the lowest and highest value in each edge.
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """Values that were counted elsewhere, into `BUCKETS` equal buckets from `low` to `high`."""
+
+    low: float
+    high: float
+    sum: float
+    sum_squares: float
+    counts: list[float]
+
+
+def fill_counted(histogram: Any, counted: Histogram) -> None:
+    low, high, counts = counted.low, counted.high, counted.counts
+    histogram.sum, histogram.sum_squares = counted.sum, counted.sum_squares
+    histogram.min, histogram.max, histogram.num = low, high, sum(counts)
+    histogram.bucket_limit.extend((_WEIGHTS @ (low, high)).tolist() if low < high else [low])
+    histogram.bucket.extend(counts if low < high else [sum(counts)])
 
 
 def fill_histogram(histogram: Any, values: Array) -> None:

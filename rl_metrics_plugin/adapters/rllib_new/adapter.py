@@ -1,4 +1,4 @@
-"""RLlib's new API stack: env runners, RL modules and learners."""
+"""Finds the learners, and plays step zero."""
 
 import copy
 import sys
@@ -8,9 +8,11 @@ from typing import Any
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
-from ..stats.episodes import Episode
-from .base import RandomActions, Tally
-from .rllib import refuse_shared, throwaway_config
+from ...probes.probe import Setup
+from ...stats.episodes import Episode
+from ..base import Probes, RandomActions, Tally
+from ..rllib import refuse_shared, throwaway_config
+from .probes import LearnerProbes
 
 
 class NewStack:
@@ -20,6 +22,9 @@ class NewStack:
     def steps_sampled(self) -> int:
         key = ("env_runners", "num_env_steps_sampled_lifetime")
         return int(self._algorithm.metrics.peek(key, default=0))
+
+    def watch(self, setup: Setup) -> Probes:
+        return LearnerProbes(self._algorithm.learner_group, setup)
 
     def play(self, tally: Tally, *, seed: int, random_actions: bool) -> None:
         config = throwaway_config(self._algorithm)

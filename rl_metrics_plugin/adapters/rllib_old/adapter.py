@@ -1,14 +1,19 @@
-"""RLlib's old API stack: rollout workers and policies."""
+"""Finds the learners, and plays step zero."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.evaluation import rollout_worker
 
-from ..stats.episodes import Episode
-from .base import RandomActions, Tally
-from .rllib import refuse_shared, throwaway_config
+from ...probes.probe import Probe, Setup
+from ...probes.report import Report
+from ...stats.episodes import Episode
+from ..base import Probes, RandomActions, Tally
+from ..debugger import offer_debugger
+from ..rllib import refuse_shared, throwaway_config
+from .watch import Watch
 
 
 class OldStack:
@@ -17,6 +22,12 @@ class OldStack:
 
     def steps_sampled(self) -> int:
         return int(self._algorithm._counters.get("num_env_steps_sampled", 0))
+
+    def watch(self, setup: Setup) -> Probes:
+        if self._algorithm.config.framework_str != "torch":
+            raise NotImplementedError("only PyTorch policies can be watched as they update")
+        probe = Probe(setup, offer_debugger)
+        return _Probes(self._algorithm.env_runner.policy_map, probe, self.steps_sampled)
 
     def play(self, tally: Tally, *, seed: int, random_actions: bool) -> None:
         live = self._algorithm.env_runner
@@ -50,6 +61,32 @@ class OldStack:
             )
         finally:
             rollout_worker._global_worker = registered  # Each new worker takes this place.
+
+
+class _Probes:
+    """All towers of this stack live in the algorithm's process, so one probe sees them all."""
+
+    def __init__(self, policy_map: Any, probe: Probe, step: Callable[[], int]) -> None:
+        self._policy_map, self._probe, self._step = policy_map, probe, step
+        self._watches: dict[Any, Watch] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        # Only those in memory: asking for another would load it, and put one of these aside.
+        policies = dict(self._policy_map.cache)
+        for name, watch in list(self._watches.items()):
+            if policies.get(name) is not watch.policy:
+                self._watches.pop(name).close()
+        for name in policies.keys() - self._watches.keys():
+            if getattr(policies[name], "_optimizers", None):  # A scripted policy has none.
+                self._watches[name] = Watch(str(name), policies[name], self._probe, self._step)
+
+    def reports(self) -> list[tuple[int, Report]]:
+        return [(0, self._probe.report())]
+
+    def close(self) -> None:
+        while self._watches:
+            self._watches.popitem()[1].close()
 
 
 def _intercept_steps(worker: Any, tally: Tally, random_seed: int | None) -> None:

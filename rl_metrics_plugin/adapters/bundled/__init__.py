@@ -1,0 +1,1 @@
+"""This package's own IMPALA and APPO."""

@@ -1,0 +1,28 @@
+"""Runs a dump's update again."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import tree
+
+from ...probes.dump import Dump
+from ...probes.shard import Watcher
+from ...trainer import checkpoint
+from ...trainer.config import APPOConfig, Config
+from ...trainer.fragment import Fragment
+from ...trainer.learner import AppoLearner, ImpalaLearner
+from .watch import Watch
+
+
+def rerun(dump: Dump, watcher: Watcher, code: Callable[[], Any]) -> None:
+    state = dump.state
+    custom = vars(code()) if state["spec"]["custom_model"] else {}
+    spec = checkpoint.rebuild_model(state["spec"], **custom)
+    config, kind = (APPOConfig, AppoLearner) if state["is_appo"] else (Config, ImpalaLearner)
+    learner = kind(spec, config(**state["config"], env="none"), torch.device("cpu"), seed=0)
+    learner.load_state({**state["learner"], "model": dump.weights})
+    Watch(dump.policy, learner, watcher)
+    columns = dict(dump.batch)
+    batch = Fragment(tree.flatten(columns.pop("obs")), **columns)
+    learner.compute_gradients(batch, *state["arguments"])

@@ -1,0 +1,1 @@
+"""RLlib's new API stack: env runners, RL modules and learners."""

@@ -1,0 +1,93 @@
+"""Puts a probe into each learner of a group, and fetches their reports."""
+
+import functools
+from datetime import timedelta
+from typing import Any
+
+import ray
+import torch
+import torch.distributed as dist
+
+from ...probes.probe import Probe, Setup
+from ...probes.report import Report
+from ..debugger import offer_debugger
+from .watch import Watch
+
+_ATTRIBUTE = "_rl_metrics_watch"
+_REPORT_WAIT_S = 5  # A learner that is busy for longer reports with a later iteration.
+_SETUP_TIMEOUT_S = 120
+_AGREE_TIMEOUT = timedelta(seconds=120)
+
+
+class LearnerProbes:
+    def __init__(self, group: Any, setup: Setup) -> None:
+        self._group = group
+        self._actors = [] if group.is_local else list(group._worker_manager.actors().values())
+        self._asked: dict[int, ray.ObjectRef[Report]] = {}
+        try:
+            self._in_each(functools.partial(_install, setup=setup))
+        except Exception:
+            self.close()
+            raise
+
+    def refresh(self) -> None:
+        """A learner's probe meets new modules by itself."""
+
+    def reports(self) -> list[tuple[int, Report]]:
+        if self._group.is_local:
+            return [(0, _report(self._group._learner))]
+        late = self._collect(0)
+        for number, actor in enumerate(self._actors):
+            if number not in self._asked:
+                self._asked[number] = actor.apply.remote(_report)
+        return late + self._collect(_REPORT_WAIT_S)
+
+    def _collect(self, timeout_s: float) -> list[tuple[int, Report]]:
+        calls = list(self._asked.values())
+        ready = ray.wait(calls, num_returns=len(calls), timeout=timeout_s)[0] if calls else []
+        done = [number for number, call in self._asked.items() if call in ready]
+        return [(number, ray.get(self._asked.pop(number))) for number in done]
+
+    def close(self) -> None:
+        if self._group.is_local:
+            _remove(self._group._learner)
+        elif ray.is_initialized():  # Calls run in order, so this needs no waiting for.
+            for actor in self._actors:
+                actor.apply.remote(_remove)
+
+    def _in_each(self, function: Any) -> None:
+        """Not `foreach_learner`: after an error in there, RLlib takes the learner for dead."""
+        if self._group.is_local:
+            function(self._group._learner)
+        else:
+            ray.get(
+                [each.apply.remote(function) for each in self._actors], timeout=_SETUP_TIMEOUT_S
+            )
+
+
+def _install(learner: Any, setup: Setup) -> None:
+    _remove(learner)
+    several = learner.config.num_learners > 1
+    if several and setup.options.may("skip", "stop"):
+        # A group of our own: if the learners ever miss each other here, it times out.
+        group = dist.new_group(backend="gloo", timeout=_AGREE_TIMEOUT)
+        probe = Probe(setup, offer_debugger, functools.partial(_highest, group))
+    else:
+        probe = Probe(setup, offer_debugger)
+    vars(learner)[_ATTRIBUTE] = probe, Watch(learner, probe, dist.get_rank() if several else 0)
+
+
+def _highest(group: Any, own: int) -> int:
+    number = torch.tensor([own])
+    dist.all_reduce(number, dist.ReduceOp.MAX, group)
+    return int(number)
+
+
+def _report(learner: Any) -> Report:
+    report: Report = vars(learner)[_ATTRIBUTE][0].report()
+    return report
+
+
+def _remove(learner: Any) -> None:
+    if installed := getattr(learner, "__dict__", {}).pop(_ATTRIBUTE, None):
+        installed[1].close()

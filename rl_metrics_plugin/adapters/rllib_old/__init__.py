@@ -1,0 +1,1 @@
+"""RLlib's old API stack: rollout workers and policies."""

@@ -1,0 +1,59 @@
+"""A trial's `dumps/` folder, on any filesystem."""
+
+import re
+import secrets
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+
+import pyarrow.fs
+
+from .dump import Dump
+from .options import HookLimits
+
+FOLDER = "dumps"
+DUMP_FILE = re.compile(r"step-(\d+)_update-(\d+)_.*_tower-(\d+)(_\d+)?\.npz")
+
+
+class FullError(Exception):
+    """A cap on the folder leaves no room for a dump."""
+
+
+@dataclass(frozen=True)
+class DumpFolder:
+    filesystem: pyarrow.fs.FileSystem
+    path: str
+
+    def write(self, dump: Dump, limits: HookLimits) -> str:
+        """Returns the file's path. No dump is ever replaced or deleted."""
+        archive = dump.archive()
+        listing = pyarrow.fs.FileSelector(self.path, allow_not_found=True)
+        files = self.filesystem.get_file_info(listing)
+        sizes = {file.base_name: file.size for file in files if DUMP_FILE.fullmatch(file.base_name)}
+        policy = re.sub(r"[^\w-]", "-", dump.policy, flags=re.ASCII)[:50]
+        stem = f"step-{dump.step:010}_update-{dump.number:07}_{policy}_tower-{dump.tower}"
+        if f"{stem}.npz" in sizes or any(_number(name) != dump.number for name in sizes):
+            # Else it is of the first update that fired, and the cause may be on any of its towers.
+            if len(sizes) >= limits.max_dumps:
+                raise FullError(f"{self.path} has reached max_dumps={limits.max_dumps}")
+            if sum(sizes.values()) + archive.size > limits.max_dump_bytes:
+                raise FullError(f"{self.path} would pass max_dump_bytes={limits.max_dump_bytes}")
+        names = (f"{stem}.npz" if n == 1 else f"{stem}_{n}.npz" for n in count(1))
+        path = f"{self.path}/{next(name for name in names if name not in sizes)}"
+
+        partial = f"{self.path}/.{secrets.token_hex(8)}.partial"
+        self.filesystem.create_dir(self.path)
+        try:
+            with self.filesystem.open_output_stream(partial) as stream:
+                archive.write(stream)
+            self.filesystem.move(partial, path)
+        except BaseException:
+            with suppress(OSError):
+                self.filesystem.delete_file(partial)
+            raise
+        return path
+
+
+def _number(name: str) -> int | None:
+    match = DUMP_FILE.fullmatch(name)
+    return match and int(match[2])

@@ -1,0 +1,39 @@
+"""Tells which values lie far outside a run's own history."""
+
+import math
+from collections.abc import Mapping
+
+FACTOR = 1000
+FIRST_LIMIT = 1e15  # For a value that has no history yet.
+
+
+class Usual:
+    """Keeps a level for each name: the largest size so far, and at least 1.
+
+    A level grows no faster than the square of the number of updates. So any exponential growth
+    stands out in the end, however small each of its steps.
+    """
+
+    def __init__(self) -> None:
+        self._updates = 0
+        self._levels: dict[str, float] = {}
+        self._peaks: dict[str, float] = {}
+
+    def limits(self, sizes: Mapping[str, float]) -> dict[str, float]:
+        """Above these, the next sizes are outliers."""
+        levels = self._levels
+        return {name: FACTOR * levels[name] if name in levels else FIRST_LIMIT for name in sizes}
+
+    def add(self, sizes: Mapping[str, float]) -> None:
+        self._updates += 1
+        growth = (1 + 1 / self._updates) ** 2
+        for name, size in sizes.items():
+            level = self._levels.get(name)
+            if level is None:
+                if size <= FIRST_LIMIT:
+                    self._levels[name] = self._peaks[name] = max(size, 1.0)
+            elif math.isfinite(size):
+                # One outlier barely moves the level, but those that keep coming become usual.
+                seen = size if size <= FACTOR * level else 2 * level
+                peak = self._peaks[name] = max(self._peaks[name], seen)
+                self._levels[name] = min(peak, level * growth)
