@@ -1,5 +1,6 @@
 """Small RLlib experiments, and a Tuner to run them."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -66,6 +67,19 @@ def fit(trainable, config, folder, *, callbacks=None, tune_config=None, **run_co
     grid = tune.Tuner(trainable, param_space=config, tune_config=tune_config, run_config=run).fit()
     assert grid.errors == []
     return grid
+
+
+class Results(tune.Callback):
+    """Each trial's results. After a quick restart, Tune's `result.json` may lack the last ones."""
+
+    def __init__(self):
+        self._by_trial = {}
+
+    def on_trial_result(self, iteration, trials, trial, result, **info):
+        self._by_trial.setdefault(trial.trial_id, []).append(copy.deepcopy(result))
+
+    def of(self, trial):
+        return self._by_trial[trial.metrics["trial_id"]]
 
 
 def logged(trial):

@@ -1,10 +1,8 @@
 """Faults to plant in real training, and small trainers of each kind to plant them in."""
 
-import math
 from contextlib import contextmanager
 
 import gymnasium as gym
-import numpy as np
 import torch
 from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.dqn import DQNConfig
@@ -41,21 +39,6 @@ class Faulty(gym.Wrapper):
         return observation, reward, terminated, truncated, info
 
 
-class Bullseye(gym.Env):
-    """Pays more and more the closer an action is to 0, so no deviation is small enough."""
-
-    observation_space = action_space = gym.spaces.Box(-1, 1, (1,))
-
-    def __init__(self, config):
-        pass
-
-    def reset(self, *, seed=None, options=None):
-        return np.zeros(1, np.float32), {}
-
-    def step(self, action):
-        return np.zeros(1, np.float32), -math.log(abs(action[0]) + 1e-30), True, False, {}
-
-
 class InfiniteSlope(nn.Linear):
     """Adds a root of 0 to its output: nothing going forward, and an infinite slope going back."""
 
@@ -75,6 +58,13 @@ class SteepModel(nn.Module):
         return both[:, :-1], both[:, -1]
 
 
+def steepen(trainer):
+    """Turn the first layer of RLlib's model into an `InfiniteSlope`, and return its name."""
+    name, layer = next((k, v) for k, v in model_of(trainer).named_modules() if type(v) is nn.Linear)
+    layer.__class__ = InfiniteSlope
+    return name
+
+
 def off_policy(config, stack):
     config.training(num_steps_sampled_before_learning_starts=32, train_batch_size=32)
     config.reporting(min_sample_timesteps_per_iteration=48, min_time_s_per_iteration=0)
@@ -89,7 +79,7 @@ def _no_check(self):
 
 
 def asynchronous(config, stack):
-    config.training(train_batch_size=50).env_runners(rollout_fragment_length=50)
+    config.training(train_batch_size=100).env_runners(rollout_fragment_length=50)
     config.reporting(min_sample_timesteps_per_iteration=200, min_time_s_per_iteration=0)
     return on_stack(config.learners(num_learners=0), stack)
 
@@ -132,6 +122,17 @@ def model_of(trainer):
     return trainer.get_policy().model
 
 
+def reward_certainty(trainer):
+    """Give the entropy bonus the wrong sign, which every config would refuse."""
+    if hasattr(trainer, "_loop"):
+        vars(trainer._loop.config)["entropy_coeff"] = -1e5
+    elif trainer.config.enable_rl_module_and_learner:
+        schedulers = trainer.learner_group._learner.entropy_coeff_schedulers_per_module
+        schedulers["default_policy"]._curr_value = -1e5
+    else:
+        trainer.get_policy().entropy_coeff = -1e5
+
+
 def optimizers_of(trainer):
     if hasattr(trainer, "_loop"):
         return [trainer._loop.learners["default_policy"].optimizer]
@@ -147,12 +148,13 @@ def state_of(model, optimizers):
 
 
 def train_until_dump(trainer, folder, iterations=40):
-    """RLlib may crash of the fault. The dump must be there all the same."""
+    """RLlib's sampler may crash of the fault. The dump must be there all the same."""
     for _ in range(iterations):
         try:
             trainer.train()
-        except ValueError as error:
-            assert "constraint" in str(error)
+        except Exception:
+            if not dumps(folder):
+                raise
         if dumps(folder):
             return
     raise AssertionError("no rule has fired")
@@ -160,5 +162,3 @@ def train_until_dump(trainer, folder, iterations=40):
 
 def dumps(folder):
     return sorted(folder.glob("dumps/*"))
-
-

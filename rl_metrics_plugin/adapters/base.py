@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 from ..stats.episodes import Episode
 
 if TYPE_CHECKING:
-    from ..probes.probe import Setup
     from ..probes.report import Report
+    from ..probes.setup import Setup
 
 
 class Enough(BaseException):

@@ -10,8 +10,7 @@ from ..faults import Faults
 from ..probes.options import Options
 from ..stats.towers import with_towers
 from ..stats.values import count, mapping_at
-from ..writers.extras import Extras, Note
-from ..writers.summaries import Histogram
+from ..writers.extras import Extras, Histogram, Note
 
 _UNWATCHED = (
     "Updates are not watched, so there are no gradient snapshots, debug hooks or towers' own stats"
@@ -45,17 +44,16 @@ class Probing:
         if self.storage is None:
             return
         with self._faults.guard(_UNWATCHED):
-            if trainer is self._trainer:
-                if self._probes:
-                    self._probes.refresh()
-            elif adapter := adapter_for(trainer):
+            if trainer is not self._trainer and (adapter := adapter_for(trainer)):
                 from ..probes.folder import FOLDER, DumpFolder
-                from ..probes.probe import Setup
+                from ..probes.setup import Setup
 
                 self.close()
                 self._trainer = trainer
                 folder = DumpFolder(self.storage[0], f"{self.storage[1]}/{FOLDER}")
                 self._probes = adapter.watch(Setup(self._name, self.options, folder))
+            if trainer is self._trainer and self._probes:
+                self._probes.refresh()
 
     def close(self) -> None:
         probes, self._probes, self._trainer, self.stop_reason = self._probes, None, None, None

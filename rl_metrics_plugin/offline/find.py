@@ -9,7 +9,7 @@ import pyarrow.fs
 from pyarrow.fs import FileInfo, FileSelector, FileType
 
 from ..probes.dump import Dump, DumpError, read_dump
-from ..probes.folder import DUMP_FILE, FOLDER
+from ..probes.folder import DUMP_FILE, FOLDER, first_update
 
 Location = str | os.PathLike[str]
 
@@ -60,7 +60,8 @@ def find(location: Location, filesystem: pyarrow.fs.FileSystem | None) -> list[T
         raise DumpError(f"{location} is neither a file nor a folder.")
     trials = []
     for dumps in _folders(filesystem, path, _MAX_DEPTH):
-        first = [each for each in dumps if _place(each)[1] == _place(dumps[0])[1]]
+        names = first_update(each.base_name for each in dumps)
+        first = [each for each in dumps if each.base_name in names]
         trials.append(Trial(list(map(file, first)), len(dumps) - len(first)))
     if not trials:
         raise FileNotFoundError(
@@ -70,18 +71,11 @@ def find(location: Location, filesystem: pyarrow.fs.FileSystem | None) -> list[T
 
 
 def _folders(filesystem: pyarrow.fs.FileSystem, path: str, depth: int) -> list[list[FileInfo]]:
-    """The dumps of each folder that has some, in order. Checkpoints are not looked into."""
+    """The dumps of each folder that has some. Checkpoints are not looked into."""
     entries = sorted(filesystem.get_file_info(FileSelector(path)), key=lambda each: each.path)
     if dumps := [each for each in entries if each.is_file and DUMP_FILE.fullmatch(each.base_name)]:
-        return [sorted(dumps, key=_place)]
+        return [dumps]
     folders = [each for each in entries if each.type == FileType.Directory and depth]
     own = [each for each in folders if each.base_name == FOLDER]
     inner = own or (folders if depth > 1 else [])
     return [dumps for each in inner for dumps in _folders(filesystem, each.path, depth - 1)]
-
-
-def _place(info: FileInfo) -> tuple[int, int]:
-    """The step, and the update's number."""
-    match = DUMP_FILE.fullmatch(info.base_name)
-    assert match
-    return int(match[1]), int(match[2])

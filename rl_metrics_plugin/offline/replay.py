@@ -14,6 +14,7 @@ import pyarrow.fs
 import torch
 from torch import Tensor, nn
 
+from ..probes import sampler_crash
 from ..probes.before import generators_restored, set_generator_states
 from ..probes.dump import Dump, DumpError
 from ..probes.probe import distributions_unchecked
@@ -57,6 +58,8 @@ def replay(
     if len(trials) > 1:
         raise DumpError(f"{path} holds {len(trials)} trials with dumps. Give one of them.")
     file, dump, _ = to_blame(trials[0])
+    if dump.trainer == sampler_crash.TRAINER:
+        raise DumpError(f"{file.name} is of a sampler's crash, so it holds no update to replay.")
 
     def code() -> Any:
         if dump.code is None:
@@ -142,7 +145,9 @@ def _compare(dump: Dump, shard: Shard, operation: Operation | None) -> Replay:
                 f" {dump.sharing_towers} learners, so they are not compared."
             )
         else:
-            other = [k for k, v in dump.gradients.items() if not _same(gradients.get(k), v)]
+            # A gradient that should be 0, as that of a bias before a norm, is all rounding.
+            noise = _TOLERANCE**2 * max(map(_largest, dump.gradients.values()), default=0)
+            other = [k for k, v in dump.gradients.items() if not _same(gradients.get(k), v, noise)]
             same_gradients = not other
             lines.append(
                 f"Gradients: NOT as in the run, in {', '.join(other)}."
@@ -153,11 +158,16 @@ def _compare(dump: Dump, shard: Shard, operation: Operation | None) -> Replay:
     return Replay(loss, same_loss, same_gradients, operation, gradients, text)
 
 
-def _same(ours: Tensor | None, theirs: Tensor) -> bool:
+def _same(ours: Tensor | None, theirs: Tensor, noise: float = 1e-6) -> bool:
     if ours is None or ours.shape != theirs.shape:
         return False
-    margin = _TOLERANCE * float(theirs.nan_to_num(0, 0, 0).abs().max()) if theirs.numel() else 0
-    return torch.allclose(ours.double(), theirs.double(), 0, margin + 1e-7, equal_nan=True)
+    margin = _TOLERANCE * _largest(theirs) + noise
+    return torch.allclose(ours.double(), theirs.double(), 0, margin, equal_nan=True)
+
+
+def _largest(tensor: Tensor) -> float:
+    """Of the finite values."""
+    return float(tensor.nan_to_num(0, 0, 0).abs().max()) if tensor.numel() else 0.0
 
 
 def _describe(operation: Operation | None) -> str:

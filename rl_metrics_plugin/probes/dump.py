@@ -1,6 +1,6 @@
 """All that is known of one update. `docs/debugging.md` describes the format."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import IO, Any
 
 from torch import Tensor
@@ -15,35 +15,36 @@ class DumpError(ValueError):
     """A dump is damaged, or cannot be used as it was asked to be."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Dump:
+    """Of a sampler's crash it has no more than the fields without a default."""
+
     trainer: str
     written_at: float
-    rules: list[str]
     step: int
     number: int
     policy: str
     tower: int
-    sharing_towers: int
-
     loss: float
-    terms: dict[str, float]
-    grad_norm: float
-    weight_norm: float
     error: str | None  # What the forward pass raised, if it did.
-    limits: dict[str, float]  # Above these, sizes are outliers.
-    history: list[dict[str, float]]  # The updates before this one, oldest first.
-
     batch: dict[str, Any]
-    labels: dict[str, Any]
-    train_batch_suspects: list[Suspect]
-    log_std: Tensor | None
-    gradients: dict[str, Tensor]
     weights: dict[str, Tensor]
-    optimizers: dict[str, Any]
-    generators: dict[str, Any]
-    state: dict[str, Any]
-    code: bytes | None
+
+    rules: list[str] = field(default_factory=list)
+    terms: dict[str, float] = field(default_factory=dict)
+    grad_norm: float = 0.0
+    weight_norm: float = 0.0
+    log_std: Tensor | None = None
+    limits: dict[str, float] = field(default_factory=dict)  # Above these, sizes are outliers.
+    history: list[dict[str, float]] = field(default_factory=list)  # Oldest first.
+    labels: dict[str, Any] = field(default_factory=dict)
+    train_batch_suspects: list[Suspect] = field(default_factory=list)
+    gradients: dict[str, Tensor] = field(default_factory=dict)  # In the forward pass's order.
+    sharing_towers: int = 1
+    optimizers: dict[str, Any] = field(default_factory=dict)
+    generators: dict[str, Any] = field(default_factory=dict)
+    state: dict[str, Any] = field(default_factory=dict)
+    code: bytes | None = None
 
     def archive(self) -> Archive:
         suspects = {"train_batch_suspects": list(map(asdict, self.train_batch_suspects))}

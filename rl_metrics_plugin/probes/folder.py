@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
@@ -12,7 +13,7 @@ from .dump import Dump
 from .options import HookLimits
 
 FOLDER = "dumps"
-DUMP_FILE = re.compile(r"step-(\d+)_update-(\d+)_.*_tower-(\d+)(_\d+)?\.npz")
+DUMP_FILE = re.compile(r"step-(\d+)_update-(\d+)_(.*_tower-\d+)(_\d+)?\.npz")
 
 
 class FullError(Exception):
@@ -32,8 +33,8 @@ class DumpFolder:
         sizes = {file.base_name: file.size for file in files if DUMP_FILE.fullmatch(file.base_name)}
         policy = re.sub(r"[^\w-]", "-", dump.policy, flags=re.ASCII)[:50]
         stem = f"step-{dump.step:010}_update-{dump.number:07}_{policy}_tower-{dump.tower}"
-        if f"{stem}.npz" in sizes or any(_number(name) != dump.number for name in sizes):
-            # Else it is of the first update that fired, and the cause may be on any of its towers.
+        with_it = first_update([*sizes, f"{stem}.npz"])
+        if len(with_it) <= len(sizes):  # The folder would hold more than the first update.
             if len(sizes) >= limits.max_dumps:
                 raise FullError(f"{self.path} has reached max_dumps={limits.max_dumps}")
             if sum(sizes.values()) + archive.size > limits.max_dump_bytes:
@@ -54,6 +55,9 @@ class DumpFolder:
         return path
 
 
-def _number(name: str) -> int | None:
-    match = DUMP_FILE.fullmatch(name)
-    return match and int(match[2])
+def first_update(names: Iterable[str]) -> list[str]:
+    """Of these dumps, those of the earliest update. The cause may be on any of its towers."""
+    matches = [match for name in names if (match := DUMP_FILE.fullmatch(name))]
+    matches.sort(key=lambda match: (int(match[1]), int(match[2]), match[0]))
+    by_tower = {match[3]: match[0] for match in reversed(matches) if match[2] == matches[0][2]}
+    return sorted(by_tower.values())

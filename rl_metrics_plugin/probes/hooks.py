@@ -8,10 +8,9 @@ from collections.abc import Callable
 from ..faults import Faults
 from ..writers.extras import Note
 from .dump import Dump
-from .folder import DumpFolder, FullError
-from .options import Options
 from .origin import describe, origins
 from .rules import Rule, Update
+from .setup import Setup
 
 Debugger = Callable[[Update, float], None]  # Offers one on the update, for so many seconds.
 
@@ -19,13 +18,12 @@ _MAX_NOTES = 100  # Per iteration.
 
 
 class Hooks:
-    def __init__(
-        self, options: Options, folder: DumpFolder, debugger: Debugger, faults: Faults
-    ) -> None:
+    def __init__(self, setup: Setup, debugger: Debugger, faults: Faults) -> None:
+        options = setup.options
         self.firings = {rule.name: 0 for rule in options.rules}
         self.stop_reason: str | None = None
         self._rules, self._limits = options.rules, options.limits
-        self._folder, self._debugger, self._faults = folder, debugger, faults
+        self._setup, self._debugger, self._faults = setup, debugger, faults
         self._lock = threading.Lock()  # IMPALA and APPO update in a thread of their own.
         self._notes: list[Note] = []
         self._unnoted: dict[str, tuple[int, int]] = {}  # By rule: the firings, and the last step.
@@ -73,10 +71,7 @@ class Hooks:
             with self._faults.guard("The origin of a fault is not named"):
                 text = describe(dump, next(origins(dump))[1])
             if asked & {"dump", "debug"}:
-                try:
-                    text += f"\nDump: {self._folder.write(dump, self._limits)}"
-                except FullError as full:
-                    text += f"\nNo dump: {full}."
+                text += "\n" + self._setup.keep(dump)
         if "stop" in asked:
             self.stop_reason = self.stop_reason or text
             text += "\nThe trial stops."

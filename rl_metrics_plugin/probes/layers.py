@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..writers.summaries import BUCKETS, Histogram
+from ..writers.extras import BUCKETS, Histogram
 from .shard import Tensors
 
 _ROW = 5 + BUCKETS

@@ -45,10 +45,14 @@ class Meter:
             numbers = iter(self._read([*groups, *map(norms, means.values())]))
             figures = []
             for shard in shards:
-                loss, terms, gradients, weights, columns = (next(numbers) for _ in range(5))
+                own, terms, gradients, weights, columns = (next(numbers) for _ in range(5))
                 gradients = _unless_overflown(gradients, shard.gradients)
                 weight_norm = total(_unless_overflown(weights, shard.weights))
-                figures.append(Figures(loss["loss"], terms, total(gradients), weight_norm, columns))
+                figures.append(
+                    Figures(
+                        own["loss"], terms, total(gradients), weight_norm, columns, own["log_std"]
+                    )
+                )
                 self._towers[shard.policy, shard.tower].add(terms)
                 if self._options.gradients and gradients and shard.policy not in self._before:
                     self._before[shard.policy] = gradients
@@ -60,7 +64,7 @@ class Meter:
     def _reduce(self, shard: Shard) -> list[Mapping[str, Tensor | float]]:
         rules, gradients = self._options.rules, self._options.gradients
         return [
-            {"loss": shard.loss},
+            {"loss": shard.loss, "log_std": _lowest_mean(shard.log_std) if rules else 0.0},
             shard.terms,
             norms(shard.gradients) if rules or gradients else {},
             norms(shard.weights) if rules else {},
@@ -129,6 +133,11 @@ def _means(shards: Sequence[Shard]) -> dict[str, Tensors]:
         for policy, own in towers.items()
         if len(own) > 1
     }
+
+
+def _lowest_mean(log_std: Tensor | None) -> Tensor | float:
+    """Over the actions. A policy may well be certain in a few states."""
+    return 0.0 if log_std is None else log_std.reshape(-1, log_std.shape[-1]).mean(0).min()
 
 
 def _unless_overflown(found: _Norms, tensors: Tensors) -> _Norms:

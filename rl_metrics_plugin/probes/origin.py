@@ -9,11 +9,12 @@ from torch import Tensor
 
 from .columns import Suspect, suspects
 from .dump import Dump
+from .usual import COLLAPSED_LOG_STD
 
 FROM_ENVIRONMENT = ("obs", "new_obs", "rewards")
 FROM_REWARDS = ("advantages", "value_targets", "discounted_returns")
 WEIGHT_JUMP = 3  # No sound step multiplies the norm of all weights by this.
-COLLAPSED_LOG_STD, LOW_LOG_STD = -7, -3  # A deviation of 0.001, and of 0.05.
+LOW_LOG_STD = -3  # A deviation of 0.05.
 
 _REPLAY = "`rl-metrics replay` on the dump names the operation."
 _ADVICE = {
@@ -143,7 +144,7 @@ def _backward_pass(dump: Dump) -> Origin | None:
     broken = [layer for layer, each in dump.gradients.items() if not each.isfinite().all()]
     if not broken:
         return None
-    # The backward pass carries a fault towards the input, and layers are listed from there.
+    # The backward pass carries a fault towards the input, and gradients are listed from there.
     module = broken[-1].rpartition(".")[0] or broken[-1]
     finding = (
         f"It began in the backward pass, at layer {module} or just after it. The loss is finite,"
@@ -226,10 +227,15 @@ def _has_spike(dump: Dump) -> bool:
 
 
 def describe(dump: Dump, origin: Origin) -> str:
+    return f"{_headline(dump)}\n{origin.finding}\nTry: {origin.advice}"
+
+
+def _headline(dump: Dump) -> str:
+    if not dump.rules:
+        return f"Sampler {dump.tower} crashed near step {dump.step:,}, in policy {dump.policy}."
     rules = f"Rule{'s' * (len(dump.rules) > 1)} {', '.join(dump.rules)}"
     figures = f"loss {dump.loss:.4g}, gradient norm {dump.grad_norm:.4g}"
     return (
         f"{rules} fired at step {dump.step:,}, in update {dump.number:,} of policy {dump.policy}"
-        f" on tower {dump.tower}: {'the forward pass raised' if dump.error else figures}.\n"
-        f"{origin.finding}\nTry: {origin.advice}"
+        f" on tower {dump.tower}: {'the forward pass raised' if dump.error else figures}."
     )

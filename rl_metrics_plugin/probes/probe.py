@@ -5,7 +5,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
@@ -16,12 +15,11 @@ from torch.distributions import Distribution
 from ..faults import Faults
 from .before import Buffers, generator_states
 from .dump import Dump
-from .folder import DumpFolder
 from .hooks import Debugger, Hooks
 from .meter import Meter
-from .options import Options
 from .report import Report
 from .rules import Rule
+from .setup import Setup
 from .shard import Shards, Tensors
 from .sighting import Sighting, Track
 
@@ -32,15 +30,6 @@ class Verdict(IntEnum):
     STEP = 0
     SKIP = 1
     STOP = 2
-
-
-@dataclass(frozen=True)
-class Setup:
-    """All that a probe needs from the trial. It is pickled on its way to a remote learner."""
-
-    name: str
-    options: Options
-    folder: DumpFolder
 
 
 class Probe:
@@ -54,7 +43,7 @@ class Probe:
         self._options, self._agree = setup.options, agree
         self._may_skip = setup.options.may("skip", "stop")
         self._meter = Meter(setup.options)
-        self._hooks = Hooks(setup.options, setup.folder, debugger, self.faults)
+        self._hooks = Hooks(setup, debugger, self.faults)
         self._tracks: dict[tuple[str, int], Track] = defaultdict(Track)
         self._updates = self._non_finite = self._skipped = 0
         self._verdict = Verdict.STEP

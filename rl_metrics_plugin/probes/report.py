@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..writers.extras import Note
-from ..writers.summaries import Histogram
+from ..writers.extras import Histogram, Note
 
 
 @dataclass

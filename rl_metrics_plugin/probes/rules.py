@@ -24,7 +24,7 @@ class Update:
     terms: Mapping[str, float]  # Under the names of `rl/learner`, else the trainer's own.
     grad_norm: float
     non_finite: tuple[str, ...]  # Of "batch/<column>", "weights", "loss" and "gradients".
-    outliers: tuple[str, ...]  # The same names, for what is far above the run's own history.
+    outliers: tuple[str, ...]  # The same names, for what is far from usual, and "log_std".
     batch: Mapping[str, Any] = field(repr=False)
     gradients: Mapping[str, "Tensor"] = field(repr=False)
     model: "nn.Module" = field(repr=False)

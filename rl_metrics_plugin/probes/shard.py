@@ -19,7 +19,6 @@ class Evidence:
     optimizers: Mapping[str, Any]  # Each one's `state_dict()`.
     state: Mapping[str, Any]  # Whatever else that adapter needs, as tensors and plain data.
     code: bytes | None = None  # A pickle of what is no plain data, such as the model's class.
-    log_std: Tensor | None = None  # Of a Gaussian policy, on this batch.
     labels: Columns = field(default_factory=dict)  # Where each row of the batch came from.
     train_batch: Columns = field(default_factory=dict)  # Of which the batch is a minibatch.
     train_batch_labels: Columns = field(default_factory=dict)
@@ -34,11 +33,12 @@ class Shard:
     tower: int
     model: nn.Module
     batch: Columns
-    loss: Tensor | float
+    loss: Tensor | float  # Not detached: its graph tells the order of the layers.
     terms: Mapping[str, Tensor | float]  # Single numbers, under the trainer's own names.
     weights: Tensors
     gradients: Tensors  # Before clipping.
     evidence: Callable[[], Evidence]
+    log_std: Tensor | None = None  # [..., actions]: of a Gaussian policy, on this batch.
 
 
 Shards = Callable[[], Sequence[Shard]]

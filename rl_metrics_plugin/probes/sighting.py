@@ -18,7 +18,7 @@ from .columns import UNBOUNDED, suspects
 from .dump import Dump
 from .rules import Update
 from .shard import Shard
-from .usual import Usual
+from .usual import COLLAPSED_LOG_STD, Usual
 
 HISTORY = 32
 
@@ -30,6 +30,7 @@ class Figures:
     grad_norm: float
     weight_norm: float
     columns: dict[str, float]  # Each one's largest absolute value.
+    log_std: float  # 0 for a policy that has none.
 
 
 class Track:
@@ -57,6 +58,7 @@ class Sighting:
         }
         self._limits = limits = track.usual.limits(self._sizes)
         odd = [(name, size) for name, size in self._sizes.items() if not size <= limits[name]]
+        odd += [("log_std", 0)] if figures.log_std < COLLAPSED_LOG_STD else []
         names = _vocabulary(tuple(figures.terms))
         self.update = Update(
             step=step,
@@ -103,14 +105,31 @@ class Sighting:
             batch=dict(shard.batch),
             labels=dict(evidence.labels),
             train_batch_suspects=whole,
-            log_std=None if evidence.log_std is None else evidence.log_std.detach(),
-            gradients={layer: each.to_dense() for layer, each in shard.gradients.items()},
+            log_std=None if shard.log_std is None else shard.log_std.detach(),
+            gradients={layer: shard.gradients[layer].to_dense() for layer in _forward_order(shard)},
             weights=dict(shard.model.state_dict()),
             optimizers=dict(evidence.optimizers),
             generators=generators,
             state=dict(evidence.state),
             code=evidence.code,
         )
+
+
+def _forward_order(shard: Shard) -> list[str]:
+    """The layers by their first use. A model may list them in any order."""
+    used: dict[int, int] = {}
+    nodes: list[Any] = [getattr(shard.loss, "grad_fn", None)]
+    seen = set()
+    while nodes:
+        if (node := nodes.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        for parent, _ in node.next_functions:
+            if hasattr(parent, "variable"):
+                key, when = id(parent.variable), node._sequence_nr()
+                used[key] = min(used.get(key, when), when)
+            nodes.append(parent)
+    return sorted(shard.gradients, key=lambda layer: used.get(id(shard.weights[layer]), 0))
 
 
 @functools.lru_cache(maxsize=256)

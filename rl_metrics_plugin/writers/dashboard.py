@@ -23,6 +23,7 @@ CHARTS = {
         "KL": "learner/.+/kl",
         "Explained variance": "learner/.+/explained_variance",
         "Gradient norm": "gradients/[^/]+/norm_(before|after)_clip_mean",
+        "Updates clipped": "gradients/[^/]+/clipped_fraction",
     },
     "Speed": {
         "Steps per second": "throughput/(sampled|trained)_steps_per_s",

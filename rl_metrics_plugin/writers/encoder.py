@@ -13,6 +13,7 @@ from tensorboardX.proto.summary_pb2 import Summary
 from ..faults import Faults
 from ..stats.values import Array, Path
 from . import pictures, summaries
+from .extras import Histogram
 from .leaves import Leaf, show
 from .tags import HISTOGRAM, IMAGE, MAX_TAGS, SCALAR, TEXT, Tags
 
@@ -60,7 +61,7 @@ class Encoder:
             if self._texts.get(path) != leaf and (value := self._new(values, path, TEXT)):
                 summaries.fill_text(value, leaf)
                 self._texts[path] = leaf
-        elif isinstance(leaf, summaries.Histogram):
+        elif isinstance(leaf, Histogram):
             if value := self._new(values, path, HISTOGRAM):
                 summaries.fill_counted(value.histo, leaf)
         elif not isinstance(leaf, np.ndarray):

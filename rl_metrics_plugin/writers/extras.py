@@ -5,7 +5,19 @@ from dataclasses import astuple, dataclass, field
 from typing import Any, NamedTuple
 
 from ..stats.values import Path
-from .summaries import Histogram
+
+BUCKETS = 30
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """Values that were counted elsewhere, into `BUCKETS` equal buckets from `low` to `high`."""
+
+    low: float
+    high: float
+    sum: float
+    sum_squares: float
+    counts: list[float]
 
 
 class Note(NamedTuple):

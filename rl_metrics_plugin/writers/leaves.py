@@ -20,7 +20,7 @@ from ..stats.values import (
     to_array,
     to_float,
 )
-from .summaries import Histogram
+from .extras import Histogram
 
 Leaf = float | Array | str | Histogram
 

@@ -1,28 +1,16 @@
 """Fills TensorBoard's `Summary.Value` messages."""
 
 import operator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from tensorboardX.proto.types_pb2 import DT_STRING
 
 from ..stats.values import Array
+from .extras import BUCKETS, Histogram
 
-BUCKETS = 30
 _EDGES = np.linspace(0, 1, BUCKETS + 1)[1:]
 _WEIGHTS = np.stack([1 - _EDGES, _EDGES], axis=1)  # Of the lowest and highest value in each edge.
-
-
-@dataclass(frozen=True)
-class Histogram:
-    """Values that were counted elsewhere, into `BUCKETS` equal buckets from `low` to `high`."""
-
-    low: float
-    high: float
-    sum: float
-    sum_squares: float
-    counts: list[float]
 
 
 def fill_counted(histogram: Any, counted: Histogram) -> None:

@@ -13,6 +13,8 @@ from ray.tune.experiment import Trial
 
 import rl_metrics_plugin
 from rl_metrics_plugin import (
+    DebugHooks,
+    GradientSnapshots,
     NormalizeStats,
     StepZero,
     TensorBoardLogger,
@@ -171,9 +173,17 @@ def test_a_wrong_argument_raises_at_construction(build, arguments, error):
 
 def test_the_default_callbacks_can_be_pickled_and_step_zero_left_out():
     callbacks = pickle.loads(pickle.dumps(default_callbacks(step_zero=False)))
-    assert [type(each) for each in callbacks] == [NormalizeStats, TensorBoardLogger]
+    assert [type(each) for each in callbacks] == [
+        NormalizeStats,
+        GradientSnapshots,
+        DebugHooks,
+        TensorBoardLogger,
+    ]
+    fewest = default_callbacks(step_zero=False, gradients=False, rules=())
+    assert [type(each) for each in fewest] == [NormalizeStats, TensorBoardLogger]
 
 
 def test_every_public_name_exists():
-    for name in rl_metrics_plugin.__all__:
+    assert [rule.name for rule in rl_metrics_plugin.DEFAULT_RULES] == ["non_finite", "outlier"]
+    for name in set(rl_metrics_plugin.__all__) - {"DEFAULT_RULES"}:
         assert getattr(rl_metrics_plugin, name).__name__ == name

@@ -15,7 +15,17 @@ from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
 
 from rl_metrics_plugin import check_train_results, default_callbacks
 from tests.board import Run, serve
-from tests.experiments import STACKS, Counting, fit, logged, multi_agent_ppo, on_stack, ppo, weights
+from tests.experiments import (
+    STACKS,
+    Counting,
+    Results,
+    fit,
+    logged,
+    multi_agent_ppo,
+    on_stack,
+    ppo,
+    weights,
+)
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -136,11 +146,13 @@ def test_a_pbt_clone_takes_its_donors_step_zero_and_keeps_its_own_curve(stack, t
         synch=True,
     )
     config = tune.TuneConfig(metric=RETURN, mode="max", scheduler=scheduler)
-    grid = fit("PPO", long_episodes(stack), tmp_path, tune_config=config, stop={"rl/step": 192})
-    clone, donor = sorted(grid, key=lambda t: logged(t)[0]["config"]["env_config"]["length"])
-    lengths = [r["rl"]["step_zero"]["untrained"]["length_mean"] for r in logged(clone)]
+    results = Results()
+    options = {"callbacks": [*default_callbacks(), results], "stop": {"rl/step": 192}}
+    grid = fit("PPO", long_episodes(stack), tmp_path, tune_config=config, **options)
+    clone, donor = sorted(grid, key=lambda t: results.of(t)[0]["config"]["env_config"]["length"])
+    lengths = [r["rl"]["step_zero"]["untrained"]["length_mean"] for r in results.of(clone)]
     assert lengths == [70, 70, 100]
-    assert clone.metrics["rl"]["step_zero"] == logged(donor)[0]["rl"]["step_zero"]
+    assert clone.metrics["rl"]["step_zero"] == results.of(donor)[0]["rl"]["step_zero"]
     assert Run(clone.path).points("sampling/length_mean")[0] == (0, 70)
     assert Run(clone.path).steps("learner/default_policy/entropy") == [64, 128, 192]
 

@@ -4,8 +4,9 @@ from contextlib import closing
 
 import numpy as np
 
-from ...probes.probe import Probe, Setup
+from ...probes.probe import Probe
 from ...probes.report import Report
+from ...probes.setup import Setup
 from ...trainer.envs import Envs
 from ...trainer.loop import Loop
 from ...trainer.sampler import play

@@ -89,6 +89,7 @@ class Watch:
             weights=self._weights,
             gradients=gradients,
             evidence=functools.partial(self._evidence, batch, arguments),
+            log_std=None if self._outputs is None else self._outputs.chunk(2, -1)[1],
         )
 
     def _evidence(self, batch: Fragment[Tensor], arguments: tuple[Any, ...]) -> Evidence:
@@ -109,7 +110,6 @@ class Watch:
             optimizers={"default": learner.optimizer.state_dict()},
             state=state,
             code=code,
-            log_std=None if self._outputs is None else self._outputs.chunk(2, -1)[1],
             labels=_labels(batch),
         )
 

@@ -8,7 +8,7 @@ from typing import Any
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
-from ...probes.probe import Setup
+from ...probes.setup import Setup
 from ...stats.episodes import Episode
 from ..base import Probes, RandomActions, Tally
 from ..rllib import refuse_shared, throwaway_config
@@ -24,7 +24,7 @@ class NewStack:
         return int(self._algorithm.metrics.peek(key, default=0))
 
     def watch(self, setup: Setup) -> Probes:
-        return LearnerProbes(self._algorithm.learner_group, setup)
+        return LearnerProbes(self._algorithm, setup)
 
     def play(self, tally: Tally, *, seed: int, random_actions: bool) -> None:
         config = throwaway_config(self._algorithm)

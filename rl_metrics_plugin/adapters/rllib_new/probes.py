@@ -8,9 +8,11 @@ import ray
 import torch
 import torch.distributed as dist
 
-from ...probes.probe import Probe, Setup
+from ...probes.probe import Probe
 from ...probes.report import Report
+from ...probes.setup import Setup
 from ..debugger import offer_debugger
+from ..rllib_samplers import Samplers
 from .watch import Watch
 
 _ATTRIBUTE = "_rl_metrics_watch"
@@ -20,8 +22,9 @@ _AGREE_TIMEOUT = timedelta(seconds=120)
 
 
 class LearnerProbes:
-    def __init__(self, group: Any, setup: Setup) -> None:
-        self._group = group
+    def __init__(self, algorithm: Any, setup: Setup) -> None:
+        self._group = group = algorithm.learner_group
+        self._samplers = Samplers(algorithm.env_runner_group, setup)
         self._actors = [] if group.is_local else list(group._worker_manager.actors().values())
         self._asked: dict[int, ray.ObjectRef[Report]] = {}
         try:
@@ -32,6 +35,7 @@ class LearnerProbes:
 
     def refresh(self) -> None:
         """A learner's probe meets new modules by itself."""
+        self._samplers.refresh()
 
     def reports(self) -> list[tuple[int, Report]]:
         if self._group.is_local:
@@ -49,6 +53,7 @@ class LearnerProbes:
         return [(number, ray.get(self._asked.pop(number))) for number in done]
 
     def close(self) -> None:
+        self._samplers.close()
         if self._group.is_local:
             _remove(self._group._learner)
         elif ray.is_initialized():  # Calls run in order, so this needs no waiting for.

@@ -137,23 +137,25 @@ class Watch:
 
     def _shard(self, policy: Any) -> Shard:
         loss = rllib.as_number(self._losses.get(policy, math.nan))
+        model, outputs = self._model(policy), self._outputs.get(policy, {})
+        distribution = getattr(model, "action_dist_cls", None)
         return Shard(
             policy=str(policy),
             tower=self._tower,
-            model=self._model(policy),
+            model=model,
             batch=rllib.columns_of(self._batch[policy]),
             loss=loss,
             terms={**self._terms.get(policy, {}), "total_loss": loss},
             weights=self._weights(policy),
             gradients=self._by_layer(policy, self._unclipped),
             evidence=functools.partial(self._evidence, policy),
+            log_std=rllib.log_std_of(outputs.get("action_dist_inputs"), distribution),
         )
 
     def _evidence(self, policy: Any) -> Evidence:
-        learner, model = self._learner, self._model(policy)
+        learner = self._learner
         whole = getattr(self._train_batch(), "policy_batches", {})
         train_batch = rllib.columns_of(whole.get(policy, {}))
-        distribution = getattr(model, "action_dist_cls", None)
         state = {
             "policy": policy,
             "order": list(self._batch),
@@ -171,9 +173,6 @@ class Watch:
             optimizers={k: v.state_dict() for k, v in learner.get_optimizers_for_module(policy)},
             state=state,
             code=rllib.pickled((type(learner), learner.config, _module_spec(learner))),
-            log_std=rllib.log_std_of(
-                self._outputs.get(policy, {}).get("action_dist_inputs"), distribution
-            ),
             labels=rllib.labels_of(self._batch[policy]),
             train_batch=train_batch,
             train_batch_labels=rllib.labels_of(train_batch),

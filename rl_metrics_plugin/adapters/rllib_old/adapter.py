@@ -7,12 +7,14 @@ from typing import Any
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.evaluation import rollout_worker
 
-from ...probes.probe import Probe, Setup
+from ...probes.probe import Probe
 from ...probes.report import Report
+from ...probes.setup import Setup
 from ...stats.episodes import Episode
 from ..base import Probes, RandomActions, Tally
 from ..debugger import offer_debugger
 from ..rllib import refuse_shared, throwaway_config
+from ..rllib_samplers import Samplers
 from .watch import Watch
 
 
@@ -26,8 +28,7 @@ class OldStack:
     def watch(self, setup: Setup) -> Probes:
         if self._algorithm.config.framework_str != "torch":
             raise NotImplementedError("only PyTorch policies can be watched as they update")
-        probe = Probe(setup, offer_debugger)
-        return _Probes(self._algorithm.env_runner.policy_map, probe, self.steps_sampled)
+        return _Probes(self._algorithm, setup, self.steps_sampled)
 
     def play(self, tally: Tally, *, seed: int, random_actions: bool) -> None:
         live = self._algorithm.env_runner
@@ -66,10 +67,11 @@ class OldStack:
 class _Probes:
     """All towers of this stack live in the algorithm's process, so one probe sees them all."""
 
-    def __init__(self, policy_map: Any, probe: Probe, step: Callable[[], int]) -> None:
-        self._policy_map, self._probe, self._step = policy_map, probe, step
+    def __init__(self, algorithm: Any, setup: Setup, step: Callable[[], int]) -> None:
+        self._policy_map, self._step = algorithm.env_runner.policy_map, step
+        self._probe = Probe(setup, offer_debugger)
+        self._samplers = Samplers(algorithm.env_runner_group, setup)
         self._watches: dict[Any, Watch] = {}
-        self.refresh()
 
     def refresh(self) -> None:
         # Only those in memory: asking for another would load it, and put one of these aside.
@@ -80,11 +82,13 @@ class _Probes:
         for name in policies.keys() - self._watches.keys():
             if getattr(policies[name], "_optimizers", None):  # A scripted policy has none.
                 self._watches[name] = Watch(str(name), policies[name], self._probe, self._step)
+        self._samplers.refresh()
 
     def reports(self) -> list[tuple[int, Report]]:
         return [(0, self._probe.report())]
 
     def close(self) -> None:
+        self._samplers.close()
         while self._watches:
             self._watches.popitem()[1].close()
 

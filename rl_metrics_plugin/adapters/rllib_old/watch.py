@@ -23,7 +23,8 @@ class _Tower:
     model: Any
     batch: Any
     outputs: Any = None
-    losses: list[Tensor] = field(default_factory=list)  # One for each optimizer.
+    passes: int = 0  # Backward ones: each optimizer has its own.
+    loss: Tensor | float = 0.0
     gradients: dict[str, Tensor] = field(default_factory=dict)
 
 
@@ -86,8 +87,8 @@ class Watch:
     def _clip(self, clip: Callable[..., Any], optimizer: Any, loss: Tensor) -> Any:
         """Runs after each backward pass of each tower, and clips the first tower's gradients."""
         if tower := getattr(self._at_work, "tower", None):
-            trained = self.policy.multi_gpu_param_groups[len(tower.losses)]
-            tower.losses.append(loss.detach().sum())
+            trained = self.policy.multi_gpu_param_groups[tower.passes]
+            tower.passes, tower.loss = tower.passes + 1, tower.loss + loss.sum()
             for index, (name, weights) in enumerate(self._weights[tower.model].items()):
                 if index in trained and weights.grad is not None:
                     tower.gradients[name] = weights.grad.clone()
@@ -106,7 +107,7 @@ class Watch:
         return self._watcher.stepped()
 
     def _unfinished(self) -> list[Shard]:
-        number = next(n for n, tower in enumerate(self._towers) if not tower.losses)
+        number = next(n for n, tower in enumerate(self._towers) if not tower.passes)
         return [self._shard(number)]
 
     def _shard(self, number: int) -> Shard:
@@ -117,11 +118,12 @@ class Watch:
             tower=number,
             model=tower.model,
             batch=rllib.columns_of(tower.batch),
-            loss=sum(tower.losses[1:], tower.losses[0]) if tower.losses else math.nan,
-            terms=self._terms(tower) if tower.losses else {},
+            loss=tower.loss if tower.passes else math.nan,
+            terms=self._terms(tower) if tower.passes else {},
             weights=weights,
             gradients={name: tower.gradients[name] for name in weights if name in tower.gradients},
             evidence=functools.partial(self._evidence, number),
+            log_std=rllib.log_std_of(tower.outputs, self.policy.dist_class),
         )
 
     def _terms(self, tower: _Tower) -> dict[str, Tensor | float]:
@@ -149,7 +151,6 @@ class Watch:
             optimizers={str(n): each.state_dict() for n, each in enumerate(policy._optimizers)},
             state=state,
             code=rllib.pickled((type(policy), *spaces, policy.config)),
-            log_std=rllib.log_std_of(tower.outputs, policy.dist_class),
             labels=rllib.labels_of(rllib.columns_of(tower.batch)),
             train_batch=train_batch,
             train_batch_labels=rllib.labels_of(train_batch),

@@ -1,0 +1,45 @@
+"""A NaN observation makes RLlib's policies raise as they act, so no learner ever sees it."""
+
+import math
+import time
+
+from torch import nn
+
+from ..faults import Faults
+from .dump import Dump
+from .origin import describe, origins
+from .setup import Setup
+from .shard import Columns
+
+TRAINER = "sampler"
+
+
+def report_crash(
+    setup: Setup,
+    error: Exception,
+    *,
+    policy: str,
+    sampler: int,
+    step: int,
+    model: nn.Module,
+    observations: Columns,
+) -> None:
+    """Warn and dump, if the last observations or the weights explain why a sampler raised."""
+    dump = Dump(
+        trainer=TRAINER,
+        written_at=time.time(),
+        step=step,
+        number=0,
+        policy=policy,
+        tower=sampler,
+        loss=math.nan,
+        error=f"{type(error).__name__}: {error}"[:500],
+        batch={"obs": observations},
+        weights=dict(model.state_dict()),
+    )
+    origin = next(origins(dump))[1]
+    if origin.kind in ("input", "weights"):
+        faults, text = Faults(setup.name), describe(dump, origin)
+        with faults.guard("A sampler has crashed, and leaves no dump"):
+            text += "\n" + setup.keep(dump) if setup.options.may("dump") else ""
+        faults.tell(text)
