@@ -81,7 +81,9 @@ def _no_check(self):
 def asynchronous(config, stack):
     config.training(train_batch_size=100).env_runners(rollout_fragment_length=50)
     config.reporting(min_sample_timesteps_per_iteration=200, min_time_s_per_iteration=0)
-    return on_stack(config.learners(num_learners=0), stack)
+    # On the old stack, a local sampler would share its model with the learner's thread.
+    runners = int(stack == "old")
+    return on_stack(config.learners(num_learners=0), stack).env_runners(num_env_runners=runners)
 
 
 def algorithm(name, stack, env=None):

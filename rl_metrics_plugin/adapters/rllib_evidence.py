@@ -22,7 +22,8 @@ def labels_of(columns: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def log_std_of(outputs: Any, distribution: Any) -> Tensor | None:
-    is_gaussian = "Gaussian" in getattr(distribution, "__name__", "")
+    kind = getattr(distribution, "func", distribution)  # The old stack's is a `partial`.
+    is_gaussian = "Gaussian" in getattr(kind, "__name__", "")
     return outputs.chunk(2, -1)[1] if is_gaussian and isinstance(outputs, Tensor) else None
 
 

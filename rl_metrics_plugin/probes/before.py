@@ -10,12 +10,20 @@ import numpy as np
 import torch
 from torch import nn
 
+_CHECK_INTERVAL = 100
+
 
 def generator_states() -> dict[str, Any]:
-    """Of Python, NumPy and PyTorch. Asking a GPU that is not in use would start CUDA."""
+    return {**_torch_states(), **_other_states()}
+
+
+def _other_states() -> dict[str, Any]:
+    return {"python": random.getstate(), "numpy": np.random.get_state()}
+
+
+def _torch_states() -> dict[str, Any]:
+    """Asking a GPU that is not in use would start CUDA."""
     return {
-        "python": random.getstate(),
-        "numpy": np.random.get_state(),
         "torch": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
     }
@@ -36,6 +44,33 @@ def generators_restored() -> Iterator[None]:
         yield
     finally:
         set_generator_states(states)
+
+
+class Generators:
+    """Their states before each update.
+
+    Those of Python and NumPy are slow to copy, and few losses draw from them. So that is only
+    checked now and then, until one does.
+    """
+
+    def __init__(self) -> None:
+        self._saved: dict[str, Any] = {}
+        self._updates = 0
+        self._draws_from_others = False
+
+    def save(self) -> None:
+        check = self._draws_from_others or self._updates % _CHECK_INTERVAL == 0
+        self._saved = generator_states() if check else _torch_states()
+        self._updates += 1
+
+    def after_backward(self) -> None:
+        if "python" in self._saved and not self._draws_from_others:
+            now, saved = _other_states(), self._saved
+            same = all(map(np.array_equal, now["numpy"], saved["numpy"]))
+            self._draws_from_others = not same or now["python"] != saved["python"]
+
+    def states(self) -> dict[str, Any]:
+        return {**_other_states(), **self._saved}
 
 
 class Buffers:

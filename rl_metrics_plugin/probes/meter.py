@@ -93,6 +93,10 @@ class Meter:
         with self._lock:
             self._unread += unread
 
+    @property
+    def has_open_snapshots(self) -> bool:
+        return bool(self._open)
+
     def stepped(self) -> None:
         snapshots, self._open = self._open, {}
         for policy, snapshot in snapshots.items():

@@ -4,16 +4,15 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from enum import IntEnum
-from typing import Any
 
 import torch
 from torch import nn
 from torch.distributions import Distribution
 
 from ..faults import Faults
-from .before import Buffers, generator_states
+from .before import Buffers, Generators
 from .dump import Dump
 from .hooks import Debugger, Hooks
 from .meter import Meter
@@ -48,7 +47,7 @@ class Probe:
         self._updates = self._non_finite = self._skipped = 0
         self._verdict = Verdict.STEP
         self._buffers = Buffers([])
-        self._generators: dict[str, Any] = {}
+        self._generators = Generators()
 
     @contextmanager
     def backward(
@@ -56,9 +55,10 @@ class Probe:
     ) -> Iterator[None]:
         if self._options.rules:
             with self.faults.guard(_UNWATCHED):
-                self._buffers, self._generators = Buffers(models()), generator_states()
+                self._buffers = Buffers(models())
+                self._generators.save()
         try:
-            with distributions_unchecked(self._may_skip):
+            with distributions_unchecked() if self._may_skip else nullcontext():
                 yield
         except ValueError as error:
             # This is how a NaN ends most runs: a distribution refuses it, before any loss exists.
@@ -85,6 +85,7 @@ class Probe:
     def _inspect(self, describe: Shards) -> list[tuple[Sighting, list[Rule]]]:
         """Each shard, with the rules that fire on it."""
         self._updates += 1
+        self._generators.after_backward()
         shards = describe()
         figures = self._meter.measure(shards)
         self._non_finite += not all(math.isfinite(each.loss + each.grad_norm) for each in figures)
@@ -110,7 +111,7 @@ class Probe:
 
             def dump(names: list[str], sighting: Sighting = sighting) -> Dump:
                 with self._buffers.shown():
-                    return sighting.dump(names, self._generators, error)
+                    return sighting.dump(names, self._generators.states(), error)
 
             if rules:
                 self._hooks.act(sighting.update, rules, dump)
@@ -122,8 +123,9 @@ class Probe:
                 self._meter.clipped(gradients())
 
     def stepped(self) -> None:
-        with self.faults.guard(_UNWATCHED), torch.no_grad():
-            self._meter.stepped()
+        if self._meter.has_open_snapshots:
+            with self.faults.guard(_UNWATCHED), torch.no_grad():
+                self._meter.stepped()
 
     def report(self) -> Report:
         """Any thread may call this."""
@@ -142,10 +144,10 @@ class Probe:
 
 
 @contextmanager
-def distributions_unchecked(wanted: bool = True) -> Iterator[None]:
+def distributions_unchecked() -> Iterator[None]:
     """Let a NaN through PyTorch's distributions, so that the update gets as far as the rules."""
     checked = Distribution._validate_args
-    Distribution.set_default_validate_args(checked and not wanted)
+    Distribution.set_default_validate_args(False)
     try:
         yield
     finally:

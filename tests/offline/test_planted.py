@@ -40,7 +40,8 @@ def test_a_nan_final_observation_reaches_rllibs_learner(tmp_path):
 @pytest.mark.parametrize(("stack", "sampler"), [("new", 0), ("old", 0), ("new", 1)])
 def test_a_nan_observation_that_crashes_rllibs_sampler(tmp_path, stack, sampler):
     fault = {"at": 70, "sees": math.nan, "where": (sampler, 0)}
-    with watched(build(stack, fault, num_env_runners=sampler), tmp_path) as algorithm:
+    algorithm = build(stack, fault, num_env_runners=sampler, restart_failed_env_runners=False)
+    with watched(algorithm, tmp_path):
         train_until_dump(algorithm, tmp_path)
     (finding,) = explain(tmp_path)
     assert (finding.kind, finding.name) == ("input", "obs")
@@ -102,7 +103,9 @@ def test_a_layer_whose_backward_pass_gives_infinity(tmp_path, kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_collapsing_log_standard_deviation(tmp_path, kind):
-    trainer = build(kind, {"id": "Pendulum-v1"}, lr=0.05)
+    trainer = build(
+        kind, {"id": "Pendulum-v1"}, lr=0.05, **({} if kind == "bundled" else {"kl_coeff": 0})
+    )
     planted.reward_certainty(trainer)
     finding, _ = blame(trainer, tmp_path)
     assert finding.kind == "log_std"

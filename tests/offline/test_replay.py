@@ -1,10 +1,12 @@
 import io
 import math
+import random
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -29,7 +31,7 @@ class Noisy(nn.Module):
         self.overflow = overflow
 
     def forward(self, observations):
-        features = self.body(observations)
+        features = self.body(observations) * (1 + np.random.random() + random.random())
         logits = self.policy(features) + torch.tensor([1.0, 0.0]).log()
         values = self.value(features)
         if self.overflow:

@@ -153,7 +153,7 @@ def test_memory_does_not_grow_with_the_updates(tmp_path):
         ours = tracemalloc.Filter(True, f"{Path(rl_metrics_plugin.__file__).parent}/*")
         return sum(each.size for each in tracemalloc.take_snapshot().filter_traces([ours]).traces)
 
-    held_after(1)
+    bench.poison()
     tracemalloc.start()
     try:
         early, late = held_after(100), held_after(500)

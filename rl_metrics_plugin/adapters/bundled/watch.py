@@ -27,6 +27,7 @@ class Watch:
     def __init__(self, policy: str, learner: ImpalaLearner, watcher: Watcher) -> None:
         self._policy, self._learner, self._watcher = policy, learner, watcher
         self._weights = {k: v for k, v in learner.model.named_parameters() if v.requires_grad}
+        self._models = [learner.model, *[learner.return_moments] * learner.config.scale_rewards]
         self._outputs: Tensor | None = None
         self._allowed = True
         self._patches = Patches()
@@ -58,10 +59,8 @@ class Watch:
     def _compute_gradients(
         self, compute: Callable[..., Stats], batch: Fragment[Tensor], *arguments: Any
     ) -> Stats:
-        learner, shard = self._learner, functools.partial(self._shard, batch, arguments)
-        with self._watcher.backward(
-            lambda: (learner.model, learner.return_moments), lambda: [shard({}, {})]
-        ):
+        shard = functools.partial(self._shard, batch, arguments)
+        with self._watcher.backward(lambda: self._models, lambda: [shard({}, {})]):
             stats = compute(batch, *arguments)
         self._allowed = self._watcher.allows(lambda: [shard(stats, self._gradients())])
         return stats

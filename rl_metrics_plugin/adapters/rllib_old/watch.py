@@ -69,7 +69,8 @@ class Watch:
             with watcher.backward(lambda: models, self._unfinished):
                 watcher.step = self._step()
                 outputs = compute(batches)
-            self._allowed = watcher.allows(lambda: list(map(self._shard, range(len(batches)))))
+            if all(tower.passes for tower in self._towers):  # Unless it was closed meanwhile.
+                self._allowed = watcher.allows(lambda: list(map(self._shard, range(len(batches)))))
         finally:
             self._towers = []
             vars(self._at_work).clear()

@@ -1,0 +1,66 @@
+"""What `default_callbacks()` costs, step zero apart: `python -m benchmarks.watching`.
+
+Two trainers with one seed take turns, one watched and one not. Watching changes nothing, so in each
+pair of iterations both do the same work, and the machine's slow spells hit both alike.
+"""
+
+import statistics
+import tempfile
+import time
+
+from examples.local_only import keep_ray_local
+
+keep_ray_local()
+
+import ray  # noqa: E402
+from ray.rllib.algorithms.ppo import PPOConfig  # noqa: E402
+
+from rl_metrics_plugin import APPO, IMPALA, attach, default_callbacks  # noqa: E402
+
+BUNDLED = {"env": "CartPole-v1", "num_workers": 0, "seed": 0}
+
+
+def rllib_ppo():
+    config = PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0)
+    return config.training(train_batch_size=1000).debugging(seed=0).build_algo()
+
+
+TRAINERS = {
+    "RLlib PPO": (rllib_ppo, 30),
+    "bundled IMPALA": (lambda: IMPALA(config=BUNDLED), 100),
+    "bundled APPO": (lambda: APPO(config=BUNDLED), 100),
+}
+
+
+def seconds(trainer) -> float:
+    start = time.perf_counter()
+    trainer.train()
+    return time.perf_counter() - start
+
+
+def slowdowns(build, pairs: int) -> list[float]:
+    plain, watched = build(), build()
+    callbacks = default_callbacks(step_zero=False)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        attach(watched, logdir=folder, callbacks=callbacks),
+    ):
+        ratios = []
+        for pair in range(pairs + 1):
+            order = (plain, watched) if pair % 2 else (watched, plain)
+            taken = {trainer: seconds(trainer) for trainer in order}
+            ratios.append(taken[watched] / taken[plain] - 1)
+    plain.stop()
+    watched.stop()
+    return ratios[1:]
+
+
+def main() -> None:
+    ray.init(num_cpus=2, include_dashboard=False)
+    for name, (build, pairs) in TRAINERS.items():
+        low, median, high = statistics.quantiles(slowdowns(build, pairs), n=4)
+        print(f"{name}: {median:+.1%} (quartiles {low:+.1%} to {high:+.1%}, {pairs} pairs)")
+
+
+if __name__ == "__main__":
+    main()
