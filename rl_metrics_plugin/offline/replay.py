@@ -146,7 +146,7 @@ def _compare(dump: Dump, shard: Shard, operation: Operation | None) -> Replay:
             )
         else:
             # A gradient that should be 0, as that of a bias before a norm, is all rounding.
-            noise = _TOLERANCE**2 * max(map(_largest, dump.gradients.values()), default=0)
+            noise = _TOLERANCE / 100 * max(map(_largest, dump.gradients.values()), default=0)
             other = [k for k, v in dump.gradients.items() if not _same(gradients.get(k), v, noise)]
             same_gradients = not other
             lines.append(

@@ -104,7 +104,7 @@ def test_a_layer_whose_backward_pass_gives_infinity(tmp_path, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_collapsing_log_standard_deviation(tmp_path, kind):
     trainer = build(
-        kind, {"id": "Pendulum-v1"}, lr=0.05, **({} if kind == "bundled" else {"kl_coeff": 0})
+        kind, {"id": "Pendulum-v1"}, lr=0.05, **({} if kind == "bundled" else {"kl_coeff": 0.0})
     )
     planted.reward_certainty(trainer)
     finding, _ = blame(trainer, tmp_path)
