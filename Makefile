@@ -37,11 +37,11 @@ benchmark: .venv/installed
 
 .venv/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[rllib,tensorboard,atari,dev]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[rllib,tensorboard,atari,pettingzoo,dev]"
 	touch $@
 
 .venv-oldest/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet -e ".[rllib,tensorboard,dev]" \
+	.venv-oldest/bin/pip install --quiet -e ".[rllib,tensorboard,pettingzoo,dev]" \
 		ray==$(OLDEST_RAY) $$(grep '^torch==' constraints.txt)
 	touch $@

@@ -12,7 +12,7 @@ from torch import nn
 
 from rl_metrics_plugin import IMPALA, attach, default_callbacks
 from tests.experiments import on_stack, ppo
-from tests.trainer.probes import SMALL
+from tests.trainer.probes import SMALL, learner_of
 
 KINDS = ["bundled", "new", "old"]
 
@@ -118,7 +118,7 @@ def watched(trainer, folder, callbacks=None, **defaults):
 
 def model_of(trainer):
     if hasattr(trainer, "_loop"):
-        return trainer._loop.learners["default_policy"].model
+        return trainer._loop.towers.tower.learners["default_policy"].model
     if trainer.config.enable_rl_module_and_learner:
         return trainer.learner_group._learner.module["default_policy"]
     return trainer.get_policy().model
@@ -127,7 +127,7 @@ def model_of(trainer):
 def reward_certainty(trainer):
     """Give the entropy bonus the wrong sign, which every config would refuse."""
     if hasattr(trainer, "_loop"):
-        vars(trainer._loop.config)["entropy_coeff"] = -1e5
+        vars(learner_of(trainer).config)["entropy_coeff"] = -1e5
     elif trainer.config.enable_rl_module_and_learner:
         schedulers = trainer.learner_group._learner.entropy_coeff_schedulers_per_module
         schedulers["default_policy"]._curr_value = -1e5
@@ -137,7 +137,7 @@ def reward_certainty(trainer):
 
 def optimizers_of(trainer):
     if hasattr(trainer, "_loop"):
-        return [trainer._loop.learners["default_policy"].optimizer]
+        return [trainer._loop.towers.tower.learners["default_policy"].optimizer]
     if trainer.config.enable_rl_module_and_learner:
         return list(trainer.learner_group._learner._named_optimizers.values())
     return trainer.get_policy()._optimizers

@@ -46,7 +46,7 @@ class Probes(Protocol):
         """Before each iteration: watch the policies that have come since the last one."""
 
     def reports(self) -> "list[tuple[int, Report]]":
-        """After each iteration: what has come in, oldest first, with the learner's number."""
+        """After each iteration: those of the learners that answer, each with its number."""
 
     def close(self) -> None: ...
 

@@ -1,6 +1,6 @@
 """What dumps need from RLlib, on either API stack."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from numbers import Real
 from typing import Any
@@ -62,6 +62,13 @@ def set_coefficients(owner: Any, coefficients: Mapping[tuple[Any, ...], Any]) ->
                 holder[key].data.copy_(value)
                 continue
         holder[key] = value
+
+
+def forget_td_errors(td_errors: Iterable[Any]) -> None:
+    """After a skip. As replay priorities, a NaN would crash the buffer, and 1e30 never leave."""
+    for each in td_errors:
+        if isinstance(each, Tensor):
+            each.detach().zero_()
 
 
 def is_number(value: Any) -> bool:

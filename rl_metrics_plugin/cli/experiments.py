@@ -44,7 +44,7 @@ class Experiment:
     param_space: dict[str, Any]
     stop: dict[str, float]
     num_samples: int
-    cpus: int  # Of its largest trial.
+    configs: list[Config]  # Of its trials.
 
 
 def read_experiments(document: Document) -> list[Experiment]:
@@ -86,9 +86,8 @@ class _Reader:
         except ConfigError as error:
             at_top = error.path == ("env",) and "env" in self.spec
             raise self.error(str(error), *(() if at_top else ("config",)), *error.path) from None
-        cpus = max(config.num_cpus_for_main_process + config.num_workers for config in configs)
         return Experiment(
-            self.name, trainer, space, stop or _default_stop(configs), num_samples, cpus
+            self.name, trainer, space, stop or _default_stop(configs), num_samples, configs
         )
 
     def _check_form(self) -> None:
@@ -181,6 +180,8 @@ def _result_keys(config: Config) -> set[str]:
     tiny = dataclasses.replace(
         config,
         num_workers=0,
+        num_aggregation_workers=0,
+        num_gpus=config.num_gpus if config.num_towers == 1 else 0,
         num_envs_per_worker=1,
         rollout_fragment_length=2,
         train_batch_size=2,
@@ -189,9 +190,14 @@ def _result_keys(config: Config) -> set[str]:
     )
     with closing(Loop(tiny, env_source(tiny))) as loop:
         result = loop.iterate()
-    result["rl"]["gradients"] = dict.fromkeys(loop.learners, dict.fromkeys(FIGURES, 0))
+    result["rl"]["gradients"] = dict.fromkeys(loop.models, dict.fromkeys(FIGURES, 0))
     result["rl"]["step_zero"] = {"untrained": no_episodes(), "random": no_episodes()}
-    result["rl"]["health"] = {
+    if config.num_towers > 1:
+        result["rl"]["towers"] = {
+            policy: dict.fromkeys(map(str, range(config.num_towers)), figures)
+            for policy, figures in result["rl"]["learner"].items()
+        }
+    result["rl"]["health"] |= {
         **dict.fromkeys(("plugin_faults", "non_finite_updates", "skipped_updates"), 0),
         "rules": {rule.name: 0 for rule in DEFAULT_RULES},
     }

@@ -12,6 +12,7 @@ import ray
 from ray import tune
 
 from ..callbacks.defaults import default_callbacks
+from ..trainer import resources
 from . import console
 from .document import InputError
 from .experiments import Experiment
@@ -75,11 +76,14 @@ def _start_ray(experiments: list[Experiment]) -> None:
     logging.disable(logging.INFO)
     cpus = ray.cluster_resources().get("CPU", 0)
     for experiment in experiments:
-        if experiment.cpus > cpus:  # Tune would wait for them for ever.
-            raise InputError(
-                f"{experiment.name}: a trial needs {experiment.cpus} CPUs, and Ray has {cpus:g}."
-                " Lower num_workers"
-            )
+        for config in experiment.configs:  # Tune would wait for what is missing for ever.
+            if problem := resources.missing_gpus(config):
+                raise InputError(f"{experiment.name}: {problem}")
+            if (needed := resources.needed(config, "CPU")) > cpus:
+                raise InputError(
+                    f"{experiment.name}: a trial needs {needed:g} CPUs, and Ray has {cpus:g}."
+                    " Lower num_workers"
+                )
 
 
 def _tuner(experiment: Experiment, folder: Path) -> tune.Tuner:

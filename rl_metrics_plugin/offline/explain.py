@@ -1,18 +1,18 @@
 """Says where a fault began."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import pyarrow.fs
 
-from ..probes.dump import Dump, damaged
+from ..probes.dump import Dump, DumpError, damaged
 from ..probes.origin import Origin, describe, origins
-from .find import DumpFile, Location, Trial, find
+from .find import DumpFile, Location, find
 
 
 @dataclass(frozen=True)
 class Finding:
-    """Where one trial's fault began. `docs/debugging.md` lists the kinds."""
+    """Where a fault began. `docs/debugging.md` lists the kinds."""
 
     kind: str
     name: str  # Of the input column, layer or loss term; else empty.
@@ -26,24 +26,39 @@ class Finding:
 
 
 class Explanation(tuple[Finding, ...]):
-    """One finding for each trial that has dumps. Print it."""
+    """Findings in order, trial by trial. Print it."""
+
+    remarks: Sequence[str] = ()
 
     def __str__(self) -> str:
-        return "\n\n".join(finding.text for finding in self)
+        return "\n\n".join([*(finding.text for finding in self), *self.remarks])
 
 
 def explain(path: Location, *, filesystem: pyarrow.fs.FileSystem | None = None) -> Explanation:
     """`path` is a dump, a trial or an experiment: local, a URI, or on `filesystem`.
 
-    For a trial it explains the first update that fired. It runs no pickled code.
+    For a trial it explains the first firing of each rule. It runs no pickled code.
     """
-    return Explanation(map(_finding, find(path, filesystem)))
+    trials, findings, errors = find(path, filesystem), [], []
+    for update in (update for trial in trials for update in trial.firsts):
+        try:
+            findings.append(_finding(update))
+        except DumpError as error:
+            errors.append(error)
+    if not findings:
+        raise errors[0]
+    explanation, others = Explanation(findings), sum(trial.others for trial in trials)
+    explanation.remarks = [
+        *map(str, errors),
+        *[f"Dumps of later firings: {others}."] * bool(others),
+    ]
+    return explanation
 
 
-def to_blame(trial: Trial) -> tuple[DumpFile, Dump, Origin]:
+def to_blame(update: Sequence[DumpFile]) -> tuple[DumpFile, Dump, Origin]:
     """Towers share gradients, so several may dump. That with the earliest cause is to blame."""
     ranked = []
-    for file in trial.first:
+    for file in update:
         dump = file.read()
         try:
             rank, origin = next(origins(dump))
@@ -54,10 +69,9 @@ def to_blame(trial: Trial) -> tuple[DumpFile, Dump, Origin]:
     return min(ranked, key=lambda each: each[0])[1]
 
 
-def _finding(trial: Trial) -> Finding:
-    file, dump, origin = to_blame(trial)
+def _finding(update: Sequence[DumpFile]) -> Finding:
+    file, dump, origin = to_blame(update)
     text = f"{describe(dump, origin)}\nDump: {file.name}"
-    text += f"\nLater dumps in that folder: {trial.later}." if trial.later else ""
     return Finding(
         kind=origin.kind,
         name=origin.name,

@@ -9,7 +9,7 @@ import pyarrow.fs
 from pyarrow.fs import FileInfo, FileSelector, FileType
 
 from ..probes.dump import Dump, DumpError, read_dump
-from ..probes.folder import DUMP_FILE, FOLDER, first_update
+from ..probes.folder import DUMP_FILE, FOLDER, first_updates
 
 Location = str | os.PathLike[str]
 
@@ -29,8 +29,8 @@ class DumpFile:
 
 @dataclass(frozen=True)
 class Trial:
-    first: list[DumpFile]  # Of the first update that fired, one for each policy and tower.
-    later: int
+    firsts: list[list[DumpFile]]  # The updates in which a rule first fired, on each tower.
+    others: int
 
 
 def find(location: Location, filesystem: pyarrow.fs.FileSystem | None) -> list[Trial]:
@@ -55,14 +55,14 @@ def find(location: Location, filesystem: pyarrow.fs.FileSystem | None) -> list[T
     if info.type == FileType.NotFound:
         raise FileNotFoundError(f"{location} does not exist.")
     if info.type == FileType.File:
-        return [Trial([file(info)], 0)]
+        return [Trial([[file(info)]], 0)]
     if info.type != FileType.Directory:
         raise DumpError(f"{location} is neither a file nor a folder.")
     trials = []
     for dumps in _folders(filesystem, path, _MAX_DEPTH):
-        names = first_update(each.base_name for each in dumps)
-        first = [each for each in dumps if each.base_name in names]
-        trials.append(Trial(list(map(file, first)), len(dumps) - len(first)))
+        files = {each.base_name: file(each) for each in dumps}
+        firsts = [[files[name] for name in update] for update in first_updates(files)]
+        trials.append(Trial(firsts, len(dumps) - sum(map(len, firsts))))
     if not trials:
         raise FileNotFoundError(
             f"{location} has no dumps. Give a dump, a trial or an experiment in which a rule fired."

@@ -1,5 +1,6 @@
 """Runs a dump's update again, on the CPU, as far as the gradients."""
 
+import math
 import pdb
 import pickle
 import sys
@@ -49,7 +50,7 @@ def replay(
     debug: bool = False,
     filesystem: pyarrow.fs.FileSystem | None = None,
 ) -> Replay:
-    """`path` is a dump, or a trial, which stands for the dump that `explain` blames.
+    """`path` is a dump, or a trial, for its first non-finite update or else its first dump.
 
     RLlib's config and a custom model are code, which the dump holds as a pickle. `allow_pickle`
     runs it, so use that only for a dump that you trust. `debug` opens pdb at the operation.
@@ -57,7 +58,8 @@ def replay(
     trials = find(path, filesystem)
     if len(trials) > 1:
         raise DumpError(f"{path} holds {len(trials)} trials with dumps. Give one of them.")
-    file, dump, _ = to_blame(trials[0])
+    blamed = [to_blame(update)[:2] for update in trials[0].firsts]
+    file, dump = min(blamed, key=lambda each: math.isfinite(each[1].loss + each[1].grad_norm))
     if dump.trainer == sampler_crash.TRAINER:
         raise DumpError(f"{file.name} is of a sampler's crash, so it holds no update to replay.")
 

@@ -13,7 +13,7 @@ from .dump import Dump
 from .options import HookLimits
 
 FOLDER = "dumps"
-DUMP_FILE = re.compile(r"step-(\d+)_update-(\d+)_(.*_tower-\d+)(_\d+)?\.npz")
+DUMP_FILE = re.compile(r"step-(\d+)_update-(\d+)_(.*?_tower-\d+)_([\w+-]+)(\.\d+)?\.npz")
 
 
 class FullError(Exception):
@@ -31,15 +31,14 @@ class DumpFolder:
         listing = pyarrow.fs.FileSelector(self.path, allow_not_found=True)
         files = self.filesystem.get_file_info(listing)
         sizes = {file.base_name: file.size for file in files if DUMP_FILE.fullmatch(file.base_name)}
-        policy = re.sub(r"[^\w-]", "-", dump.policy, flags=re.ASCII)[:50]
-        stem = f"step-{dump.step:010}_update-{dump.number:07}_{policy}_tower-{dump.tower}"
-        with_it = first_update([*sizes, f"{stem}.npz"])
-        if len(with_it) <= len(sizes):  # The folder would hold more than the first update.
+        stem = _stem(dump)
+        is_first = any(f"{stem}.npz" in each for each in first_updates([*sizes, f"{stem}.npz"]))
+        if f"{stem}.npz" in sizes or not is_first:
             if len(sizes) >= limits.max_dumps:
                 raise FullError(f"{self.path} has reached max_dumps={limits.max_dumps}")
             if sum(sizes.values()) + archive.size > limits.max_dump_bytes:
                 raise FullError(f"{self.path} would pass max_dump_bytes={limits.max_dump_bytes}")
-        names = (f"{stem}.npz" if n == 1 else f"{stem}_{n}.npz" for n in count(1))
+        names = (f"{stem}.npz" if n == 1 else f"{stem}.{n}.npz" for n in count(1))
         path = f"{self.path}/{next(name for name in names if name not in sizes)}"
 
         partial = f"{self.path}/.{secrets.token_hex(8)}.partial"
@@ -55,9 +54,25 @@ class DumpFolder:
         return path
 
 
-def first_update(names: Iterable[str]) -> list[str]:
-    """Of these dumps, those of the earliest update. The cause may be on any of its towers."""
+def _stem(dump: Dump) -> str:
+    policy, *rules = (
+        re.sub(r"[^\w-]", "-", name, flags=re.ASCII)[:50] for name in (dump.policy, *dump.rules)
+    )
+    cause = "+".join(rules)[:120] or "crash"
+    return f"step-{dump.step:010}_update-{dump.number:07}_{policy}_tower-{dump.tower}_{cause}"
+
+
+def first_updates(names: Iterable[str]) -> list[list[str]]:
+    """In order, the updates in which a rule first left a dump, each with a dump for each tower."""
     matches = [match for name in names if (match := DUMP_FILE.fullmatch(name))]
-    matches.sort(key=lambda match: (int(match[1]), int(match[2]), match[0]))
-    by_tower = {match[3]: match[0] for match in reversed(matches) if match[2] == matches[0][2]}
-    return sorted(by_tower.values())
+    matches.sort(key=lambda match: (int(match[1]), int(match[2]), match[5] or ""))
+    rules: set[str] = set()
+    updates: dict[str, dict[str, str]] = {}  # By their number.
+    for match in matches:
+        if not rules.issuperset(own := match[4].split("+")):
+            rules.update(own)
+            updates.setdefault(match[2], {})
+    for match in matches:
+        if match[2] in updates:
+            updates[match[2]].setdefault(match[3], match[0])
+    return [list(towers.values()) for towers in updates.values()]

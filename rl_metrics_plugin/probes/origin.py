@@ -14,6 +14,7 @@ from .usual import COLLAPSED_LOG_STD
 FROM_ENVIRONMENT = ("obs", "new_obs", "rewards")
 FROM_REWARDS = ("advantages", "value_targets", "discounted_returns")
 WEIGHT_JUMP = 3  # No sound step multiplies the norm of all weights by this.
+LARGE_INPUT = 1e6  # Even if the run began with such a value, and so finds it usual.
 LOW_LOG_STD = -3  # A deviation of 0.05.
 
 _REPLAY = "`rl-metrics replay` on the dump names the operation."
@@ -31,6 +32,9 @@ class Origin:
     advice: str
     row: tuple[int, ...] = ()
     source: tuple[tuple[str, object], ...] = ()  # Where that row came from.
+
+
+Check = Callable[[Dump], Origin | None]
 
 
 def origins(dump: Dump) -> Iterator[tuple[int, Origin]]:
@@ -57,16 +61,19 @@ def _step_too_large(dump: Dump) -> Origin | None:
 
 def _broken_weights(dump: Dump) -> Origin | None:
     for layer, weights in dump.weights.items():
-        if isinstance(weights, Tensor) and weights.is_floating_point() and weights.isnan().any():
-            finding = f"It began before this update: layer {layer} holds NaN already."
+        if not isinstance(weights, Tensor) or not weights.is_floating_point():
+            continue
+        may_mask = layer not in dump.gradients  # A buffer may hold the -inf of a mask.
+        if not (weights.isfinite() | (weights.isneginf() & may_mask)).all():
+            finding = f"It began before this update: layer {layer} is not finite already."
             advice = "Look at the run's first dump, or at the checkpoint that it started from."
             return Origin("weights", layer, finding, advice)
     return None
 
 
-def _input(wanted: Callable[[str], bool]) -> Callable[[Dump], Origin | None]:
+def _input(wanted: Callable[[str], bool], cap: float = math.inf) -> Check:
     def check(dump: Dump) -> Origin | None:
-        limits = {name.removeprefix("batch/"): limit for name, limit in dump.limits.items()}
+        limits = {k.removeprefix("batch/"): min(limit, cap) for k, limit in dump.limits.items()}
         found = [(each, "batch") for each in suspects(dump.batch, dump.labels, limits)]
         found += [(each, "whole train batch") for each in dump.train_batch_suspects]
         found = [each for each in found if wanted(_root(each[0]))]
@@ -87,9 +94,8 @@ def _order(suspect: Suspect) -> int:
 def _blame(suspect: Suspect, batch: str) -> Origin:
     place = f"row {_index(suspect.row)} of the {batch}"
     place += f", entry {_index(suspect.entry)}" if suspect.entry else ""
-    size = ", far above this run's history" if math.isfinite(suspect.value) else ""
     finding = (
-        f"It began in the input. Column {suspect.column} is {suspect.value:.3g} in {place}{size}"
+        f"It began in the input. Column {suspect.column} is {suspect.value:.3g} in {place}"
         f" ({suspect.count:,} of {suspect.size:,} values)."
     )
     if suspect.labels:
@@ -110,7 +116,7 @@ def _index(index: tuple[int, ...]) -> str:
     return str(index[0] if len(index) == 1 else list(index))
 
 
-def _log_std_below(limit: float) -> Callable[[Dump], Origin | None]:
+def _log_std_below(limit: float) -> Check:
     def check(dump: Dump) -> Origin | None:
         if dump.log_std is None or not (lowest := float(dump.log_std.min())) < limit:
             return None
@@ -184,7 +190,7 @@ def _nothing(dump: Dump) -> Origin:
         finding += " The largest gradient is that of {}, at {:.3g}.".format(
             *_largest_gradient(dump)
         )
-    return Origin("none", "", finding, "Look at the dump's batch with `numpy.load`.")
+    return Origin("none", "", finding, "Look at the batch: `numpy.load` opens a dump.")
 
 
 def _is_outlier(dump: Dump, name: str, value: float) -> bool:
@@ -207,7 +213,17 @@ def _largest_gradient(dump: Dump) -> tuple[str, float]:
     return max(norms.items(), key=lambda item: item[1])
 
 
-_CHECKS: tuple[Callable[[Dump], Origin | None], ...] = (
+def _given_a_spike(check: Check) -> Check:
+    """For what is suspect only together with an outlier in the loss or the gradients."""
+
+    def checked(dump: Dump) -> Origin | None:
+        sizes = {"loss": dump.loss, "gradients": dump.grad_norm}
+        return check(dump) if any(_is_outlier(dump, *each) for each in sizes.items()) else None
+
+    return checked
+
+
+_CHECKS: tuple[Check, ...] = (
     _step_too_large,
     _broken_weights,
     _input(lambda column: column in FROM_ENVIRONMENT),
@@ -215,15 +231,12 @@ _CHECKS: tuple[Callable[[Dump], Origin | None], ...] = (
     _input(lambda column: column not in FROM_ENVIRONMENT),
     _forward_pass,
     _backward_pass,
-    lambda dump: _log_std_below(LOW_LOG_STD)(dump) if _has_spike(dump) else None,
+    _given_a_spike(_input(lambda column: column in FROM_ENVIRONMENT, LARGE_INPUT)),
+    _given_a_spike(_log_std_below(LOW_LOG_STD)),
     _large_loss,
     _large_gradient,
     _nothing,
 )
-
-
-def _has_spike(dump: Dump) -> bool:
-    return _is_outlier(dump, "loss", dump.loss) or _is_outlier(dump, "gradients", dump.grad_norm)
 
 
 def describe(dump: Dump, origin: Origin) -> str:

@@ -79,7 +79,7 @@ class Sighting:
         update = self.update
         own = {"step": update.step, "loss": update.loss, "grad_norm": update.grad_norm}
         self._track.recent.append({**update.terms, **own, "weight_norm": self._figures.weight_norm})
-        self._track.usual.add(self._sizes)
+        self._track.usual.add(self._sizes, update.step)
 
     def dump(self, rules: list[str], generators: dict[str, Any], error: str | None) -> Dump:
         """It shares the live tensors, so write it before the optimizers step."""

@@ -1,6 +1,5 @@
 """Tells which values lie far outside a run's own history."""
 
-import math
 from collections.abc import Mapping
 
 FACTOR = 1000
@@ -12,20 +11,23 @@ class Usual:
     """Keeps a level for each name: the largest size so far, and at least 1.
 
     A level grows no faster than the square of the number of updates. So any exponential growth
-    stands out in the end, however small each of its steps.
+    stands out in the end, however small each of its steps. Outliers that keep coming become usual:
+    each batch with one doubles the level.
     """
 
     def __init__(self) -> None:
         self._updates = 0
         self._levels: dict[str, float] = {}
         self._peaks: dict[str, float] = {}
+        self._doubled_at: dict[str, int] = {}
 
     def limits(self, sizes: Mapping[str, float]) -> dict[str, float]:
         """Above these, the next sizes are outliers."""
         levels = self._levels
         return {name: FACTOR * levels[name] if name in levels else FIRST_LIMIT for name in sizes}
 
-    def add(self, sizes: Mapping[str, float]) -> None:
+    def add(self, sizes: Mapping[str, float], step: int) -> None:
+        """All passes over one batch have the same `step`."""
         self._updates += 1
         growth = (1 + 1 / self._updates) ** 2
         for name, size in sizes.items():
@@ -33,8 +35,9 @@ class Usual:
             if level is None:
                 if size <= FIRST_LIMIT:
                     self._levels[name] = self._peaks[name] = max(size, 1.0)
-            elif math.isfinite(size):
-                # One outlier barely moves the level, but those that keep coming become usual.
-                seen = size if size <= FACTOR * level else 2 * level
-                peak = self._peaks[name] = max(self._peaks[name], seen)
+            elif size <= FACTOR * level:
+                peak = self._peaks[name] = max(self._peaks[name], size)
                 self._levels[name] = min(peak, level * growth)
+            elif size <= FIRST_LIMIT and self._doubled_at.get(name) != step:
+                self._levels[name], self._doubled_at[name] = 2 * level, step
+                self._peaks[name] = max(self._peaks[name], 2 * level)

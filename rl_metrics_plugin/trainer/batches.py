@@ -1,9 +1,9 @@
-"""From fragments to the batch of each update: replay, the learner queue, and SGD passes."""
+"""From fragments to the batch of each update: pieces, replay, the learner queue, and SGD passes."""
 
 import dataclasses
 from collections import deque
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,39 @@ from ..stats.values import Array
 from .fragment import Fragment, concatenate
 
 Batch = TypeVar("Batch")
+Fragments = Mapping[str, Fragment[Array]]  # By policy.
+Fetch = Callable[[Any], Fragments | None]  # Resolves a reference. None if its data is lost.
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """Some columns of one policy's fragment. Batches are planned on these, far from the data."""
+
+    data: Any  # `Fragments`, or a reference to them.
+    steps: Array  # [columns]: the environment steps that each stands for; 0 if none is valid.
+    start: int = 0
+    fresh: bool = True
+
+    @classmethod
+    def of(cls, data: Any, pieces: Sequence["Piece"]) -> "Piece":
+        """All of `data`, which was joined from `pieces`."""
+        return cls(data, np.concatenate([piece.steps for piece in pieces]))
+
+    def columns(self, start: int, stop: int | None = None) -> "Piece":
+        return Piece(self.data, self.steps[start:stop], self.start + start, self.fresh)
+
+
+def join(pieces: Sequence[Piece], policy: str, fetch: Fetch) -> Fragment[Array] | None:
+    parts = []
+    for piece in pieces:
+        if (fragments := fetch(piece.data)) is not None:
+            part = fragments[policy]
+            if part.num_columns != len(piece.steps):
+                part = part.columns(piece.start, piece.start + len(piece.steps))
+            if not piece.fresh:
+                part = dataclasses.replace(part, fresh=np.zeros_like(part.fresh))
+            parts.append(part)
+    return concatenate(parts) if parts else None
 
 
 class Replay:
@@ -18,43 +51,46 @@ class Replay:
 
     def __init__(self, proportion: float, slots: int, seed: int) -> None:
         self._proportion = proportion
-        self._kept: deque[Fragment[Array]] = deque(maxlen=slots if proportion else 0)
+        self._kept: deque[Piece] = deque(maxlen=slots if proportion else 0)
         self._rng = np.random.default_rng(seed)
         self._owed = 0.0
 
-    def mix(self, fragment: Fragment[Array]) -> list[Fragment[Array]]:
-        mixed = [fragment]
+    def mix(self, piece: Piece) -> list[Piece]:
+        mixed = [piece]
         if self._kept:
             count, self._owed = divmod(self._owed + self._proportion, 1)
             mixed += [self._kept[i] for i in self._rng.integers(len(self._kept), size=int(count))]
         if self._proportion:
-            self._kept.append(dataclasses.replace(fragment, fresh=~fragment.fresh))
+            self._kept.append(dataclasses.replace(piece, fresh=False))
         return mixed
 
 
-class BatchQueue:
-    """Joins and splits fragments into batches of `columns` columns, first in, first out."""
+class ColumnQueue:
+    """Pieces go in, and any number of columns comes out, first in, first out."""
 
-    def __init__(self, columns: int) -> None:
-        self._columns = columns
-        self._fragments: deque[Fragment[Array]] = deque()
+    def __init__(self) -> None:
+        self.columns = 0
+        self._pieces: deque[Piece] = deque()
 
-    def __len__(self) -> int:
-        return sum(fragment.num_columns for fragment in self._fragments) // self._columns
+    def put(self, piece: Piece) -> None:
+        self._pieces.append(piece)
+        self.columns += len(piece.steps)
 
-    def put(self, fragment: Fragment[Array]) -> None:
-        self._fragments.append(fragment)
+    def take(self, columns: int) -> list[Piece]:
+        self.columns -= columns
+        taken = []
+        while columns:
+            piece = self._pieces.popleft()
+            if len(piece.steps) > columns:
+                self._pieces.appendleft(piece.columns(columns))
+                piece = piece.columns(0, columns)
+            taken.append(piece)
+            columns -= len(piece.steps)
+        return taken
 
-    def get(self) -> Fragment[Array]:
-        parts, missing = [], self._columns
-        while missing:
-            part = self._fragments.popleft()
-            if part.num_columns > missing:
-                self._fragments.appendleft(part.columns(missing))
-                part = part.columns(0, missing)
-            parts.append(part)
-            missing -= part.num_columns
-        return concatenate(parts)
+    def take_shards(self, columns: int, towers: int) -> list[list[Piece]]:
+        """As equal as whole columns allow."""
+        return [self.take(len(range(tower, columns, towers))) for tower in range(towers)]
 
 
 class Passes(Generic[Batch]):

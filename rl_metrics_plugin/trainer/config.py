@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from .settings import (
     ConfigError,
+    ExpectedError,
     flag,
     instance,
     keys_of,
@@ -69,6 +71,22 @@ def _model(value: Any) -> ModelConfig:
     return model
 
 
+def _gpus(value: Any) -> float:
+    with suppress(ExpectedError):
+        if (gpus := float(number()(value))) <= 1 or gpus.is_integer():
+            return gpus
+    raise ExpectedError("a number from 0 to 1, or a whole number")
+
+
+def _policy_ids(value: Any) -> tuple[str, ...]:
+    """RLlib's dict of policies will do, as long as it says nothing about them."""
+    is_plain = not isinstance(value, Mapping) or not any(value.values())
+    is_collection = isinstance(value, list | tuple | Set | Mapping)
+    if is_collection and is_plain and value and all(isinstance(each, str) for each in value):
+        return tuple(sorted(set(value)))
+    raise ExpectedError("a list of one or more policy ids")
+
+
 @dataclass(frozen=True)
 class Config:
     env: Any = setting(
@@ -83,6 +101,16 @@ class Config:
     framework: str = setting("torch", one_of("torch"), "checked only: there is no other")
     seed: int | None = setting(None, whole(0), "seeds the weights, environments and actions")
 
+    policies: tuple[str, ...] | None = setting(
+        None, _policy_ids, "their ids; `None` is those that `policy_mapping_fn` gives"
+    )
+    policy_mapping_fn: Any = setting(
+        None,
+        instance(Callable | Mapping, "a function or a dict from agent to policy"),
+        "a function or a dict from each agent to its policy",
+    )
+    policies_to_train: tuple[str, ...] | None = setting(None, _policy_ids, "`None` is all")
+
     num_workers: int = setting(
         1,
         whole(0),
@@ -96,7 +124,25 @@ class Config:
         keys="num_envs_per_worker num_envs_per_env_runner",
     )
     num_cpus_for_main_process: int = setting(1, whole(1), "the learner's CPUs and threads")
-    num_gpus: float = setting(0, _SHARE, "the learner's share of one GPU; above 0 it uses CUDA")
+    num_gpus: float = setting(
+        0, _gpus, "up to 1, the learner's share of one GPU; from 2, the number of towers"
+    )
+    fake_gpus: bool = setting(False, flag, "the towers run on CPUs, one each", keys="_fake_gpus")
+    num_multi_gpu_tower_stacks: int | None = setting(
+        None,
+        whole(1),
+        "batches that a tower holds; `None` is one more than `minibatch_buffer_size`",
+        keys="num_multi_gpu_tower_stacks num_data_loader_buffers",
+    )
+    num_aggregation_workers: int = setting(
+        0, whole(0), "actors that join fragments into batches, one CPU each"
+    )
+    sampler_failures_tolerance: int = setting(
+        3,
+        whole(0),
+        "times in a row that a failed sampler is replaced",
+        keys="num_consecutive_worker_failures_tolerance",
+    )
     rollout_fragment_length: int = setting(32, whole(1), "steps per environment in a fragment")
     max_sample_requests_in_flight_per_worker: int = setting(
         2, whole(1), "fragments that a sampler is asked for ahead"
@@ -108,7 +154,9 @@ class Config:
     )
     learner_queue_size: int = setting(2, whole(1), "waiting batches at which sampling pauses")
     learner_queue_timeout: float = setting(
-        300, _POSITIVE, "seconds without a fragment after which `train()` raises"
+        300,
+        _POSITIVE,
+        "seconds without a fragment, or a tower's answer, after which `train()` raises",
     )
     num_sgd_iter: int = setting(1, whole(1), "updates per batch")
     minibatch_buffer_size: int = setting(1, whole(1), "batches whose updates take turns")
@@ -192,9 +240,23 @@ class Config:
                 "replay_proportion",
                 "replay_proportion needs replay_buffer_num_slots of 1 or more",
             ),
+            (
+                self.tower_stacks < self.minibatch_buffer_size,
+                "num_multi_gpu_tower_stacks",
+                f"num_multi_gpu_tower_stacks ({self.tower_stacks}) must be at least"
+                f" minibatch_buffer_size ({self.minibatch_buffer_size})",
+            ),
         ):
             if impossible:
                 raise ConfigError(f"{message}.", (key,))
+
+    @property
+    def num_towers(self) -> int:
+        return max(1, int(self.num_gpus))
+
+    @property
+    def tower_stacks(self) -> int:
+        return self.num_multi_gpu_tower_stacks or self.minibatch_buffer_size + 1
 
     @property
     def columns_per_batch(self) -> int:
@@ -231,10 +293,16 @@ def parse_config(kind: type[Config], given: Mapping[str, Any]) -> Config:
 # changing one of them in vain is a warning and no error.
 _NEEDS: tuple[tuple[str, str, Callable[[Any], object]], ...] = (
     (
-        "max_sample_requests_in_flight_per_worker learner_queue_size learner_queue_timeout",
+        "max_sample_requests_in_flight_per_worker learner_queue_size sampler_failures_tolerance",
         "num_workers above 0",
         lambda c: c.num_workers,
     ),
+    (
+        "learner_queue_timeout",
+        "num_workers above 0",
+        lambda c: c.num_workers or c.num_towers > 1 or c.policies_to_train,
+    ),
+    ("fake_gpus num_multi_gpu_tower_stacks", "num_gpus above 0", lambda c: c.num_gpus),
     ("minibatch_buffer_size", "num_sgd_iter above 1", lambda c: c.num_sgd_iter > 1),
     ("replay_buffer_num_slots", "replay_proportion above 0", lambda c: c.replay_proportion),
     ("vtrace_clip_rho_threshold vtrace_clip_pg_rho_threshold", "vtrace", lambda c: c.vtrace),

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import re
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +13,13 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
+from ..stats.builder import DEFAULT_POLICY
 from ..stats.episodes import Episode
 from ..stats.values import Array
 from .settings import ConfigError
 from .spaces import Observations
+
+Built = VectorEnv[Any, Any, Any] | list[Any]  # The list is of PettingZoo's parallel environments.
 
 
 class EnvContext(dict[str, Any]):
@@ -32,12 +36,13 @@ class EnvSource:
 
     creator: EnvSpec | Callable[..., Any]
     config: Mapping[str, Any]
+    policy_of: Callable[[Any], str] = lambda agent: DEFAULT_POLICY
 
     @property
     def is_atari(self) -> bool:
         return isinstance(self.creator, EnvSpec) and "ale_py" in str(self.creator.entry_point)
 
-    def build(self, num_envs: int, worker: int = 0) -> VectorEnv[Any, Any, Any]:
+    def build(self, num_envs: int, worker: int = 0) -> Built:
         if not isinstance(self.creator, EnvSpec):
             return self._from_callable(self.creator, num_envs, worker)
         if self.is_atari:
@@ -60,9 +65,7 @@ class EnvSource:
                 env.close()
         return gym.make_vec(self.creator, num_envs, "sync", **self.config)
 
-    def _from_callable(
-        self, creator: Callable[..., Any], num_envs: int, worker: int
-    ) -> VectorEnv[Any, Any, Any]:
+    def _from_callable(self, creator: Callable[..., Any], num_envs: int, worker: int) -> Built:
         by_keyword = _takes_keywords(creator)
 
         def create(index: int) -> Any:
@@ -72,12 +75,18 @@ class EnvSource:
         first = create(0)
         if isinstance(first, VectorEnv):
             return first
-        if not isinstance(first, gym.Env):
-            raise ConfigError(f"env must build a gymnasium.Env, not {first!r}.", ("env",))
+        is_parallel = isinstance(first, getattr(sys.modules.get("pettingzoo"), "ParallelEnv", ()))
+        if not is_parallel and not isinstance(first, gym.Env):
+            message = f"env must build a gymnasium.Env or a pettingzoo.ParallelEnv, not {first!r}."
+            raise ConfigError(message, ("env",))
         envs = [first, *map(create, range(1, num_envs))]
         if len({id(env.unwrapped) for env in envs}) < num_envs:
             raise ConfigError("env must build a new environment on each call.", ("env",))
-        return SyncVectorEnv([lambda env=env: env for env in envs], copy=False)
+        return (
+            envs
+            if is_parallel
+            else SyncVectorEnv([lambda env=env: env for env in envs], copy=False)
+        )
 
 
 def _takes_keywords(creator: Callable[..., Any]) -> bool:
@@ -107,14 +116,13 @@ def _resets_on_next_step(env: VectorEnv[Any, Any, Any]) -> bool:
 
 
 class Envs:
-    """B environments that step together.
+    """A vector environment as a `World`, and as the `Seats` of its one policy.
 
-    The step after an episode's end ignores its action and only resets. So the final observation
-    is in the stream like any other, ready to be bootstrapped from, and that step is not valid.
+    The step after an episode's end ignores its action and only resets.
     """
 
-    def __init__(self, source: EnvSource, num_envs: int, worker: int = 0) -> None:
-        self._env = source.build(num_envs, worker)
+    def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
+        self._env = env
         if not _resets_on_next_step(self._env):
             self.close()
             message = "env must be a vector environment with autoreset_mode NEXT_STEP, the default."
@@ -123,19 +131,23 @@ class Envs:
         self.observation_space = self._env.single_observation_space
         self.action_space = self._env.single_action_space
         self._flatten = Observations(self.observation_space).flatten
+        self.environments = np.arange(self.count)
+
+    @property
+    def seats(self) -> dict[str, "Envs"]:
+        return {DEFAULT_POLICY: self}
 
     def reset(self, seed: int) -> None:
         self.observations = self._flatten(self._env.reset(seed=seed)[0])
-        self.first = np.ones(self.count, bool)  # The observation begins an episode.
-        self.ended = np.zeros(self.count, bool)  # It is an episode's final one.
+        self.first = np.ones(self.count, bool)
+        self.ended = np.zeros(self.count, bool)
         self._returns = np.zeros(self.count)
         self._started = np.zeros(self.count, np.int64)
-        self._steps = 0
+        self._calls = self.steps = 0
         self._finished: list[tuple[int, Episode]] = []
 
-    def step(self, actions: Array) -> tuple[Array, Array]:
-        """Returns the rewards, and which episodes terminated."""
-        observations, rewards, terminated, truncated, _ = self._env.step(actions)
+    def step(self, actions: Mapping[str, Any]) -> dict[str, tuple[Array, Array]]:
+        observations, rewards, terminated, truncated, _ = self._env.step(actions[DEFAULT_POLICY])
         terminated = np.asarray(terminated, bool)
         before, self.observations = self.observations, self._flatten(observations)
         if terminated.any():
@@ -146,15 +158,15 @@ class Envs:
         self.first = self.ended
         self.ended = np.logical_or(terminated, truncated) & ~self.first
         self._returns += np.where(self.first, 0, rewards)
-        self._steps += 1
+        self._calls += 1
+        self.steps += self.count - int(np.count_nonzero(self.first))
         for index in self.ended.nonzero()[0].tolist():
-            length = self._steps - int(self._started[index])
+            length = self._calls - int(self._started[index])
             self._finished.append((index, Episode(float(self._returns[index]), length)))
-            self._returns[index], self._started[index] = 0, self._steps + 1
-        return rewards, terminated
+            self._returns[index], self._started[index] = 0, self._calls + 1
+        return {DEFAULT_POLICY: (rewards, terminated)}
 
     def take_finished(self) -> list[tuple[int, Episode]]:
-        """The episodes that ended since the last call, each with its environment's index."""
         finished, self._finished = self._finished, []
         return finished
 

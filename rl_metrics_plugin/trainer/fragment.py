@@ -5,17 +5,17 @@ from dataclasses import dataclass, fields
 from typing import Any, Generic, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..stats.values import Array
+from .spaces import Observations
 
 A = TypeVar("A", Array, Tensor)
 
 
 @dataclass(frozen=True)
 class Fragment(Generic[A]):
-    """Axis 1 of every array is the environment. One such column is the unit of batching."""
+    """Axis 1 of each array is an agent in an environment. Such a column is the unit of batching."""
 
     observations: list[A]  # [T + 1, B, ...] per leaf. The last row is bootstrapped from.
     first: A  # [T + 1, B]: the observation begins an episode.
@@ -32,7 +32,7 @@ class Fragment(Generic[A]):
 
     @property
     def valid(self) -> A:
-        """[T, B]: false where a step only reset its environment."""
+        """[T, B]: false where a step only reset its environment, or its agent was absent."""
         return ~self.first[1:]
 
     @property
@@ -42,6 +42,9 @@ class Fragment(Generic[A]):
     def columns(self, start: int, stop: int | None = None) -> "Fragment[A]":
         return _map(lambda array: array[:, start:stop], self)
 
+    def map(self, function: Callable[[A], Any]) -> "Fragment[Any]":
+        return _map(function, self)
+
 
 def concatenate(fragments: Sequence[Fragment[Array]]) -> Fragment[Array]:
     if len(fragments) == 1:
@@ -49,9 +52,18 @@ def concatenate(fragments: Sequence[Fragment[Array]]) -> Fragment[Array]:
     return _map(lambda *arrays: np.concatenate(arrays, axis=1), *fragments)
 
 
-def to_device(fragment: Fragment[Array], device: torch.device) -> Fragment[Tensor]:
-    # Arrays in Ray's object store are read-only, and PyTorch has no such tensors.
-    return _map(lambda a: torch.from_numpy(np.require(a, None, ["C", "W"])).to(device), fragment)
+def no_columns(observations: Observations) -> Fragment[Array]:
+    """The shard of a tower that gets none of a batch: one step of no environment."""
+    leaves = [np.empty((2, 0, *(leaf.shape or ())), np.float32) for leaf in observations.leaves]
+    flags, numbers = np.empty((1, 0), bool), np.empty((1, 0), np.float32)
+    return Fragment(
+        observations=leaves,
+        first=np.empty((2, 0), bool),
+        **dict.fromkeys(("terminated", "ended", "fresh"), flags),
+        **dict.fromkeys(("state", "outputs", "actions", "rewards", "discounted_returns"), numbers),
+        version=numbers,
+        source=np.empty((3, 0), np.int64),
+    )
 
 
 def _map(function: Callable[..., Any], *fragments: Fragment[Any]) -> Fragment[Any]:

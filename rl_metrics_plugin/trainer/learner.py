@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .config import APPOConfig, Config, scheduled
 from .fragment import Fragment
+from .group import Group
 from .losses import Coefficients, Stats, appo_loss, impala_loss
 from .model import Model, ModelSpec
 from .scaling import RunningMoments
@@ -18,34 +19,42 @@ _MIN_KL_COEFF = 1e-4  # Halving without end would leave it too far down to ever 
 
 @dataclasses.dataclass(frozen=True)
 class UpdateStats:
-    """The figures of one update. They stay on the device until someone reads them."""
+    """One tower's figures of one update. They stay on the device until someone reads them."""
 
-    names: tuple[str, ...]
-    values: Tensor
-    settings: dict[str, float]
+    valid_steps: int  # With none, there are no figures.
+    on_device: Stats
+    known: dict[str, float]
 
     def read(self) -> dict[str, float]:
-        return {**dict(zip(self.names, self.values.tolist(), strict=True)), **self.settings}
+        values = torch.stack(list(self.on_device.values())).tolist() if self.on_device else []
+        return {**dict(zip(self.on_device, values, strict=True)), **self.known}
+
+    def on_host(self) -> "UpdateStats":
+        return UpdateStats(self.valid_steps, {}, self.read())
 
 
 class ImpalaLearner:
-    def __init__(self, spec: ModelSpec, config: Config, device: torch.device, seed: int) -> None:
-        self.config = config
-        self.model = Model(spec, seed).to(device)
-        self.return_moments = RunningMoments().to(device)
+    def __init__(self, spec: ModelSpec, config: Config, group: Group, seed: int) -> None:
+        self.config, self.group = config, group
+        self.model = Model(spec, seed).to(group.device)
+        self.return_moments = RunningMoments().to(group.device)
         self.updates = 0
         self._parameters = [each for each in self.model.parameters() if each.requires_grad]
         self.optimizer = _optimizer(self._parameters, config)
 
-    def update(self, batch: Fragment[Tensor], step: int, *, first_pass: bool) -> UpdateStats:
+    def update(
+        self, batch: Fragment[Tensor], step: int, valid_steps: int, *, first_pass: bool
+    ) -> UpdateStats:
         """One gradient step. `step` is the count of sampled steps, which the schedules follow."""
         settings = self._settings(step)
         self.optimizer.param_groups[0]["lr"] = settings["cur_lr"]
-        stats = self.compute_gradients(batch, settings["entropy_coeff"], first_pass)
-        stats["policy_lag"] = (self.updates - batch.version).float().mean()
+        stats = self.compute_gradients(batch, valid_steps, first_pass, settings["entropy_coeff"])
+        stats = {name: value.detach() for name, value in stats.items()}
+        if valid_steps:
+            stats["policy_lag"] = (self.updates - batch.version).float().mean()
         clip_gradients(self._parameters, self.config.grad_clip, self.config.grad_clip_by)
-        self.apply_gradients(batch, stats, first_pass)
-        return UpdateStats(tuple(stats), torch.stack(list(stats.values())).detach(), settings)
+        self.apply_gradients(batch, valid_steps, first_pass, stats)
+        return UpdateStats(valid_steps, stats, settings)
 
     def _settings(self, step: int) -> dict[str, float]:
         config = self.config
@@ -55,22 +64,29 @@ class ImpalaLearner:
         }
 
     def compute_gradients(
-        self, batch: Fragment[Tensor], entropy_coeff: float, first_pass: bool
+        self, batch: Fragment[Tensor], valid_steps: int, first_pass: bool, entropy_coeff: float
     ) -> Stats:
+        """Those of the mean loss over the valid steps of all towers."""
         if self.config.scale_rewards:
             batch = self._scale_rewards(batch, first_pass=first_pass)
-        loss, stats = self._loss(batch, entropy_coeff)
         self.optimizer.zero_grad()
-        loss.backward()
+        stats: Stats = {}
+        if valid_steps:
+            loss, stats = self._loss(batch, entropy_coeff)
+            loss.backward()
+        if self.group.size > 1:
+            self.group.average(list(map(_gradient, self._parameters)), valid_steps)
         return stats
 
-    def apply_gradients(self, batch: Fragment[Tensor], stats: Stats, first_pass: bool) -> None:
+    def apply_gradients(
+        self, batch: Fragment[Tensor], valid_steps: int, first_pass: bool, stats: Stats
+    ) -> None:
         self.optimizer.step()
         self.updates += 1
         # Only now, so that the loss saw observations scaled as the behaviour policy saw them.
         if first_pass and self.model.scalers:
             observed = [leaf[:-1] for leaf in batch.observations]
-            self.model.update_scalers(observed, batch.valid & batch.fresh)
+            self.model.update_scalers(observed, batch.valid & batch.fresh, self.group.gather)
 
     def _loss(self, batch: Fragment[Tensor], entropy_coeff: float) -> tuple[Tensor, Stats]:
         current = self.model(batch.observations, batch.first, batch.state[0])
@@ -80,7 +96,7 @@ class ImpalaLearner:
     def _scale_rewards(self, batch: Fragment[Tensor], *, first_pass: bool) -> Fragment[Tensor]:
         moments = self.return_moments
         if first_pass:
-            moments.update(batch.discounted_returns[batch.valid & batch.fresh])
+            moments.update(batch.discounted_returns[batch.valid & batch.fresh], self.group.gather)
         # Until returns differ there is no scale, and dividing would blow the rewards up.
         scale = moments.deviation.where(moments.variance > 1e-8, 1.0)
         return dataclasses.replace(batch, rewards=batch.rewards / scale)
@@ -109,8 +125,8 @@ class ImpalaLearner:
 class AppoLearner(ImpalaLearner):
     config: APPOConfig
 
-    def __init__(self, spec: ModelSpec, config: Config, device: torch.device, seed: int) -> None:
-        super().__init__(spec, config, device, seed)
+    def __init__(self, spec: ModelSpec, config: Config, group: Group, seed: int) -> None:
+        super().__init__(spec, config, group, seed)
         self.target = copy.deepcopy(self.model).requires_grad_(False).eval()
         self.kl_coeff = self.config.kl_coeff
 
@@ -127,11 +143,15 @@ class AppoLearner(ImpalaLearner):
         kl = {"cur_kl_coeff": self.kl_coeff} if self.config.use_kl_loss else {}
         return {**super()._settings(step), **kl}
 
-    def apply_gradients(self, batch: Fragment[Tensor], stats: Stats, first_pass: bool) -> None:
-        super().apply_gradients(batch, stats, first_pass)
+    def apply_gradients(
+        self, batch: Fragment[Tensor], valid_steps: int, first_pass: bool, stats: Stats
+    ) -> None:
+        super().apply_gradients(batch, valid_steps, first_pass, stats)
         if self.updates % self.config.target_network_update_freq == 0:
             if self.config.use_kl_loss:
-                self.kl_coeff = adapted(self.kl_coeff, stats["kl"].item(), self.config.kl_target)
+                kl = stats["kl"].clone() if stats else torch.zeros((), device=self.group.device)
+                self.group.average([kl], valid_steps)
+                self.kl_coeff = adapted(self.kl_coeff, kl.item(), self.config.kl_target)
             self.target.load_state_dict(self.model.state_dict())
 
     def state(self) -> dict[str, Any]:
@@ -151,6 +171,13 @@ def adapted(kl_coeff: float, kl: float, kl_target: float) -> float:
     if kl < kl_target / 2:
         return max(kl_coeff / 2, min(kl_coeff, _MIN_KL_COEFF))
     return kl_coeff
+
+
+def _gradient(weights: nn.Parameter) -> Tensor:
+    """Zeros where this tower's shard gave none, since all towers must send as many numbers."""
+    if weights.grad is None:
+        weights.grad = torch.zeros_like(weights)
+    return weights.grad
 
 
 def clip_gradients(parameters: list[nn.Parameter], limit: float | None, by: str) -> None:

@@ -1,7 +1,7 @@
 """One policy's model: observation scaling, then the built-in network or the user's own."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -111,10 +111,12 @@ class Model(nn.Module):
             )
         return parts
 
-    def update_scalers(self, leaves: Sequence[Tensor], mask: Tensor) -> None:
+    def update_scalers(
+        self, leaves: Sequence[Tensor], mask: Tensor, gather: Callable[[Tensor], Tensor]
+    ) -> None:
         for index, scaler in self.scalers.items():
             assert isinstance(scaler, RunningMoments)
-            scaler.update(leaves[int(index)][mask])
+            scaler.update(leaves[int(index)][mask], gather)
 
     def flat_weights(self) -> Array:
         """Parameters and buffers in one array, which Ray passes on without pickling its parts."""

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ..stats.builder import DEFAULT_POLICY
 from . import checkpoint as checkpoints
 from .model import Model
 
@@ -42,12 +41,14 @@ class Policy:
 def load_policy(
     checkpoint: Any,
     *,
+    policy_id: str | None = None,
     seed: int | None = None,
     custom_model: Any = None,
     custom_model_config: Mapping[str, Any] | None = None,
 ) -> Policy:
     """Load from a path, a `tune.Checkpoint`, or what `save()` returned. `seed` is for `explore`.
 
+    Of several policies, `policy_id` names one.
     A checkpoint holds no code, so a policy with a custom model needs that model again.
     """
     checkpoint = getattr(checkpoint, "checkpoint", checkpoint)
@@ -55,7 +56,12 @@ def load_policy(
     if is_path and not isinstance(checkpoint, str | os.PathLike):
         raise TypeError(f"checkpoint must be a path or a tune.Checkpoint, not {checkpoint!r}.")
     with nullcontext(checkpoint) if is_path else checkpoint.as_directory() as folder:
-        saved = checkpoints.read(Path(folder).expanduser())["policies"][DEFAULT_POLICY]
+        policies = checkpoints.read(Path(folder).expanduser())["policies"]
+    if policy_id is None and len(policies) == 1:
+        (policy_id,) = policies
+    if policy_id not in policies:
+        raise ValueError(f"policy_id must be one of {sorted(policies)}, not {policy_id!r}.")
+    saved = policies[policy_id]
     name = saved["spec"]["custom_model"]
     if (name is None) != (custom_model is None):
         raise ValueError(

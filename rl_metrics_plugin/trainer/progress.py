@@ -1,12 +1,16 @@
 """Counts what a run and its current iteration have done, and reports it as a result."""
 
+import math
 import time
-from collections import deque
-from dataclasses import dataclass, field
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
+import numpy as np
+
 from ..stats import learners
-from ..stats.builder import LearnerInfoBuilder
+from ..stats.builder import STATS, LearnerInfoBuilder, reduce
 from ..stats.episodes import Episode, Figures, no_episodes, summarize
 from .learner import UpdateStats
 from .sampler import Sample
@@ -18,11 +22,11 @@ RECENT_EPISODES = 100
 class Iteration:
     start: float = field(default_factory=time.perf_counter)
     sampled_steps: int = 0
-    trained_steps: int = 0  # Each step once, however many passes or replays it gets.
+    trained_steps: float = 0  # Each step once, however many passes or replays it gets.
     learner_wait_s: float = 0.0
     sampler_busy_s: float = 0.0
     sampler_idle_s: float = 0.0
-    updates: list[tuple[str, UpdateStats]] = field(default_factory=list)
+    updates: list[tuple[str, list[UpdateStats]]] = field(default_factory=list)  # By tower.
 
     @property
     def seconds(self) -> float:
@@ -39,9 +43,41 @@ class Iteration:
 
     def learner_info(self) -> dict[str, Any]:
         builder = LearnerInfoBuilder()
-        for policy, stats in self.updates:
-            builder.add_learn_on_batch_results({"learner_stats": stats.read()}, policy)
+        for policy, towers in self.updates:
+            builder.add_learn_on_batch_results({STATS: over_towers(towers)}, policy)
         return builder.finalize()
+
+    def towers(self) -> dict[str, dict[str, Any]]:
+        """Each one's own figures, over the updates in which it had a valid step."""
+        updates: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
+        for policy, towers in self.updates:
+            for number, stats in enumerate(towers):
+                if len(towers) > 1 and stats.valid_steps:
+                    updates[policy][str(number)].append(stats.read())
+        return {
+            policy: {number: _vocabulary({STATS: reduce(own)}) for number, own in towers.items()}
+            for policy, towers in updates.items()
+        }
+
+
+def over_towers(towers: Sequence[UpdateStats]) -> dict[str, float]:
+    """One update's figures, with each tower weighted by its valid steps."""
+    having = [each for each in towers if each.valid_steps]
+    if len(having) <= 1:
+        return (having or towers)[0].read()
+    figures, steps = [each.read() for each in having], [each.valid_steps for each in having]
+
+    def combined(name: str) -> float:
+        values = [own[name] for own in figures]
+        if name.startswith("max_") or len(set(values)) == 1:  # A setting is kept to the last bit.
+            return float(np.max(values))
+        return sum(value * n for value, n in zip(values, steps, strict=True)) / sum(steps)
+
+    return {name: combined(name) for name in figures[0]}
+
+
+def _vocabulary(entry: Mapping[str, Any]) -> dict[str, float]:
+    return learners.vocabulary(entry, {})["learner"]
 
 
 @dataclass
@@ -50,6 +86,7 @@ class Progress:
     episodes: int = 0
     recent: deque[Episode] = field(default_factory=lambda: deque(maxlen=RECENT_EPISODES))
     evaluation: Figures = field(default_factory=no_episodes)
+    sampler_restarts: int = 0
 
     def add_sample(self, sample: Sample, iteration: Iteration) -> None:
         self.steps += sample.steps
@@ -64,13 +101,19 @@ class Progress:
             total = self.evaluation["episodes"] + len(episodes)
             self.evaluation = {**summarize(episodes), "episodes": total}
 
-    def result(self, iteration: Iteration) -> dict[str, Any]:
+    def result(self, iteration: Iteration, policies: Sequence[str]) -> dict[str, Any]:
         info = iteration.learner_info()
         sampling = {**summarize(self.recent), "episodes": self.episodes}
+        if len(policies) > 1:  # Tune aborts on a missing metric, so each is there from the start.
+            none = dict.fromkeys(("return_mean", "return_min", "return_max"), math.nan)
+            sampling["policies"] = {**dict.fromkeys(policies, none), **sampling.get("policies", {})}
+        towers = iteration.towers()
         rl = {
             "step": self.steps,
             "sampling": sampling,
-            "learner": {p: learners.vocabulary(own, {})["learner"] for p, own in info.items()},
+            "learner": {p: _vocabulary(own) for p, own in info.items()},
+            **({"towers": towers} if towers else {}),
+            "health": {"sampler_restarts": self.sampler_restarts},
             "throughput": iteration.throughput(),
         }
         return {
@@ -83,7 +126,7 @@ class Progress:
         }
 
     def state(self) -> dict[str, Any]:
-        recent = [(episode.total_return, episode.length) for episode in self.recent]
+        recent = [astuple(episode) for episode in self.recent]
         return {**vars(self), "recent": recent}
 
     @classmethod

@@ -1,23 +1,27 @@
-"""Plays a policy in a vector environment: fragments for training, whole episodes for judging."""
+"""Records fragments for training."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..stats.builder import DEFAULT_POLICY
 from ..stats.episodes import Episode
 from ..stats.values import Array
-from .envs import Envs, EnvSource
+from .envs import EnvSource
 from .fragment import Fragment
 from .model import Model, ModelSpec
+from .play import Player, seat
+from .world import open_world
+
+Weights = Mapping[str, tuple[int, Array]]  # By policy: the updates that they have had, and them.
 
 
 @dataclass(frozen=True)
 class SamplerSpec:
     env: EnvSource
-    model: ModelSpec
+    models: Mapping[str, ModelSpec]
+    trained: Sequence[str]  # The policies whose fragments are wanted.
     num_envs: int
     fragment_length: int
     clip_rewards: bool
@@ -25,16 +29,12 @@ class SamplerSpec:
 
 
 @dataclass(frozen=True)
-class Weights:
-    version: int  # The updates that they have had.
-    flat: dict[str, Array]  # By policy.
-
-
-@dataclass(frozen=True)
 class Sample:
-    fragments: dict[str, Fragment[Array]]  # By policy.
+    """All that the trial's process needs to know of some fragments."""
+
     episodes: list[Episode]
-    steps: int  # Valid ones.
+    steps: int  # Valid ones of the environments.
+    column_steps: dict[str, Array]  # Those, shared out among the columns by their valid steps.
     busy_s: float
     idle_s: float  # Since the sample before.
 
@@ -42,113 +42,107 @@ class Sample:
 class Sampler:
     def __init__(self, spec: SamplerSpec, worker: int) -> None:
         self._spec, self._worker = spec, worker
-        self._model = Model(spec.model).eval()
-        self._envs = Envs(spec.env, spec.num_envs, worker)
-        self._version = 0
-        self._steps = np.zeros(self._envs.count, np.int64)
+        self._models = {policy: Model(model).eval() for policy, model in spec.models.items()}
+        self._versions = dict.fromkeys(spec.models, 0)
+        self._world = open_world(spec.env, spec.num_envs, worker)
 
     def reset(self, seed: int) -> None:
         """Start new episodes. Must come before the first `sample`."""
-        self._envs.reset(seed)
-        self._rng = np.random.default_rng([seed, 1])  # Not the stream of the first environment.
-        self._state = self._model.initial_state(self._envs.count)
-        self._return = np.zeros(self._envs.count, np.float32)
+        self._players = seat(self._models, self._world, seed)
+        self._recorders = {
+            policy: Recorder(self._players[policy], self._spec, self._worker)
+            for policy in self._spec.trained
+        }
         self._last_busy: float | None = None
 
-    def sample(self, weights: Weights | None) -> Sample:
-        """One fragment, with `weights`, or else with the last ones given."""
-        start = time.perf_counter()
-        if weights is not None:
-            self._model.load_flat_weights(weights.flat[DEFAULT_POLICY])
-            self._version = weights.version
-        fragment = self._roll_out()
-        episodes = [episode for _, episode in self._envs.take_finished()]
+    def sample(self, weights: Weights | None) -> tuple[Sample, dict[str, Fragment[Array]]]:
+        """One fragment for each policy, with `weights`, or else with the last ones given."""
+        start, steps_before = time.perf_counter(), self._world.steps
+        for policy, (version, flat) in (weights or {}).items():
+            self._models[policy].load_flat_weights(flat)
+            self._versions[policy] = version
+        fragments = self._roll_out()
+        episodes = [episode for _, episode in self._world.take_finished()]
+        steps = self._world.steps - steps_before
+        valid = {policy: fragment.valid.sum(0) for policy, fragment in fragments.items()}
+        share = steps / max(1, sum(int(each.sum()) for each in valid.values()))
         idle_s = 0.0 if self._last_busy is None else start - self._last_busy
         self._last_busy = time.perf_counter()
-        steps = int(fragment.valid.sum())
-        return Sample({DEFAULT_POLICY: fragment}, episodes, steps, self._last_busy - start, idle_s)
+        column_steps = {policy: each * share for policy, each in valid.items()}
+        return Sample(episodes, steps, column_steps, self._last_busy - start, idle_s), fragments
 
-    def _roll_out(self) -> Fragment[Array]:
-        envs, model, distribution = self._envs, self._model, self._model.distribution
-        shape = length, count = self._spec.fragment_length, envs.count
-        observations = [np.empty((length + 1, *x.shape), x.dtype) for x in envs.observations]
-        first = np.empty((length + 1, count), bool)
-        outputs = np.empty((*shape, distribution.num_outputs), np.float32)
-        rewards = np.empty(shape, np.float32)
-        terminated, ended = np.empty(shape, bool), np.empty(shape, bool)
-        actions = []
-        state = self._state
+    def _roll_out(self) -> dict[str, Fragment[Array]]:
+        players, recorders = self._players.items(), self._recorders.items()
+        for _, recorder in recorders:
+            recorder.begin()
+        for t in range(self._spec.fragment_length):
+            outcomes = self._world.step({policy: player.act() for policy, player in players})
+            for policy, recorder in recorders:
+                recorder.record(t, *outcomes[policy])
+        return {policy: recorder.end(self._versions[policy]) for policy, recorder in recorders}
 
-        def record_observations(t: int) -> None:
-            first[t] = envs.first
-            for rows, leaf in zip(observations, envs.observations, strict=True):
-                rows[t] = leaf
+    def close(self) -> None:
+        self._world.close()
 
-        for t in range(length):
-            record_observations(t)
-            outputs[t], self._state = model.step(envs.observations, envs.first, self._state)
-            actions.append(distribution.sample(outputs[t], self._rng))
-            rewards[t], terminated[t] = envs.step(distribution.to_env(actions[t]))
-            ended[t] = envs.ended
-        record_observations(length)
 
+class Recorder:
+    """Writes what one player sees and does into fragments."""
+
+    def __init__(self, player: Player, spec: SamplerSpec, worker: int) -> None:
+        self._player, self._seats, self._spec, self._worker = player, player.seats, spec, worker
+        self._count = len(player.seats.environments)
+        self._steps = np.zeros(self._count, np.int64)
+        self._return = np.zeros(self._count, np.float32)
+
+    def begin(self) -> None:
+        shape = length, count = self._spec.fragment_length, self._count
+        leaves = self._seats.observations
+        self._observations = [np.empty((length + 1, *x.shape), x.dtype) for x in leaves]
+        self._first = np.empty((length + 1, count), bool)
+        self._outputs = np.empty((*shape, self._player.model.distribution.num_outputs), np.float32)
+        self._rewards = np.empty(shape, np.float32)
+        self._terminated, self._ended = np.empty(shape, bool), np.empty(shape, bool)
+        self._actions: list[Array] = []
+        self._state = self._player.state
+        self._record_observations(0)
+
+    def record(self, t: int, rewards: Array, terminated: Array) -> None:
+        self._outputs[t], self._rewards[t] = self._player.outputs, rewards
+        self._terminated[t], self._ended[t] = terminated, self._seats.ended
+        self._actions.append(self._player.actions)
+        self._record_observations(t + 1)
+
+    def _record_observations(self, t: int) -> None:
+        self._first[t] = self._seats.first
+        for rows, leaf in zip(self._observations, self._seats.observations, strict=True):
+            rows[t] = leaf
+
+    def end(self, version: int) -> Fragment[Array]:
+        invalid, count = self._first[1:], self._count
         # Whatever a reset pays, and whatever a policy makes of a final observation.
-        rewards[first[1:]], outputs[first[1:]] = 0, 0
-        rewards = np.sign(rewards) if self._spec.clip_rewards else rewards
-        source = np.stack([np.full(count, self._worker), np.arange(count), self._steps])
-        self._steps += length - first[1:].sum(0)
+        self._rewards[invalid], self._outputs[invalid] = 0, 0
+        rewards = np.sign(self._rewards) if self._spec.clip_rewards else self._rewards
+        source = np.stack([np.full(count, self._worker), self._seats.environments, self._steps])
+        self._steps += len(invalid) - invalid.sum(0)
         return Fragment(
-            observations=observations,
-            first=first,
-            state=state[None],
-            outputs=outputs,
-            actions=np.stack(actions),
+            observations=self._observations,
+            first=self._first,
+            state=self._state[None],
+            outputs=self._outputs,
+            actions=np.stack(self._actions),
             rewards=rewards,
-            discounted_returns=self._discounted_returns(rewards, first),
-            terminated=terminated,
-            ended=ended,
-            version=np.full((1, count), self._version),
+            discounted_returns=self._discounted_returns(rewards),
+            terminated=self._terminated,
+            ended=self._ended,
+            version=np.full((1, count), version),
             fresh=np.ones((1, count), bool),
             source=source,
         )
 
-    def _discounted_returns(self, rewards: Array, first: Array) -> Array:
+    def _discounted_returns(self, rewards: Array) -> Array:
         if (gamma := self._spec.return_discount) is None:
             return rewards[:0]
         returns = np.empty_like(rewards)
         for t, reward in enumerate(rewards):
-            returns[t] = self._return = np.where(first[t], 0, gamma * self._return) + reward
+            returns[t] = self._return = np.where(self._first[t], 0, gamma * self._return) + reward
         return returns
-
-    def close(self) -> None:
-        self._envs.close()
-
-
-def play(
-    model: Model, envs: Envs, seed: int, override: Callable[[], Array] | None = None
-) -> Iterator[list[tuple[int, Episode]]]:
-    """Step `envs` for ever, and yield what each step finishes. `override` gives other actions."""
-    envs.reset(seed)
-    rng, state = np.random.default_rng([seed, 1]), model.initial_state(envs.count)
-    while True:
-        if override is None:
-            outputs, state = model.step(envs.observations, envs.first, state)
-            envs.step(model.distribution.to_env(model.distribution.sample(outputs, rng)))
-        else:
-            envs.step(override())
-        yield envs.take_finished()
-
-
-def evaluate(model: Model, envs: Envs, episodes: int, seed: int, timeout_s: float) -> list[Episode]:
-    """Each environment has a quota, since the first episodes to end would be the shortest."""
-    quotas = [len(range(index, episodes, envs.count)) for index in range(envs.count)]
-    deadline = time.monotonic() + timeout_s
-    played = []
-    for finished in play(model, envs, seed):
-        for index, episode in finished:
-            if quotas[index]:
-                quotas[index] -= 1
-                played.append(episode)
-        if len(played) == episodes or time.monotonic() > deadline:
-            break
-    return played

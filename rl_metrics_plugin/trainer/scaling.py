@@ -1,5 +1,7 @@
 """Running moments, for scaling observations and rewards."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -25,12 +27,15 @@ class RunningMoments(nn.Module):
         return ((x - self.mean.float()) / self.deviation).clamp(-10, 10)
 
     @torch.no_grad()
-    def update(self, samples: Tensor) -> None:
-        """Merge in `samples`, [N, *shape], by the formula of Chan et al. for two groups."""
-        if not len(samples):
-            return
-        variance, mean = torch.var_mean(samples.double(), dim=0, correction=0)
-        self.count += len(samples)
-        share, shift = len(samples) / self.count, mean - self.mean
-        self.mean += share * shift
-        self.variance.lerp_(variance, share).add_(share * (1 - share) * shift.square())
+    def update(self, samples: Tensor, gather: Callable[[Tensor], Tensor]) -> None:
+        """Merge in `samples`, [N, *shape], and those of the other towers, which `gather` brings."""
+        own = self.mean.new_zeros(3, *self.mean.shape)
+        if len(samples):
+            own[0] = len(samples)
+            own[2], own[1] = torch.var_mean(samples.double(), dim=0, correction=0)
+        for counts, mean, variance in gather(own):  # By the formula of Chan et al. for two groups.
+            count = counts.ravel()[0]
+            self.count += count
+            share, shift = count / self.count.clamp(min=1), mean - self.mean
+            self.mean += share * shift
+            self.variance.lerp_(variance, share).add_(share * (1 - share) * shift.square())

@@ -3,14 +3,17 @@
 from pathlib import Path
 from typing import Any, ClassVar
 
+import ray
 from ray import tune
 
 from .. import tune_internals
 from ..faults import Faults
-from . import checkpoint
+from . import checkpoint, resources
 from .config import APPOConfig, Config, parse_config, settings_without_effect
 from .envs import EnvSource, find_spec
 from .loop import Loop
+
+_driver_faults = Faults()
 
 
 class Trainer(tune.Trainable):
@@ -21,10 +24,9 @@ class Trainer(tune.Trainable):
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
         """Tune calls this on the driver, so a wrong setting fails before any actor starts."""
         parsed = parse_config(cls._config_class, config)
-        learner = {"CPU": parsed.num_cpus_for_main_process, "GPU": parsed.num_gpus}
-        return tune.PlacementGroupFactory(
-            [learner, *({"CPU": 1.0} for _ in range(parsed.num_workers))]
-        )
+        if ray.is_initialized() and (problem := resources.missing_gpus(parsed)):
+            _driver_faults.report(f"{problem} Until the cluster has grown, the trial waits.")
+        return tune.PlacementGroupFactory(resources.bundles(parsed))
 
     def setup(self, config: dict[str, Any]) -> None:
         # `config` is a deep copy, in which a bound `after_train_step` would report to a copy.
@@ -32,6 +34,10 @@ class Trainer(tune.Trainable):
         self._faults = Faults()
         for message in settings_without_effect(parsed):
             self._faults.report(message)
+        if "num_data_loader_buffers" in self.config:
+            self._faults.report(
+                "num_data_loader_buffers is deprecated: use num_multi_gpu_tower_stacks."
+            )
         self._loop = Loop(parsed, env_source(parsed))
 
     def step(self) -> dict[str, Any]:

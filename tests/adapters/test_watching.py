@@ -239,7 +239,7 @@ class Normed(nn.Module):
 def test_skip_restores_running_means_and_leaves_appos_target(tmp_path):
     config = {"scale_rewards": True, "observation_filter": "MeanStdFilter", "use_kl_loss": True}
     trainer = APPO(config={**SMALL, **config, "model": {"custom_model": Normed}})
-    learner = trainer._loop.learners[POLICY]
+    learner = trainer._loop.towers.tower.learners[POLICY]
 
     def state():
         models = nn.ModuleList([learner.model, learner.target, learner.return_moments])
@@ -271,6 +271,17 @@ def test_with_skip_a_run_with_one_poisoned_batch_goes_on_to_learn(tmp_path, kind
     with watched(trainer, tmp_path, rules=[SKIP_NON_FINITE]):
         health = train_until(trainer, lambda rl: rl["sampling"]["return_mean"] > 45)["rl"]["health"]
     assert health["skipped_updates"] == health["non_finite_updates"] > 0
+
+
+@pytest.mark.parametrize("name", ["DQN", "SAC"])
+def test_a_skipped_nan_stays_out_of_the_replay_priorities(tmp_path, name):
+    fault = {"at": 20, "reward": math.nan, "id": "CartPole-v1" if name == "DQN" else "Pendulum-v1"}
+    config = planted.algorithm(name, "new", planted.Faulty).environment(env_config=fault)
+    with watched(config.build_algo(), tmp_path, rules=[SKIP_NON_FINITE]) as algorithm:
+        skipped = train_until(algorithm, lambda rl: rl["health"]["skipped_updates"])["rl"]["health"]
+        assert (
+            algorithm.train()["rl"]["health"]["skipped_updates"] <= skipped["skipped_updates"] + 1
+        )
 
 
 def test_a_nan_that_a_distribution_refuses_is_dumped_before_the_crash(tmp_path):

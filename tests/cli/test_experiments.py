@@ -9,6 +9,7 @@ from rl_metrics_plugin import APPO
 from rl_metrics_plugin.cli.document import Document
 from rl_metrics_plugin.cli.experiments import read_experiments
 from rl_metrics_plugin.cli.main import app
+from rl_metrics_plugin.trainer.resources import needed
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 GOOD = """\
@@ -49,7 +50,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
 @pytest.mark.parametrize("file", sorted(EXAMPLES.glob("*.yaml")), ids=lambda file: file.name)
 def test_every_example_is_valid(file):
     (experiment,) = read_experiments(Document.from_file(file))
-    assert experiment.cpus <= 2
+    assert max(needed(config, "CPU") for config in experiment.configs) <= 2
 
 
 def test_without_a_stop_it_trains_until_solved_or_for_a_million_steps():

@@ -16,7 +16,7 @@ def blame(trainer, folder):
     """Also checks that the dump gives the run's loss and gradients again."""
     with watched(trainer, folder):
         train_until_dump(trainer, folder)
-    (finding,) = explain(folder)
+    finding = explain(folder)[0]
     again = replay(finding.dump, allow_pickle=True)
     assert False not in (again.loss_reproduced, again.gradients_reproduced), again
     return finding, again

@@ -19,6 +19,7 @@ from tests.probes.bench import Bench
 from tests.trainer.probes import SMALL
 
 ROOT = Path(__file__).parents[2]
+LARGE = {"rewards": torch.tensor([1e9])}
 
 
 class Noisy(nn.Module):
@@ -95,6 +96,8 @@ def test_the_operation_that_overflows_is_named_and_pdb_opens_there(tmp_path, mon
         ({}, {"b": [1e6]}, "layer", "b"),
         ({}, {"batch": {"advantages": torch.tensor([math.inf])}}, "input", "advantages"),
         ({"a": [math.nan, 0.0]}, {}, "weights", "a"),
+        ({"a": [math.inf, 0.0]}, {}, "weights", "a"),
+        ({"batch": LARGE}, {"batch": LARGE, "loss": 1e9}, "input", "rewards"),
     ],
 )
 def test_each_origin_is_told_apart(tmp_path, usual, odd, kind, name):

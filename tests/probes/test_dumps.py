@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays, scalar_dtypes
 from pyarrow.fs import FSSpecHandler, PyFileSystem
 
-from rl_metrics_plugin import explain
+from rl_metrics_plugin import DEFAULT_RULES, Rule, explain
 from rl_metrics_plugin.probes.archive import Archive, read_archive
 from rl_metrics_plugin.probes.folder import DumpFolder
 from tests.planted import dumps
@@ -132,7 +132,7 @@ def test_dumps_are_capped_across_restarts_and_the_first_is_kept(tmp_path, limits
         for _ in range(7):
             bench.poison()
     assert len(dumps(tmp_path)) == kept
-    assert dumps(tmp_path)[0].name == "step-0000000010_update-0000001_p_tower-0.npz"
+    assert (tmp_path / "dumps/step-0000000010_update-0000001_p_tower-0_non_finite.npz").exists()
     assert "No dump: " in warned()[-1]
     assert "max_dump" in warned()[-1]
 
@@ -142,6 +142,20 @@ def test_the_first_update_is_kept_on_every_tower_and_the_guilty_one_is_blamed(tm
     Bench(tmp_path, max_dumps=1).poison(tower=1)
     (finding,) = explain(tmp_path)
     assert (finding.tower, finding.kind, finding.name, finding.row) == (1, "input", "rewards", (1,))
+
+
+def test_a_chatty_rule_does_not_crowd_out_the_fatal_dump_or_hide_it(tmp_path):
+    chatty = Rule("chatty", lambda u: u.number < 5, "dump")
+    bench = Bench(tmp_path, [chatty, *DEFAULT_RULES], cooldown_s=0, max_dumps=2)
+    for _ in range(5):
+        bench.update()
+    bench.poison()
+    told = explain(tmp_path)
+    assert [(finding.step, finding.kind) for finding in told] == [(10, "none"), (60, "input")]
+    assert str(told).endswith("Dumps of later firings: 1.")
+    dumps(tmp_path)[0].write_bytes(b"")
+    assert [finding.step for finding in explain(tmp_path)] == [60]
+    assert "is damaged" in str(explain(tmp_path))
 
 
 class Memory(MemoryFileSystem):

@@ -118,12 +118,12 @@ def test_what_is_not_finite_is_named(tmp_path, update, non_finite):
     assert seen_by_a_rule(tmp_path, **update).non_finite == non_finite
 
 
-def outliers(sizes):
+def outliers(sizes, passes=1):
     usual, found = Usual(), []
     for index, size in enumerate(sizes):
         if size > usual.limits({"x": size})["x"]:
             found.append(index)
-        usual.add({"x": size})
+        usual.add({"x": size}, step=index // passes)
     return found
 
 
@@ -137,7 +137,9 @@ def test_outliers_are_judged_by_the_history():
 
 def test_slow_exponential_growth_stands_out_and_a_new_level_becomes_usual():
     assert outliers([1.01**n for n in range(2000)])
-    assert 150 < outliers([1] * 100 + [3000] * 1000)[-1] < 200
+    assert outliers([1] * 20_000 + [1e4] * 100) == [20_000, 20_001, 20_002, 20_003]
+    assert len(outliers([1] * 100 + [1e4] * 100, passes=100)) == 100  # Those of one batch do not.
+    assert len(outliers([1] + [1e30] * 200)) == 200
 
 
 @pytest.mark.parametrize(

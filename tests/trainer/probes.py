@@ -29,8 +29,12 @@ def trainer(kind=IMPALA, **config):
         built.stop()
 
 
-def learner_of(built):
-    return built._loop.learners["default_policy"]
+def towers(count):
+    return {"num_gpus": count, "_fake_gpus": True}
+
+
+def learner_of(built, policy="default_policy"):
+    return built._loop.towers.tower.learners[policy]
 
 
 def weights(built):

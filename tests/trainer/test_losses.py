@@ -138,6 +138,6 @@ def test_running_moments_are_those_of_all_samples():
     samples = torch.tensor(np.random.default_rng(0).normal(5, 3, (100, 2)))
     moments = RunningMoments((2,))
     for part in samples.split([1, 0, 30, 69]):
-        moments.update(part)
+        moments.update(part, gather=lambda own: own[None])
     torch.testing.assert_close(moments.mean, samples.mean(0))
     torch.testing.assert_close(moments.variance, samples.var(0, correction=0))

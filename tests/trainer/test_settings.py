@@ -62,12 +62,13 @@ CHANGE_THE_WEIGHTS = [
     ("model", {"use_lstm": True, "lstm_cell_size": 8}, {"model": {"use_lstm": True}}),
     ("model", {"conv_filters": [[2, 4, 2]]}, {"env": Match, "env_config": {"sees": IMAGE}}),
 ]
-# Further down, or in test_workers.py.
+# Further down, or in the files on workers, towers, policies and faults.
 HAVE_THEIR_OWN_TEST = """
     framework num_gpus num_cpus_for_main_process after_train_step min_time_s_per_iteration
     min_sample_timesteps_per_iteration evaluation_interval evaluation_duration
     evaluation_sample_timeout_s num_workers max_sample_requests_in_flight_per_worker
-    learner_queue_size learner_queue_timeout
+    learner_queue_size learner_queue_timeout fake_gpus num_multi_gpu_tower_stacks
+    num_aggregation_workers sampler_failures_tolerance policies policy_mapping_fn policies_to_train
 """
 
 

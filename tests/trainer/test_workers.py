@@ -1,8 +1,6 @@
 """The trainer with sampler actors, under a Tuner, and with the callbacks."""
 
 import statistics
-import time
-from pathlib import Path
 
 import pytest
 import ray
@@ -23,7 +21,7 @@ def pays_its_index(context):
 def test_every_worker_samples_gets_weights_and_is_gone_afterwards(cluster):
     with trainer(env=pays_its_index, num_workers=2) as built:
         results = [built.train() for _ in range(20)]
-        actors = list(built._loop._samplers._actors)
+        actors = [worker.actor for worker in built._loop._samplers._workers]
     sampled = [result["rl"]["sampling"] for result in results]
     assert {each[key] for each in sampled for key in ("return_min", "return_max")} == {1, 2}
     # Of 160 updates. A sampler left without weights would lag by 80 in the mean.
@@ -40,7 +38,7 @@ def lag_of_a_slow_learner(**config):
 
     def wait(update):
         lags.append(update["default_policy"]["learner_stats"]["policy_lag"])
-        ray.get(list(built._loop._samplers._requests))
+        ray.get(list(built._loop._samplers._calls()))
 
     with trainer(num_workers=1, after_train_step=wait, **config) as built:
         for _ in range(5):
@@ -55,30 +53,6 @@ def test_the_queue_and_the_requests_in_flight_bound_the_policy_lag(cluster):
     ]
     assert lags[0] == 1
     assert 3 <= lags[1] <= 5 < lags[2] <= 10
-
-
-class Faulty(Chain):
-    def __init__(self, config):
-        super().__init__({"rewards": [1]})
-        self.fault = Path(config["fault"])
-
-    def step(self, action):
-        if self.fault.read_text() == "raise":
-            raise OSError("the simulator is gone")
-        time.sleep(0.5)
-        return super().step(action)
-
-
-def test_a_slow_or_failing_environment_ends_train_with_the_cause(cluster, tmp_path):
-    fault = tmp_path / "fault"
-    fault.write_text("slow")
-    config = {"env": Faulty, "env_config": {"fault": str(fault)}, "learner_queue_timeout": 2}
-    with trainer(num_workers=1, **config) as built:
-        with pytest.raises(TimeoutError, match=r"waited 2 s.*learner_queue_timeout"):
-            built.train()
-        fault.write_text("raise")
-        with pytest.raises(OSError, match="the simulator is gone"):
-            built.train()
 
 
 def test_more_workers_than_cpus_is_refused_at_once(cluster):

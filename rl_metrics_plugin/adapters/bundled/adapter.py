@@ -1,19 +1,23 @@
 """Finds the learners, and plays step zero."""
 
-from contextlib import closing
+import dataclasses
+from contextlib import closing, suppress
 
 import numpy as np
 
 from ...probes.probe import Probe
 from ...probes.report import Report
 from ...probes.setup import Setup
-from ...trainer.envs import Envs
-from ...trainer.loop import Loop
-from ...trainer.sampler import play
+from ...trainer.play import play
+from ...trainer.tower import Tower
+from ...trainer.towers import Towers
 from ...trainer.trainable import Trainer
+from ...trainer.world import open_world
 from ..base import Probes, RandomActions, Tally
 from ..debugger import offer_debugger
 from .watch import Watch
+
+_ATTRIBUTE = "_rl_metrics_watch"
 
 
 class Bundled:
@@ -24,17 +28,17 @@ class Bundled:
         return self._loop.progress.steps
 
     def watch(self, setup: Setup) -> Probes:
-        return _Probes(self._loop, Probe(setup, offer_debugger))
+        return _Probes(self._loop.towers, setup)
 
     def play(self, tally: Tally, *, seed: int, random_actions: bool) -> None:
-        with closing(Envs(self._loop.env, 1)) as envs:
-            random = RandomActions(lambda _: envs.action_space, seed)
+        with closing(open_world(self._loop.env, 1)) as world:
+            random = RandomActions(lambda policy: world.seats[policy].action_space, seed)
 
-            def draw() -> np.ndarray:
-                return np.stack([random.draw() for _ in range(envs.count)])
+            def draw(policy: str) -> np.ndarray:
+                return np.stack([random.draw(policy) for _ in world.seats[policy].environments])
 
-            model = self._loop.copy_of_model()
-            for finished in play(model, envs, seed, draw if random_actions else None):
+            models = self._loop.copy_of_models()
+            for finished in play(models, world, seed, draw if random_actions else None):
                 # A creator may give several environments. Their first episodes are the shortest.
                 for episode in (episode for index, episode in finished if index == 0):
                     tally.add(episode)
@@ -42,16 +46,36 @@ class Bundled:
 
 
 class _Probes:
-    def __init__(self, loop: Loop, probe: Probe) -> None:
-        self._probe = probe
-        self._watches = [Watch(policy, own, probe) for policy, own in loop.learners.items()]
+    def __init__(self, towers: Towers, setup: Setup) -> None:
+        self._towers, self._timeout_s = towers, towers.timeout_s
+        towers.each(_install, setup)
+        if setup.options.may("debug"):  # A debugger keeps its own time.
+            towers.timeout_s = None
 
     def refresh(self) -> None:
         """This trainer's policies are fixed."""
 
     def reports(self) -> list[tuple[int, Report]]:
-        return [(0, self._probe.report())]
+        return list(enumerate(self._towers.each(_report)))
 
     def close(self) -> None:
-        for watch in self._watches:
-            watch.close()
+        self._towers.timeout_s = self._timeout_s
+        with suppress(Exception):  # Towers that have failed or stopped hold no probe.
+            self._towers.each(_remove)
+
+
+def _install(tower: Tower, setup: Setup) -> None:
+    probe = Probe(setup, offer_debugger, tower.group.highest)
+    watches = [Watch(policy, learner, probe) for policy, learner in tower.learners.items()]
+    vars(tower)[_ATTRIBUTE] = probe, watches
+
+
+def _report(tower: Tower) -> Report:
+    """Less the towers' stats, which this trainer reports itself, weighted by their steps."""
+    report: Report = vars(tower)[_ATTRIBUTE][0].report()
+    return dataclasses.replace(report, towers={})
+
+
+def _remove(tower: Tower) -> None:
+    for watch in vars(tower).pop(_ATTRIBUTE)[1]:
+        watch.close()

@@ -11,6 +11,7 @@ from ...probes.shard import Watcher
 from ...trainer import checkpoint
 from ...trainer.config import APPOConfig, Config
 from ...trainer.fragment import Fragment
+from ...trainer.group import Group
 from ...trainer.learner import AppoLearner, ImpalaLearner
 from .watch import Watch
 
@@ -20,7 +21,7 @@ def rerun(dump: Dump, watcher: Watcher, code: Callable[[], Any]) -> None:
     custom = vars(code()) if state["spec"]["custom_model"] else {}
     spec = checkpoint.rebuild_model(state["spec"], **custom)
     config, kind = (APPOConfig, AppoLearner) if state["is_appo"] else (Config, ImpalaLearner)
-    learner = kind(spec, config(**state["config"], env="none"), torch.device("cpu"), seed=0)
+    learner = kind(spec, config(**state["config"], env="none"), Group(torch.device("cpu")), seed=0)
     learner.load_state({**state["learner"], "model": dump.weights})
     Watch(dump.policy, learner, watcher)
     columns = dict(dump.batch)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -20,7 +20,7 @@ from ...trainer.model import Prediction
 from ..patches import Patches
 
 TRAINER = "bundled"
-_NOT_PLAIN = ("env", "env_config", "model", "after_train_step")
+_NOT_PLAIN = ("env", "env_config", "model", "after_train_step", "policy_mapping_fn")
 
 
 class Watch:
@@ -46,10 +46,10 @@ class Watch:
         self._patches.close()
 
     def _update(
-        self, update: Callable[..., UpdateStats], batch: Fragment[Tensor], step: int, **kwargs: Any
+        self, update: Callable[..., UpdateStats], batch: Any, step: int, *args: Any, **kwargs: Any
     ) -> UpdateStats:
         self._watcher.step = step
-        return update(batch, step, **kwargs)
+        return update(batch, step, *args, **kwargs)
 
     def _forward(self, forward: Callable[..., Prediction], *args: Any) -> Prediction:
         prediction = forward(*args)
@@ -59,8 +59,11 @@ class Watch:
     def _compute_gradients(
         self, compute: Callable[..., Stats], batch: Fragment[Tensor], *arguments: Any
     ) -> Stats:
+        self._outputs = None
         shard = functools.partial(self._shard, batch, arguments)
-        with self._watcher.backward(lambda: self._models, lambda: [shard({}, {})]):
+        with self._watcher.backward(
+            lambda: self._models, lambda: [shard({"total_loss": math.nan}, {})]
+        ):
             stats = compute(batch, *arguments)
         self._allowed = self._watcher.allows(lambda: [shard(stats, self._gradients())])
         return stats
@@ -75,15 +78,19 @@ class Watch:
         return {name: g for name, each in self._weights.items() if (g := each.grad) is not None}
 
     def _shard(
-        self, batch: Fragment[Tensor], arguments: tuple[Any, ...], stats: Stats, gradients: Tensors
+        self,
+        batch: Fragment[Tensor],
+        arguments: tuple[Any, ...],
+        stats: Mapping[str, Any],
+        gradients: Tensors,
     ) -> Shard:
         model, columns = self._learner.model, dict(vars(batch))
         return Shard(
             policy=self._policy,
-            tower=0,
+            tower=self._learner.group.rank,
             model=model,
             batch={"obs": model.observations.unflatten(columns.pop("observations")), **columns},
-            loss=stats.get("total_loss", math.nan),
+            loss=stats.get("total_loss", 0.0),  # A shard with no valid step adds nothing.
             terms=stats,
             weights=self._weights,
             gradients=gradients,
@@ -110,6 +117,7 @@ class Watch:
             state=state,
             code=code,
             labels=_labels(batch),
+            sharing_towers=learner.group.size,
         )
 
 

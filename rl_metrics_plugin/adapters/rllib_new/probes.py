@@ -17,7 +17,7 @@ from .watch import Watch
 
 _ATTRIBUTE = "_rl_metrics_watch"
 _REPORT_WAIT_S = 5  # A learner that is busy for longer reports with a later iteration.
-_SETUP_TIMEOUT_S = 120
+_TIMEOUT_S = 120
 _AGREE_TIMEOUT = timedelta(seconds=120)
 
 
@@ -26,7 +26,6 @@ class LearnerProbes:
         self._group = group = algorithm.learner_group
         self._samplers = Samplers(algorithm.env_runner_group, setup)
         self._actors = [] if group.is_local else list(group._worker_manager.actors().values())
-        self._asked: dict[int, ray.ObjectRef[Report]] = {}
         try:
             self._in_each(functools.partial(_install, setup=setup))
         except Exception:
@@ -40,17 +39,12 @@ class LearnerProbes:
     def reports(self) -> list[tuple[int, Report]]:
         if self._group.is_local:
             return [(0, _report(self._group._learner))]
-        late = self._collect(0)
-        for number, actor in enumerate(self._actors):
-            if number not in self._asked:
-                self._asked[number] = actor.apply.remote(_report)
-        return late + self._collect(_REPORT_WAIT_S)
-
-    def _collect(self, timeout_s: float) -> list[tuple[int, Report]]:
-        calls = list(self._asked.values())
-        ready = ray.wait(calls, num_returns=len(calls), timeout=timeout_s)[0] if calls else []
-        done = [number for number, call in self._asked.items() if call in ready]
-        return [(number, ray.get(self._asked.pop(number))) for number in done]
+        # A report is asked only of a learner that is free, since a late one would be lost.
+        pings = [actor.apply.remote(_ping) for actor in self._actors]
+        free = ray.wait(pings, num_returns=len(pings), timeout=_REPORT_WAIT_S)[0]
+        numbers = [number for number, ping in enumerate(pings) if ping in free]
+        calls = [self._actors[number].apply.remote(_report) for number in numbers]
+        return list(zip(numbers, ray.get(calls, timeout=_TIMEOUT_S), strict=True))
 
     def close(self) -> None:
         self._samplers.close()
@@ -65,9 +59,7 @@ class LearnerProbes:
         if self._group.is_local:
             function(self._group._learner)
         else:
-            ray.get(
-                [each.apply.remote(function) for each in self._actors], timeout=_SETUP_TIMEOUT_S
-            )
+            ray.get([each.apply.remote(function) for each in self._actors], timeout=_TIMEOUT_S)
 
 
 def _install(learner: Any, setup: Setup) -> None:
@@ -86,6 +78,10 @@ def _highest(group: Any, own: int) -> int:
     number = torch.tensor([own])
     dist.all_reduce(number, dist.ReduceOp.MAX, group)
     return int(number)
+
+
+def _ping(learner: Any) -> None:
+    """Returns once the calls before it have."""
 
 
 def _report(learner: Any) -> Report:

@@ -51,6 +51,7 @@ class Watch:
         self._outputs: Mapping[Any, Any] = {}
         self._losses: Mapping[Any, Tensor] = {}
         self._terms: dict[Any, dict[str, Any]] = {}
+        self._td_errors: list[Any] = []
         self._unclipped: Gradients = {}
         self._allowed = True
 
@@ -84,8 +85,11 @@ class Watch:
 
     def _log_value(self, log: Callable[..., None], key: Any, value: Any, **kwargs: Any) -> None:
         is_term = isinstance(key, tuple) and len(key) == 2 and isinstance(key[1], str)
-        if is_term and threading.current_thread() is self._updating and rllib.is_number(value):
-            self._terms.setdefault(key[0], {})[key[1]] = rllib.as_number(value)
+        if is_term and threading.current_thread() is self._updating:
+            if key[1] == "td_error":
+                self._td_errors.append(value)
+            elif rllib.is_number(value):
+                self._terms.setdefault(key[0], {})[key[1]] = rllib.as_number(value)
         log(key, value, **kwargs)
 
     def _postprocess_gradients(self, clip: Callable[..., Any], gradients: Gradients) -> Any:
@@ -103,6 +107,8 @@ class Watch:
         self._watcher.clipped(by_policy)
         if self._allowed:
             apply(gradients)
+        else:
+            rllib.forget_td_errors(self._td_errors)
         self._watcher.stepped()
 
     def _policies(self) -> list[Any]:

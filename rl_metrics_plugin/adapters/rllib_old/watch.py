@@ -105,6 +105,8 @@ class Watch:
         )
         if allowed:
             apply(gradients)
+        else:
+            rllib.forget_td_errors(each.tower_stats.get("td_error") for each in self._weights)
         return self._watcher.stepped()
 
     def _unfinished(self) -> list[Shard]:
