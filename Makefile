@@ -8,7 +8,7 @@ demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2
 
 # The tests that start no Ray.
 test-fast: .venv/installed
@@ -16,7 +16,7 @@ test-fast: .venv/installed
 
 # Every test, on the oldest Ray that setup.cfg allows. Its RLlib pins a gymnasium too old for Atari.
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/pytest
+	.venv-oldest/bin/pytest -n 2
 
 lint: .venv/installed
 	$(BIN)/ruff check
@@ -34,6 +34,8 @@ check-wheel: .venv/installed
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks.logger_cpu
 	$(BIN)/python -m benchmarks.learning
+	$(BIN)/python -m benchmarks.watching
+	$(BIN)/python -m benchmarks.sizing
 
 .venv/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv

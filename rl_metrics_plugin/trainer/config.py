@@ -123,7 +123,9 @@ class Config:
         "environments per sampler",
         keys="num_envs_per_worker num_envs_per_env_runner",
     )
-    num_cpus_for_main_process: int = setting(1, whole(1), "the learner's CPUs and threads")
+    num_cpus_for_main_process: int = setting(
+        1, whole(1), "the trial's own CPUs, and a lone tower's threads"
+    )
     num_gpus: float = setting(
         0, _gpus, "up to 1, the learner's share of one GPU; from 2, the number of towers"
     )
@@ -150,7 +152,9 @@ class Config:
     broadcast_interval: int = setting(1, whole(1), "updates between new weights for the samplers")
 
     train_batch_size: int = setting(
-        1024, whole(1), "steps per update, rounded up to a multiple of the fragment length"
+        1024,
+        whole(1),
+        "steps per update over all towers, rounded up to a multiple of the fragment length",
     )
     learner_queue_size: int = setting(2, whole(1), "waiting batches at which sampling pauses")
     learner_queue_timeout: float = setting(

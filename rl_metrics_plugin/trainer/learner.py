@@ -51,7 +51,7 @@ class ImpalaLearner:
         stats = self.compute_gradients(batch, valid_steps, first_pass, settings["entropy_coeff"])
         stats = {name: value.detach() for name, value in stats.items()}
         if valid_steps:
-            stats["policy_lag"] = (self.updates - batch.version).float().mean()
+            stats["policy_lag"] = ((self.updates - batch.version) * batch.valid).sum() / valid_steps
         clip_gradients(self._parameters, self.config.grad_clip, self.config.grad_clip_by)
         self.apply_gradients(batch, valid_steps, first_pass, stats)
         return UpdateStats(valid_steps, stats, settings)

@@ -90,3 +90,11 @@ def test_a_failed_trial_shows_its_cause_and_sets_the_exit_status(tmp_path):
     assert "OSError" in summary
     assert "one licence" in summary
     assert Path(re.search(r"Traceback: (.*)", summary)[1]).is_file()
+
+
+def test_gpus_that_are_not_there_are_refused_before_any_trial(tmp_path):
+    options = ["--run", "APPO", "--env", "CartPole-v1", "--config", "{num_gpus: 64}"]
+    stop = ["--stop", "{rl/towers/default_policy/63/entropy: 1}"]
+    finished = subprocess.run([*COMMAND, *options, *stop], cwd=tmp_path, **PIPES)
+    assert finished.returncode == 2, finished.stdout
+    assert "num_gpus is 64, but Ray has" in finished.stdout

@@ -1,4 +1,4 @@
-"""A run on three nodes, of which one is removed: `python -m tests.trainer.across_nodes FOLDER`."""
+"""A run on four nodes, of which one is removed: `python -m tests.trainer.across_nodes FOLDER`."""
 
 import os
 import sys
@@ -33,12 +33,11 @@ def cartpole(context):
 
 
 def remove_a_node(cluster):
-    """Once the run has a checkpoint: a node with a sampler. A new one takes its place."""
+    """Once the run has a checkpoint: a node with a sampler. The others have just enough room."""
     while not list(folder.glob("run/*/checkpoint_000001")):
         time.sleep(0.1)
     node = next(n for n in cluster.worker_nodes if (folder / "samplers" / n.node_id).exists())
     cluster.remove_node(node, allow_graceful=False)
-    cluster.add_node(num_cpus=2)
     (folder / "removed").write_text(node.node_id)
 
 
@@ -53,7 +52,7 @@ def main():
     head = {"num_cpus": 1, "include_dashboard": False, "_system_config": quick}
     cluster = Cluster(initialize_head=True, connect=True, head_node_args=head)
     try:
-        for _ in range(2):
+        for _ in range(3):
             cluster.add_node(num_cpus=2)
         threading.Thread(target=remove_a_node, args=[cluster], daemon=True).start()
         rules = [
@@ -74,6 +73,7 @@ def main():
         assert trial.error is None
         (folder / "iterations").write_text(str(trial.metrics["training_iteration"]))
     finally:
+        ray.shutdown()
         cluster.shutdown()
 
 

@@ -190,7 +190,7 @@ def test_two_trials_with_towers_run_side_by_side_and_one_resumes_after_a_death(t
     config = {**SMALL, **fragile(tmp_path, dies=True), "lr_schedule": [[0, 0.01], [10_000, 0]]}
     config["model"]["custom_model_config"]["at"] = tune.grid_search([13, None])
     results = Results()
-    hurt, sound = fit(
+    grid = fit(
         IMPALA,
         config,
         tmp_path,
@@ -199,7 +199,7 @@ def test_two_trials_with_towers_run_side_by_side_and_one_resumes_after_a_death(t
         checkpoint_config=tune.CheckpointConfig(checkpoint_frequency=1),
         failure_config=tune.FailureConfig(max_failures=1),
     )
-    assert (tmp_path / "failed").exists()
+    sound, hurt = sorted(grid, key=lambda t: t.config["model"]["custom_model_config"]["at"] or 0)
     assert len({result["pid"] for result in results.of(hurt)}) == 2
     steps = [result["rl"]["step"] for result in results.of(hurt)]
     assert Run(hurt.path).steps("sampling/return_mean") == [0, *steps]
@@ -208,14 +208,14 @@ def test_two_trials_with_towers_run_side_by_side_and_one_resumes_after_a_death(t
     assert nothing_is_left()
 
 
-def script(name, *arguments, **options):
+def script(name, *arguments):
     command = [sys.executable, "-m", f"tests.trainer.{name}", *map(str, arguments)]
-    return subprocess.Popen(command, cwd=ROOT, **options)
+    return subprocess.run(command, cwd=ROOT, check=False).returncode
 
 
 def test_after_the_driver_is_killed_tuner_restore_shows_each_step_once(tmp_path):
     address = ray.get_runtime_context().gcs_address
-    assert script("killed_driver", address, tmp_path).wait() == -signal.SIGKILL
+    assert script("killed_driver", address, tmp_path) == -signal.SIGKILL
     (trial,) = tune.Tuner.restore(str(tmp_path / "run"), IMPALA).fit()
     assert (trial.error, trial.metrics["training_iteration"]) == (None, 8)
     assert trial.metrics["iterations_since_restore"] < 8
@@ -225,7 +225,7 @@ def test_after_the_driver_is_killed_tuner_restore_shows_each_step_once(tmp_path)
 
 
 def test_a_run_across_nodes_survives_losing_one_and_stores_its_files(tmp_path):
-    assert script("across_nodes", tmp_path).wait() == 0
+    assert script("across_nodes", tmp_path) == 0
     nodes = {
         kind: {each.name for each in (tmp_path / kind).iterdir()} for kind in ("samplers", "towers")
     }

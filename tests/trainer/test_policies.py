@@ -122,9 +122,9 @@ def test_a_wrong_mapping_is_refused_by_name(config, message):
 
 def test_a_policy_whose_agents_never_come_starves_the_learner_and_says_so():
     config = {**crew(a=(0, 0, 1, "box"), b=(5, 5, 1, "box")), "policies": ["a", "b"]}
-    with trainer(**config, policies_to_train=["b"], learner_queue_timeout=0.2) as built:
-        with pytest.raises(TimeoutError, match="sent no step of b"):
-            built.train()
+    config |= {"policies_to_train": ["b"], "learner_queue_timeout": 0.2}
+    with trainer(**config) as built, pytest.raises(TimeoutError, match="sent no step of b"):
+        built.train()
 
 
 def test_the_cooperative_example_beats_its_step_zero(tmp_path):

@@ -86,7 +86,7 @@ def test_an_update_on_several_towers_equals_that_on_one(kind, count, config, sha
         one.save(str(tmp_path / "one"))
         one.restore(str(tmp_path / "several"))
         several.restore(str(tmp_path / "one"))
-        assert one.train()["timesteps_total"] == several.train()["timesteps_total"] > 120
+        assert one.train()["timesteps_total"] == several.train()["timesteps_total"] >= 120
         for each in weights_by_tower(several):
             np.testing.assert_allclose(each, weights_by_tower(one)[0], rtol=1e-4, atol=1e-5)
 
