@@ -13,6 +13,7 @@ from examples.local_only import keep_ray_local
 keep_ray_local()
 
 import ray  # noqa: E402
+import torch  # noqa: E402
 from ray.rllib.algorithms.ppo import PPOConfig  # noqa: E402
 
 from rl_metrics_plugin import APPO, IMPALA, attach, default_callbacks  # noqa: E402
@@ -22,11 +23,11 @@ BUNDLED = {"env": "CartPole-v1", "num_workers": 0, "seed": 0}
 
 def rllib_ppo():
     config = PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0)
-    return config.training(train_batch_size=1000).debugging(seed=0).build_algo()
+    return config.training(train_batch_size=250).debugging(seed=0).build_algo()
 
 
 TRAINERS = {
-    "RLlib PPO": (rllib_ppo, 30),
+    "RLlib PPO": (rllib_ppo, 100),
     "bundled IMPALA": (lambda: IMPALA(config=BUNDLED), 100),
     "bundled APPO": (lambda: APPO(config=BUNDLED), 100),
 }
@@ -56,6 +57,7 @@ def slowdowns(build, pairs: int) -> list[float]:
 
 
 def main() -> None:
+    torch.set_num_threads(1)  # As in a trial with one CPU.
     ray.init(num_cpus=2, include_dashboard=False)
     for name, (build, pairs) in TRAINERS.items():
         low, median, high = statistics.quantiles(slowdowns(build, pairs), n=4)

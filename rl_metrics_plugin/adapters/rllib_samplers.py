@@ -3,11 +3,13 @@
 import functools
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import ray
 
 from ..faults import Faults
+from ..probes.rules import Rule
 from ..probes.sampler_crash import report_crash
 from ..probes.setup import Setup
 from .patches import Patches
@@ -17,7 +19,11 @@ _ATTRIBUTE = "_rl_metrics_watch"
 
 class Samplers:
     def __init__(self, group: Any, setup: Setup) -> None:
-        self._group, self._setup = group, setup
+        # No rule runs in a sampler, and the user's may not be fit to pickle.
+        actions = [action for action in ("warn", "dump") if setup.options.may(action)]
+        rules = tuple(Rule(action, bool, action) for action in actions)  # type: ignore[arg-type]
+        self._group = group
+        self._setup = replace(setup, options=replace(setup.options, rules=rules))
         self._restarts: int | None = None
 
     def refresh(self) -> None:

@@ -202,7 +202,7 @@ def _result_keys(config: Config) -> set[str]:
         "rules": {rule.name: 0 for rule in DEFAULT_RULES},
     }
     if config.evaluation_interval:
-        result["rl"]["evaluation"] = no_episodes()
+        result["rl"]["evaluation"] = result["rl"]["sampling"]
     return {*flatten_dict(result), *_TUNE_KEYS, *_TUNE_TIMES}
 
 

@@ -1,6 +1,5 @@
 """PettingZoo's parallel environments as a `World`."""
 
-import copy
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -28,16 +27,17 @@ class AgentSeats:
                 )
         self.places = [(index, agent) for index in range(len(envs)) for agent in agents]
         self.environments = np.array([index for index, _ in self.places])
-        self._flatten = Observations(self.observation_space).flatten
+        self._observations = Observations(self.observation_space)
 
     def clear(self) -> None:
-        count, space = len(self.places), copy.deepcopy(self.observation_space)
-        space.seed(0)  # Until an agent appears, its column holds something that a model can take.
-        self.observations = [np.stack([leaf] * count) for leaf in self._flatten(space.sample())]
+        count = len(self.places)
+        self.observations = [np.stack([leaf] * count) for leaf in self._observations.blank()]
         self.first, self.ended = np.ones(count, bool), np.zeros(count, bool)
 
     def show(self, column: int, observation: Any) -> None:
-        for rows, leaf in zip(self.observations, self._flatten(observation), strict=True):
+        for rows, leaf in zip(
+            self.observations, self._observations.flatten(observation), strict=True
+        ):
             rows[column] = leaf
 
 
@@ -90,11 +90,13 @@ class ParallelEnvs:
     ) -> None:
         env, columns, returns = self._envs[index], self._columns[index], self._returns[index]
         acting = {agent: actions[self.policies[agent]][columns[agent]] for agent in env.agents}
-        observations, rewards, terminations, _, _ = env.step(acting)
+        observations, rewards, terminations, truncations, _ = env.step(acting)
         self.steps += 1
         self._lengths[index] += 1
         staying = set(env.agents)
         for agent in acting:
+            if agent in staying and (terminations.get(agent) or truncations.get(agent)):
+                raise ValueError(f"The agent {agent!r} has ended, so it must leave env.agents.")
             policy, column = self.policies[agent], columns[agent]
             seats, (own_rewards, terminated) = self.seats[policy], outcomes[policy]
             seats.first[column], seats.ended[column] = False, agent not in staying

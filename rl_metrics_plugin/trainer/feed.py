@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .aggregators import Aggregators
+from .aggregators import Aggregators, Job
 from .batches import ColumnQueue, Passes, Piece, Replay
 from .config import Config
 from .progress import Iteration, Progress
@@ -20,7 +20,7 @@ class Batch:
     number: int
     policy: str
     new_steps: float
-    shards: list[list[Piece]]  # By tower. Empty once the towers have them.
+    shards: list[Job]  # By tower. Empty once the towers have them.
     passes: int = 0
 
 
@@ -69,16 +69,19 @@ class Feed:
                     f" samplers have sent no step of {', '.join(self._queues)}. Check"
                     " policies_to_train and policy_mapping_fn."
                 )
+        self._load(needed=self._waiting[0])
         iteration.learner_wait_s += time.perf_counter() - start
-        self._load()
         batch = self._waiting.popleft()
         iteration.trained_steps += batch.new_steps
         return batch
 
-    def _load(self) -> None:
+    def _load(self, needed: Batch | None = None) -> None:
+        """In order, and without waiting for any but the `needed` one."""
         for batch in self._waiting:
             if batch.shards and self._free_stacks:
-                shards, batch.shards = batch.shards, []
+                if batch is not needed and not all(job.is_over for job in batch.shards):
+                    return
+                shards, batch.shards = list(map(self._parts.aggregators.finish, batch.shards)), []
                 self._parts.towers.send(
                     Tower.load, [(batch.number, batch.policy, s) for s in shards]
                 )
@@ -103,5 +106,5 @@ class Feed:
             pieces = [piece for shard in shards for piece in shard]
             if any(piece.steps.any() for piece in pieces):  # Else it holds only resets or absences.
                 new_steps = sum(float(piece.steps.sum()) for piece in pieces if piece.fresh)
-                shards = [self._parts.aggregators.joined(policy, shard) for shard in shards]
-                self._waiting.append(Batch(next(self._numbers), policy, new_steps, shards))
+                jobs = [self._parts.aggregators.start(policy, shard) for shard in shards]
+                self._waiting.append(Batch(next(self._numbers), policy, new_steps, jobs))

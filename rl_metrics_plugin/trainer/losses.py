@@ -121,7 +121,10 @@ def _total(
 
     with torch.no_grad():
         both = torch.stack([errors, targets.values])
-        unexplained, variance = _mean((both - _mean(both, valid)[:, None, None]).square(), valid)
+        centres = _mean(both, valid)
+        unexplained, variance = _mean((both - centres[:, None, None]).square(), valid)
+        stats["vf_error_mean"], stats["vf_target_mean"] = centres
+        stats["vf_error_var"], stats["vf_target_var"] = unexplained, variance
         # Targets that do not vary leave nothing to explain, and that is no NaN.
         stats["vf_explained_var"] = (1 - unexplained / variance).where(variance != 0, 0.0)
         stats["max_importance_ratio"] = rho.where(valid, 0.0).max()

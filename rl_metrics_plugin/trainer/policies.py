@@ -51,12 +51,8 @@ def _policy_of(config: Config, agent: Any) -> str:
         policy = DEFAULT_POLICY if not policies else policies[0] if len(policies) == 1 else agent
     elif isinstance(mapping, Mapping):
         policy = mapping.get(agent)
-    else:  # One written for RLlib also takes an episode, and perhaps a worker.
-        positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-        further = list(inspect.signature(mapping).parameters.values())[1:]
-        policy = mapping(
-            agent, *(None for p in further if p.kind in positional and p.default is p.empty)
-        )
+    else:
+        policy = mapping(agent, *[None] * _further_arguments(mapping))
     if (
         not isinstance(policy, str)
         or not policy
@@ -66,4 +62,13 @@ def _policy_of(config: Config, agent: Any) -> str:
         known = f"one of {list(policies)}" if policies else "a name without '/'"
         message = f"policy_mapping_fn must give {known}, not {policy!r} for the agent {agent!r}."
         raise ConfigError(message, ("policy_mapping_fn",))
-    return policy
+    return str(policy)  # A checkpoint cannot hold NumPy's kind of string.
+
+
+def _further_arguments(function: Any) -> int:
+    """One written for RLlib also takes an episode, and perhaps a worker."""
+    try:
+        further = list(inspect.signature(function).parameters.values())[1:]
+    except ValueError:  # A built-in, such as `str`.
+        return 0
+    return sum(p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in further)

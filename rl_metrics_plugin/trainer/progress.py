@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..stats import learners
-from ..stats.builder import STATS, LearnerInfoBuilder, reduce
+from ..stats.builder import DEFAULT_POLICY, STATS, LearnerInfoBuilder, reduce
 from ..stats.episodes import Episode, Figures, no_episodes, summarize
 from .learner import UpdateStats
 from .sampler import Sample
@@ -67,13 +67,29 @@ def over_towers(towers: Sequence[UpdateStats]) -> dict[str, float]:
         return (having or towers)[0].read()
     figures, steps = [each.read() for each in having], [each.valid_steps for each in having]
 
-    def combined(name: str) -> float:
-        values = [own[name] for own in figures]
-        if name.startswith("max_") or len(set(values)) == 1:  # A setting is kept to the last bit.
-            return float(np.max(values))
+    def mean(values: list[float]) -> float:
+        if len(set(values)) == 1:  # A setting is kept to the last bit.
+            return values[0]
         return sum(value * n for value, n in zip(values, steps, strict=True)) / sum(steps)
 
-    return {name: combined(name) for name in figures[0]}
+    columns = {name: [own[name] for own in figures] for name in figures[0]}
+    pooled = {k: float(np.max(v)) if k.startswith("max_") else mean(v) for k, v in columns.items()}
+    for of in ("vf_error", "vf_target"):  # The variance within towers, and that between them.
+        shifts = [own - pooled[f"{of}_mean"] for own in columns[f"{of}_mean"]]
+        pooled[f"{of}_var"] += mean([shift * shift for shift in shifts])
+    variance = pooled["vf_target_var"]
+    return {
+        **pooled,
+        "vf_explained_var": 1 - pooled["vf_error_var"] / variance if variance else 0.0,
+    }
+
+
+def with_all(policies: Sequence[str], figures: Figures) -> Figures:
+    """Tune aborts on a missing metric, so each named policy has its keys from the start."""
+    if list(policies) == [DEFAULT_POLICY]:
+        return dict(figures)
+    none = dict.fromkeys(("return_mean", "return_min", "return_max"), math.nan)
+    return {**figures, "policies": {p: figures.get("policies", {}).get(p, none) for p in policies}}
 
 
 def _vocabulary(entry: Mapping[str, Any]) -> dict[str, float]:
@@ -103,10 +119,7 @@ class Progress:
 
     def result(self, iteration: Iteration, policies: Sequence[str]) -> dict[str, Any]:
         info = iteration.learner_info()
-        sampling = {**summarize(self.recent), "episodes": self.episodes}
-        if len(policies) > 1:  # Tune aborts on a missing metric, so each is there from the start.
-            none = dict.fromkeys(("return_mean", "return_min", "return_max"), math.nan)
-            sampling["policies"] = {**dict.fromkeys(policies, none), **sampling.get("policies", {})}
+        sampling = with_all(policies, {**summarize(self.recent), "episodes": self.episodes})
         towers = iteration.towers()
         rl = {
             "step": self.steps,

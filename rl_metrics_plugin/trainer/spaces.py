@@ -28,6 +28,15 @@ class Observations:
         leaves = tree.flatten_up_to(self._structure, observation) if nested else [observation]
         return [np.array(leaf, dtype) for leaf, dtype in zip(leaves, self.dtypes, strict=True)]
 
+    def blank(self) -> list[Array]:
+        """The observation that is nearest to zeros. It stands in for that of an absent agent."""
+        return [
+            np.zeros(leaf.shape or (), dtype).clip(leaf.low, leaf.high).astype(dtype)
+            if isinstance(leaf, spaces.Box)
+            else np.full(leaf.shape or (), getattr(leaf, "start", 0), dtype)
+            for leaf, dtype in zip(self.leaves, self.dtypes, strict=True)
+        ]
+
     def unflatten(self, leaves: Sequence[Any]) -> Any:
         return tree.unflatten_as(self._structure, leaves)
 

@@ -14,6 +14,11 @@ from .tower import Tower, TowerSpec
 T = TypeVar("T")
 
 _CAUSE_WAIT_S = 10  # For the tower that failed to say why, once another has noticed.
+_NOT_STARTED = "Is a GPU, or with _fake_gpus a CPU, free for each? Can they reach each other?"
+_NOT_ANSWERING = (
+    "One may hang, while the others wait for it. If an update is just slow, raise"
+    " learner_queue_timeout."
+)
 
 
 class Towers(Protocol):
@@ -123,19 +128,17 @@ class RemoteTowers:
             raise self._failure
         if self._starting:
             starting, self._starting = self._starting, []
-            self._get(starting, actors.START_TIMEOUT_S)
+            self._get(starting, starting=True)
 
-    def _get(self, calls: list[Any], timeout_s: float | None = None) -> list[Any]:
-        timeout_s = timeout_s or self.timeout_s
+    def _get(self, calls: list[Any], *, starting: bool = False) -> list[Any]:
+        timeout_s = actors.START_TIMEOUT_S if starting else self.timeout_s
         results, pending, noticed = {}, list(calls), None
         while pending:
             ready, pending = ray.wait(pending, timeout=_CAUSE_WAIT_S if noticed else timeout_s)
             if not ready:
                 late = ", ".join(str(calls.index(call)) for call in pending)
-                message = (
-                    f"No answer from tower {late} in {timeout_s:g} s. One may hang, while the"
-                    " others wait for it. If an update is just slow, raise learner_queue_timeout."
-                )
+                advice = _NOT_STARTED if starting else _NOT_ANSWERING
+                message = f"No answer from tower {late} in {timeout_s:g} s. {advice}"
                 raise self._fail(noticed or TimeoutError(message))
             try:
                 results[ready[0]] = ray.get(ready[0])

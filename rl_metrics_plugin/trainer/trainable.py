@@ -12,6 +12,7 @@ from . import checkpoint, resources
 from .config import APPOConfig, Config, parse_config, settings_without_effect
 from .envs import EnvSource, find_spec
 from .loop import Loop
+from .progress import with_all
 
 _driver_faults = Faults()
 
@@ -49,7 +50,8 @@ class Trainer(tune.Trainable):
                     "An evaluation reached evaluation_sample_timeout_s before all of its episodes"
                     " had ended. Unfinished episodes do not count."
                 )
-            result["rl"]["evaluation"] = dict(self._loop.progress.evaluation)
+            latest = self._loop.progress.evaluation
+            result["rl"]["evaluation"] = with_all(list(self._loop.models), latest)
         return result
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:

@@ -1,6 +1,7 @@
 """Where samplers run: as Ray actors that sample ahead, or in the trainer's own process."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -148,7 +149,10 @@ class RemoteSamplers:
                 break
         for worker in self._workers if collected else ():  # The others do work, so this one hangs.
             silent_s = time.monotonic() - worker.heard_at
-            if not worker.starting and silent_s > self._config.learner_queue_timeout:
+            if worker.starting and silent_s > self._start_timeout_s:
+                # It may only lack a node, and that is no reason to end a run that goes on.
+                self._start_anew(worker, TimeoutError(worker.status()))
+            elif not worker.starting and silent_s > self._config.learner_queue_timeout:
                 self._replace(
                     worker, TimeoutError(f"{worker.status()}, past learner_queue_timeout")
                 )
@@ -208,12 +212,18 @@ class RemoteSamplers:
         worker.fragments_since_failure = 0
         if len(worker.failures) > self._config.sampler_failures_tolerance:
             raise worker.failures[0]
+        self._start_anew(worker, error)
+
+    def _start_anew(self, worker: _Worker, error: Exception) -> None:
         self._faults.report(
             f"Sampler {worker.number} has failed, and is replaced. Cause: {error}",
             key=(worker.number, type(error).__name__),
         )
         self._replacements += 1
         ray.kill(worker.actor)
+        for call in [*worker.requests, *worker.requests.values()]:
+            with suppress(ray.exceptions.RayError):  # Ray logs each error that nobody has read.
+                ray.get(call, timeout=0)
         worker.actor = _new_actor()
         self._start(worker)
 

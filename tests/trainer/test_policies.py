@@ -6,11 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_metrics_plugin import APPO, IMPALA, Rule, attach, default_callbacks, load_policy, replay
-from tests.trainer.crews import COMINGS_AND_GOINGS, crew
+from rl_metrics_plugin.trainer.spaces import Observations
+from tests.trainer.crews import COMINGS_AND_GOINGS, Crew, crew
 from tests.trainer.probes import SMALL, learner_of, trainer
 
 ONE_AND_TEN = crew(a=(0, 0, 1, "box"), b=(0, 0, 10, "box"))
@@ -67,7 +69,7 @@ def test_each_agent_has_one_valid_step_for_each_that_it_took(lives):
 @pytest.mark.parametrize(
     "mapping",
     [
-        {"a": "x", "b": "y"},
+        {"a": np.str_("x"), "b": np.str_("y")},
         lambda agent: "x" if agent == "a" else "y",
         lambda agent_id, episode, worker, **kwargs: "x" if agent_id == "a" else "y",
     ],
@@ -95,11 +97,13 @@ def test_only_policies_to_train_train_and_all_are_saved(mapping, tmp_path):
 
 
 def test_each_policy_has_its_metric_before_any_episode_ends_and_its_dumps_replay(tmp_path):
-    config = {**crew(a=(0, 90, 1, "box"), b=(0, 90, 1, "discrete")), "policies": ["a", "b"]}
+    config = {**crew(a=(0, 90, 1, "box"), b=(0, 90, 1, "discrete")), "policy_mapping_fn": str}
+    config["evaluation_interval"] = 5
     callbacks = default_callbacks(step_zero=False, rules=[Rule("b", lambda u: u.policy == "b")])
     with trainer(**config) as built, attach(built, logdir=tmp_path, callbacks=callbacks):
         rl = built.train()["rl"]
     assert math.isnan(rl["sampling"]["policies"]["b"]["return_mean"])
+    assert math.isnan(rl["evaluation"]["policies"]["b"]["return_mean"])
     assert replay(tmp_path).gradients_reproduced
 
 
@@ -124,6 +128,25 @@ def test_a_policy_whose_agents_never_come_starves_the_learner_and_says_so():
     config = {**crew(a=(0, 0, 1, "box"), b=(5, 5, 1, "box")), "policies": ["a", "b"]}
     config |= {"policies_to_train": ["b"], "learner_queue_timeout": 0.2}
     with trainer(**config) as built, pytest.raises(TimeoutError, match="sent no step of b"):
+        built.train()
+
+
+def test_an_agent_that_has_not_come_yet_shows_the_models_a_harmless_observation():
+    fragments = fragments_of(**COMINGS_AND_GOINGS)
+    assert fragments["b"].observations[0][:3, 0].tolist() == [1, 1, 3]
+    huge = np.finfo(np.float32).max
+    blank = Observations(spaces.Box(np.float32([-huge, 2]), np.float32([huge, 3]))).blank()
+    assert blank[0].tolist() == [0, 2]
+
+
+def test_an_agent_that_has_ended_and_stays_is_refused():
+    class Stays(Crew):
+        def step(self, actions):
+            observations, rewards, _, *rest = super().step(actions)
+            return observations, rewards, {"a": True}, *rest
+
+    config = {**COMINGS_AND_GOINGS, "env": Stays}
+    with trainer(**config) as built, pytest.raises(ValueError, match="'a' has ended"):
         built.train()
 
 

@@ -76,7 +76,6 @@ def test_an_update_on_several_towers_equals_that_on_one(kind, count, config, sha
         assert np.abs(first - untrained).max() > 0.01
         np.testing.assert_allclose(first, weights_by_tower(one)[0], rtol=1e-4, atol=1e-5)
         for policy, figures in expected["rl"]["learner"].items():
-            del figures["explained_variance"]  # Each tower has only its own shard's variance.
             own = {name: result["rl"]["learner"][policy][name] for name in figures}
             assert own == pytest.approx(figures, rel=1e-3, abs=1e-5)
         assert shape_of(result) == shape
@@ -147,21 +146,28 @@ def test_towers_report_apart_are_weighted_by_valid_steps_and_act_together(tmp_pa
     assert health["rules"] == {"skips": 1, "debugs": 1, "stops": 1}
 
 
-def test_batches_go_by_reference_through_aggregators(monkeypatch):
-    fetched, get = [], ray.get
+def test_batches_go_by_reference_through_aggregators_and_none_is_lost_with_one(monkeypatch, warned):
+    fetched, shards, get = [], [], ray.get
     config = {"num_workers": 1, "num_aggregation_workers": 1, "num_envs_per_worker": 3}
     replay = {"replay_proportion": 0.5, "replay_buffer_num_slots": 2}
     with trainer(**config, **replay, **towers(2)) as built:
+        aggregators, send = built._loop._parts.aggregators, built._loop.towers.send
+        built._loop.towers.send = lambda f, each: shards.extend(x[2] for x in each) or send(f, each)
+        while not aggregators._in_service:
+            built.train()
+        built.train()
+        shards.clear()
         monkeypatch.setattr(ray, "get", lambda *a, **k: fetched.append(get(*a, **k)) or fetched[-1])
         built.train()
         monkeypatch.undo()
         assert {type(each).__name__ for each in fetched} == {"NoneType", "Sample", "UpdateStats"}
-        ray.kill(built._loop._parts.aggregators._actors[0], no_restart=False)
-        waiting = built._loop._feed._waiting
+        assert {len(shard) for shard in shards} == {1}  # Each has 4 columns, and a fragment 3.
+
+        ray.kill(aggregators._actors[0])
         for _ in range(5):
-            result = built.train()
-            assert all(len(shard) == 1 for batch in waiting for shard in batch.shards)
-    assert stats(result)["entropy"] > 0
+            assert stats(built.train())["entropy"] > 0
+        assert len(shards[-1]) > 1
+    assert ["Towers do an aggregator's work" in each for each in warned()] == [True]
 
 
 def test_stacks_bound_the_batches_that_load_ahead_and_change_no_bit(warned):
