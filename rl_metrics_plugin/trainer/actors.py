@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import ray
 from ray.actor import ActorHandle
@@ -11,7 +11,7 @@ from ray.actor import ActorHandle
 START_TIMEOUT_S = 300
 _CLOSE_TIMEOUT_S = 5
 
-Actor = ActorHandle[Any]
+Actor: TypeAlias = "ActorHandle[Any]"  # Ray 2.44 has no generic handle.
 
 
 def fetch(data: Any) -> Any:
