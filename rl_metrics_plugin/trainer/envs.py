@@ -112,7 +112,8 @@ def find_spec(env_id: str) -> EnvSpec:
 
 def _resets_on_next_step(env: VectorEnv[Any, Any, Any]) -> bool:
     mode = env.metadata.get("autoreset_mode", "NextStep")
-    return bool(getattr(mode, "value", mode) == "NextStep")
+    # RLlib 2.44 writes its own spelling into the metadata that all environments share.
+    return getattr(mode, "value", mode) in ("NextStep", "next_step")
 
 
 class Envs:

@@ -183,14 +183,18 @@ def test_a_nan_loss_on_one_of_two_towers_shows_without_any_rule(tmp_path):
 
 
 class SecondFailsOnce(PPOTorchLearner):
-    """The loss of learner 1 is NaN in its second update."""
+    """The loss of learner 1 is NaN in its first update of iteration 2."""
 
-    updates = 0
+    iteration, fails = 0, False
+
+    def before_gradient_based_update(self, **arguments):
+        super().before_gradient_based_update(**arguments)
+        self.iteration += 1
+        self.fails = self.iteration == 2 and torch.distributed.get_rank() == 1
 
     def compute_loss_for_module(self, **arguments):
-        self.updates += 1
-        loss = super().compute_loss_for_module(**arguments)
-        return loss + math.nan if self.updates == 2 and torch.distributed.get_rank() else loss
+        loss, fails, self.fails = super().compute_loss_for_module(**arguments), self.fails, False
+        return loss + math.nan if fails else loss
 
 
 def test_two_learners_report_apart_and_skip_and_stop_together(tmp_path):
@@ -203,11 +207,12 @@ def test_two_learners_report_apart_and_skip_and_stop_together(tmp_path):
 
     rules = [
         SKIP_NON_FINITE,
-        Rule("third", lambda u: u.number == 3 and u.tower == 0, "skip"),
-        Rule("fourth", lambda u: u.number == 4 and u.tower == 1, "stop"),
+        Rule("later", lambda u: u.step > 128 and u.tower == 0, "skip"),
+        Rule("last", lambda u: u.step > 384 and u.tower == 1, "stop"),
     ]
-    config = ppo("new").learners(num_learners=2, learner_class=SecondFailsOnce)
-    config.training(train_batch_size_per_learner=64, minibatch_size=None)  # One update each.
+    config = ppo("new").learners(num_learners=2)
+    config._learner_class = SecondFailsOnce  # The method that sets it differs between releases.
+    config.training(train_batch_size_per_learner=64, minibatch_size=64)  # 128 steps in all.
     with watched(config.build_algo(), tmp_path, rules=rules) as algorithm:
         first = algorithm.train()["rl"]
         before = states()
@@ -220,7 +225,7 @@ def test_two_learners_report_apart_and_skip_and_stop_together(tmp_path):
     assert [math.isnan(t["total_loss"]) for t in second["towers"][POLICY].values()] == [False, True]
     assert math.isnan(second["learner"][POLICY]["total_loss"])
     assert second["health"]["non_finite_updates"] == 1
-    assert third["health"]["skipped_updates"] == 2
+    assert third["health"]["skipped_updates"] == third["health"]["rules"]["later"] >= 2
     assert fourth["done"]
     assert "on tower 1" in fourth["stop_reason"]
     assert explain(tmp_path)[0].tower == 1
