@@ -55,20 +55,23 @@ class Categorical:
         return actions + self._start
 
     def log_prob(self, outputs: Tensor, actions: Tensor) -> Tensor:
-        return _log_softmax(outputs).gather(-1, actions[..., None]).squeeze(-1)
+        return _log_softmax(outputs).gather(0, actions[None])[0]
 
     def entropy(self, outputs: Tensor) -> Tensor:
         log_p = _log_softmax(outputs)
-        return -(log_p.exp() * log_p).sum(-1)
+        return -(log_p.exp() * log_p).sum(0)
 
     def kl(self, p_outputs: Tensor, q_outputs: Tensor) -> Tensor:
         log_p = _log_softmax(p_outputs)
-        return (log_p.exp() * (log_p - _log_softmax(q_outputs))).sum(-1)
+        return (log_p.exp() * (log_p - _log_softmax(q_outputs))).sum(0)
 
 
 def _log_softmax(logits: Tensor) -> Tensor:
-    """Finite also for an action that is masked with -inf, so that 0 * log 0 comes out as 0."""
-    return logits.log_softmax(-1).clamp(min=-1e9)
+    """[n, ...]: along the last axis, PyTorch is three times slower on a few actions.
+
+    Finite also for an action that is masked with -inf, so that 0 * log 0 comes out as 0.
+    """
+    return logits.movedim(-1, 0).log_softmax(0).clamp(min=-1e9)
 
 
 class MultiCategorical:

@@ -49,7 +49,8 @@ class EnvSource:
             from ale_py.vector_env import AtariVectorEnv
 
             # It preprocesses as is standard. Rewards are clipped later, to report the true score.
-            fixed = {"frameskip": 4, "reward_clipping": False}
+            # An actor has one CPU, and left alone it would start a thread for each of its node's.
+            fixed = {"frameskip": 4, "reward_clipping": False, "num_threads": min(worker, 1)}
             return AtariVectorEnv(
                 num_envs=num_envs, **{**self.creator.kwargs, **fixed, **self.config}
             )

@@ -12,6 +12,7 @@ from .fragment import Fragment
 from .group import Group
 from .losses import Coefficients, Stats, appo_loss, impala_loss
 from .model import Model, ModelSpec
+from .optimizers import Optimizer, clip_gradients
 from .scaling import RunningMoments
 
 _MIN_KL_COEFF = 1e-4  # Halving without end would leave it too far down to ever come back.
@@ -40,14 +41,14 @@ class ImpalaLearner:
         self.return_moments = RunningMoments().to(group.device)
         self.updates = 0
         self._parameters = [each for each in self.model.parameters() if each.requires_grad]
-        self.optimizer = _optimizer(self._parameters, config)
+        self.optimizer = Optimizer(self._parameters, config)
 
     def update(
         self, batch: Fragment[Tensor], step: int, valid_steps: int, *, first_pass: bool
     ) -> UpdateStats:
         """One gradient step. `step` is the count of sampled steps, which the schedules follow."""
         settings = self._settings(step)
-        self.optimizer.param_groups[0]["lr"] = settings["cur_lr"]
+        self.optimizer.lr = settings["cur_lr"]
         stats = self.compute_gradients(batch, valid_steps, first_pass, settings["entropy_coeff"])
         stats = {name: value.detach() for name, value in stats.items()}
         if valid_steps:
@@ -105,7 +106,7 @@ class ImpalaLearner:
         return {
             "model": self.model.state_dict(),
             "opt_type": self.config.opt_type,
-            "optimizer": self.optimizer.state_dict()["state"],
+            "optimizer": self.optimizer.state,
             "return_moments": self.return_moments.state_dict(),
             "updates": self.updates,
         }
@@ -115,11 +116,7 @@ class ImpalaLearner:
         self.model.load_state_dict(state["model"])
         self.return_moments.load_state_dict(state["return_moments"])
         self.updates = state["updates"]
-        moments = state["optimizer"] if state["opt_type"] == self.config.opt_type else {}
-        if self.config.opt_type == "rmsprop" and self.config.momentum:
-            for own in moments.values():  # Saved without momentum, it has none yet.
-                own.setdefault("momentum_buffer", torch.zeros_like(own["square_avg"]))
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
+        self.optimizer.load(state["optimizer"] if state["opt_type"] == self.config.opt_type else {})
 
 
 class AppoLearner(ImpalaLearner):
@@ -152,7 +149,7 @@ class AppoLearner(ImpalaLearner):
                 kl = stats["kl"].clone() if stats else torch.zeros((), device=self.group.device)
                 self.group.average([kl], valid_steps)
                 self.kl_coeff = adapted(self.kl_coeff, kl.item(), self.config.kl_target)
-            self.target.load_state_dict(self.model.state_dict())
+            self.target.copy_weights(self.model)
 
     def state(self) -> dict[str, Any]:
         kl = {"kl_coeff": self.kl_coeff, "first_kl_coeff": self.config.kl_coeff}
@@ -178,21 +175,3 @@ def _gradient(weights: nn.Parameter) -> Tensor:
     if weights.grad is None:
         weights.grad = torch.zeros_like(weights)
     return weights.grad
-
-
-def clip_gradients(parameters: list[nn.Parameter], limit: float | None, by: str) -> None:
-    if limit is None:
-        return
-    if by == "value":
-        nn.utils.clip_grad_value_(parameters, limit)
-    else:
-        for group in [parameters] if by == "global_norm" else parameters:
-            nn.utils.clip_grad_norm_(group, limit, foreach=True)
-
-
-def _optimizer(parameters: list[nn.Parameter], config: Config) -> torch.optim.Optimizer:
-    if config.opt_type == "adam":
-        return torch.optim.Adam(parameters, config.lr, fused=True)
-    return torch.optim.RMSprop(
-        parameters, config.lr, config.decay, config.epsilon, momentum=config.momentum, foreach=True
-    )

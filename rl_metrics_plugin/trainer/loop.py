@@ -51,10 +51,11 @@ class Loop:
         )
         tower = TowerSpec(self.models, bare, self._seed_for(_WEIGHTS))
         with contextlib.ExitStack() as started, _threads(config.num_cpus_for_main_process):
-            self.towers = started.enter_context(contextlib.closing(start_towers(tower)))
+            # Actors first, so that they import PyTorch while a local tower is built.
             self._samplers = started.enter_context(
                 contextlib.closing(start_samplers(sampler, config))
             )
+            self.towers = started.enter_context(contextlib.closing(start_towers(tower)))
             aggregators = Aggregators(config.num_aggregation_workers)
             started.callback(aggregators.close)
             self._parts = Parts(self._samplers, aggregators, self.towers)

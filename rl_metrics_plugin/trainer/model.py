@@ -50,6 +50,7 @@ class Model(nn.Module):
             torch.default_generator.manual_seed(seed)
             self.network = self._build_network()
         self.state_size = self.network.state_size if isinstance(self.network, Network) else 0
+        self._kept_tensors: list[Tensor] | None = None  # Kept from the first use, on its device.
 
     def _build_network(self) -> nn.Module:
         config, num_outputs = self.spec.config, self.distribution.num_outputs
@@ -118,14 +119,25 @@ class Model(nn.Module):
             assert isinstance(scaler, RunningMoments)
             scaler.update(leaves[int(index)][mask], gather)
 
+    def _tensors(self) -> list[Tensor]:
+        """Those of `state_dict`, which is slow. A custom model may replace its own at any time."""
+        if self._kept_tensors is None or self.spec.config.custom_model is not None:
+            self._kept_tensors = list(self.state_dict(keep_vars=True).values())
+        return self._kept_tensors
+
+    @torch.no_grad()
     def flat_weights(self) -> Array:
         """Parameters and buffers in one array, which Ray passes on without pickling its parts."""
-        return (
-            torch.cat([each.ravel().float() for each in self.state_dict().values()]).cpu().numpy()
-        )
+        return torch.cat([each.ravel().float() for each in self._tensors()]).cpu().numpy()
 
+    @torch.no_grad()
     def load_flat_weights(self, flat: Array) -> None:
-        tensors = list(self.state_dict().values())
+        tensors = self._tensors()
         parts = torch.tensor(flat).split([each.numel() for each in tensors])
         for tensor, part in zip(tensors, parts, strict=True):
             tensor.copy_(part.view_as(tensor))
+
+    @torch.no_grad()
+    def copy_weights(self, source: "Model") -> None:
+        for own, other in zip(self._tensors(), source._tensors(), strict=True):
+            own.copy_(other)

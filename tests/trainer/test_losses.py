@@ -10,7 +10,8 @@ from torch import distributions as reference
 from rl_metrics_plugin.trainer.config import APPOConfig
 from rl_metrics_plugin.trainer.distributions import Categorical, distribution_for
 from rl_metrics_plugin.trainer.fragment import Fragment
-from rl_metrics_plugin.trainer.learner import adapted, clip_gradients
+from rl_metrics_plugin.trainer.learner import adapted
+from rl_metrics_plugin.trainer.optimizers import clip_gradients
 from rl_metrics_plugin.trainer.losses import Coefficients, appo_loss, impala_loss
 from rl_metrics_plugin.trainer.model import Prediction
 from rl_metrics_plugin.trainer.scaling import RunningMoments
