@@ -1,8 +1,7 @@
 """Turns a fault into one warning and a count, so that watching never ends a run."""
 
 import logging
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 
 # Not `warnings`: under `-W error` a warning would itself end the run.
 log = logging.getLogger("rl_metrics_plugin")
@@ -35,14 +34,25 @@ class Faults:
         self.report(f"{consequence}. Cause: {cause}", key=(consequence, type(error).__name__))
         log.debug("Traceback of the fault above", exc_info=error)
 
-    @contextmanager
-    def guard(self, consequence: str) -> Iterator[None]:
+    def guard(self, consequence: str) -> "_Guard":
         """Report an exception from the block, and carry on."""
-        try:
-            yield
-        except Exception as error:
-            self.report_error(consequence, error)
+        return _Guard(self, consequence)
 
     def tell(self, message: str) -> None:
         """Warn of something that is no fault of ours."""
         log.warning("%s: %s", self._prefix, message)
+
+
+class _Guard:
+    """A class, since each update passes several, and `contextmanager` is three times slower."""
+
+    def __init__(self, faults: Faults, consequence: str) -> None:
+        self._faults, self._consequence = faults, consequence
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Exception):
+            self._faults.report_error(self._consequence, error)
+        return isinstance(error, Exception)

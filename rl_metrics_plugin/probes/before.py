@@ -78,11 +78,11 @@ class Buffers:
 
     def __init__(self, models: Iterable[nn.Module]) -> None:
         places = [
-            (model.get_submodule(path), name)
+            (model if inner is None else inner, name)
             for model in models
-            for path, _, name in _buffer_paths(model)
+            for inner, name in _places(model)
         ]
-        self._saved = [(holder, name, holder.get_buffer(name).clone()) for holder, name in places]
+        self._saved = [(holder, name, getattr(holder, name).clone()) for holder, name in places]
 
     def restore(self) -> None:
         for holder, name, saved in self._saved:
@@ -101,11 +101,14 @@ class Buffers:
                 setattr(holder, name, buffer)
 
 
-_paths: "WeakKeyDictionary[nn.Module, list[tuple[str, str, str]]]" = WeakKeyDictionary()
+_Place = tuple[nn.Module | None, str]  # None is the model itself, which must stay collectable.
+_known: "WeakKeyDictionary[nn.Module, list[_Place]]" = WeakKeyDictionary()
 
 
-def _buffer_paths(model: nn.Module) -> list[tuple[str, str, str]]:
+def _places(model: nn.Module) -> list[_Place]:
     """Kept, since walking a model is slow and most have no buffers."""
-    if model not in _paths:
-        _paths[model] = [name.rpartition(".") for name, _ in model.named_buffers()]
-    return _paths[model]
+    if (places := _known.get(model)) is None:
+        paths = [name.rpartition(".") for name, _ in model.named_buffers()]
+        places = [(model.get_submodule(path) if path else None, name) for path, _, name in paths]
+        _known[model] = places
+    return places

@@ -1,7 +1,7 @@
 """The columns of a batch: how large their values are, and which row holds the worst one."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,24 +19,22 @@ UNBOUNDED = frozenset({"outputs", "action_dist_inputs", "q_values", "action_prob
 
 def float_columns(batch: Columns) -> dict[str, Tensor | Array]:
     """By path, such as `obs/position`. Whole numbers cannot blow up, and `infos` feed no loss."""
-    return {
-        path: leaf
-        for name, column in batch.items()
-        if name != "infos"
-        for path, leaf in _float_leaves(str(name), column)
-    }
+    found: dict[str, Tensor | Array] = {}
+    _add_float_leaves(found, "", (item for item in batch.items() if item[0] != "infos"))
+    return found
 
 
-def _float_leaves(path: str, value: Any) -> Iterator[tuple[str, Tensor | Array]]:
-    if isinstance(value, Tensor):
-        if value.is_floating_point() and value.numel():
-            yield path, value
-    elif isinstance(value, np.ndarray):
-        if value.dtype.kind == "f" and value.size:
-            yield path, value
-    elif isinstance(value, Mapping | tuple | list):
-        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _float_leaves(f"{path}/{key}", part)
+def _add_float_leaves(found: dict[str, Tensor | Array], prefix: str, items: Iterable[Any]) -> None:
+    for key, value in items:
+        if isinstance(value, Tensor):
+            if value.is_floating_point() and value.numel():
+                found[f"{prefix}{key}"] = value
+        elif isinstance(value, np.ndarray):
+            if value.dtype.kind == "f" and value.size:
+                found[f"{prefix}{key}"] = value
+        elif isinstance(value, Mapping | tuple | list):
+            parts = value.items() if isinstance(value, Mapping) else enumerate(value)
+            _add_float_leaves(found, f"{prefix}{key}/", parts)
 
 
 def magnitudes(batch: Columns) -> dict[str, Tensor | float]:

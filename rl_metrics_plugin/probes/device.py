@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,16 +14,17 @@ Key = TypeVar("Key")
 
 def read(groups: Sequence[Mapping[Key, Tensor | float]]) -> list[dict[Key, float]]:
     """The same dicts with floats for their 0-d tensors. One transfer for each device."""
-    by_device: dict[torch.device, list[Tensor]] = {}
-    for group in groups:
-        for value in group.values():
-            if isinstance(value, Tensor):
-                by_device.setdefault(value.device, []).append(value)
-    numbers = {device: iter(torch.stack(own).tolist()) for device, own in by_device.items()}
-    return [
-        {k: next(numbers[v.device]) if isinstance(v, Tensor) else v for k, v in group.items()}
-        for group in groups
-    ]
+    values: list[Any] = [value for group in groups for value in group.values()]
+    by_device: dict[int, list[int]] = {}  # Indices, since a `torch.device` is slow to make.
+    for place, value in enumerate(values):
+        if type(value) is not float and isinstance(value, Tensor):
+            by_device.setdefault(value.get_device(), []).append(place)
+    for places in by_device.values():
+        numbers = torch.stack([values[place] for place in places]).tolist()
+        for place, number in zip(places, numbers, strict=True):
+            values[place] = number
+    rest = iter(values)
+    return [dict(zip(group, rest, strict=False)) for group in groups]
 
 
 def norms(tensors: Tensors, *, wide: bool = False) -> dict[str, Tensor]:
@@ -37,4 +38,4 @@ def norms(tensors: Tensors, *, wide: bool = False) -> dict[str, Tensor]:
 
 def total(own_norms: Mapping[str, float]) -> float:
     """The global norm. Not `math.hypot`, in which an infinity hides a NaN."""
-    return math.sqrt(sum(norm * norm for norm in own_norms.values()))
+    return math.sqrt(sum([norm * norm for norm in own_norms.values()]))

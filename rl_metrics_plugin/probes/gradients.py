@@ -24,10 +24,11 @@ class Clipping:
 
     def add(self, before: Mapping[str, float], after: Mapping[str, float]) -> None:
         """Each layer's norm, before and after. Comparing them serves any way of clipping."""
-        clipped = any(
+        clipped = after is not before and any(
             abs(after.get(layer, 0.0) - norm) > _ROUNDING * norm for layer, norm in before.items()
         )
-        old, new = total(before), total(after)
+        old = total(before)
+        new = old if after is before else total(after)
         self._reduction.add(
             {"before": old, "max_before": old, "after": new, "max_after": new, "clipped": clipped}
         )

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -20,6 +20,8 @@ from .sighting import Figures
 
 _Norms = dict[str, float]
 
+_MARGIN = 0.99  # For a clip that rounds otherwise, or adds an epsilon to the norm.
+
 
 class Meter:
     """The norms after clipping stay on the device, and come along with the next transfer."""
@@ -30,6 +32,7 @@ class Meter:
         self._towers: dict[tuple[str, int], Reduction] = defaultdict(Reduction)
         self._clipping: dict[str, Clipping] = defaultdict(Clipping)
         self._before: dict[str, _Norms] = {}
+        self._unclipped: set[str] = set()  # The policies that need no measuring after the clip.
         self._unread: list[tuple[str, _Norms, dict[str, Tensor]]] = []
         self._iteration = 0
         self._snapshot_due: dict[str, int] = {}  # By policy: the iteration of its next one.
@@ -38,7 +41,7 @@ class Meter:
 
     def measure(self, shards: Sequence[Shard]) -> list[Figures]:
         """Before clipping. This is the update's one transfer."""
-        self._before, self._open = {}, {}
+        self._before, self._open, self._unclipped = {}, {}, set()
         means = _means(shards) if self._options.gradients else {}
         groups = [group for shard in shards for group in self._reduce(shard)]
         with self._lock:
@@ -56,6 +59,8 @@ class Meter:
                 self._towers[shard.policy, shard.tower].add(terms)
                 if self._options.gradients and gradients and shard.policy not in self._before:
                     self._before[shard.policy] = gradients
+                    if figures[-1].grad_norm < _MARGIN * shard.unclipped_below:
+                        self._unclipped.add(shard.policy)
                     self._snapshot(shard, means.get(shard.policy, shard.gradients))
         for policy, mean in means.items():
             self._before[policy] = _unless_overflown(next(numbers), mean)
@@ -84,14 +89,19 @@ class Meter:
             self._snapshot_due[shard.policy] = self._iteration + interval
             self._open[shard.policy] = Snapshot(shard.weights, gradients)
 
-    def clipped(self, gradients: Mapping[str, Tensors]) -> None:
+    def clipped(self, get_gradients: Callable[[], Mapping[str, Tensors]]) -> None:
         before, self._before = self._before, {}
-        unread = [
-            (policy, own, norms(gradients[policy], wide=total(own) > 1e18))
-            for policy, own in before.items()
-        ]
         with self._lock:
-            self._unread += unread
+            for policy in self._unclipped & before.keys():
+                own = before.pop(policy)
+                self._clipping[policy].add(own, own)
+            if before:
+                gradients = get_gradients()
+                with torch.no_grad():
+                    self._unread += [
+                        (policy, own, norms(gradients[policy], wide=total(own) > 1e18))
+                        for policy, own in before.items()
+                    ]
 
     @property
     def has_open_snapshots(self) -> bool:

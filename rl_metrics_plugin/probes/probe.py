@@ -119,8 +119,8 @@ class Probe:
 
     def clipped(self, gradients: Callable[[], Mapping[str, Tensors]]) -> None:
         if self._options.gradients:
-            with self.faults.guard(_UNWATCHED), torch.no_grad():
-                self._meter.clipped(gradients())
+            with self.faults.guard(_UNWATCHED):
+                self._meter.clipped(gradients)
 
     def stepped(self) -> None:
         if self._meter.has_open_snapshots:

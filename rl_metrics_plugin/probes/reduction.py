@@ -1,6 +1,5 @@
 """Reduces the figures of many updates in constant memory."""
 
-from collections import Counter
 from collections.abc import Mapping
 
 
@@ -9,10 +8,10 @@ class Reduction:
 
     def __init__(self) -> None:
         self._figures: dict[str, float] = {}
-        self._counts: Counter[str] = Counter()
+        self._counts: dict[str, int] = {}
 
     def add(self, figures: Mapping[str, float]) -> None:
-        held = self._figures
+        held, counts = self._figures, self._counts
         for name, value in figures.items():
             if name.startswith(("min_", "max_")):
                 best = held.get(name, value)
@@ -20,7 +19,7 @@ class Reduction:
                 held[name] = value if beats or value != value else best
             else:
                 held[name] = held.get(name, 0.0) + value
-                self._counts[name] += 1
+                counts[name] = counts.get(name, 0) + 1
 
     def figures(self) -> dict[str, float]:
-        return {name: value / (self._counts[name] or 1) for name, value in self._figures.items()}
+        return {name: value / self._counts.get(name, 1) for name, value in self._figures.items()}

@@ -39,6 +39,7 @@ class Shard:
     gradients: Tensors  # Before clipping.
     evidence: Callable[[], Evidence]
     log_std: Tensor | None = None  # [..., actions]: of a Gaussian policy, on this batch.
+    unclipped_below: float = 0.0  # A gradient of a lower global norm is known to stay as it is.
 
 
 Shards = Callable[[], Sequence[Shard]]

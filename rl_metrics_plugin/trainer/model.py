@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..stats.values import Array
 from .config import ModelConfig
 from .distributions import Gaussian, distribution_for
-from .networks import Network
+from .networks import DensePolicy, Network
 from .scaling import RunningMoments
 from .spaces import Observations, Space, is_image
 
@@ -50,6 +50,7 @@ class Model(nn.Module):
             torch.default_generator.manual_seed(seed)
             self.network = self._build_network()
         self.state_size = self.network.state_size if isinstance(self.network, Network) else 0
+        self._dense_policy = DensePolicy.of(self.network)
         self._kept_tensors: list[Tensor] | None = None  # Kept from the first use, on its device.
 
     def _build_network(self) -> nn.Module:
@@ -78,6 +79,11 @@ class Model(nn.Module):
     @torch.inference_mode()
     def step(self, leaves: Sequence[Array], first: Array, state: Array) -> tuple[Array, Array]:
         """One step of B environments, on the CPU: the outputs, and the state after it."""
+        if self._dense_policy is not None:
+            observations = torch.from_numpy(leaves[0])
+            if self.spec.scale_observations and self.scalers:
+                observations = self.scalers["0"](observations)
+            return self._dense_policy(observations).numpy(), state
         outputs, _, new_state = self._run(
             [torch.from_numpy(leaf[None]) for leaf in leaves],
             torch.from_numpy(first[None]),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,13 +44,44 @@ class Network(nn.Module):
     ) -> tuple[Tensor, Tensor | None, Tensor]:
         size = self.torso.state_size
         features, new_state = self.torso(leaves, first, state[:, :size] if size else state)
-        outputs = self.policy_head(features)
-        if self.log_std is not None:
-            outputs = torch.cat([outputs, self.log_std.expand_as(outputs)], -1)
+        outputs = _with_spread(self.policy_head(features), self.log_std)
         if self.value_torso is not None and (with_values or size):  # Its LSTM must keep up.
             features, value_state = self.value_torso(leaves, first, state[:, size:])
             new_state = torch.cat([new_state, value_state], -1)
         return outputs, self.value_head(features).squeeze(-1) if with_values else None, new_state
+
+
+class DensePolicy:
+    """The policy of a `Network` that is only dense layers on one vector, with the same weights.
+
+    On the few rows of one step, calling through the modules takes longer than the arithmetic.
+    """
+
+    def __init__(self, network: Network) -> None:
+        layers: list[Any] = list(network.torso.dense)
+        self._hidden = [
+            (linear.weight, linear.bias, activation.forward)
+            for linear, activation in zip(layers[::2], layers[1::2], strict=True)
+        ]
+        self._head: Any = network.policy_head.weight, network.policy_head.bias
+        self._log_std = network.log_std
+
+    @classmethod
+    def of(cls, network: nn.Module) -> "DensePolicy | None":
+        if not isinstance(network, Network) or network.state_size:
+            return None
+        return cls(network) if list(map(type, network.torso.encoders)) == [Flat] else None
+
+    def __call__(self, observations: Tensor) -> Tensor:
+        """[B, ...] to [B, num_outputs]."""
+        x = observations if observations.ndim == 2 else observations.reshape(len(observations), -1)
+        for weight, bias, activate in self._hidden:
+            x = activate(nn.functional.linear(x, weight, bias))
+        return _with_spread(nn.functional.linear(x, *self._head), self._log_std)
+
+
+def _with_spread(outputs: Tensor, log_std: Tensor | None) -> Tensor:
+    return outputs if log_std is None else torch.cat([outputs, log_std.expand_as(outputs)], -1)
 
 
 class Torso(nn.Module):

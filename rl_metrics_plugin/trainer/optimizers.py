@@ -21,7 +21,9 @@ class Optimizer:
         self._parameters, self._config = parameters, config
         self._is_adam = config.opt_type == "adam"
         with_momentum = ("momentum_buffer",) if config.momentum else ()
-        self._moments = ("exp_avg", "exp_avg_sq") if self._is_adam else ("square_avg", *with_momentum)
+        self._moments = (
+            ("exp_avg", "exp_avg_sq") if self._is_adam else ("square_avg", *with_momentum)
+        )
 
     def zero_grad(self) -> None:
         for weights in self._parameters:
@@ -42,6 +44,7 @@ class Optimizer:
 
         config = self._config
         shared: dict[str, Any] = {"lr": self.lr, "weight_decay": 0.0, "maximize": False}
+        state: tuple[list[Tensor], list[Tensor], list[Tensor], list[Tensor]]
         if self._is_adam:
             state = of("exp_avg"), of("exp_avg_sq"), [], of("step")
             shared |= {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}

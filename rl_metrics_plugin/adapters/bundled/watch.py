@@ -96,6 +96,7 @@ class Watch:
             gradients=gradients,
             evidence=functools.partial(self._evidence, batch, arguments),
             log_std=None if self._outputs is None else self._outputs.chunk(2, -1)[1],
+            unclipped_below=self._learner.config.grad_clip or math.inf,
         )
 
     def _evidence(self, batch: Fragment[Tensor], arguments: tuple[Any, ...]) -> Evidence:

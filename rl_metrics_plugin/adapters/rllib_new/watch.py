@@ -29,6 +29,10 @@ class Watch:
         self._layers: dict[Any, tuple[nn.Module, Tensors]] = {}
         self._train_batch: Callable[[], Any] = lambda: None
         self._updating: threading.Thread | None = None
+        self._clips_as_stock = all(
+            getattr(getattr(learner, name), "__qualname__", "") == f"Learner.{name}"
+            for name in ("postprocess_gradients", "postprocess_gradients_for_module")
+        )
         self._forget()
         self._patches = Patches()
         self._patches.wrap(
@@ -156,7 +160,13 @@ class Watch:
             gradients=self._by_layer(policy, self._unclipped),
             evidence=functools.partial(self._evidence, policy),
             log_std=rllib.log_std_of(outputs.get("action_dist_inputs"), distribution),
+            unclipped_below=self._clip_of(policy),
         )
+
+    def _clip_of(self, policy: Any) -> float:
+        if not self._clips_as_stock:
+            return 0.0
+        return self._learner.config.get_config_for_module(policy).grad_clip or math.inf
 
     def _evidence(self, policy: Any) -> Evidence:
         learner = self._learner
