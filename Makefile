@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST_RAY := 2.44.0
+BENCHMARKS ?= peers shares watching logger_cpu scaling memory learning sizing health
 
 .PHONY: demo test test-fast test-oldest lint format check-wheel benchmark
 
@@ -31,11 +32,8 @@ format: .venv/installed
 check-wheel: .venv/installed
 	PYTHON=$(PYTHON) bash .ci/check-wheel
 
-benchmark: .venv/installed
-	$(BIN)/python -m benchmarks.logger_cpu
-	$(BIN)/python -m benchmarks.learning
-	$(BIN)/python -m benchmarks.watching
-	$(BIN)/python -m benchmarks.sizing
+benchmark: .venv/installed .venv-sample-factory/installed
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
 .venv/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
@@ -46,4 +44,11 @@ benchmark: .venv/installed
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet -e ".[rllib,tensorboard,pettingzoo,dev]" \
 		ray==$(OLDEST_RAY) $$(grep '^torch==' constraints.txt)
+	touch $@
+
+# Sample Factory needs an older NumPy and gymnasium than this package.
+.venv-sample-factory/installed: constraints.txt
+	$(PYTHON) -m venv .venv-sample-factory
+	.venv-sample-factory/bin/pip install --quiet sample-factory==2.1.1 \
+		$$(grep -E '^(torch|ale-py)==' constraints.txt)
 	touch $@

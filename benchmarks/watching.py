@@ -1,35 +1,33 @@
 """What `default_callbacks()` costs, step zero apart: `python -m benchmarks.watching`.
 
 Two trainers with one seed take turns, one watched and one not. Watching changes nothing, so in each
-pair of iterations both do the same work, and the machine's slow spells hit both alike.
+pair of iterations both do the same amount of work, and the machine's slow spells hit both alike.
 """
 
 import statistics
 import tempfile
 import time
 
-from examples.local_only import keep_ray_local
+import ray
+import torch
+from ray.rllib.algorithms.ppo import PPOConfig
 
-keep_ray_local()
+from rl_metrics_plugin import APPO, IMPALA, attach, default_callbacks
 
-import ray  # noqa: E402
-import torch  # noqa: E402
-from ray.rllib.algorithms.ppo import PPOConfig  # noqa: E402
-
-from rl_metrics_plugin import APPO, IMPALA, attach, default_callbacks  # noqa: E402
-
-BUNDLED = {"env": "CartPole-v1", "num_workers": 0, "seed": 0}
+BUNDLED = {"env": "CartPole-v1", "seed": 0}
+LOCAL = {**BUNDLED, "num_workers": 0}
 
 
 def rllib_ppo():
     config = PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0)
-    return config.training(train_batch_size=250).debugging(seed=0).build_algo()
+    return config.training(train_batch_size=128).debugging(seed=0).build_algo()
 
 
 TRAINERS = {
-    "RLlib PPO": (rllib_ppo, 100),
+    "RLlib PPO": (rllib_ppo, 60),
     "bundled IMPALA": (lambda: IMPALA(config=BUNDLED), 100),
     "bundled APPO": (lambda: APPO(config=BUNDLED), 100),
+    "bundled IMPALA, no actor": (lambda: IMPALA(config=LOCAL), 100),
 }
 
 

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .callbacks.attach import attach as attach
+    from .callbacks.csv_logger import CSVLogger as CSVLogger
     from .callbacks.defaults import default_callbacks as default_callbacks
     from .callbacks.hook import on_train_result as on_train_result
     from .callbacks.tensorboard import TensorBoardLogger as TensorBoardLogger
     from .callbacks.watchers import DebugHooks as DebugHooks
     from .callbacks.watchers import GradientSnapshots as GradientSnapshots
+    from .callbacks.watchers import HealthChecks as HealthChecks
     from .callbacks.watchers import NormalizeStats as NormalizeStats
     from .callbacks.watchers import StepZero as StepZero
     from .offline.explain import explain as explain
@@ -32,9 +34,11 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "APPO": "trainer.trainable",
+    "CSVLogger": "callbacks.csv_logger",
     "DEFAULT_RULES": "probes.rules",
     "DebugHooks": "callbacks.watchers",
     "GradientSnapshots": "callbacks.watchers",
+    "HealthChecks": "callbacks.watchers",
     "IMPALA": "trainer.trainable",
     "LearnerInfoBuilder": "stats.builder",
     "Metrics": "stats.metrics",

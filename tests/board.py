@@ -38,11 +38,11 @@ class Run:
 
 class Server:
     def __init__(self, url):
-        self._url = url
+        self.url = url
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def get(self, route, body=None, **query):
-        url = f"{self._url}data/plugin/{route}?{urllib.parse.urlencode(query)}"
+        url = f"{self.url}data/plugin/{route}?{urllib.parse.urlencode(query)}"
         data = body and json.dumps(body).encode()
         request = urllib.request.Request(url, data, {"Content-Type": "text/plain"})
         with self._opener.open(request, timeout=30) as response:

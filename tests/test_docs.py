@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from rl_metrics_plugin.health.checks import CHECKS
 from rl_metrics_plugin.stats import names
 from rl_metrics_plugin.trainer.config import APPOConfig, Config, ModelConfig
 from rl_metrics_plugin.trainer.settings import keys_of
@@ -22,6 +23,19 @@ def markdown_rows(table):
 def test_the_metrics_page_has_the_table_of_names(table):
     rows = "\n".join(markdown_rows(getattr(names, table)))
     assert f"--- |\n{rows}\n\n" in (ROOT / "docs/metrics.md").read_text()
+
+
+def check_rows():
+    for check in CHECKS:
+        threshold = "" if check.threshold is None else f"{check.threshold:,}"
+        yield f"| `{check.name}` | {check.sign} | {threshold} | {check.patience} |"
+
+
+def test_the_health_page_has_each_check_with_its_reasoning_and_its_broken_run():
+    page, rows = (ROOT / "docs/health.md").read_text(), "\n".join(check_rows())
+    assert f"--- |\n{rows}\n\n" in page
+    for section in page.partition("## Why these thresholds")[2].split("## On real runs"):
+        assert [check.name for check in CHECKS if f"`{check.name}`" not in section] == []
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,9 @@ from ray.tune import Callback
 
 from ..adapters import adapter_for
 from ..faults import log
+from ..writers.progress_file import ProgressFile
 from ..writers.run import RunWriter
+from .csv_logger import NOT_LOGGED, CSVLogger, row_of
 from .defaults import default_callbacks
 from .pipeline import Pipeline, pipeline_of, set_pipeline
 from .tensorboard import TensorBoardLogger
@@ -20,7 +22,7 @@ from .watchers import PipelineCallback
 def attach(
     algorithm: Any, *, logdir: str | os.PathLike[str], callbacks: Iterable[Callback] | None = None
 ) -> "Attachment":
-    """Watch each `algorithm.train()` from now on, and write event files to `logdir`.
+    """Watch each `algorithm.train()` from now on, and write its logs to `logdir`.
 
     `callbacks` are this package's; the default is `default_callbacks()`. Step zero is played in
     the first `train()`, unless the algorithm has trained or was restored by then.
@@ -38,7 +40,7 @@ def attach(
         raise NotADirectoryError(f"logdir is a file, not a folder: {folder}")
     chosen = default_callbacks() if callbacks is None else list(callbacks)
     for callback in chosen:
-        if not isinstance(callback, PipelineCallback | TensorBoardLogger):
+        if not isinstance(callback, PipelineCallback | TensorBoardLogger | CSVLogger):
             raise TypeError(f"attach takes instances of this package's callbacks, not {callback!r}")
     return Attachment(algorithm, folder, chosen)
 
@@ -50,6 +52,7 @@ class Attachment:
         self._algorithm = algorithm
         self._pipeline = pipeline_of(algorithm) or set_pipeline(algorithm, Pipeline())
         self._writer: RunWriter | None = None
+        self._table: ProgressFile | None = None
         self._iteration: int | None = None
         for callback in callbacks:
             if isinstance(callback, PipelineCallback):
@@ -58,6 +61,8 @@ class Attachment:
             elif isinstance(callback, TensorBoardLogger) and self._writer is None:
                 self._writer = callback._writer_for(folder, self._pipeline.faults)
                 self._writer.start({}, {})
+            elif isinstance(callback, CSVLogger):
+                self._table = ProgressFile(folder, self._pipeline.faults)
         self._unwatched_train = algorithm.train
         self._own_train = vars(algorithm).get("train")
         algorithm.train = self._train
@@ -74,6 +79,9 @@ class Attachment:
         if self._writer is not None:
             with self._pipeline.faults.guard("A result is not logged to TensorBoard"):
                 self._writer.write(result, extras)
+        if self._table is not None:
+            with self._pipeline.faults.guard(NOT_LOGGED):
+                self._table.append(row_of(result))
         return result
 
     def _notice_restore(self) -> None:
@@ -98,6 +106,7 @@ class Attachment:
         """Give the algorithm its own `train` back. All results so far are on disk already."""
         if vars(self._algorithm).get("train") == self._train:
             self._pipeline.probing.detach()
+            self._pipeline.health = None
             del self._algorithm.train
             if self._own_train is not None:
                 self._algorithm.train = self._own_train

@@ -5,12 +5,17 @@ from collections.abc import Iterable
 from ray.tune import Callback
 
 from ..probes.rules import DEFAULT_RULES, Rule
+from .csv_logger import CSVLogger
 from .tensorboard import TensorBoardLogger
-from .watchers import DebugHooks, GradientSnapshots, NormalizeStats, StepZero
+from .watchers import DebugHooks, GradientSnapshots, HealthChecks, NormalizeStats, StepZero
 
 
 def default_callbacks(
-    *, step_zero: bool = True, gradients: bool = True, rules: Iterable[Rule] = DEFAULT_RULES
+    *,
+    step_zero: bool = True,
+    gradients: bool = True,
+    health: bool = True,
+    rules: Iterable[Rule] = DEFAULT_RULES,
 ) -> list[Callback]:
     """For `tune.RunConfig(callbacks=...)`. Put other loggers after these. `rules=()` runs none."""
     hooks = DebugHooks(rules)
@@ -19,7 +24,9 @@ def default_callbacks(
         *_if("step_zero", step_zero, StepZero),
         *_if("gradients", gradients, GradientSnapshots),
         *([hooks] if hooks._rules else []),
+        *_if("health", health, HealthChecks),
         TensorBoardLogger(),
+        CSVLogger(),
     ]
 
 

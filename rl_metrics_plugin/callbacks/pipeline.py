@@ -5,9 +5,11 @@ from typing import Any
 
 from ..adapters import adapter_for
 from ..faults import Faults
+from ..health.monitor import HealthOptions, Monitor
 from ..stats import layouts
 from ..stats.history import History
 from ..stats.values import count, mapping_at
+from ..writers.extras import Note
 from .baselines import StepZeroOptions, play_baselines
 from .probing import Probing
 
@@ -23,7 +25,9 @@ class Pipeline:
         self.faults = Faults(name)
         self.has_run = False
         self.step_zero: StepZeroOptions | None = None
+        self.health: HealthOptions | None = None
         self.probing = Probing(name, self.faults)
+        self._monitor = Monitor(self.faults)
         self._history = History(self.faults)
         self._baselines: Mapping[str, Any] | None = None
         self._earlier_faults = 0
@@ -31,6 +35,7 @@ class Pipeline:
     def resume(self, previous: Mapping[str, Any]) -> None:
         """Go on from a checkpoint whose result had `previous` as its `rl`."""
         self._history = History(self.faults, previous)
+        self._monitor = Monitor(self.faults, previous)
         self._baselines = mapping_at(previous, "step_zero") or self._baselines or {}
         faults = count(mapping_at(previous, "health").get(_FAULTS)) or 0
         self._earlier_faults = max(self._earlier_faults, faults - self.faults.count)
@@ -65,11 +70,21 @@ class Pipeline:
         if layouts.is_normalized(result):
             with self.faults.guard("A result lacks what the probes have seen"):
                 self.probing.add_keys(trainer, result)
-            faults = self._earlier_faults + self.faults.count
             rl = result["rl"] = dict(result["rl"])
-            rl["health"] = {**mapping_at(rl, "health"), _FAULTS: faults}
+            health = rl["health"] = dict(mapping_at(rl, "health"))
             if self._baselines:
                 rl["step_zero"] = self._baselines
+            if self.health is not None:
+                with self.faults.guard("A result's health is not checked"):
+                    health["checks"] = self._check(result, self.health)
+            health[_FAULTS] = self._earlier_faults + self.faults.count
+
+    def _check(self, result: dict[str, Any], options: HealthOptions) -> dict[str, int]:
+        counts, findings = self._monitor.add(result, options)
+        for finding in findings:
+            self.faults.tell(str(finding))
+            self.probing.add_note(Note(finding.check, finding.step, str(finding)))
+        return counts
 
 
 def pipeline_of(trainer: Any) -> Pipeline | None:

@@ -110,6 +110,9 @@ class Probing:
         rules = {rule.name: totals["rules", rule.name] for rule in options.rules}
         return {**{name: totals[name,] for name in _COUNTS}, "rules": rules}
 
+    def add_note(self, note: Note) -> None:
+        self._notes.append(note)
+
     def take_extras(self) -> Extras:
         extras, self._histograms = Extras(self._histograms, list(self._notes)), {}
         self._notes.clear()

@@ -9,16 +9,14 @@ from ray.tune.logger import TBXLoggerCallback
 
 from .. import tune_internals
 from ..faults import Faults
-from ..stats import layouts
 from ..stats.history import History
 from ..stats.normalize import normalize
-from ..stats.values import count, mapping_at, unflatten
+from ..stats.values import mapping_at, unflatten
 from ..writers.event_file import EVENT_FILE
 from ..writers.extras import Extras
 from ..writers.run import RunWriter
 from . import parcel
-
-_FAULTS = "logger_faults"
+from .trial_state import state_of
 
 
 class TensorBoardLogger(TBXLoggerCallback):
@@ -58,13 +56,12 @@ class TensorBoardLogger(TBXLoggerCallback):
 
 class _TrialLog:
     def __init__(self, trial: Trial, *, stock_tags: bool) -> None:
-        self._faults = Faults(str(trial))
+        self._state = state_of(trial)
+        self._faults = self._state.faults
         self._history = History(self._faults)
-        self._last: tuple[object, object] = (None, None)
         with self._faults.guard("If this trial was restored, some steps may show twice"):
             tune_internals.fetch_from_storage(trial, EVENT_FILE.match)
         self.writer = RunWriter(Path(str(trial.local_path)), self._faults, stock_tags=stock_tags)
-        self._earlier_faults = count(mapping_at(trial.last_result, "rl", "health").get(_FAULTS))
 
     def start(self, trial: Trial) -> None:
         checkpoint = {}
@@ -74,20 +71,13 @@ class _TrialLog:
         self.writer.start(trial.evaluated_params or {}, checkpoint)
 
     def write(self, result: dict[str, Any], extras: Extras | None) -> None:
-        iteration = result.get("training_iteration")
-        if result is self._last[0] and iteration == self._last[1]:  # The logger is listed twice.
+        if not self._state.meets("events", result):
             return
-        self._last = result, iteration
-        faults = (self._earlier_faults or 0) + self._faults.count
-        if faults and layouts.is_normalized(result):
-            health = {**mapping_at(result, "rl", "health"), _FAULTS: faults}
-            result["rl"] = {**result["rl"], "health": health}
         added = {}  # Stays empty if the trial normalized the result.
         with self._faults.guard("A result is not normalized"):
             added = self._history.added_keys(result)
         self.writer.write({**result, **added}, extras)
 
 
-# Not on the logger: Tune pickles callbacks, and two loggers in one list must share each trial's.
 _logs: "WeakKeyDictionary[Trial, _TrialLog]" = WeakKeyDictionary()
 _faults = Faults()

@@ -12,6 +12,7 @@ from ray.tune.experiment import Trial
 
 from .. import tune_internals
 from ..faults import Faults
+from ..health.monitor import HealthOptions
 from ..probes.options import GradientOptions, HookLimits
 from ..probes.rules import DEFAULT_RULES, Rule
 from ..stats.normalize import added_keys
@@ -124,3 +125,17 @@ class DebugHooks(PipelineCallback):
 
     def _configure(self, pipeline: Pipeline) -> None:
         pipeline.probing.options = pipeline.probing.options.with_rules(self._rules, self._limits)
+
+
+class HealthChecks(PipelineCallback):
+    """Diagnoses trends across iterations, and says once what it saw and what to try.
+
+    Each keyword names a check and sets its threshold: `HealthChecks(kl_spike=1.0)`. The checks in
+    `ignore` do not run.
+    """
+
+    def __init__(self, *, ignore: Iterable[str] = (), **thresholds: float) -> None:
+        self._options = HealthOptions.checked(ignore, thresholds)
+
+    def _configure(self, pipeline: Pipeline) -> None:
+        pipeline.health = (pipeline.health or self._options).merged(self._options)

@@ -14,6 +14,7 @@ from typing import Any
 from ray.tune.search.variant_generator import generate_variants
 from ray.tune.utils import flatten_dict
 
+from ..health.checks import CHECKS
 from ..probes.gradients import FIGURES
 from ..probes.rules import DEFAULT_RULES
 from ..stats.episodes import no_episodes
@@ -200,6 +201,7 @@ def _result_keys(config: Config) -> set[str]:
     result["rl"]["health"] |= {
         **dict.fromkeys(("plugin_faults", "non_finite_updates", "skipped_updates"), 0),
         "rules": {rule.name: 0 for rule in DEFAULT_RULES},
+        "checks": {check.name: 0 for check in CHECKS},
     }
     if config.evaluation_interval:
         result["rl"]["evaluation"] = result["rl"]["sampling"]

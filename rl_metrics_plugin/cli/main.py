@@ -90,6 +90,39 @@ def replay(
     raise typer.Exit(int(False in (outcome.loss_reproduced, outcome.gradients_reproduced)))
 
 
+_Stored = Annotated[
+    Path, typer.Argument(help="A Tune trial, an experiment, a folder of those, or one file.")
+]
+
+
+@app.command()
+def convert(
+    path: _Stored,
+    output: Annotated[Path, typer.Option("--output", "-o", help="Where the event files go.")],
+) -> None:
+    """Write runs of any Ray release as TensorBoard curves under today's names."""
+    from ..offline.stored.source import StoredError
+    from .stored import convert_all
+
+    with _refusing(StoredError, OSError):
+        status = convert_all(path.expanduser(), output.expanduser())
+    raise typer.Exit(status)
+
+
+@app.command()
+def report(
+    path: _Stored,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+) -> None:
+    """Print each trial's return against its baselines, and its health findings."""
+    from ..offline.stored.source import StoredError
+    from .stored import report_all
+
+    with _refusing(StoredError, OSError):
+        status = report_all(path.expanduser(), as_json=as_json)
+    raise typer.Exit(status)
+
+
 @contextmanager
 def _refusing(*errors: type[Exception]) -> Iterator[None]:
     """Bad input gets one line, and exit status 2."""

@@ -74,13 +74,15 @@ LEARNER = (
         "updates between the behaviour policy and the learner's",
     ),
     _row("target_ratio_mean", "mean_IS", "mean of APPO's min(behaviour / target network, 2)"),
-    _row("target_ratio_variance", "var_IS", "its variance"),
+    _row(
+        "target_ratio_variance", "var_IS", "variance of APPO's min(behaviour / target network, 2)"
+    ),
     _row("importance_ratio_mean", "importance_ratio_mean", "mean of V-trace's unclipped ratio"),
-    _row("importance_ratio_max", "max_importance_ratio", "its maximum"),
+    _row("importance_ratio_max", "max_importance_ratio", "maximum of V-trace's unclipped ratio"),
     _row(
         "importance_clipped_fraction",
         "importance_clipped_fraction",
-        "share of steps at which it is above `vtrace_clip_rho_threshold`",
+        "share of steps at which V-trace's ratio is above `vtrace_clip_rho_threshold`",
     ),
     _row(
         "surrogate_clipped_fraction",
@@ -97,11 +99,11 @@ LEARNER = (
     _row("td_error_mean", "mean_td_error", "mean signed TD error"),
     _row("td_error_abs_mean", "td_error_mean", "mean absolute TD error"),
     _row("alpha", "alpha_value", "SAC's entropy temperature"),
-    _row("alpha_loss", "alpha_loss", "loss of that temperature"),
+    _row("alpha_loss", "alpha_loss", "loss of SAC's temperature"),
     _row("weight_norm", "var_gnorm", "global norm of the weights, not of the gradients"),
     _row("learning_rate", "cur_lr default_optimizer_learning_rate", "learning rate"),
-    _row("policy_learning_rate", "policy_learning_rate", "that of SAC's policy"),
-    _row("q_learning_rate", "qf_learning_rate", "that of SAC's Q function"),
+    _row("policy_learning_rate", "policy_learning_rate", "learning rate of SAC's policy"),
+    _row("q_learning_rate", "qf_learning_rate", "learning rate of SAC's Q function"),
     _row("entropy_coeff", "entropy_coeff curr_entropy_coeff", "weight of the entropy bonus"),
     _row("kl_coeff", "cur_kl_coeff curr_kl_coeff KL_Coeff", "weight of the KL penalty"),
 )

@@ -170,7 +170,7 @@ class Convolutions(nn.Module):
         images = x.flatten(0, 1)  # Still uint8, so the copy to a GPU was a quarter the size.
         # With the channels last in memory, convolutions on a CPU take 40% less time.
         images = images if self._channels_last else torch.stack(images.unbind(1), -1)
-        features: Tensor = self.layers(images.permute(0, 3, 1, 2) / 255)
+        features: Tensor = self.layers(images.permute(0, 3, 1, 2).float().div_(255))
         return features.reshape(*x.shape[:2], self.size)
 
 

@@ -2,7 +2,6 @@
 
 import math
 import struct
-import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +12,7 @@ from tensorboardX.proto.summary_pb2 import Summary
 from ..faults import Faults
 from ..stats.values import Array, Path
 from . import pictures, summaries
+from .descriptions import description_of
 from .extras import Histogram
 from .leaves import Leaf, show
 from .tags import HISTOGRAM, IMAGE, MAX_TAGS, SCALAR, TEXT, Tags
@@ -30,6 +30,7 @@ class Encoder:
         # Nearly every leaf is a number under a known tag. Its message ends in the number's four
         # bytes, and all before them is kept here, which is much faster than building it anew.
         self._heads: dict[Path, bytes] = {}
+        self._described: set[str] = set()
 
     def event(self, step: int, leaves: Iterable[tuple[Path, Leaf]]) -> Event:
         encoded, others = [], []
@@ -39,7 +40,7 @@ class Encoder:
                 encoded.append(head + pack(leaf))
             else:
                 others.append((path, leaf))
-        event = Event(wall_time=time.time(), step=step)
+        event = Event(step=step)
         event.summary.MergeFromString(b"".join(encoded))
         values = event.summary.value
         others.sort(key=lambda other: not self._tags.is_plain(other[0]))
@@ -53,8 +54,9 @@ class Encoder:
         return event
 
     def forget_texts(self) -> None:
-        """Write each text again, though it has not changed: its last copy may be gone."""
-        self._texts.clear()
+        """Write each text and description again: its last copy may be gone."""
+        for remembered in (self._texts, self._heads, self._described):
+            remembered.clear()
 
     def _add(self, values: Any, path: Path, leaf: Leaf) -> None:
         if isinstance(leaf, str):
@@ -81,7 +83,8 @@ class Encoder:
         if value := self._new(values, path, SCALAR):
             value.simple_value = number
             if not value.node_name:
-                self._heads[path] = Summary(value=[value]).SerializeToString()[: -_FLOAT32.size]
+                bare = Summary(value=[Summary.Value(tag=value.tag, simple_value=number)])
+                self._heads[path] = bare.SerializeToString()[: -_FLOAT32.size]
 
     def _add_histogram(self, values: Any, path: Path, array: Array) -> None:
         """A histogram has no bucket for NaN or infinity, so those are counted beside it."""
@@ -100,4 +103,9 @@ class Encoder:
             message = f"{show(path)} and all newer keys are not written: over {MAX_TAGS:,} tags."
             self._faults.report(message, key="tags")
             return None
-        return values.add(tag=tag.name, node_name=tag.owner or None)
+        value = values.add(tag=tag.name, node_name=tag.owner or None)
+        if tag.name not in self._described:  # Readers keep the metadata of a tag's first point.
+            self._described.add(tag.name)
+            if description := description_of(tag.name):
+                summaries.describe(value, kind, description)
+        return value

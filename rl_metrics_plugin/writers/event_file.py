@@ -9,7 +9,7 @@ import re
 import socket
 import struct
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from crc32c import crc32c
@@ -23,21 +23,27 @@ _CHECKSUM = struct.Struct("<I")
 
 
 class EventFile:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    """`clock` dates the events that have no time. `writer` ends the name, or else the host does."""
+
+    def __init__(
+        self, folder: Path, *, clock: Callable[[], float] = time.time, writer: str = ""
+    ) -> None:
+        self.clock = clock
+        self._folder, self._writer = folder, writer
         self._path: Path | None = None
         self._size = 0
 
     def append(self, events: Iterable[Event]) -> None:
         """Hand `events` to the operating system, or raise `OSError`."""
-        data = b"".join(map(_record, events))
+        now = self.clock()
+        data = b"".join(_record(event, now) for event in events)
         if not data:
             return
         if self._path is None or _size_of(self._path) != self._size:
             # Readers lose all that follows a torn record, so a damaged file is left behind.
             self._path, self._size = self._create(), 0
         if self._size == 0:
-            data = _record(Event(wall_time=time.time(), file_version=FILE_VERSION)) + data
+            data = _record(Event(file_version=FILE_VERSION), now) + data
         with open(self._path, "ab", buffering=0) as file:
             written = 0
             while written < len(data):  # A disk that fills takes a part, and raises on the rest.
@@ -48,8 +54,9 @@ class EventFile:
         """Readers take files in the order of their names, whatever the clocks say."""
         self._folder.mkdir(parents=True, exist_ok=True)
         taken = [seconds for seconds, _ in _event_files(self._folder)]
-        seconds = max(int(time.time()), max(taken, default=0) + 1)
-        path = self._folder / f"events.out.tfevents.{seconds:010}.{socket.gethostname()}"
+        seconds = max(int(self.clock()), max(taken, default=0) + 1)
+        writer = self._writer or socket.gethostname()
+        path = self._folder / f"events.out.tfevents.{seconds:010}.{writer}"
         path.touch(exist_ok=False)
         return path
 
@@ -81,7 +88,8 @@ def _size_of(path: Path) -> int | None:
         return None
 
 
-def _record(event: Event) -> bytes:
+def _record(event: Event, now: float) -> bytes:
+    event.wall_time = event.wall_time or now
     data: bytes = event.SerializeToString()
     header = _HEADER.pack(len(data), _checksum(struct.pack("<Q", len(data))))
     return header + data + _CHECKSUM.pack(_checksum(data))

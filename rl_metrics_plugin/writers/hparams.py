@@ -4,7 +4,6 @@ There is no experiment record: TensorBoard would take one run's and hide the oth
 From the start records alone it builds their union, while the runs are still going.
 """
 
-import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,10 +17,10 @@ from ..stats.values import MAX_DEPTH, NUMBERS, is_mapping, to_float
 from .summaries import encodable
 
 
-def start_event(hparams: Mapping[Any, Any]) -> Event:
+def start_event(hparams: Mapping[Any, Any], now: float) -> Event:
     data = HParamsPluginData()
-    data.session_start_info.start_time_secs = time.time()
-    for name, value in _flatten(hparams):
+    data.session_start_info.start_time_secs = now
+    for name, value in flatten(hparams):
         cell = data.session_start_info.hparams[encodable(name)]
         if isinstance(value, bool | np.bool_):
             cell.bool_value = bool(value)
@@ -32,17 +31,17 @@ def start_event(hparams: Mapping[Any, Any]) -> Event:
     return _event("session_start_info", data)
 
 
-def end_event(*, failed: bool) -> Event:
+def end_event(now: float, *, failed: bool) -> Event:
     data = HParamsPluginData()
     data.session_end_info.status = STATUS_FAILURE if failed else STATUS_SUCCESS
-    data.session_end_info.end_time_secs = time.time()
+    data.session_end_info.end_time_secs = now
     return _event("session_end_info", data)
 
 
-def _flatten(tree: Mapping[Any, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+def flatten(tree: Mapping[Any, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
         if is_mapping(value) and value and len(path) < MAX_DEPTH:
-            yield from _flatten(value, (*path, str(key)))
+            yield from flatten(value, (*path, str(key)))
         else:
             yield "/".join((*path, str(key))), value
 
@@ -54,10 +53,10 @@ def _is_exact_as_double(value: Any) -> bool:
 
 
 def _event(name: str, data: HParamsPluginData) -> Event:
-    event = Event(wall_time=time.time())
+    event = Event()
     value = event.summary.value.add(tag=f"_hparams_/{name}")
     value.metadata.plugin_data.plugin_name = "hparams"
-    value.metadata.plugin_data.content = data.SerializeToString()
+    value.metadata.plugin_data.content = data.SerializeToString(deterministic=True)
     value.tensor.dtype = DT_FLOAT  # The Rust reader skips a summary that has no value.
     value.tensor.float_val.append(0)
     return event

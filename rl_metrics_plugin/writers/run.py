@@ -14,7 +14,7 @@ from ..stats.names import SECTIONS
 from ..stats.values import count, mapping_at, unflatten
 from . import hparams
 from .axis import Axis
-from .dashboard import dashboard_event
+from .dashboard import GLANCE, dashboard_event, with_glance
 from .event_file import EventFile
 from .extras import Extras
 from .leaves import Leaf, leaves
@@ -32,9 +32,16 @@ _FAILED = "TensorBoard will miss some of this run"
 class RunWriter:
     """No method raises: a fault is reported to `faults`, and the next result is tried anew."""
 
-    def __init__(self, folder: Path, faults: Faults, *, stock_tags: bool = True) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        faults: Faults,
+        *,
+        stock_tags: bool = True,
+        file: EventFile | None = None,
+    ) -> None:
         self._faults, self._stock_tags = faults, stock_tags
-        self._file = EventFile(folder)
+        self._file = file or EventFile(folder)
         self._rl = Axis(folder, self._file, faults, "", _is_vocabulary)
         self._stock = Axis(folder, self._file, faults, STOCK_PREFIX, _is_stock)
         self._unwritten: list[Event] = []  # Records that are made once wait here for the disk.
@@ -50,7 +57,7 @@ class RunWriter:
         self._just_started = True
         with self._faults.guard(_FAILED):
             if params and not self._has_hparams:
-                self._unwritten.append(hparams.start_event(params))
+                self._unwritten.append(hparams.start_event(params, self._file.clock()))
                 self._has_hparams = True
         with self._faults.guard(_FAILED):
             self._evaluation = _fingerprint(mapping_at(checkpoint, "rl", "evaluation"))
@@ -88,7 +95,7 @@ class RunWriter:
     def end(self, *, failed: bool) -> None:
         with self._faults.guard(_FAILED):
             if self._has_hparams:
-                self._unwritten.append(hparams.end_event(failed=failed))
+                self._unwritten.append(hparams.end_event(self._file.clock(), failed=failed))
             self._flush()
 
     def recall(self, step: int) -> dict[str, Any]:
@@ -114,7 +121,7 @@ class RunWriter:
             return
         step = self._rl.place(step)
         if self._rl.last is None and "step_zero" in rl:
-            self._rl.write(0, leaves(_at_step_zero(rl["step_zero"]), self._faults))
+            self._rl.write(0, leaves(with_glance(_at_step_zero(rl["step_zero"])), self._faults))
         # A note at the last result's step would erase one that is there.
         for at, texts in extras.notes_by_step((self._rl.last or 0) + 1, step):
             self._rl.write(at, texts.items())
@@ -126,7 +133,8 @@ class RunWriter:
         uncounted = "evaluation" in rl and "episodes" not in rl["evaluation"]
         if evaluation != self._evaluation or (uncounted and has_new_evaluation(result)):
             figures["evaluation"] = _plottable(mapping_at(rl, "evaluation"), with_count=False)
-        self._rl.write(step, [*leaves(figures, self._faults), *extras.histograms.items()])
+        scalars = leaves(with_glance(figures), self._faults)
+        self._rl.write(step, [*scalars, *extras.histograms.items()])
         self._evaluation = evaluation
 
     def _write_stock(self, result: Result, rl: Mapping[str, Any]) -> None:
@@ -164,7 +172,7 @@ def _is_stock(tag: str) -> bool:
 
 
 def _is_vocabulary(tag: str) -> bool:
-    return tag.partition("/")[0] in SECTIONS
+    return tag.partition("/")[0] in (*SECTIONS, GLANCE)
 
 
 def _plottable(figures: Mapping[str, Any], *, with_count: bool = True) -> dict[str, Any]:

@@ -12,6 +12,17 @@ from .extras import BUCKETS, Histogram
 _EDGES = np.linspace(0, 1, BUCKETS + 1)[1:]
 _WEIGHTS = np.stack([1 - _EDGES, _EDGES], axis=1)  # Of the lowest and highest value in each edge.
 
+# By kind of tag: its plugin, and the field `data_class`, which tensorboardX's message lacks.
+# Without that field the default reader replaces the metadata of a scalar or a histogram.
+_PLUGINS = {"scalar": ("scalars", b"\x20\x01"), "histogram": ("histograms", b"\x20\x02")}
+
+
+def describe(value: Any, kind: str, description: str) -> None:
+    value.metadata.summary_description = description
+    if kind in _PLUGINS:
+        value.metadata.plugin_data.plugin_name, data_class = _PLUGINS[kind]
+        value.metadata.MergeFromString(data_class)
+
 
 def fill_counted(histogram: Any, counted: Histogram) -> None:
     low, high, counts = counted.low, counted.high, counted.counts

@@ -100,6 +100,13 @@ def test_watching_leaves_the_weights_bit_identical(tmp_path, name, stack, resour
         assert dumps(tmp_path)
 
 
+class ClipsByHand(PPOTorchLearner):
+    def postprocess_gradients_for_module(self, *, module_gradients_dict, **_):
+        for gradient in module_gradients_dict.values():
+            gradient.data.clamp_(-1, 1)
+        return module_gradients_dict
+
+
 def slopes_3_4(model):
     """From now on, every gradient is 0 but for [3, 4] in a bias."""
     parameters = list(model.parameters())
@@ -116,6 +123,8 @@ def slopes_3_4(model):
         ("new", {"grad_clip": 1.0, "grad_clip_by": "value"}, 2**0.5),
         ("new", {"grad_clip": 1.0, "grad_clip_by": "norm"}, 1),
         ("new", {"grad_clip": None, "log_gradients": True}, 5),
+        *((kind, {"grad_clip": 6.0}, 5) for kind in KINDS),
+        ("new", {"grad_clip": None, "_learner_class": ClipsByHand}, 2**0.5),
     ],
 )
 def test_3_4_is_read_before_and_after_the_trainers_own_clip(tmp_path, kind, settings, after):

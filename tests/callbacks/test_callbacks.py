@@ -13,8 +13,10 @@ from ray.tune.experiment import Trial
 
 import rl_metrics_plugin
 from rl_metrics_plugin import (
+    CSVLogger,
     DebugHooks,
     GradientSnapshots,
+    HealthChecks,
     NormalizeStats,
     StepZero,
     TensorBoardLogger,
@@ -177,10 +179,12 @@ def test_the_default_callbacks_can_be_pickled_and_step_zero_left_out():
         NormalizeStats,
         GradientSnapshots,
         DebugHooks,
+        HealthChecks,
         TensorBoardLogger,
+        CSVLogger,
     ]
-    fewest = default_callbacks(step_zero=False, gradients=False, rules=())
-    assert [type(each) for each in fewest] == [NormalizeStats, TensorBoardLogger]
+    fewest = default_callbacks(step_zero=False, gradients=False, health=False, rules=())
+    assert [type(each) for each in fewest] == [NormalizeStats, TensorBoardLogger, CSVLogger]
 
 
 def test_every_public_name_exists():

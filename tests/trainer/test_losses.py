@@ -11,9 +11,9 @@ from rl_metrics_plugin.trainer.config import APPOConfig
 from rl_metrics_plugin.trainer.distributions import Categorical, distribution_for
 from rl_metrics_plugin.trainer.fragment import Fragment
 from rl_metrics_plugin.trainer.learner import adapted
-from rl_metrics_plugin.trainer.optimizers import clip_gradients
 from rl_metrics_plugin.trainer.losses import Coefficients, appo_loss, impala_loss
 from rl_metrics_plugin.trainer.model import Prediction
+from rl_metrics_plugin.trainer.optimizers import clip_gradients
 from rl_metrics_plugin.trainer.scaling import RunningMoments
 
 CONFIG = APPOConfig(env="unused", vf_loss_coeff=0.5, clip_param=0.4)

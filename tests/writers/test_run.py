@@ -158,7 +158,8 @@ def test_the_real_server_shows_a_restored_run_and_a_running_sweep(tmp_path, load
         server.wait(lambda: (2, 8) in server.points("b", STOCK_RETURN))
         assert {tag: server.points("a", tag) for tag in RESTORED} == RESTORED
         assert server.get("histograms/histograms", run="b", tag="ray/tune/x_histogram")
-        assert server.get("custom_scalars/layout")["category"][0]["title"] == "Is it learning?"
+        first = server.get("custom_scalars/layout")["category"][0]
+        assert first["title"] == "Is it learning, and is it healthy?"
         request = {"sliceSize": 10, "allowedStatuses": ["STATUS_UNKNOWN"]}
         groups = server.get("hparams/session_groups", request)["sessionGroups"]
     assert {group["name"]: group["hparams"] for group in groups} == {

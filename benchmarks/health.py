@@ -1,0 +1,86 @@
+"""Which checks fire on broken and on healthy real runs: `python -m benchmarks.health [FOLDER]`."""
+
+import functools
+import sys
+import tempfile
+from pathlib import Path
+
+import ray
+from ray.rllib.algorithms.dqn import DQNConfig
+from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.algorithms.sac import SACConfig
+
+from rl_metrics_plugin import attach
+from rl_metrics_plugin.cli.document import Document
+from rl_metrics_plugin.cli.experiments import read_experiments
+from tests.health.broken import BROKEN
+
+SEEDS = (0, 1, 2)
+EXAMPLES = Path(__file__).parents[1] / "examples"
+NET = {"fcnet_hiddens": [64, 64]}
+
+
+def example(name: str, seed: int):
+    (experiment,) = read_experiments(Document.from_file(EXAMPLES / f"{name}.yaml"))
+    return experiment.trainer(config={**experiment.param_space, "seed": seed})
+
+
+def built(config, env: str, envs: int, seed: int):
+    config.environment(env).env_runners(num_env_runners=0, num_envs_per_env_runner=envs)
+    return config.reporting(min_time_s_per_iteration=0).debugging(seed=seed).build_algo()
+
+
+def ppo(seed: int):
+    config = PPOConfig().training(lr=1e-3, train_batch_size_per_learner=1024, num_epochs=4)
+    return built(config.rl_module(model_config=NET), "CartPole-v1", 8, seed)
+
+
+def dqn(seed: int):
+    config = DQNConfig().training(lr=2e-3, train_batch_size_per_learner=64, n_step=3)
+    config.reporting(min_sample_timesteps_per_iteration=800)
+    return built(config.rl_module(model_config=NET), "CartPole-v1", 16, seed)
+
+
+def sac(seed: int):
+    rates = dict.fromkeys(("actor_lr", "critic_lr", "alpha_lr"), 3e-3)
+    config = SACConfig().training(**rates, train_batch_size_per_learner=64, gamma=0.95, tau=0.03)
+    config.reporting(min_sample_timesteps_per_iteration=480, metrics_num_episodes_for_smoothing=16)
+    return built(config.rl_module(model_config=NET), "Pendulum-v1", 8, seed)
+
+
+HEALTHY = {  # How to build each, and its iterations.
+    "bundled IMPALA, CartPole": (functools.partial(example, "cartpole_impala"), 100),
+    "bundled APPO, CartPole": (functools.partial(example, "cartpole_appo"), 100),
+    "bundled APPO, Pendulum": (functools.partial(example, "pendulum_appo"), 100),
+    "RLlib PPO, CartPole": (ppo, 40),
+    "RLlib DQN, CartPole": (dqn, 35),
+    "RLlib SAC, Pendulum": (sac, 35),
+}
+
+
+@ray.remote(num_cpus=0, resources={"core": 1})
+def train(build, iterations: int, folder: str) -> str:
+    trainer = build()
+    with attach(trainer, logdir=folder):
+        rl = [trainer.train()["rl"] for _ in range(iterations)][-1]
+    trainer.stop()
+    fired = ", ".join(f"`{name}`" for name, count in rl["health"]["checks"].items() if count)
+    returns = rl["step_zero"]["random"]["return_mean"], rl["sampling"]["return_mean"]
+    return f"{rl['step']:,} | {returns[0]:.0f} to {returns[1]:.0f} | {fired or 'none'}"
+
+
+def main(folder: str) -> None:
+    ray.init(num_cpus=6, resources={"core": 2}, include_dashboard=False, log_to_driver=False)
+    runs = {
+        f"`{name}` | {case.what}": (case.build, case.iterations) for name, case in BROKEN.items()
+    }
+    for name, (build, iterations) in HEALTHY.items():
+        runs |= {f"{name} | {seed}": (functools.partial(build, seed), iterations) for seed in SEEDS}
+    rows = [train.remote(*run, f"{folder}/{index}") for index, run in enumerate(runs.values())]
+    for name, row in zip(runs, rows, strict=True):
+        print(f"| {name} | {ray.get(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(sys.argv[1] if sys.argv[1:] else scratch)

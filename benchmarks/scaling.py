@@ -1,0 +1,62 @@
+"""What ten times the keys, towers, policies or trials cost: `python -m benchmarks.scaling`.
+
+The time is the CPU's, for all that happens to a result: normalization, checks and both loggers.
+"""
+
+import statistics
+import tempfile
+import time
+
+import ray
+from ray.train._internal.storage import StorageContext
+from ray.tune.experiment import Trial
+
+from rl_metrics_plugin import CSVLogger, HealthChecks, TensorBoardLogger
+from rl_metrics_plugin.callbacks.pipeline import Pipeline
+
+SMALL = {"keys": 1000, "towers": 8, "policies": 10, "trials": 10}
+RESULTS, ROUNDS = 20, 3
+STATS = ("total_loss", "policy_loss", "vf_loss", "kl", "entropy", "vf_explained_var", "cur_lr")
+
+
+def result(iteration: int, keys: int = 0, towers: int = 1, policies: int = 1) -> dict:
+    fetches = {f"tower_{n}": {"learner_stats": dict.fromkeys(STATS, 0.1)} for n in range(towers)}
+    return {
+        "training_iteration": iteration,
+        "timesteps_total": 100 * iteration,
+        "episode_reward_mean": 1.0,
+        "info": {"learner": {f"p{n}": fetches for n in range(policies)}},
+        "custom_metrics": {f"k{n}": 1.0 for n in range(keys)},
+    }
+
+
+def cpu_seconds(folder: str, trials: int = 1, **sizes: int) -> float:
+    storage, loggers = StorageContext(folder, "scaling"), [TensorBoardLogger(), CSVLogger()]
+    pipelines = {Trial("PPO", stub=True, storage=storage): Pipeline() for _ in range(trials)}
+    for trial, pipeline in pipelines.items():
+        trial.init_local_path()
+        HealthChecks()._configure(pipeline)
+    start = time.process_time()
+    for iteration in range(1, RESULTS + 1):
+        for trial, pipeline in pipelines.items():
+            pipeline.process(None, own := result(iteration, **sizes))
+            for logger in loggers:
+                logger.log_trial_result(iteration, trial, own)
+    return time.process_time() - start
+
+
+def main() -> None:
+    ray.init(num_cpus=1, include_dashboard=False)  # A trial's staging folder is in Ray's session.
+    with tempfile.TemporaryDirectory() as folder:
+        for name, size in SMALL.items():
+            ratios = [
+                cpu_seconds(folder, **{name: 10 * size}) / cpu_seconds(folder, **{name: size})
+                for _ in range(ROUNDS)
+            ]
+            print(
+                f"{size:,} to {10 * size:,} {name}: {statistics.median(ratios):.1f} times the time"
+            )
+
+
+if __name__ == "__main__":
+    main()

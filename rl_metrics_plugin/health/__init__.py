@@ -1,0 +1,1 @@
+"""Normalized results in, findings out. It needs neither Ray nor PyTorch."""

@@ -1,0 +1,84 @@
+"""Writes stored trials again as event files in our vocabulary."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..stats.values import count
+from ..writers import hparams
+from ..writers.event_file import EVENT_FILE, EventFile
+from ..writers.extras import Extras, Note
+from ..writers.run import RunWriter
+from .stored.source import StoredError
+from .stored.trials import Reading, StoredTrial
+
+_WRITER = "converted"  # Ends a file's name, where a live run has its host.
+_LATEST_TIME = 9_999_999_999  # That name has ten digits for it.
+
+
+def check_output(path: Path, output: Path, trials: list[StoredTrial]) -> None:
+    """Refuse to write into the input, or beside event files that are not converted ones."""
+    inputs = {trial.file.resolve().parent for trial in trials if path.is_dir()} | {path.resolve()}
+    if output.exists() and not output.is_dir():
+        raise StoredError(f"The output {output} is a file. Give a folder.")
+    for folder in ((output / trial.name).resolve() for trial in trials):
+        if not inputs.isdisjoint([folder, *folder.parents]):
+            raise StoredError(f"{folder} lies within the input. Give an output outside {path}.")
+        if any(file.suffix != f".{_WRITER}" for file in _event_files(folder)):
+            raise StoredError(f"{folder} holds the event files of a live run. Give another output.")
+
+
+def searched_params(trials: list[StoredTrial]) -> dict[StoredTrial, dict[str, Any]]:
+    """For the HParams tab: the settings in which the trials differ."""
+    configs = {trial: dict(hparams.flatten(trial.config())) for trial in trials}
+    values: dict[str, set[str]] = {}
+    for config in configs.values():
+        for name, value in config.items():
+            if " at 0x" not in repr(value):  # An object's address differs for no reason.
+                values.setdefault(name, set()).add(repr(value))
+    return {
+        trial: {name: value for name, value in config.items() if len(values.get(name, ())) > 1}
+        for trial, config in configs.items()
+    }
+
+
+def convert(reading: Reading, folder: Path, params: Mapping[str, Any]) -> int:
+    """Return the number of results. An earlier conversion stays until this one is whole."""
+    folder.mkdir(parents=True, exist_ok=True)
+    results, now = 0, 0.0
+    with tempfile.TemporaryDirectory(prefix=".partial", dir=folder) as name:
+        partial = Path(name)
+        # The run's own times, so that a second conversion gives the same bytes.
+        file = _StrictFile(partial, clock=lambda: now, writer=_WRITER)
+        writer = RunWriter(partial, reading.faults, stock_tags=False, file=file)
+        for results, (result, findings) in enumerate(reading, 1):
+            now = min(count(result.get("timestamp")) or now, _LATEST_TIME)
+            if results == 1:
+                writer.start(params, {})
+            notes = [Note(each.check, each.step, str(each)) for each in findings]
+            writer.write(result, Extras(notes=notes))
+            if file.error:
+                raise file.error
+        for old in _event_files(folder):
+            old.unlink()
+        for new in _event_files(partial):
+            os.replace(new, folder / new.name)
+    return results
+
+
+class _StrictFile(EventFile):
+    """A live run goes on past a full disk. A conversion must not pass for whole."""
+
+    error: OSError | None = None
+
+    def append(self, events: Any) -> None:
+        try:
+            super().append(events)
+        except OSError as error:
+            self.error = error
+
+
+def _event_files(folder: Path) -> list[Path]:
+    return [each for each in folder.glob("events.out.*") if EVENT_FILE.match(each.name)]

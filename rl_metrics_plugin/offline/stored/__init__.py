@@ -1,0 +1,1 @@
+"""Reads the results that Tune has stored, of any Ray release."""

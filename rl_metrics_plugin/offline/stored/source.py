@@ -1,0 +1,44 @@
+"""A file of stored results, and what is said about it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+MAX_LINE = 2**28  # Characters. Past this, a file holds something other than results.
+MAX_REMARKS = 20
+
+Rows = Iterator[tuple[int, dict[str, Any]]]  # Each result, with its line.
+
+
+class StoredError(ValueError):
+    """Stored results cannot be read. The message names the file, the line and the cause."""
+
+
+@dataclass
+class Source:
+    path: Path
+    advance: Callable[[int], None] = lambda characters: None
+    remarks: dict[str, None] = field(default_factory=dict)  # Reading twice adds none.
+    line: int = 0  # The last one read.
+
+    def lines(self) -> Iterator[str]:
+        with self.path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
+                if len(line) == MAX_LINE:
+                    raise self.error(number, f"it is longer than {MAX_LINE:,} characters")
+                if number == 1 and "\0" in line:
+                    raise self.error(number, "it is not UTF-8 text. Save the file as UTF-8")
+                self.line = number
+                self.advance(len(line))
+                yield line
+
+    def error(self, line: int, cause: str) -> StoredError:
+        return StoredError(f"{self.path}, line {line}: {cause}.")
+
+    def remark(self, line: int, text: str) -> None:
+        remark = f"{self.path}, line {line}: {text}."
+        if len(self.remarks) < MAX_REMARKS or remark in self.remarks:
+            self.remarks[remark] = None
+        else:
+            self.remarks[f"{self.path}: there are more such lines."] = None

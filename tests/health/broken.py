@@ -1,0 +1,91 @@
+"""For each check, a real run that is broken on purpose. The health benchmark runs these too."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import gymnasium as gym
+
+from rl_metrics_plugin import IMPALA
+from tests.experiments import multi_agent_ppo, ppo
+from tests.trainer.probes import towers
+
+
+@dataclass(frozen=True)
+class Case:
+    what: str
+    build: Callable[[], object]
+    iterations: int
+    needs_ray: bool = False
+
+
+def impala(what, iterations, **settings):
+    config = {"env": "CartPole-v1", "num_workers": 0, "seed": 0}
+    config |= {"min_sample_timesteps_per_iteration": 2000, **settings}
+    return Case(
+        f"bundled IMPALA, {what}", lambda: IMPALA(config=config), iterations, "num_gpus" in config
+    )
+
+
+def rllib(what, iterations, configure):
+    return Case(f"RLlib PPO, {what}", lambda: configure().build_algo(), iterations, True)
+
+
+class Slow(gym.Wrapper):
+    def __init__(self, config):
+        super().__init__(gym.make("CartPole-v1", max_episode_steps=4))
+
+    def step(self, action):
+        time.sleep(0.05)
+        return self.env.step(action)
+
+
+def blank(config):
+    env = gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda reward: 0.0)
+    return gym.wrappers.TransformObservation(env, lambda seen: 0 * seen, env.observation_space)
+
+
+def uneven(config):
+    scale = 100 if config.vector_index >= 16 else 1
+    return gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda reward: scale * reward)
+
+
+TINY = {"num_envs_per_worker": 2, "rollout_fragment_length": 8, "train_batch_size": 16}
+WIDE = {"num_envs_per_worker": 1024, "train_batch_size": 32768, "model": {"fcnet_hiddens": [4]}}
+
+BROKEN = {
+    "entropy_collapsed": impala("`lr=1`", 10, lr=1, entropy_coeff=0),
+    "kl_spike": impala("`lr=0.3` and 8 passes", 3, lr=0.3, num_sgd_iter=8),
+    "critic_not_learning": impala("`vf_loss_coeff=0`", 32, vf_loss_coeff=0),
+    "always_clipped": impala("`grad_clip=0.001`", 11, grad_clip=0.001),
+    "vanishing_gradients": impala("rewards and observations all 0", 4, env=blank),
+    "frozen_layer": impala("`vf_loss_coeff=0`", 12, vf_loss_coeff=0),
+    "policy_lag_high": impala("`broadcast_interval=100`", 32, broadcast_interval=100),
+    "policy_lag_growing": impala("`broadcast_interval=10000`", 12, broadcast_interval=10_000),
+    "learner_starved": impala(
+        "50 ms per environment step", 6, env=Slow, min_sample_timesteps_per_iteration=1, **TINY
+    ),
+    "learner_silent": rllib(
+        "no policy to train",
+        17,
+        lambda: multi_agent_ppo("old").multi_agent(policies_to_train=lambda *_: False),
+    ),
+    "return_fell": impala(
+        "`lr` jumps to 1 at step 60,000",
+        45,
+        scale_rewards=True,
+        lr_schedule=[[0, 0.003], [60_000, 0.003], [60_001, 1]],
+    ),
+    "no_better_than_random": impala("`lr=0`", 34, lr=0, **WIDE),
+    "towers_disagree": impala(
+        "one tower's rewards 100 times the other's", 6, env=uneven, **towers(2)
+    ),
+    "skip_nan_gradients": rllib(
+        "that setting", 1, lambda: ppo("new").framework(torch_skip_nan_gradients=True)
+    ),
+    "one_tower_clipped": rllib(
+        "those settings",
+        1,
+        lambda: ppo("old").training(grad_clip=1).resources(num_gpus=2, _fake_gpus=True),
+    ),
+}

@@ -1,0 +1,54 @@
+"""The README's code and the experiment files. `.ci/check-wheel` runs the demo and the PPO."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from ray.tune.search.variant_generator import generate_variants
+
+from rl_metrics_plugin.cli.document import Document
+from rl_metrics_plugin.cli.experiments import read_experiments
+from tests.board import Run
+
+ROOT = Path(__file__).parents[1]
+README = (ROOT / "README.md").read_text()
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("examples/*.yaml")), ids=lambda file: file.name)
+def test_an_experiment_file_trains(file, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("PYTHONPATH", os.environ["PYTHONPATH"])
+    (experiment,) = read_experiments(Document.from_file(file))
+    _, config = next(generate_variants(experiment.param_space))
+    trainer = experiment.trainer(config={**config, "num_workers": 0})
+    result = trainer.train()
+    trainer.stop()
+    assert result["rl"]["step"] >= 10_000
+    assert result["rl"]["learner"]["default_policy"]["kl"] > 0
+
+
+def test_the_readmes_python_runs_to_a_lower_goal(cluster):
+    (code,) = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
+    assert code.count("450") == 1
+    names = {}
+    exec(code.replace("450", "1"), names)
+    (trial,) = names["results"]
+    assert Run(trial.path).steps("sampling/return_mean") == [0, 4000]
+
+
+@pytest.mark.ray
+def test_the_readmes_commands_run_in_turn(tmp_path):
+    commands = [shlex.split(line, comments=True) for line in re.findall("\nrl-metrics .*", README)]
+    assert [command[1] for command in commands] == ["train", "report", "convert"]
+    commands[0] += ["--stop", "{training_iteration: 1}"]
+    outputs = []
+    for name, *arguments in commands:
+        command = [Path(sys.executable).with_name(name), *arguments]
+        outputs.append(subprocess.check_output(command, cwd=tmp_path, text=True))
+    assert re.search(r"Return: random [\d.]+, untrained [\d.]+, first", outputs[1])
+    (file,) = tmp_path.glob("curves/**/*.converted")
+    assert Run(file.parent).steps("sampling/return_mean")[0] == 0
