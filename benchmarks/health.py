@@ -36,9 +36,11 @@ def ppo(seed: int):
 
 
 def dqn(seed: int):
-    config = DQNConfig().training(lr=2e-3, train_batch_size_per_learner=64, n_step=3)
-    config.reporting(min_sample_timesteps_per_iteration=800)
-    return built(config.rl_module(model_config=NET), "CartPole-v1", 16, seed)
+    config = DQNConfig().training(lr=1e-3, target_network_update_freq=100)
+    config.training(epsilon=[[0, 1.0], [4000, 0.05]])
+    config.reporting(min_sample_timesteps_per_iteration=400, metrics_num_episodes_for_smoothing=20)
+    net = {"fcnet_hiddens": [64], "fcnet_activation": "relu", "head_fcnet_hiddens": [64]}
+    return built(config.rl_module(model_config=net), "CartPole-v1", 4, seed)
 
 
 def sac(seed: int):
@@ -49,11 +51,11 @@ def sac(seed: int):
 
 
 HEALTHY = {  # How to build each, and its iterations.
-    "bundled IMPALA, CartPole": (functools.partial(example, "cartpole_impala"), 100),
-    "bundled APPO, CartPole": (functools.partial(example, "cartpole_appo"), 100),
-    "bundled APPO, Pendulum": (functools.partial(example, "pendulum_appo"), 100),
+    "bundled IMPALA, CartPole": (functools.partial(example, "cartpole_impala"), 200),
+    "bundled APPO, CartPole": (functools.partial(example, "cartpole_appo"), 200),
+    "bundled APPO, Pendulum": (functools.partial(example, "pendulum_appo"), 200),
     "RLlib PPO, CartPole": (ppo, 40),
-    "RLlib DQN, CartPole": (dqn, 35),
+    "RLlib DQN, CartPole": (dqn, 32),
     "RLlib SAC, Pendulum": (sac, 35),
 }
 

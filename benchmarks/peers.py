@@ -56,7 +56,8 @@ def print_table(task: str, runs: Runs) -> None:
         for name, own in runs.items()
     }
     first = statistics.median(next(iter(figures.values())))
-    print(f"\n| {task} | {f'seconds to {GOAL}' if is_timed else 'steps/s'} | ratio | start-up, s |")
+    measure = f"seconds to {GOAL}" if is_timed else "trained steps/s"
+    print(f"\n| {task} | {measure} | ratio | start-up, s |\n{'| --- ' * 4}|")
     for name, values in figures.items():
         median = statistics.median(values)
         ratio = median / first if is_timed else first / median

@@ -5,5 +5,5 @@ cartpole-impala:
     rl/sampling/return_mean: 450
     rl/step: 1e6
   config:
-    lambda: 0.95
+    lr: 1.5e-3
     scale_rewards: true

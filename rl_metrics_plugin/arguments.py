@@ -12,6 +12,10 @@ def check_whole(owner: str, name: str, value: Any, low: int, high: float = math.
     _check(f"{owner}: {name} must be a whole number {span}", value, Integral, low, high)
 
 
+def check_number(owner: str, name: str, value: Any, low: float, high: float) -> None:
+    _check(f"{owner}: {name} must be a number from {low} to {high}", value, Real, low, high)
+
+
 def check_seconds(owner: str, name: str, value: Any, *, allow_zero: bool = False) -> None:
     low, span = (0, "0 or more") if allow_zero else (math.ulp(0), "above 0")
     _check(f"{owner}: {name} must be {span}, up to a day", value, Real, low, DAY_S)

@@ -12,7 +12,7 @@ QUIET = "background-networking component-update sync quic gpu"
 
 
 @contextmanager
-def chromium(width=1400, height=800):
+def chromium(width=1400, height=900):
     browser = shutil.which("chromium") or shutil.which("chromium-browser")
     if not browser or not (driver := shutil.which("chromedriver")):
         pytest.skip("No browser is installed: this test needs chromium and chromedriver on PATH.")

@@ -1,4 +1,4 @@
-"""The bundled trainer, as a user's script would run it."""
+"""The bundled trainer, on its default code paths. Its batches are counted as they pass."""
 
 from .task import arguments, report
 

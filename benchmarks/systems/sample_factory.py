@@ -35,15 +35,15 @@ class VectorPong(gym.Env):
     observation_space = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8)
     action_space = gym.spaces.Discrete(6)
 
-    def __init__(self, count):
+    def __init__(self, count, seed):
         from ale_py import _ale_py, roms  # Its Python wrapper needs a newer gymnasium.
 
-        self.num_agents = count
+        self.num_agents, self._seeds = count, count * seed + np.arange(count)
         rom = roms.get_rom_path("pong")
         self._ale = _ale_py.ALEVectorInterface(rom, count, repeat_action_probability=0.25)
 
     def reset(self, **kwargs):
-        return self._ale.reset(np.arange(self.num_agents), np.full(self.num_agents, -1))[0], {}
+        return self._ale.reset(np.arange(self.num_agents), self._seeds)[0], {}
 
     def step(self, actions):
         self._ale.send(np.asarray(actions, np.int64), np.ones(self.num_agents, np.float32))
@@ -55,13 +55,13 @@ class VectorCartPole(gym.Env):
 
     is_multiagent = True
 
-    def __init__(self, count):
-        self.num_agents, self._env = count, CartPoleVectorEnv(count)
+    def __init__(self, count, seed):
+        self.num_agents, self._env, self._seed = count, CartPoleVectorEnv(count), seed
         self.observation_space = self._env.single_observation_space
         self.action_space = self._env.single_action_space
 
     def reset(self, **kwargs):
-        return self._env.reset()
+        return self._env.reset(seed=self._seed)
 
     def step(self, actions):
         return self._env.step(np.asarray(actions, np.int64))
@@ -70,7 +70,7 @@ class VectorCartPole(gym.Env):
 def make_env(name, cfg, *_, **__):
     if not cfg.vector_size:
         return gym.make(name)
-    return (VectorPong if name.startswith("ALE/") else VectorCartPole)(cfg.vector_size)
+    return (VectorPong if name.startswith("ALE/") else VectorCartPole)(cfg.vector_size, cfg.seed)
 
 
 class Reporter(AlgoObserver):
@@ -95,7 +95,7 @@ def main() -> None:
         rollout=task.fragment_length,
         use_rnn=False,
         recurrence=1,
-        normalize_input=False,
+        normalize_input=False,  # It costs time, and the others do not have it on.
         decorrelate_envs_on_one_worker=False,
         log_to_file=False,
         vector_size=0,

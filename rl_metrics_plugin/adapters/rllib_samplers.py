@@ -12,6 +12,7 @@ from ..faults import Faults
 from ..probes.rules import Rule
 from ..probes.sampler_crash import report_crash
 from ..probes.setup import Setup
+from ..stats.builder import DEFAULT_POLICY
 from .patches import Patches
 
 _ATTRIBUTE = "_rl_metrics_watch"
@@ -88,7 +89,7 @@ def _watch_module(runner: Any, setup: Setup, patches: Patches) -> None:
         except Exception as error:
             with suppress(Exception):  # The error to see is RLlib's.
                 several = runner.config.is_multi_agent
-                batches = last["batch"] if several else {"default_policy": last["batch"]}
+                batches = last["batch"] if several else {DEFAULT_POLICY: last["batch"]}
                 for name, batch in batches.items():
                     module = runner.module[name] if several else runner.module
                     _report(setup, error, runner, name, int(last["step"]), module, batch)

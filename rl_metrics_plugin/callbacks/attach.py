@@ -96,7 +96,10 @@ class Attachment:
             self._pipeline.resume(previous)
             if self._writer:
                 self._writer.start({}, {"rl": previous})
-        elif self._writer and self._writer.start_over():
+            return
+        if self._table:
+            self._table.start_over()
+        if self._writer and self._writer.start_over():
             log.warning(
                 "rl_metrics_plugin: logdir holds an earlier run, and this one takes its place in"
                 " TensorBoard. Give each run a folder of its own."

@@ -30,7 +30,7 @@ class CSVLogger(CSVLoggerCallback):
             if state.meets(NAME, result):
                 if trial not in _files:
                     # If this fails, nothing is written: a new file would replace the stored one.
-                    tune_internals.fetch_from_storage(trial, NAME.__eq__)
+                    tune_internals.fetch_from_storage(trial, lambda name: name == NAME)
                     _files[trial] = ProgressFile(Path(str(trial.local_path)), state.faults)
                 _files[trial].append(row_of(result))
 

@@ -93,19 +93,23 @@ def replay(
 _Stored = Annotated[
     Path, typer.Argument(help="A Tune trial, an experiment, a folder of those, or one file.")
 ]
+_Ignored = Annotated[
+    list[str] | None, typer.Option(help="A health check to leave out. It may be given again.")
+]
 
 
 @app.command()
 def convert(
     path: _Stored,
     output: Annotated[Path, typer.Option("--output", "-o", help="Where the event files go.")],
+    ignore: _Ignored = None,
 ) -> None:
     """Write runs of any Ray release as TensorBoard curves under today's names."""
     from ..offline.stored.source import StoredError
     from .stored import convert_all
 
     with _refusing(StoredError, OSError):
-        status = convert_all(path.expanduser(), output.expanduser())
+        status = convert_all(path.expanduser(), output.expanduser(), ignore or [])
     raise typer.Exit(status)
 
 
@@ -113,13 +117,14 @@ def convert(
 def report(
     path: _Stored,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+    ignore: _Ignored = None,
 ) -> None:
     """Print each trial's return against its baselines, and its health findings."""
     from ..offline.stored.source import StoredError
     from .stored import report_all
 
     with _refusing(StoredError, OSError):
-        status = report_all(path.expanduser(), as_json=as_json)
+        status = report_all(path.expanduser(), ignore or [], as_json=as_json)
     raise typer.Exit(status)
 
 

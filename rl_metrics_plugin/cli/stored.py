@@ -8,35 +8,41 @@ from pathlib import Path
 
 import typer
 
+from ..health.monitor import HealthOptions
 from ..offline import convert
-from ..offline.report import Report
+from ..offline.report import Summary
+from ..offline.stored.reading import PASSES, Reading
 from ..offline.stored.source import StoredError
-from ..offline.stored.trials import Reading, StoredTrial, find_trials, total_size
+from ..offline.stored.trials import StoredTrial, find_trials
 
 _UNREADABLE = 1
 
 
-def convert_all(path: Path, output: Path) -> int:
+def convert_all(path: Path, output: Path, ignore: list[str]) -> int:
     """Returns the exit status."""
     trials = find_trials(path)
     convert.check_output(path, output, trials)
     params = convert.searched_params(trials)
 
-    def write(trial: StoredTrial, reading: Reading, report: Report) -> None:
+    def write(trial: StoredTrial, reading: Reading, report: Summary) -> None:
         report.results = convert.convert(reading, output / trial.name, params[trial])
 
-    reports = _read_all(trials, "Converting", write)
+    reports = _read_all(trials, ignore, "Converting", write)
     for report in reports:
-        typer.echo(f"{report.trial}: {'failed' if report.error else f'{report.results:,} results'}")
+        typer.echo(
+            f"{report.trial} ({'failed' if report.error else f'results: {report.results:,}'})"
+        )
     if any(report.results for report in reports):
         command = shlex.join(["tensorboard", "--logdir", str(output)])
         typer.echo(f"\nSee the curves with:\n\n    {command}")
     return _status(reports)
 
 
-def report_all(path: Path, *, as_json: bool) -> int:
+def report_all(path: Path, ignore: list[str], *, as_json: bool) -> int:
     """Returns the exit status."""
-    reports = _read_all(find_trials(path), "Reading", lambda _, reading, own: own.read(reading))
+    reports = _read_all(
+        find_trials(path), ignore, "Reading", lambda _, reading, own: own.read(reading)
+    )
     if as_json:
         typer.echo(json.dumps({"trials": [each.plain() for each in reports]}, indent=2))
     else:
@@ -45,20 +51,27 @@ def report_all(path: Path, *, as_json: bool) -> int:
 
 
 def _read_all(
-    trials: list[StoredTrial], label: str, job: Callable[[StoredTrial, Reading, Report], None]
-) -> list[Report]:
+    trials: list[StoredTrial],
+    ignore: list[str],
+    label: str,
+    job: Callable[[StoredTrial, Reading, Summary], None],
+) -> list[Summary]:
     """One trial that cannot be read does not stop the others."""
-    reports, size = [], total_size(trials)
+    try:
+        options = HealthOptions.checked(ignore, {})
+    except ValueError as error:
+        raise StoredError(str(error).replace("HealthChecks", "--ignore")) from None
+    reports, size = [], PASSES * sum(trial.size for trial in trials)
     with typer.progressbar(
         length=size, label=label, file=sys.stderr, update_min_steps=max(1, size // 200)
     ) as bar:
         for trial in trials:
-            reading, report = Reading(trial, bar.update), Report(trial.name)
+            reading, report = Reading(trial, options, bar.update), Summary(trial.name)
             try:
                 job(trial, reading, report)
                 report.remarks = reading.remarks
             except (StoredError, OSError) as error:
-                report = Report(trial.name, error=str(error))
+                report = Summary(trial.name, error=str(error))
             reports.append(report)
     for report in reports:
         for remark in report.remarks:
@@ -68,5 +81,5 @@ def _read_all(
     return reports
 
 
-def _status(reports: list[Report]) -> int:
+def _status(reports: list[Summary]) -> int:
     return _UNREADABLE if any(report.error for report in reports) else 0

@@ -1,5 +1,6 @@
 """The table of checks. `docs/health.md` prints it, with the reason for each threshold."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,24 +10,36 @@ from . import signs
 @dataclass(frozen=True)
 class Check:
     look: Callable[[signs.View, float], signs.Seen]
-    threshold: float | None  # None for a check on the config, which has nothing to measure.
+    threshold: float | None  # None if there is nothing to measure.
     patience: int  # It fires once this many results in a row, of those that can tell, show it.
     sign: str
     advice: str
     per_policy: bool = True
+    span: tuple[float, float] = (0, math.inf)  # Of the thresholds that make sense.
 
     @property
     def name(self) -> str:
         return self.look.__name__
 
 
+_SHARE, _ANY = (0, 1), (-math.inf, math.inf)
+
 CHECKS = (
+    Check(
+        signs.nan_or_inf,
+        None,
+        1,
+        "a loss or the return is NaN or infinite",
+        "Run rl-metrics explain on the trial. If it has no dump, train again with DebugHooks.",
+        per_policy=False,
+    ),
     Check(
         signs.entropy_collapsed,
         0.05,
         3,
         "entropy is below the threshold, in nats, while the return is poor",
         "Raise entropy_coeff, lower lr, or scale the rewards down.",
+        span=_ANY,
     ),
     Check(
         signs.kl_spike,
@@ -39,8 +52,9 @@ CHECKS = (
         signs.critic_not_learning,
         0.05,
         30,
-        "explained variance has never reached the threshold",
+        "explained variance has never reached the threshold, and the run has never been good",
         "Raise vf_loss_coeff, or scale the rewards down. In RLlib's PPO, raise vf_clip_param.",
+        span=(-math.inf, 1),
     ),
     Check(
         signs.always_clipped,
@@ -48,6 +62,7 @@ CHECKS = (
         10,
         "the share of clipped updates is above the threshold",
         "Unless you mean to normalize every gradient, raise grad_clip or scale the rewards down.",
+        span=_SHARE,
     ),
     Check(
         signs.vanishing_gradients,
@@ -79,10 +94,11 @@ CHECKS = (
     ),
     Check(
         signs.learner_starved,
-        0.95,
+        0.9,
         5,
         "the bundled trainer's learner waits for more than this share of the time",
         "Raise num_workers, or speed up the environment. More passes per batch would cost little.",
+        span=_SHARE,
         per_policy=False,
     ),
     Check(
@@ -96,14 +112,15 @@ CHECKS = (
     Check(
         signs.return_fell,
         0.75,
-        5,
-        "the return has lost this share of its best gain over the baseline",
+        10,
+        "a run that was good has lost this share of its best gain over the baseline",
         "Restore a checkpoint from near the best, and go on with a lower lr.",
+        span=_SHARE,
         per_policy=False,
     ),
     Check(
         signs.no_better_than_random,
-        1_000_000,
+        2_000_000,
         1,
         "after this many steps the return is poor, and has never been good",
         "Check that the reward depends on the actions and the observations, then sweep lr.",

@@ -1,12 +1,11 @@
 """Runs the checks on the results of one run, in order."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from numbers import Real
 from typing import Any
 
+from ..arguments import check_number
 from ..faults import Faults
 from ..stats.builder import DEFAULT_POLICY
 from ..stats.layouts import Result
@@ -25,17 +24,14 @@ class HealthOptions:
     def checked(cls, ignore: Iterable[str], thresholds: Mapping[str, Any]) -> "HealthOptions":
         if isinstance(ignore, str) or not isinstance(ignore, Iterable):
             raise TypeError(f"HealthChecks: ignore must be a list of names, not {ignore!r}")
-        ignore, defaults = list(ignore), {check.name: check.threshold for check in CHECKS}
+        ignore, checks = list(ignore), {check.name: check for check in CHECKS}
         for name in [*ignore, *thresholds]:
-            if not isinstance(name, str) or name not in defaults:
-                raise ValueError(f"HealthChecks: {name!r} is not one of {', '.join(defaults)}")
+            if not isinstance(name, str) or name not in checks:
+                raise ValueError(f"HealthChecks: {name!r} is not one of {', '.join(checks)}")
         for name, value in thresholds.items():
-            if defaults[name] is None or name in ignore:
+            if checks[name].threshold is None or name in ignore:
                 raise ValueError(f"HealthChecks: a threshold for {name} would have no effect")
-            if isinstance(value, bool) or not isinstance(value, Real):
-                raise TypeError(f"HealthChecks: {name} must be a number, not {value!r}")
-            if not math.isfinite(value):
-                raise ValueError(f"HealthChecks: {name} must be finite. To turn it off, ignore it")
+            check_number("HealthChecks", name, value, *checks[name].span)
         return cls({name: float(value) for name, value in thresholds.items()}, frozenset(ignore))
 
     def merged(self, other: "HealthOptions") -> "HealthOptions":
@@ -43,7 +39,7 @@ class HealthOptions:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     check: str
     policy: str | None
     step: int
@@ -68,7 +64,11 @@ class Monitor:
         if previous:
             self._past.add(previous)
 
-    def add(self, result: Result, options: HealthOptions) -> tuple[dict[str, int], list[Finding]]:
+    @property
+    def has_baseline(self) -> bool:
+        return self._past.baseline is not None
+
+    def add(self, result: Result, options: HealthOptions) -> tuple[dict[str, int], list[Diagnosis]]:
         """The results so far on which each check has fired, and the new findings."""
         rl, config = result["rl"], mapping_at(result, "config")
         if not self._past.results and (count(result.get("training_iteration")) or 0) > 1:
@@ -86,7 +86,7 @@ class Monitor:
                 counts[check.name] = self._counts[check.name]
         return counts, findings
 
-    def _run(self, check: Check, views: list[View], threshold: float) -> list[Finding]:
+    def _run(self, check: Check, views: list[View], threshold: float) -> list[Diagnosis]:
         findings, fires = [], False
         for view in views:
             if (seen := check.look(view, threshold)) is None:
@@ -98,6 +98,6 @@ class Monitor:
                 if key not in self._told and check.name not in self._told_before:
                     self._told.add(key)
                     policy, step = view.policy or None, self._past.step
-                    findings.append(Finding(check.name, policy, step, f"{seen}.", check.advice))
+                    findings.append(Diagnosis(check.name, policy, step, f"{seen}.", check.advice))
         self._counts[check.name] += fires
         return findings

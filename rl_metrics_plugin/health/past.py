@@ -4,6 +4,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from statistics import NormalDist
 from typing import Any
 
 from ..stats.episodes import is_placeholder
@@ -11,6 +12,7 @@ from ..stats.values import count, mapping_at, scalar
 
 WINDOW = 10
 _TRACED = ("entropy", "explained_variance", "policy_lag")
+_MOST_EPISODES = 100  # That a reported mean is over.
 _SETTLED_EPISODES = 20  # A mean over fewer is too much a matter of luck to count as a best.
 
 
@@ -33,12 +35,7 @@ class Trace:
 class Baseline:
     name: str
     mean: float
-    spread: float  # From its worst episode to its best.
-
-    @property
-    def bar(self) -> float:
-        """Over ten episodes, a quarter of the spread is about 2.5 standard errors."""
-        return self.mean + self.spread / 4
+    deviation: float  # Of one episode's return.
 
     def __str__(self) -> str:
         return f"{self.name} {self.mean:.4g}"
@@ -83,7 +80,14 @@ class Past:
 
     @property
     def is_return_poor(self) -> bool:
-        return self.baseline is not None and self.mean_return <= self.baseline.bar
+        """Within 2.5 standard errors of a mean over ten episodes."""
+        base = self.baseline
+        return base is not None and self.mean_return <= base.mean + 0.8 * base.deviation
+
+    @property
+    def was_good(self) -> bool:
+        base = self.baseline
+        return base is not None and self.best_return > base.mean + 2 * base.deviation
 
 
 def number(figures: Mapping[str, Any], name: str) -> float:
@@ -97,4 +101,7 @@ def _baseline(name: str, figures: Mapping[str, Any]) -> Baseline | None:
     if is_placeholder(figures) or not math.isfinite(mean):
         return None
     spread = number(figures, "return_max") - number(figures, "return_min")
-    return Baseline(name, mean, spread if math.isfinite(spread) else 0.0)
+    # Results hold no deviation. The range of n normal draws gives one, by Blom's approximation.
+    n = min(max(count(figures.get("episodes")) or _MOST_EPISODES, 2), _MOST_EPISODES)
+    deviation = spread / (2 * NormalDist().inv_cdf((n - 0.375) / (n + 0.25)))
+    return Baseline(name, mean, deviation if math.isfinite(deviation) else 0.0)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..stats.episodes import is_placeholder
 from ..stats.values import count, mapping_at
 from .past import WINDOW, Past, Trace, number
 
@@ -39,6 +40,16 @@ def _if(holds: bool, value: float, text: str) -> Seen:
     return None if math.isnan(value) else text if holds else ""
 
 
+def nan_or_inf(view: View, _: float) -> Seen:
+    sampling = view.rl["sampling"]
+    suspects = {} if is_placeholder(sampling) else {"The return": sampling.get("return_mean")}
+    for policy in mapping_at(view.rl, "learner"):
+        figures = mapping_at(view.rl, "learner", policy)
+        suspects |= {f"{policy}'s {name}": figures[name] for name in figures if "loss" in name}
+    found = (f"{name} is {x}" for name, x in suspects.items() if not math.isfinite(x or 0))
+    return next(found, "")
+
+
 def entropy_collapsed(view: View, threshold: float) -> Seen:
     entropy, past = number(view.own("learner"), "entropy"), view.past
     # A Gaussian's may be below 0 from the start. Then it has to fall by a nat.
@@ -60,8 +71,9 @@ def critic_not_learning(view: View, threshold: float) -> Seen:
         view.trace("explained_variance").best,
     )
     text = f"Explained variance is {now:.2g}, and has never been above {best:.2g}"
-    can_tell = view.past.is_whole or view.past.is_return_poor  # Else it may have learned before.
-    return _if(best < threshold and can_tell, now, text)
+    return _if(
+        best < threshold and view.past.baseline is not None and not view.past.was_good, now, text
+    )
 
 
 def always_clipped(view: View, threshold: float) -> Seen:
@@ -85,8 +97,8 @@ def frozen_layer(view: View, threshold: float) -> Seen:
     if not frozen:
         return ""
     return (
-        f"{len(frozen)} of {len(layers)} layers do not move: an update changes {frozen[0]} by"
-        f" {ratios[frozen[0]]:.2g} of its norm"
+        f"{len(frozen)} of {len(layers)} weight tensors do not move: an update changes"
+        f" {frozen[0]} by {ratios[frozen[0]]:.2g} of its norm"
     )
 
 
@@ -136,26 +148,23 @@ def return_fell(view: View, threshold: float) -> Seen:
         return None
     gain = best - baseline.mean
     text = f"The return has fallen from {best:.4g} to {now:.4g}, against {baseline}"
-    return _if(gain > baseline.spread and best - now > threshold * gain, now, text)
+    return _if(view.past.was_good and best - now > threshold * gain, now, text)
 
 
 def no_better_than_random(view: View, threshold: float) -> Seen:
     past = view.past
     if past.baseline is None or past.step < threshold:
         return None
-    never_beaten = (
-        past.is_return_poor and past.best_return <= past.baseline.mean + past.baseline.spread
-    )
     text = (
         f"After {past.step:,} steps the return is {past.mean_return:.4g}, against {past.baseline}"
     )
-    return _if(never_beaten, past.mean_return, text)
+    return _if(past.is_return_poor and not past.was_good, past.mean_return, text)
 
 
 def towers_disagree(view: View, threshold: float) -> Seen:
     towers = view.own("towers")
     for name in _COMPARED_LOSSES:
-        losses = {tower: own[name] for tower, own in towers.items() if name in own}
+        losses = {tower: abs(own[name]) for tower, own in towers.items() if name in own}
         if len(losses) > 1:
             order = sorted(losses, key=lambda tower: (math.isnan(losses[tower]), losses[tower]))
             low, high = losses[order[0]], losses[order[-1]]

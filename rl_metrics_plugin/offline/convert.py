@@ -1,45 +1,48 @@
 """Writes stored trials again as event files in our vocabulary."""
 
 import os
+import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from tensorboardX.proto.event_pb2 import Event
+
 from ..stats.values import count
 from ..writers import hparams
-from ..writers.event_file import EVENT_FILE, EventFile
+from ..writers.event_file import EventFile, event_files
 from ..writers.extras import Extras, Note
 from ..writers.run import RunWriter
+from .stored.reading import Reading
 from .stored.source import StoredError
-from .stored.trials import Reading, StoredTrial
+from .stored.trials import StoredTrial
 
 _WRITER = "converted"  # Ends a file's name, where a live run has its host.
+_ADDRESS = re.compile(" at 0x[0-9a-f]+")
 _LATEST_TIME = 9_999_999_999  # That name has ten digits for it.
 
 
 def check_output(path: Path, output: Path, trials: list[StoredTrial]) -> None:
     """Refuse to write into the input, or beside event files that are not converted ones."""
-    inputs = {trial.file.resolve().parent for trial in trials if path.is_dir()} | {path.resolve()}
+    inputs = {trial.folder.resolve() for trial in trials if path.is_dir()} | {path.resolve()}
     if output.exists() and not output.is_dir():
         raise StoredError(f"The output {output} is a file. Give a folder.")
     for folder in ((output / trial.name).resolve() for trial in trials):
-        if not inputs.isdisjoint([folder, *folder.parents]):
-            raise StoredError(f"{folder} lies within the input. Give an output outside {path}.")
-        if any(file.suffix != f".{_WRITER}" for file in _event_files(folder)):
+        if folder == trials[0].folder.resolve() or not inputs.isdisjoint([folder, *folder.parents]):
+            raise StoredError(f"{folder} lies within the input. Give another output.")
+        if any(file.suffix != f".{_WRITER}" for _, file in event_files(folder)):
             raise StoredError(f"{folder} holds the event files of a live run. Give another output.")
 
 
 def searched_params(trials: list[StoredTrial]) -> dict[StoredTrial, dict[str, Any]]:
     """For the HParams tab: the settings in which the trials differ."""
     configs = {trial: dict(hparams.flatten(trial.config())) for trial in trials}
-    values: dict[str, set[str]] = {}
-    for config in configs.values():
-        for name, value in config.items():
-            if " at 0x" not in repr(value):  # An object's address differs for no reason.
-                values.setdefault(name, set()).add(repr(value))
+    names = {name for config in configs.values() for name in config}
+    # An object's address differs for no reason.
+    shown = {n: {_ADDRESS.sub("", repr(c.get(n))) for c in configs.values()} for n in names}
     return {
-        trial: {name: value for name, value in config.items() if len(values.get(name, ())) > 1}
+        trial: {name: value for name, value in config.items() if len(shown[name]) > 1}
         for trial, config in configs.items()
     }
 
@@ -61,9 +64,9 @@ def convert(reading: Reading, folder: Path, params: Mapping[str, Any]) -> int:
             writer.write(result, Extras(notes=notes))
             if file.error:
                 raise file.error
-        for old in _event_files(folder):
+        for _, old in event_files(folder):
             old.unlink()
-        for new in _event_files(partial):
+        for _, new in event_files(partial):
             os.replace(new, folder / new.name)
     return results
 
@@ -73,12 +76,8 @@ class _StrictFile(EventFile):
 
     error: OSError | None = None
 
-    def append(self, events: Any) -> None:
+    def append(self, events: Iterable[Event]) -> None:
         try:
             super().append(events)
         except OSError as error:
             self.error = error
-
-
-def _event_files(folder: Path) -> list[Path]:
-    return [each for each in folder.glob("events.out.*") if EVENT_FILE.match(each.name)]

@@ -6,23 +6,24 @@ import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..health.monitor import Finding
+from ..health.monitor import Diagnosis
 from ..health.past import number
 from ..stats import layouts
 from ..stats.episodes import is_placeholder
 from ..stats.values import count, mapping_at
-from .stored.trials import Reading
+from .stored.reading import Reading
 
 _RETURNS = ("random", "untrained", "first", "best", "last")
 
 
 @dataclass
-class Report:
+class Summary:
     trial: str
     results: int = 0
     steps: int | None = None
     returns: dict[str, float] = field(default_factory=dict)  # By `_RETURNS`, where there is one.
-    findings: list[Finding] = field(default_factory=list)
+    has_baseline: bool = False  # Without one, the checks on the return cannot tell.
+    findings: list[Diagnosis] = field(default_factory=list)
     rules: dict[str, int] = field(default_factory=dict)  # The firings of those that have fired.
     remarks: list[str] = field(default_factory=list)
     error: str | None = None
@@ -33,9 +34,10 @@ class Report:
             self.findings += findings
             if layouts.is_normalized(result):
                 self._add(result["rl"])
+        self.has_baseline = reading.monitor.has_baseline
 
     def _add(self, rl: dict[str, Any]) -> None:
-        self.steps = count(rl.get("step")) or self.steps
+        self.steps = count(rl.get("step", self.steps))
         fired = {name: count(n) for name, n in mapping_at(rl, "health", "rules").items()}
         self.rules = {name: n for name, n in fired.items() if n}
         sources = {name: mapping_at(rl, "step_zero", name) for name in ("random", "untrained")}
@@ -60,6 +62,9 @@ class Report:
             return ["It cannot be read."]
         if not self.results:
             return ["No results."]
+        if self.steps is None and not self.returns:
+            return [f"Results: {self.results:,}, with no steps and no return of RL."]
+        unchecked = "" if self.has_baseline else " With no baseline, the return is not checked."
         steps = "no count of" if self.steps is None else f"{self.steps:,}"
         returns = [f"{name} {self.returns[name]:.6g}" for name in _RETURNS if name in self.returns]
         unplayed = "" if "random" in self.returns else " (no step zero was played)"
@@ -71,7 +76,7 @@ class Report:
             ),
         ]
         return [
-            f"{self.results:,} results, {steps} steps",
+            f"Results: {self.results:,}, over {steps} steps",
             f"Return: {', '.join(returns)}{unplayed}" if returns else "No episode has ended.",
-            *(health or ["No check fires."]),
+            *(health or [f"No check fires.{unchecked}"]),
         ]

@@ -30,6 +30,11 @@ NEW_STACK_LEARNERS = ("learners", "learner_results")
 BOOKKEEPING = frozenset(
     {"__all_modules__", "__all__", "batch_count", "learner_queue", "timing_breakdown"}
 )
+# Tune puts these in every result.
+TUNES_TEXTS = frozenset(
+    {"date", "hostname", "node_ip", "trial_id", "experiment_id", "experiment_tag"}
+    | {"checkpoint_dir_name"}
+)
 
 _RL_KEYS = frozenset(
     {"episode_reward_mean", "episode_return_mean"}

@@ -15,9 +15,8 @@ GLANCE = "at_a_glance"  # TensorBoard sorts by name, and opens the first group.
 # and a policy that joins late is shown too.
 CHARTS = {
     "Is it learning, and is it healthy?": {
-        "Return": "(sampling|evaluation|step_zero/random)/return_mean",
+        "Return": "(sampling(/policies/.+)?|evaluation|step_zero/random)/return_mean",
         "Warnings (see the Text tab)": "at_a_glance/2_warnings",
-        "Return per policy": "sampling/policies/.+/return_mean",
         "Episode length": "(sampling|evaluation)/length_mean",
     },
     "Learner": {

@@ -54,7 +54,9 @@ def _rows() -> Iterator[tuple[str, str]]:
         yield f"learner/.+/{row.name}", _capitalized(row.meaning)
         yield f"towers/.+/{row.name}", f"On this tower alone: {row.meaning}"
     for check in CHECKS:
-        yield f"health/checks/{check.name}", f"Results so far in which {check.sign}"
+        default = "" if check.threshold is None else f". Default threshold: {check.threshold:,}"
+        text = f"Results so far with this sign, {check.patience} or more in a row: {check.sign}"
+        yield f"health/checks/{check.name}", text + default
     yield from _OTHERS.items()
 
 

@@ -53,7 +53,7 @@ class EventFile:
     def _create(self) -> Path:
         """Readers take files in the order of their names, whatever the clocks say."""
         self._folder.mkdir(parents=True, exist_ok=True)
-        taken = [seconds for seconds, _ in _event_files(self._folder)]
+        taken = [seconds for seconds, _ in event_files(self._folder)]
         seconds = max(int(self.clock()), max(taken, default=0) + 1)
         writer = self._writer or socket.gethostname()
         path = self._folder / f"events.out.tfevents.{seconds:010}.{writer}"
@@ -63,7 +63,7 @@ class EventFile:
 
 def read_events(folder: Path) -> Iterator[Event]:
     """The events of all files in `folder`, oldest first. A file ends at a damaged record."""
-    for _, path in _event_files(folder):
+    for _, path in event_files(folder):
         with path.open("rb") as file:
             while len(header := file.read(_HEADER.size)) == _HEADER.size:
                 length, checksum = _HEADER.unpack(header)
@@ -75,7 +75,7 @@ def read_events(folder: Path) -> Iterator[Event]:
                 yield Event.FromString(data)
 
 
-def _event_files(folder: Path) -> list[tuple[int, Path]]:
+def event_files(folder: Path) -> list[tuple[int, Path]]:
     names = os.listdir(folder) if folder.is_dir() else []
     matches = (EVENT_FILE.match(name) for name in names)
     return sorted((int(match[1]), folder / match.string) for match in matches if match)

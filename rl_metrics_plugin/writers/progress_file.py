@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -18,14 +19,15 @@ class ProgressFile:
 
     def __init__(self, folder: Path, faults: Faults) -> None:
         self._path, self._faults = folder / NAME, faults
-        self._columns: dict[str, None] = {}
+        self._columns: list[str] = []
         self._size = -1  # As we left it. At any other, the file has to be read again.
 
     def append(self, row: Mapping[str, Any]) -> None:
         """Hand `row` to the operating system, or raise `OSError`."""
         if self._size != (self._path.stat().st_size if self._path.exists() else 0):
             self._open()
-        new = [key for key in row if key not in self._columns]
+        known = set(self._columns)
+        new = [key for key in row if key not in known]
         if len(new) > (room := max(0, MAX_KEYS - len(self._columns))):
             self._faults.report(f"{NAME} is full at {MAX_KEYS:,} columns. Newer keys are left out.")
         if new := new[:room]:
@@ -35,6 +37,12 @@ class ProgressFile:
             file.write(data)
         self._size += len(data)
 
+    def start_over(self) -> None:
+        """Another run takes the folder. The earlier one's rows move to a file of their own."""
+        if self._path.exists():
+            names = (self._path.with_suffix(f".{number}.csv") for number in itertools.count(1))
+            self._path.rename(next(name for name in names if not name.exists()))
+
     def _open(self) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with self._path.open("a+b") as file:
@@ -43,16 +51,16 @@ class ProgressFile:
             header = next(records, b"")
             size = len(header) + sum(map(len, records))
             file.seek(size)
-            if (rest := file.read()).count(b"\r\n") > 1:  # Tune's logger wrote on after a tear.
+            if b"\r\n" in (rest := file.read()):  # Tune's logger may have written on after a tear.
                 with self._path.with_suffix(".torn").open("ab") as aside:
                     aside.write(rest)
                 self._faults.report(f"{NAME} has an open quote. All after it is in {aside.name}.")
             file.truncate(size)
         names = next(csv.reader(io.StringIO(header.decode(errors="replace"), newline="")), [])
-        self._columns, self._size = dict.fromkeys(names), size
+        self._columns, self._size = names, size
 
     def _widen(self, new: list[str]) -> None:
-        columns = {**self._columns, **dict.fromkeys(new)}
+        columns = [*self._columns, *new]
         partial = self._path.with_name(f".{NAME}.partial")
         try:
             with self._path.open("rb") as old, partial.open("wb") as file:

@@ -20,12 +20,8 @@ from .extras import Extras
 from .leaves import Leaf, leaves
 from .tags import STOCK_PREFIX
 
-# Tune's logger leaves out the first five. The others are texts that Tune puts in every result.
-_NOT_PLOTTED = frozenset(
-    {"config", "pid", "timestamp", "time_total_s", "training_iteration"}
-    | {"date", "hostname", "node_ip", "trial_id", "experiment_id", "experiment_tag"}
-    | {"checkpoint_dir_name"}
-)
+_LEFT_OUT_BY_TUNE = {"config", "pid", "timestamp", "time_total_s", "training_iteration"}
+_NOT_PLOTTED = layouts.TUNES_TEXTS | _LEFT_OUT_BY_TUNE
 _FAILED = "TensorBoard will miss some of this run"
 
 

@@ -1,5 +1,6 @@
 import math
 
+import pandas as pd
 import pytest
 from ray import tune
 
@@ -7,6 +8,7 @@ from rl_metrics_plugin import attach, check_train_results, default_callbacks, on
 from tests import recorded
 from tests.board import Run
 from tests.experiments import STACKS, Counting, multi_agent_ppo, ppo
+from tests.trainer.probes import trainer
 
 
 @pytest.mark.parametrize("stack", STACKS)
@@ -111,3 +113,12 @@ def test_iterations_with_no_episode_or_evaluation_plot_no_nan(cluster, tmp_path)
     run = Run(tmp_path)
     assert run.steps("evaluation/return_mean") == [32, 64]
     assert not [tag for tag in run.tags() if any(map(math.isnan, run.values(tag)))]
+
+
+def test_a_new_run_in_a_used_folder_sets_the_earlier_rows_aside(tmp_path):
+    for iterations in (2, 1):
+        with trainer() as built, attach(built, logdir=tmp_path):
+            for _ in range(iterations):
+                built.train()
+    tables = (pd.read_csv(tmp_path / name) for name in ("progress.1.csv", "progress.csv"))
+    assert [table["training_iteration"].tolist() for table in tables] == [[1, 2], [1]]

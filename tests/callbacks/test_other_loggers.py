@@ -29,6 +29,9 @@ class Late(tune.Trainable):
     def save_checkpoint(self, folder):
         return {}
 
+    def load_checkpoint(self, checkpoint):
+        pass
+
 
 def rows(trial):
     with Path(trial.path, "progress.csv").open(newline="") as file:
@@ -44,7 +47,7 @@ def test_it_writes_what_tune_does_and_the_late_keys_too(tmp_path):
         assert [row[key] for row in rows(ours)] == [row[key] for row in rows(stock)]
 
     Path(ours.path, "result.json").unlink()  # Tune reads progress.csv only without it.
-    frame = tune.Result.from_path(ours.path).metrics_dataframe
+    frame = tune.ExperimentAnalysis(str(tmp_path / "a/run")).trial_dataframes.popitem()[1]
     assert frame["from_1"].fillna(-1).tolist() == [-1, 1, 2]
 
 

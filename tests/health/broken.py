@@ -1,5 +1,6 @@
 """For each check, a real run that is broken on purpose. The health benchmark runs these too."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ import gymnasium as gym
 
 from rl_metrics_plugin import IMPALA
 from tests.experiments import multi_agent_ppo, ppo
-from tests.trainer.probes import towers
+from tests.trainer.probes import Chain, towers
 
 
 @dataclass(frozen=True)
@@ -54,16 +55,27 @@ TINY = {"num_envs_per_worker": 2, "rollout_fragment_length": 8, "train_batch_siz
 WIDE = {"num_envs_per_worker": 1024, "train_batch_size": 32768, "model": {"fcnet_hiddens": [4]}}
 
 BROKEN = {
+    "nan_or_inf": impala(
+        "a NaN reward", 1, env=Chain, env_config={"rewards": [math.nan]}, num_envs_per_worker=128
+    ),
     "entropy_collapsed": impala("`lr=1`", 10, lr=1, entropy_coeff=0),
     "kl_spike": impala("`lr=0.3` and 8 passes", 3, lr=0.3, num_sgd_iter=8),
-    "critic_not_learning": impala("`vf_loss_coeff=0`", 32, vf_loss_coeff=0),
+    "critic_not_learning": impala(
+        "Pendulum, `vf_loss_coeff=0`",
+        32,
+        env="Pendulum-v1",
+        vf_loss_coeff=0,
+        lr=1e-4,
+        rollout_fragment_length=128,
+        num_envs_per_worker=8,
+    ),
     "always_clipped": impala("`grad_clip=0.001`", 11, grad_clip=0.001),
     "vanishing_gradients": impala("rewards and observations all 0", 4, env=blank),
     "frozen_layer": impala("`vf_loss_coeff=0`", 12, vf_loss_coeff=0),
     "policy_lag_high": impala("`broadcast_interval=100`", 32, broadcast_interval=100),
     "policy_lag_growing": impala("`broadcast_interval=10000`", 12, broadcast_interval=10_000),
     "learner_starved": impala(
-        "50 ms per environment step", 6, env=Slow, min_sample_timesteps_per_iteration=1, **TINY
+        "50 ms per environment step", 12, env=Slow, min_sample_timesteps_per_iteration=1, **TINY
     ),
     "learner_silent": rllib(
         "no policy to train",
@@ -72,11 +84,11 @@ BROKEN = {
     ),
     "return_fell": impala(
         "`lr` jumps to 1 at step 60,000",
-        45,
+        52,
         scale_rewards=True,
         lr_schedule=[[0, 0.003], [60_000, 0.003], [60_001, 1]],
     ),
-    "no_better_than_random": impala("`lr=0`", 34, lr=0, **WIDE),
+    "no_better_than_random": impala("`lr=0`", 66, lr=0, **WIDE),
     "towers_disagree": impala(
         "one tower's rewards 100 times the other's", 6, env=uneven, **towers(2)
     ),

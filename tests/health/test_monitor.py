@@ -9,7 +9,8 @@ from rl_metrics_plugin.faults import Faults
 from rl_metrics_plugin.health.monitor import HealthOptions, Monitor
 from tests import recorded
 
-RANDOM = {"return_mean": 20, "return_min": 10, "return_max": 50, "episodes": 10}  # Poor up to 30.
+RANDOM = {"return_mean": 20, "return_min": 10, "return_max": 50, "episodes": 10}
+# Its deviation is about 40 / 3.08 = 13. So a return is poor up to 30, and good from 46.
 
 
 def findings(rows, config=None, steps=1000, **thresholds):
@@ -62,10 +63,16 @@ def test_a_threshold_can_be_moved_either_way():
     assert fired([(99, {"kl": 0.1})], kl_spike=0) == [("kl_spike", 1000)]
 
 
-def test_a_critic_that_has_learned_once_is_not_blamed_when_returns_stop_varying():
-    flat = [(500, {"explained_variance": 0.0})] * 40
-    assert fired(flat) == [("critic_not_learning", 30_000)]
-    assert fired([(100, {"explained_variance": 0.5}), *flat]) == []
+def test_a_critic_is_blamed_only_if_neither_it_nor_the_policy_has_ever_learned():
+    poor, good = ([(mean, {"explained_variance": 0.0})] * 40 for mean in (25, 500))
+    assert fired(poor) == [("critic_not_learning", 30_000)]
+    assert fired([(25, {"explained_variance": 0.5}), *poor]) == []
+    assert fired(good) == []
+
+
+@pytest.mark.parametrize("row", [(math.nan, {}), (1, {"value_loss": math.inf})])
+def test_a_run_that_has_gone_nan_is_not_called_healthy(row):
+    assert fired([(1, {"value_loss": 1}), row]) == [("nan_or_inf", 2000)]
 
 
 def test_the_lag_of_a_replay_buffer_is_no_fault():
@@ -85,20 +92,26 @@ def test_a_warm_up_is_no_silence_and_neither_is_a_trainer_with_no_learner():
 
 
 @pytest.mark.parametrize(
-    ("best", "now", "fires"), [(420, 119, True), (420, 121, False), (59, 9, False)]
+    ("best", "now", "fires"), [(420, 119, True), (420, 121, False), (45, 9, False), (47, 9, True)]
 )
 def test_the_return_has_fallen_if_it_lost_three_quarters_of_a_real_gain(best, now, fires):
-    assert fired([(best, {})] + [(now, {})] * 5) == [("return_fell", 6000)] * fires
+    assert fired([(best, {})] + [(now, {})] * 10) == [("return_fell", 11_000)] * fires
 
 
 def test_a_run_that_was_good_once_is_not_called_random():
-    assert fired([(25, {})] * 2, steps=500_000) == [("no_better_than_random", 1_000_000)]
-    assert fired([(400, {}), (25, {})], steps=500_000) == []
+    assert fired([(25, {})] * 2, steps=10**6) == [("no_better_than_random", 2_000_000)]
+    assert fired([(400, {}), (25, {})], steps=10**6) == []
 
 
 @pytest.mark.parametrize(
     ("losses", "fires"),
-    [((1, 9), False), ((11, 1), True), ((math.nan, 1), True), ((math.nan, math.nan), False)],
+    [
+        ((1, 9), False),
+        ((-1, -1), False),
+        ((11, 1), True),
+        ((math.nan, 1), True),
+        ((math.nan, math.nan), False),
+    ],
 )
 def test_towers_disagree_by_a_factor_or_by_a_nan(losses, fires):
     towers = {"p": {str(n): {"value_loss": loss} for n, loss in enumerate(losses)}}
@@ -133,11 +146,12 @@ def test_no_numbers_make_a_check_fail_or_speak_twice(rows):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"kl": 1}, ValueError, "'kl' is not one of entropy_collapsed, kl_spike"),
+        ({"kl": 1}, ValueError, "'kl' is not one of nan_or_inf, entropy_collapsed"),
         ({"ignore": ["kl"]}, ValueError, "'kl' is not one of"),
         ({"ignore": "kl_spike"}, TypeError, "ignore must be a list"),
         ({"kl_spike": "1"}, TypeError, "kl_spike must be a number"),
-        ({"kl_spike": math.nan}, ValueError, "kl_spike must be finite"),
+        ({"kl_spike": math.nan}, ValueError, "kl_spike must be a number from 0"),
+        ({"always_clipped": 95}, ValueError, "from 0 to 1, not 95"),
         ({"skip_nan_gradients": 1}, ValueError, "no effect"),
         ({"kl_spike": 1, "ignore": ["kl_spike"]}, ValueError, "no effect"),
     ],

@@ -39,7 +39,7 @@ def test_a_broken_run_fires_its_check_and_is_told_once(name, tmp_path, warned, r
 
 
 def test_a_healthy_run_fires_nothing(tmp_path, warned):
-    config = {"env": "CartPole-v1", "num_workers": 0, "seed": 0, "lambda": 0.95}
+    config = {"env": "CartPole-v1", "num_workers": 0, "seed": 0, "lr": 1.5e-3}
     config |= {"scale_rewards": True, "min_sample_timesteps_per_iteration": 4000}
     with watched(APPO(config=config), tmp_path, default_callbacks()) as trainer:
         rl = [trainer.train()["rl"] for _ in range(35)][-1]
@@ -73,7 +73,7 @@ def test_a_count_stops_a_trial_and_goes_on_over_a_restore(cluster, tmp_path):
         tmp_path,
         callbacks=[
             *default_callbacks(),
-            HealthChecks(kl_spike=-1, ignore=["return_fell"]),
+            HealthChecks(kl_spike=0, ignore=["return_fell"]),
             results,
         ],
         stop={"rl/health/checks/kl_spike": 6, "training_iteration": 10},

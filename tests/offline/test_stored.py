@@ -169,6 +169,7 @@ def test_a_csv_saved_again_gives_the_same_points(tmp_path, content):
     ("name", "content", "message"),
     [
         ("progress.csv", CLEAN + "3,30", "line 4: 2 cells for 4 columns"),
+        ("progress.csv", CLEAN + ",,7,0.75\r\n", "line 4: it has no iteration and no step"),
         ("progress.csv", CLEAN + "3,3000,#NUM!,2\r\n", "line 4: '#NUM!' in episode_reward_mean"),
         (
             "result.json",
@@ -181,7 +182,7 @@ def test_a_csv_saved_again_gives_the_same_points(tmp_path, content):
             "line 2: a torn result",
         ),
     ],
-    ids=["torn_row", "error_cell", "torn_line", "written_on"],
+    ids=["torn_row", "summary_row", "error_cell", "torn_line", "written_on"],
 )
 def test_damage_is_left_out_and_named(tmp_path, name, content, message):
     run, warnings = converted(tmp_path, name, content)
@@ -200,10 +201,12 @@ def test_damage_is_left_out_and_named(tmp_path, name, content, message):
             "training_iteration;x\n1;1,250\n",
             "line 2: 1,250 in x may mean 1250 or 1.250",
         ),
+        ("progress.csv", 'training_iteration,x\n1,"20,125"\n', "line 2: 20,125 in x may mean"),
+        ("progress.csv", "training_iteration,timestamp\n2,9\n1,8\n", "line 3: the rows are out of"),
         ("progress.csv", "training_iteration,x,x\n1,2,3\n", "line 1: two columns are named x"),
         ("result.json", '{\n "a": 1\n}\n', "line 1: it is torn, or not one JSON object"),
     ],
-    ids=["no_header", "utf_16", "ambiguous", "twice", "indented"],
+    ids=["no_header", "utf_16", "ambiguous", "quoted", "sorted", "twice", "indented"],
 )
 def test_what_cannot_be_read_is_named_and_the_other_trials_go_on(tmp_path, name, content, message):
     store(tmp_path / "in/bad", name, content)
@@ -260,6 +263,38 @@ def test_after_any_restores_each_step_counts_once_with_its_last_value(tmp_path_f
     assert run.points(RETURN) == list(latest.items())
 
 
+@pytest.mark.parametrize(
+    ("places", "steps"),
+    [
+        ([(1, 10), (2, 20), (3, 30), (1, 12), (2, 22)], [12, 22]),
+        ([(1, 10), (2, 20), (3, 30), (1, 30), (2, 40)], [10, 20, 30, 40]),
+        ([(1, 10), (2, 20), (2, None)], [10, 20]),
+        ([(1, 10), (2, 20), (3, 5)], [10, 20, 21]),
+    ],
+    ids=["from_scratch", "iterations_anew", "closing_row", "steps_anew"],
+)
+def test_counters_that_start_again_lose_only_what_was_done_again(tmp_path, places, steps):
+    run, _ = converted(tmp_path, "result.json", "".join(line(*place, 1) for place in places))
+    assert run.steps(RETURN) == steps
+
+
+def test_no_trial_is_missed_or_overwritten_in_odd_folders(tmp_path):
+    for folder in ("a", "a/a", "a/checkpoint_sweep", "a/checkpoint_000001"):
+        store(tmp_path / folder, "progress.csv", CLEAN)
+    store(tmp_path / "a/a", "result.json", '{"torn')
+    assert command("convert", tmp_path / "a", "-o", tmp_path / "out").exit_code == 0
+    folders = sorted(file.parent.as_posix() for file in files(tmp_path / "out"))
+    assert folders == ["a", "a/a", "a/checkpoint_sweep"]
+
+
+def test_the_report_says_what_it_could_not_check(tmp_path):
+    store(tmp_path / "restored", "result.json", line(100, 1000, 400))
+    store(tmp_path / "supervised", "result.json", '{"loss": 1, "training_iteration": 1}')
+    text = command("report", tmp_path).stdout
+    assert text.count("No check fires. With no baseline, the return is not checked.") == 1
+    assert "supervised\n  Results: 1, with no steps and no return of RL." in text
+
+
 def test_a_file_ten_times_as_large_is_not_held_in_memory(tmp_path):
     def peak(results):
         lines = "".join(line(n, n, 1, text="x" * 20_000) for n in range(1, results + 1))
@@ -275,7 +310,7 @@ def test_a_file_ten_times_as_large_is_not_held_in_memory(tmp_path):
 
 
 def test_the_report_has_returns_and_findings_as_text_and_as_strict_json(tmp_path):
-    returns = [20, 400, 30, 30, 30, 30, 30, math.nan]
+    returns = [20, 400, *[30] * 10, math.nan]
     store(
         tmp_path / "fell",
         "result.json",
@@ -285,11 +320,13 @@ def test_the_report_has_returns_and_findings_as_text_and_as_strict_json(tmp_path
     text = command("report", tmp_path).stdout
     assert "empty\n  No results.\n" in text
     assert "Return: first 20, best 400, last nan (no step zero was played)" in text
-    assert "Check return_fell, at step 70: The return has fallen from 400 to 30" in text
+    assert "Check return_fell, at step 120: The return has fallen from 400 to 30" in text
+
+    assert "return_fell" not in command("report", tmp_path, "--ignore", "return_fell").stdout
 
     done = command("report", tmp_path, "--json")
     empty, fell = json.loads(done.stdout, parse_constant=pytest.fail)["trials"]
-    assert (done.exit_code, empty["results"], fell["steps"]) == (0, 0, 80)
+    assert (done.exit_code, empty["results"], fell["steps"]) == (0, 0, 130)
     assert fell["returns"] == {
         "random": None,
         "untrained": None,
@@ -297,10 +334,13 @@ def test_the_report_has_returns_and_findings_as_text_and_as_strict_json(tmp_path
         "best": 400,
         "last": "nan",
     }
-    assert [(each["check"], each["step"]) for each in fell["findings"]] == [("return_fell", 70)]
+    assert [(each["check"], each["step"]) for each in fell["findings"]] == [
+        ("return_fell", 120),
+        ("nan_or_inf", 130),
+    ]
 
     command("convert", tmp_path / "fell", "-o", tmp_path / "out")
-    assert Run(tmp_path / "out/fell").steps("health/notes/return_fell") == [70]
+    assert Run(tmp_path / "out/fell").steps("health/notes/return_fell") == [120]
 
 
 def test_a_path_with_no_trial_is_refused(tmp_path):

@@ -16,7 +16,7 @@ from tests.trainer.probes import SMALL
 @pytest.fixture(scope="module")
 def logdir(tmp_path_factory):
     folder = tmp_path_factory.mktemp("logs")
-    callbacks = [*default_callbacks(), HealthChecks(kl_spike=-1)]
+    callbacks = [*default_callbacks(), HealthChecks(kl_spike=0)]
     with watched(
         APPO(config={**SMALL, "evaluation_interval": 1}), folder / "run", callbacks
     ) as built:

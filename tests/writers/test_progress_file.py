@@ -51,6 +51,12 @@ def test_rows_after_a_quote_that_was_left_open_are_set_aside(tmp_path, warned):
     assert ["progress.torn" in message for message in warned()] == [True]
 
 
+def test_a_header_with_blank_names_keeps_each_value_in_its_column(tmp_path):
+    (tmp_path / "progress.csv").write_bytes(b",a,,b\r\n")
+    ProgressFile(tmp_path, Faults()).append({"b": 2, "a": 1})
+    assert (tmp_path / "progress.csv").read_bytes() == b",a,,b\r\n,1,,2\r\n"
+
+
 KILLED_WHILE_WIDENING = """
 import os, signal, sys
 from pathlib import Path

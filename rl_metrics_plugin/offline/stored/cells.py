@@ -4,11 +4,10 @@ import math
 import re
 from typing import Any
 
-# Tune's own texts. A trial's id or tag may well look like a number.
-TEXT_KEYS = frozenset(
-    {"config", "date", "hostname", "node_ip", "trial_id", "experiment_id", "experiment_tag"}
-    | {"checkpoint_dir_name", "stop_reason"}
-)
+from ...stats.layouts import TUNES_TEXTS
+
+# These stay as they are. A trial's id or tag may well look like a number.
+TEXT_KEYS = TUNES_TEXTS | {"config", "stop_reason"}
 
 NUMBER = re.compile(
     r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan|inf(?:inity)?)", re.IGNORECASE

@@ -21,17 +21,22 @@ class Source:
     advance: Callable[[int], None] = lambda characters: None
     remarks: dict[str, None] = field(default_factory=dict)  # Reading twice adds none.
     line: int = 0  # The last one read.
+    has_line_break: bool = True  # That one.
+
+    @property
+    def is_json(self) -> bool:
+        return self.path.suffix.lower() in (".json", ".jsonl")
 
     def lines(self) -> Iterator[str]:
         with self.path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
                 if len(line) == MAX_LINE:
                     raise self.error(number, f"it is longer than {MAX_LINE:,} characters")
-                if number == 1 and "\0" in line:
+                if number == 1 and "\0" in line.strip("\0"):
                     raise self.error(number, "it is not UTF-8 text. Save the file as UTF-8")
-                self.line = number
+                self.line, self.has_line_break = number, line.endswith(("\n", "\r"))
                 self.advance(len(line))
-                yield line
+                yield line.replace("\0", "")  # A crash can leave a run of them.
 
     def error(self, line: int, cause: str) -> StoredError:
         return StoredError(f"{self.path}, line {line}: {cause}.")

@@ -4,19 +4,22 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ...stats import layouts
+from ...stats import layouts, names
 from ...stats.values import unflatten
 from .cells import TEXT_KEYS, from_text
 from .source import MAX_LINE, Rows, Source
 
 _KNOWN_COLUMNS = {"training_iteration", *("/".join(path) for path in layouts.STEPS)}
+_FIGURES = names.LEARNER_SOURCES.union(
+    ["time_this_iter_s"], *(row.sources for row in names.EPISODES)
+)
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20  # Lines. A title may stand above it.
-_ROWS_FOR_MARK = 100
+_FIRST_ROWS = 100  # They tell the decimal mark, and which columns hold numbers.
 
 _PLAIN = str.maketrans({"\N{MINUS SIGN}": "-"})
 _SPACES = "[ '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]"
@@ -37,19 +40,27 @@ def read(source: Source) -> Rows:
         if (header := _find_header(source)) is None:
             return
         rows = _rows(source, *header)
-        first = list(itertools.islice(rows, _ROWS_FOR_MARK))
+        first = list(itertools.islice(rows, _FIRST_ROWS))
         mark = _decimal_mark([cells for _, cells in first], header[1])
-        numeric: set[str] = set()
-        for line, cells in itertools.chain(first, rows):
-            flat = {
-                column: _value(source, line, column, text, mark) for column, text in cells.items()
-            }
-            for column in [c for c in numeric.intersection(flat) if isinstance(flat[c], str)]:
-                source.remark(
-                    line, f"{flat.pop(column)[:40]!r} in {column} is no number, and is left out"
-                )
-            numeric.update(c for c, value in flat.items() if type(value) in (int, float))
-            yield line, unflatten(flat)
+        numeric = {
+            column
+            for _, flat in _values(source, first, mark)
+            for column, value in flat.items()
+            if type(value) in (int, float) or column.rpartition("/")[2] in _FIGURES
+        }
+        for line, flat in _values(source, itertools.chain(first, rows), mark):
+            for column in [c for c in flat if c in numeric and isinstance(flat[c], str)]:
+                text = flat.pop(column)[:40]
+                source.remark(line, f"{text!r} in {column} is no number, and is left out")
+            if _KNOWN_COLUMNS.isdisjoint(flat):
+                source.remark(line, "it has no iteration and no step, and is left out")
+            else:
+                yield line, unflatten(flat)
+
+
+def _values(source: Source, rows: Iterable[tuple[int, Cells]], mark: str | None) -> Rows:
+    for line, cells in rows:
+        yield line, {c: _value(source, line, c, text, mark) for c, text in cells.items()}
 
 
 @contextmanager
@@ -81,16 +92,11 @@ def _is_header(cells: list[str]) -> bool:
 
 
 def _rows(source: Source, header_line: int, delimiter: str) -> Iterator[tuple[int, Cells]]:
-    last_line, columns = "", list[str]()
-
-    def lines() -> Iterator[str]:
-        nonlocal last_line
-        for last_line in itertools.islice(source.lines(), header_line - 1, None):
-            yield last_line.replace("\0", "")
-
-    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True)
+    columns: list[str] = []
+    lines = itertools.islice(source.lines(), header_line - 1, None)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     for row in reader:
-        line, cells = header_line - 1 + reader.line_num, [cell.strip() for cell in row]
+        line, cells = source.line, [cell.strip() for cell in row]
         if _is_header(cells):  # Some releases write it again after a restore.
             columns = cells
             name, uses = Counter(filter(None, cells)).most_common(1)[0]
@@ -102,7 +108,7 @@ def _rows(source: Source, header_line: int, delimiter: str) -> Iterator[tuple[in
             cause = "it is torn, or a restored trial has changed its columns"
             source.remark(line, f"{len(cells)} cells for {len(columns)} columns: {cause}. Left out")
         else:
-            if not last_line.endswith(("\n", "\r")) and cells[-1]:
+            if not source.has_line_break and cells[-1]:
                 source.remark(line, f"it has no line break, so {columns[-1]} may be cut short")
             yield (
                 line,
@@ -129,8 +135,8 @@ def _decimal_mark(rows: list[Cells], delimiter: str) -> str | None:
     """The one that the numbers with a single reading agree on."""
     texts = (text for cells in rows for column, text in cells.items() if column not in TEXT_KEYS)
     marks = {mark for found in map(_readings, texts) if len(found) == 1 for mark in found}
-    if not marks and delimiter == ",":
-        return "."
+    if not marks and not any("," in text for cells in rows for text in cells.values()):
+        return "." if delimiter == "," else None
     return marks.pop() if len(marks) == 1 else None
 
 
