@@ -2,7 +2,6 @@
 
 from .runs import Entrant
 
-LEARNS = {"lambda": 0.95, "scale_rewards": True}
 BATCHED = {"batched_sampling": True, "worker_num_splits": 1, "num_envs_per_worker": 1}
 SERIAL = {**BATCHED, "num_workers": 1, "serial_mode": True, "async_rl": False}
 
@@ -44,8 +43,8 @@ ENTRANTS = {
         sample_factory(vector_size=16, **SERIAL),
     ],
     "solve": [
-        ours("APPO", 0, 128, lr=0.005, **LEARNS),
-        ours("APPO", 1, 64, lr=0.005, **LEARNS),
+        ours("APPO", 0, 128, lr=0.005, lambda_=0.95, scale_rewards=True),
+        ours("APPO", 1, 64, lr=0.0015, scale_rewards=True),
         rllib("IMPALA", 1, 32, lr=0.003, vf_loss_coeff=0.05, entropy_coeff=0.005),
         rllib(
             "APPO",

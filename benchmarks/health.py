@@ -1,4 +1,7 @@
-"""Which checks fire on broken and on healthy real runs: `python -m benchmarks.health [FOLDER]`."""
+"""Which checks fire on broken and on healthy real runs: `python -m benchmarks.health [WORD ...]`.
+
+Given words, it makes only the rows that hold one of them.
+"""
 
 import functools
 import sys
@@ -17,7 +20,6 @@ from tests.health.broken import BROKEN
 
 SEEDS = (0, 1, 2)
 EXAMPLES = Path(__file__).parents[1] / "examples"
-NET = {"fcnet_hiddens": [64, 64]}
 
 
 def example(name: str, seed: int):
@@ -32,7 +34,7 @@ def built(config, env: str, envs: int, seed: int):
 
 def ppo(seed: int):
     config = PPOConfig().training(lr=1e-3, train_batch_size_per_learner=1024, num_epochs=4)
-    return built(config.rl_module(model_config=NET), "CartPole-v1", 8, seed)
+    return built(config.rl_module(model_config={"fcnet_hiddens": [64, 64]}), "CartPole-v1", 8, seed)
 
 
 def dqn(seed: int):
@@ -46,8 +48,10 @@ def dqn(seed: int):
 def sac(seed: int):
     rates = dict.fromkeys(("actor_lr", "critic_lr", "alpha_lr"), 3e-3)
     config = SACConfig().training(**rates, train_batch_size_per_learner=64, gamma=0.95, tau=0.03)
-    config.reporting(min_sample_timesteps_per_iteration=480, metrics_num_episodes_for_smoothing=16)
-    return built(config.rl_module(model_config=NET), "Pendulum-v1", 8, seed)
+    config.training(num_steps_sampled_before_learning_starts=800)
+    config.reporting(min_sample_timesteps_per_iteration=400, metrics_num_episodes_for_smoothing=8)
+    net = {"fcnet_hiddens": [256, 256], "fcnet_activation": "relu"}
+    return built(config.rl_module(model_config=net), "Pendulum-v1", 4, seed)
 
 
 HEALTHY = {  # How to build each, and its iterations.
@@ -56,7 +60,7 @@ HEALTHY = {  # How to build each, and its iterations.
     "bundled APPO, Pendulum": (functools.partial(example, "pendulum_appo"), 200),
     "RLlib PPO, CartPole": (ppo, 40),
     "RLlib DQN, CartPole": (dqn, 32),
-    "RLlib SAC, Pendulum": (sac, 35),
+    "RLlib SAC, Pendulum": (sac, 24),
 }
 
 
@@ -71,13 +75,14 @@ def train(build, iterations: int, folder: str) -> str:
     return f"{rl['step']:,} | {returns[0]:.0f} to {returns[1]:.0f} | {fired or 'none'}"
 
 
-def main(folder: str) -> None:
+def main(folder: str, words: list[str]) -> None:
     ray.init(num_cpus=6, resources={"core": 2}, include_dashboard=False, log_to_driver=False)
     runs = {
         f"`{name}` | {case.what}": (case.build, case.iterations) for name, case in BROKEN.items()
     }
     for name, (build, iterations) in HEALTHY.items():
         runs |= {f"{name} | {seed}": (functools.partial(build, seed), iterations) for seed in SEEDS}
+    runs = {name: run for name, run in runs.items() if any(word in name for word in words)}
     rows = [train.remote(*run, f"{folder}/{index}") for index, run in enumerate(runs.values())]
     for name, row in zip(runs, rows, strict=True):
         print(f"| {name} | {ray.get(row)} |", flush=True)
@@ -85,4 +90,4 @@ def main(folder: str) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(sys.argv[1] if sys.argv[1:] else scratch)
+        main(scratch, sys.argv[1:] or [""])

@@ -16,3 +16,5 @@ pendulum-appo:
     num_envs_per_worker: 64
     rollout_fragment_length: 16
     train_batch_size: 512
+    model:
+      fcnet_activation: relu
