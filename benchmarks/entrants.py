@@ -44,7 +44,7 @@ ENTRANTS = {
     ],
     "solve": [
         ours("APPO", 0, 128, lr=0.005, lambda_=0.95, scale_rewards=True),
-        ours("APPO", 1, 64, lr=0.0015, scale_rewards=True),
+        ours("APPO", 1, 64, lr=0.005, lambda_=0.95, scale_rewards=True),
         rllib("IMPALA", 1, 32, lr=0.003, vf_loss_coeff=0.05, entropy_coeff=0.005),
         rllib(
             "APPO",

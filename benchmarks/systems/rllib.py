@@ -60,7 +60,7 @@ def main() -> None:
     )
     config.learners(num_learners=0, learner_class=CountingLearner)
     config.training(train_batch_size_per_learner=task.batch_size)
-    config.reporting(min_time_s_per_iteration=0.25).debugging(seed=seed)
+    config.reporting(min_time_s_per_iteration=1).debugging(seed=seed)
     if task.is_atari:
         config.rl_module(rl_module_spec=RLModuleSpec(AtariModule))
     else:
