@@ -28,7 +28,7 @@ def test_an_experiment_file_trains(file, monkeypatch):
     result = trainer.train()
     trainer.stop()
     assert result["rl"]["step"] >= 10_000
-    assert result["rl"]["learner"]["default_policy"]["kl"] > 0
+    assert result["rl"]["learner"]["default_policy"]["entropy"] > 0
 
 
 def test_the_readmes_python_runs_to_a_lower_goal(cluster):

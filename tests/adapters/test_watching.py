@@ -60,7 +60,8 @@ def test_a_healthy_run_has_figures_fires_nothing_and_replays(tmp_path, name, sta
         train_until(algorithm, lambda rl: rl["health"]["rules"]["sixth"])
         result = train_until(algorithm, lambda rl: "gradients" in rl)
     check_train_results(result)
-    assert warned() == []
+    clips_one_tower = stack == "old" and name in ("IMPALA", "APPO", "DQN")  # By their defaults.
+    assert ["Check one_tower_clipped" in each for each in warned()] == [True] * clips_one_tower
     assert {k: result["rl"]["health"]["rules"][k] for k in QUIET} == QUIET
     assert result["rl"]["gradients"][POLICY]["norm_before_clip_max"] > 0
     assert len(result["rl"].get("towers", {}).get(POLICY, "1")) == len(dumps(tmp_path))
@@ -414,4 +415,5 @@ def test_what_cannot_be_watched_gets_one_warning_and_its_stats_as_before(tmp_pat
     assert "Updates are not watched" in warning
     assert "only PyTorch" in warning
     assert "total_loss" in rl["learner"][POLICY]
+    assert set(rl["health"].pop("checks").values()) == {0}
     assert rl["health"] == {"plugin_faults": 1}
