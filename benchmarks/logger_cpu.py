@@ -8,6 +8,7 @@ import itertools
 import statistics
 import tempfile
 import time
+from functools import partial
 
 import ray
 from ray.train._internal.storage import StorageContext
@@ -55,7 +56,7 @@ def main():
             rounds = [
                 (
                     cpu_ms(TBXLoggerCallback(), results, folder, lambda result: None),
-                    cpu_ms(TensorBoardLogger(), results, folder, Pipeline().process),
+                    cpu_ms(TensorBoardLogger(), results, folder, partial(Pipeline().process, None)),
                 )
                 for _ in range(ROUNDS)
             ]
