@@ -217,6 +217,13 @@ def test_what_cannot_be_read_is_named_and_the_other_trials_go_on(tmp_path, name,
     assert Run(tmp_path / "out/good").points(RETURN) == POINTS
 
 
+def test_a_figure_that_is_text_in_every_row_is_named(tmp_path):
+    content = "timesteps_total,episode_reward_mean\n10,5 points\n"
+    run, warnings = converted(tmp_path, "progress.csv", content)
+    assert RETURN not in run.tags()
+    assert ["line 2: '5 points' in episode_reward_mean" in each for each in warnings] == [True]
+
+
 def test_nans_and_numbers_in_strings_are_read_for_what_they_were(tmp_path):
     losses = [
         np.float32("nan"),
