@@ -44,7 +44,7 @@ class Faults:
 
 
 class _Guard:
-    """A class, since each update passes several, and `contextmanager` is three times slower."""
+    """Each update passes several, and `contextmanager` builds a generator for each."""
 
     def __init__(self, faults: Faults, consequence: str) -> None:
         self._faults, self._consequence = faults, consequence

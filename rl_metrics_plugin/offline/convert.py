@@ -19,8 +19,8 @@ from .stored.source import StoredError
 from .stored.trials import StoredTrial
 
 _WRITER = "converted"  # Ends a file's name, where a live run has its host.
-_ADDRESS = re.compile(" at 0x[0-9a-f]+")
 _LATEST_TIME = 9_999_999_999  # That name has ten digits for it.
+_ADDRESS = re.compile(" at 0x[0-9a-f]+")
 
 
 def check_output(path: Path, output: Path, trials: list[StoredTrial]) -> None:

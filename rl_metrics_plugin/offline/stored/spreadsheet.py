@@ -93,18 +93,19 @@ def _is_header(cells: list[str]) -> bool:
 
 def _rows(source: Source, header_line: int, delimiter: str) -> Iterator[tuple[int, Cells]]:
     columns: list[str] = []
+    width = 0  # Less the unnamed columns at the end, which a spreadsheet may add.
     lines = itertools.islice(source.lines(), header_line - 1, None)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     for row in reader:
         line, cells = source.line, [cell.strip() for cell in row]
         if _is_header(cells):  # Some releases write it again after a restore.
-            columns = cells
+            columns, width = cells, max(n for n, name in enumerate(cells, 1) if name)
             name, uses = Counter(filter(None, cells)).most_common(1)[0]
             if uses > 1:
                 raise source.error(line, f"two columns are named {name}")
         elif not any(cells):
             continue
-        elif len(cells) < len(_named(columns)) or any(cells[len(columns) :]):
+        elif len(cells) < width or any(cells[len(columns) :]):
             cause = "it is torn, or a restored trial has changed its columns"
             source.remark(line, f"{len(cells)} cells for {len(columns)} columns: {cause}. Left out")
         else:
@@ -114,11 +115,6 @@ def _rows(source: Source, header_line: int, delimiter: str) -> Iterator[tuple[in
                 line,
                 {name: text for name, text in zip(columns, cells, strict=False) if name and text},
             )
-
-
-def _named(columns: list[str]) -> list[str]:
-    """Less the empty ones at the end, which a spreadsheet may add."""
-    return list(itertools.dropwhile(lambda name: not name, reversed(columns)))
 
 
 def _readings(text: str) -> dict[str, str]:
