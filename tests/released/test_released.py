@@ -1,0 +1,238 @@
+"""What release 0.1.0 stored still opens, and what it promised still holds."""
+
+import json
+import pickle
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import ray
+import torch
+from ray import tune
+from ray.tune.utils import flatten_dict
+from typer.testing import CliRunner
+
+import rl_metrics_plugin as plugin
+from rl_metrics_plugin.cli.main import app
+from tests.board import Run
+from tests.released import cases
+
+FROZEN = Path(__file__).with_name("0.1.0")
+API, EXPECTED = (json.loads((FROZEN / f"{name}.json").read_text()) for name in ("api", "expected"))
+
+as_recorded = pytest.mark.skipif(
+    EXPECTED["versions"] != {"python": list(sys.version_info[:2]), "ray": ray.__version__},
+    reason="Ray's own pickles load only on the Ray and the Python that wrote them",
+)
+
+
+def copy_of(name, folder):
+    return shutil.copytree(FROZEN / name, folder / Path(name).name)
+
+
+def command(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+def test_every_released_name_is_public():
+    assert set(API["names"]) <= set(plugin.__all__)
+    assert [name for name in API["names"] if not hasattr(plugin, name)] == []
+
+
+@pytest.mark.parametrize("name", API["signatures"])
+def test_a_signature_has_only_gained_optional_parameters(name):
+    released, current = API["signatures"][name], cases.signatures()[name]
+    assert current[: len(released)] == released
+    assert [each for each in current[len(released) :] if each[2] is None] == []
+
+
+def test_every_command_has_its_flags_with_their_defaults():
+    for name, flags in API["flags"].items():
+        assert flags.items() <= cases.flags()[name].items()
+
+
+def test_returned_objects_have_their_attributes(tmp_path):
+    trainer = cases.bundled("impala")
+    with plugin.attach(trainer, logdir=tmp_path) as attachment:
+        metrics = plugin.Metrics.from_result(trainer.train())
+    for name, returned in cases.returned_objects(FROZEN, attachment, metrics).items():
+        assert set(API["attributes"][name]) <= set(cases.attributes(returned)), name
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "bundled",
+        *(pytest.param(f"rllib_{s}", marks=[as_recorded, pytest.mark.ray]) for s in ("new", "old")),
+    ],
+)
+def test_every_result_key_and_tag_is_still_written(kind, tmp_path, request):
+    if kind != "bundled":
+        request.getfixturevalue("cluster")
+    trainer = cases.KINDS[kind]()
+    with plugin.attach(trainer, logdir=tmp_path):
+        result = trainer.train()
+    trainer.stop()
+    assert set(API["result_keys"][kind]) <= set(cases.result_keys(result))
+    assert set(API["tags"][kind]) <= Run(tmp_path).tags()
+
+
+@pytest.mark.parametrize("name", cases.TRAINERS)
+def test_a_checkpoints_policies_act_as_they_did(name):
+    for policy, actions in EXPECTED["trainers"][name]["actions"].items():
+        found = cases.actions(FROZEN / "trainers" / name / "saved", policy)
+        assert found == pytest.approx(actions, abs=1e-5)
+
+
+def assert_same_checkpoint(folder, frozen):
+    """Every stored field has its name and its value, up to another processor's rounding."""
+    ours, theirs = (
+        flatten_dict(_text_keys(torch.load(f / "checkpoint.pt"))) for f in (folder, frozen)
+    )
+    assert ours.keys() >= theirs.keys()
+    del theirs["clock/1"]  # The seconds of training.
+    for key, value in theirs.items():
+        if isinstance(value, torch.Tensor | float):
+            np.testing.assert_allclose(ours[key], value, rtol=1e-3, atol=1e-5, err_msg=key)
+        else:
+            assert ours[key] == value, key
+
+
+def _text_keys(tree):
+    items = enumerate(tree) if isinstance(tree, list | tuple) else None
+    items = tree.items() if isinstance(tree, dict) else items
+    return tree if items is None else {str(key): _text_keys(value) for key, value in items}
+
+
+@pytest.mark.parametrize("name", cases.TRAINERS)
+def test_a_seeded_run_gives_the_same_metrics_and_the_same_checkpoint(name, tmp_path):
+    trainer = cases.bundled(name)
+    with plugin.attach(trainer, logdir=tmp_path):
+        rl = [trainer.train()["rl"] for _ in range(2)][-1]
+    trainer.save(str(tmp_path / "saved"))
+    assert_same_checkpoint(tmp_path / "saved", FROZEN / "trainers" / name / "saved")
+    expected = flatten_dict({**EXPECTED["trainers"][name]["rl"], "throughput": {}})
+    found = {key: flatten_dict(rl)[key] for key in expected}
+    assert found == pytest.approx(expected, rel=1e-3, abs=1e-5, nan_ok=True)
+
+
+@pytest.mark.parametrize("name", cases.TRAINERS)
+def test_a_restored_run_trains_on_as_it_did_and_continues_its_logs(name, tmp_path, warned):
+    logs, expected = copy_of(f"trainers/{name}/logs", tmp_path), EXPECTED["trainers"][name]
+    before = Run(logs).points("sampling/episodes")
+    trainer = cases.bundled(name)
+    trainer.restore(str(FROZEN / "trainers" / name / "saved"))
+    with plugin.attach(trainer, logdir=logs):
+        rl = trainer.train()["rl"]
+    trainer.save(str(tmp_path / "trained_on"))
+    assert_same_checkpoint(tmp_path / "trained_on", FROZEN / "trainers" / name / "trained_on")
+
+    last = expected["step_after_restore"], rl["sampling"]["episodes"]
+    assert Run(logs).points("sampling/episodes") == [*before[:3], last]
+    assert flatten_dict(rl["step_zero"]) == pytest.approx(flatten_dict(expected["rl"]["step_zero"]))
+    assert pd.read_csv(logs / "progress.csv")["training_iteration"].tolist() == [1, 2, 3, 3]
+    assert warned() == []
+
+
+@pytest.mark.parametrize("name", cases.TRAINERS)
+def test_a_progress_file_converts_to_the_curves_of_its_event_files(name, tmp_path):
+    logs = FROZEN / "trainers" / name / "logs"
+    assert command("convert", logs, "-o", tmp_path).exit_code == 0
+    live, converted = Run(logs), Run(tmp_path / "logs")
+    tags = [tag for tag in live.tags() if not tag.startswith("ray/")]
+    assert {tag: converted.points(tag) for tag in tags} == {tag: live.points(tag) for tag in tags}
+
+
+@pytest.mark.parametrize("name", EXPECTED["dumps"])
+def test_a_dump_is_explained_as_it_was(name):
+    finding, expected = vars(plugin.explain(FROZEN / "dumps" / name)[0]), EXPECTED["dumps"][name]
+    assert json.loads(json.dumps({key: finding[key] for key in expected})) == expected
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "bundled",
+        "custom_model",
+        *(pytest.param(f"rllib_{s}", marks=[as_recorded, pytest.mark.ray]) for s in ("new", "old")),
+    ],
+)
+def test_a_dump_replays(name):
+    again = plugin.replay(FROZEN / "dumps" / name, allow_pickle=name != "bundled")
+    assert (again.loss_reproduced, again.gradients_reproduced) == (True, True)
+
+
+def test_a_new_dump_has_the_stored_names_of_format_1(tmp_path):
+    def names(folder):
+        (dump,) = folder.glob("dumps/*")
+        with np.load(dump) as arrays:
+            return set(flatten_dict(_text_keys(json.loads(arrays["manifest.json"]))))
+
+    trainer = cases.bundled("appo_scaled", env=cases.Poisoned)
+    with plugin.attach(trainer, logdir=tmp_path, callbacks=[plugin.DebugHooks()]):
+        while not trainer.train()["rl"]["health"]["non_finite_updates"]:
+            pass
+    assert names(tmp_path) >= names(FROZEN / "dumps/bundled")
+
+
+def assert_has_the_recorded_options(rl, folder):
+    assert rl["step_zero"]["random"]["episodes"] == 3
+    assert "layers" not in rl["gradients"]["default_policy"]
+    assert set(rl["health"]["rules"]) == {"non_finite", "outlier", "all"}
+    assert "return_fell" not in rl["health"]["checks"]
+    assert rl["health"]["checks"]["kl_spike"] > 0
+    assert rl["health"]["plugin_faults"] == 0
+    assert [tag for tag in Run(folder).tags() if tag.startswith("ray/")] == []
+
+
+def test_pickled_callbacks_keep_their_options(tmp_path):
+    callbacks = pickle.loads((FROZEN / "callbacks.pkl").read_bytes())
+    trainer = cases.bundled("appo_scaled", env="CartPole-v1")
+    with plugin.attach(trainer, logdir=tmp_path, callbacks=callbacks):
+        assert_has_the_recorded_options(trainer.train()["rl"], tmp_path)
+
+
+def test_pickled_metrics_load():
+    metrics = pickle.loads((FROZEN / "metrics.pkl").read_bytes())
+    assert isinstance(metrics, plugin.Metrics)
+    assert (metrics.step, metrics.step_zero.random.episodes) == (64, 10)
+    assert metrics.towers["default_policy"][1].entropy > 0
+    assert "step=64" in repr(metrics)
+
+
+@as_recorded
+def test_tuner_restore_goes_on_with_the_recorded_callbacks(cluster, tmp_path):
+    folder = copy_of("tuner", tmp_path)
+    (trial,) = tune.Tuner.restore(
+        str(folder), cases.CrashesWhileRecorded, resume_errored=True
+    ).fit()
+    assert (trial.error, trial.metrics["iterations_since_restore"]) == (None, 2)
+    assert_has_the_recorded_options(trial.metrics["rl"], trial.path)
+    assert trial.metrics["rl"]["health"]["checks"]["kl_spike"] == 4
+    table = pd.read_csv(Path(trial.path, "progress.csv"))
+    assert table["training_iteration"].tolist() == [1, 2, 3, 4]
+    assert Run(trial.path).steps("sampling/episodes") == [0, *table["rl/step"]]
+
+
+@as_recorded
+def test_an_interrupted_command_resumes(cluster, tmp_path, capsys):
+    """This is what `--resume` does, on the tests' own cluster."""
+    folder = copy_of("command/IMPALA_CartPole-v1", tmp_path)
+    (trial,) = tune.Tuner.restore(str(folder), plugin.IMPALA, resume_errored=True).fit()
+    assert (trial.error, trial.metrics["training_iteration"]) == (None, 30)
+    assert trial.metrics["iterations_since_restore"] < 30
+    assert len(Run(trial.path).steps("sampling/episodes")) == 31
+    assert f"step {trial.metrics['rl']['step']:>11,}  return" in capsys.readouterr().out
+
+
+@as_recorded
+def test_an_rllib_checkpoint_that_names_the_hook_loads_and_runs_it(cluster):
+    from ray.rllib.algorithms.algorithm import Algorithm
+
+    algorithm = Algorithm.from_checkpoint(str(FROZEN / "rllib_with_hook"))
+    result = algorithm.train()
+    algorithm.stop()
+    assert (result["training_iteration"], result["rl"]["step"]) == (2, 128)
