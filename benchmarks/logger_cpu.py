@@ -16,7 +16,7 @@ from ray.tune.experiment import Trial
 from ray.tune.logger import TBXLoggerCallback
 
 from rl_metrics_plugin import TensorBoardLogger
-from rl_metrics_plugin.callbacks.pipeline import Pipeline
+from rl_metrics_plugin.core.monitor import Pipeline
 from tests import recorded
 
 RESULTS_PER_ROUND = 100

@@ -12,7 +12,7 @@ from ray.train._internal.storage import StorageContext
 from ray.tune.experiment import Trial
 
 from rl_metrics_plugin import CSVLogger, HealthChecks, TensorBoardLogger
-from rl_metrics_plugin.callbacks.pipeline import Pipeline
+from rl_metrics_plugin.core.monitor import Pipeline
 
 SMALL = {"keys": 1000, "towers": 8, "policies": 10, "trials": 10}
 RESULTS, ROUNDS = 20, 3

@@ -6,8 +6,8 @@ from collections import Counter
 import torch
 
 from rl_metrics_plugin import IMPALA
-from rl_metrics_plugin.trainer.envs import Envs
-from rl_metrics_plugin.trainer.model import Model
+from rl_metrics_plugin.trainer.envs.gym import Envs
+from rl_metrics_plugin.trainer.models.model import Model
 
 from .systems.task import TASKS
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from rl_metrics_plugin.health.checks import CHECKS
-from rl_metrics_plugin.stats import names
+from rl_metrics_plugin.metrics.sources.rllib import names
 from rl_metrics_plugin.trainer.config import APPOConfig, Config, ModelConfig
 from rl_metrics_plugin.trainer.settings import keys_of
 

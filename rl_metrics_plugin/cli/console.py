@@ -10,9 +10,9 @@ from typing import Any
 from ray import tune
 from ray.tune.experiment import Trial
 
-from .. import tune_internals
-from ..faults import Faults
-from ..stats.metrics import Baselines, Episodes, Metrics
+from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.integrations.tune import internals
+from rl_metrics_plugin.metrics.typed import Baselines, Episodes, Metrics
 
 _SECONDS_BETWEEN_LINES = 2
 
@@ -27,7 +27,7 @@ class Progress(tune.Callback):
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
         with Faults().guard("Ray's notes on each checkpoint cannot be hidden"):
-            tune_internals.call_in_trial(trial, _hide_notes)
+            internals.call_in_trial(trial, _hide_notes)
 
     def on_trial_result(
         self, iteration: int, trials: list[Trial], trial: Trial, result: dict[str, Any], **info: Any

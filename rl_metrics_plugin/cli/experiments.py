@@ -14,14 +14,15 @@ from typing import Any
 from ray.tune.search.variant_generator import generate_variants
 from ray.tune.utils import flatten_dict
 
-from ..health.checks import CHECKS
-from ..probes.gradients import FIGURES
-from ..probes.rules import DEFAULT_RULES
-from ..stats.episodes import no_episodes
-from ..trainer.config import Config, parse_config
-from ..trainer.loop import Loop
-from ..trainer.settings import ConfigError, ExpectedError, nearest, number, whole
-from ..trainer.trainable import APPO, IMPALA, Trainer, env_source
+from rl_metrics_plugin.diagnostics.gradients.clipping import FIGURES
+from rl_metrics_plugin.diagnostics.rules.rule import DEFAULT_RULES
+from rl_metrics_plugin.health.checks import CHECKS
+from rl_metrics_plugin.metrics.episodes import no_episodes
+from rl_metrics_plugin.trainer.config import Config, parse_config
+from rl_metrics_plugin.trainer.loop import Loop
+from rl_metrics_plugin.trainer.settings import ConfigError, ExpectedError, nearest, number, whole
+from rl_metrics_plugin.trainer.trainable import APPO, IMPALA, Trainer, env_source
+
 from .document import Document, InputError, Keys
 
 MAX_TRIALS = 10_000

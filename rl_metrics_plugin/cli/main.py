@@ -60,8 +60,8 @@ def train(
 @app.command()
 def explain(path: Annotated[str, typer.Argument(help="A dump, a trial or an experiment.")]) -> None:
     """Say where a blow-up began, and what to try."""
-    from ..offline.explain import explain
-    from ..probes.dump import DumpError
+    from rl_metrics_plugin.dumps.format import DumpError
+    from rl_metrics_plugin.runs.explain import explain
 
     with _refusing(DumpError, OSError):
         typer.echo(explain(path))
@@ -79,8 +79,8 @@ def replay(
     pdb: Annotated[bool, typer.Option("--pdb", help="Open pdb at the operation.")] = False,
 ) -> None:
     """Run a dump's update again, and name the first operation that went non-finite."""
-    from ..offline.replay import replay
-    from ..probes.dump import DumpError
+    from rl_metrics_plugin.dumps.format import DumpError
+    from rl_metrics_plugin.runs.replay import replay
 
     if allow_pickle:  # The pickle names the user's modules, as `python train.py` found them.
         sys.path.append(os.getcwd())
@@ -105,7 +105,8 @@ def convert(
     ignore: _Ignored = None,
 ) -> None:
     """Write runs of any Ray release as TensorBoard curves under today's names."""
-    from ..offline.stored.source import StoredError
+    from rl_metrics_plugin.runs.readers.result_file import StoredError
+
     from .stored import convert_all
 
     with _refusing(StoredError, OSError):
@@ -120,7 +121,8 @@ def report(
     ignore: _Ignored = None,
 ) -> None:
     """Print each trial's return against its baselines, and its health findings."""
-    from ..offline.stored.source import StoredError
+    from rl_metrics_plugin.runs.readers.result_file import StoredError
+
     from .stored import report_all
 
     with _refusing(StoredError, OSError):

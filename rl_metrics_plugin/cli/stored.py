@@ -8,12 +8,12 @@ from pathlib import Path
 
 import typer
 
-from ..health.monitor import HealthOptions
-from ..offline import convert
-from ..offline.report import Summary
-from ..offline.stored.reading import PASSES, Reading
-from ..offline.stored.source import StoredError
-from ..offline.stored.trials import StoredTrial, find_trials
+from rl_metrics_plugin.health.runner import HealthOptions
+from rl_metrics_plugin.runs import convert
+from rl_metrics_plugin.runs.discover import StoredTrial, find_trials
+from rl_metrics_plugin.runs.readers.result_file import StoredError
+from rl_metrics_plugin.runs.readers.trial import PASSES, Reading
+from rl_metrics_plugin.runs.report import Summary
 
 _UNREADABLE = 1
 

@@ -11,8 +11,9 @@ from pathlib import Path
 import ray
 from ray import tune
 
-from ..callbacks.defaults import default_callbacks
-from ..trainer import resources
+from rl_metrics_plugin.integrations.tune.defaults import default_callbacks
+from rl_metrics_plugin.trainer.distributed import resources
+
 from . import console
 from .document import InputError
 from .experiments import Experiment

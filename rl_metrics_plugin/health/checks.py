@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from . import signs
+from . import conditions
 
 
 @dataclass(frozen=True)
 class Check:
-    look: Callable[[signs.View, float], signs.Seen]
+    look: Callable[[conditions.View, float], conditions.Seen]
     threshold: float | None  # None if there is nothing to measure.
     patience: int  # It fires once this many results in a row, of those that can tell, show it.
     sign: str
@@ -26,7 +26,7 @@ _SHARE, _ANY = (0, 1), (-math.inf, math.inf)
 
 CHECKS = (
     Check(
-        signs.nan_or_inf,
+        conditions.nan_or_inf,
         None,
         1,
         "a loss or the return is NaN or infinite",
@@ -34,7 +34,7 @@ CHECKS = (
         per_policy=False,
     ),
     Check(
-        signs.entropy_collapsed,
+        conditions.entropy_collapsed,
         0.05,
         3,
         "entropy is below the threshold, in nats, while the return is poor",
@@ -42,14 +42,14 @@ CHECKS = (
         span=_ANY,
     ),
     Check(
-        signs.kl_spike,
+        conditions.kl_spike,
         0.5,
         1,
         "the KL is above the threshold, in nats",
         "Lower lr or the passes per batch, or raise the batch size.",
     ),
     Check(
-        signs.critic_not_learning,
+        conditions.critic_not_learning,
         0.05,
         30,
         "explained variance has never reached the threshold, and the run has never been good",
@@ -57,7 +57,7 @@ CHECKS = (
         span=(-math.inf, 1),
     ),
     Check(
-        signs.always_clipped,
+        conditions.always_clipped,
         0.95,
         10,
         "the share of clipped updates is above the threshold",
@@ -65,35 +65,35 @@ CHECKS = (
         span=_SHARE,
     ),
     Check(
-        signs.vanishing_gradients,
+        conditions.vanishing_gradients,
         1e-6,
         3,
         "the global gradient norm is below the threshold",
         "Check that rewards arrive, and scale observations that saturate the activations.",
     ),
     Check(
-        signs.frozen_layer,
+        conditions.frozen_layer,
         1e-9,
         2,
         "a layer's update ratio is below the threshold",
         "Check lr and its schedule, and that a term of the loss with a weight above 0 reaches it.",
     ),
     Check(
-        signs.policy_lag_high,
+        conditions.policy_lag_high,
         50,
         3,
         "IMPALA's or APPO's policy lag is above the threshold, in updates",
         "Lower broadcast_interval or the queue sizes, use fewer samplers, or raise the batch size.",
     ),
     Check(
-        signs.policy_lag_growing,
+        conditions.policy_lag_growing,
         2,
         1,
         "that lag is above 10, has risen throughout 10 iterations, and by this factor",
         "Check that weights reach the samplers (broadcast_interval), and that no queue fills up.",
     ),
     Check(
-        signs.learner_starved,
+        conditions.learner_starved,
         0.9,
         5,
         "the bundled trainer's learner waits for more than this share of the time",
@@ -102,7 +102,7 @@ CHECKS = (
         per_policy=False,
     ),
     Check(
-        signs.learner_silent,
+        conditions.learner_silent,
         10,
         5,
         "this many train batches have been sampled, after any warm-up, with no loss reported",
@@ -110,7 +110,7 @@ CHECKS = (
         per_policy=False,
     ),
     Check(
-        signs.return_fell,
+        conditions.return_fell,
         0.75,
         10,
         "a run that was good has lost this share of its best gain over the baseline",
@@ -119,7 +119,7 @@ CHECKS = (
         per_policy=False,
     ),
     Check(
-        signs.no_better_than_random,
+        conditions.no_better_than_random,
         2_000_000,
         1,
         "after this many steps the return is poor, and has never been good",
@@ -127,14 +127,14 @@ CHECKS = (
         per_policy=False,
     ),
     Check(
-        signs.towers_disagree,
+        conditions.towers_disagree,
         10,
         5,
         "one tower's value or Q loss is this many times another's, or alone is not finite",
         "Check that all samplers run the same environment, with the same scale of rewards.",
     ),
     Check(
-        signs.skip_nan_gradients,
+        conditions.skip_nan_gradients,
         None,
         1,
         "`torch_skip_nan_gradients=True` on RLlib's new stack",
@@ -142,7 +142,7 @@ CHECKS = (
         per_policy=False,
     ),
     Check(
-        signs.one_tower_clipped,
+        conditions.one_tower_clipped,
         None,
         1,
         "`grad_clip` with several towers on RLlib's old stack",

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from .config import ModelConfig
-from .model import Model, ModelSpec
-from .networks import activation_name
-from .spaces import describe, rebuild
+from .envs.spaces import describe, rebuild
+from .models.model import Model, ModelSpec
+from .models.networks import activation_name
 
 FILE_NAME = "checkpoint.pt"
 FORMAT_VERSION = 1

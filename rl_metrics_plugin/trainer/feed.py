@@ -6,13 +6,13 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .aggregators import Aggregators, Job
-from .batches import ColumnQueue, Passes, Piece, Replay
 from .config import Config
+from .data.queues import ColumnQueue, Passes, Piece, Replay
+from .distributed.aggregators import Aggregators, Job
+from .distributed.sampler_pool import Samplers
+from .distributed.tower_pool import Towers
+from .learning.tower import Tower
 from .progress import Iteration, Progress
-from .tower import Tower
-from .towers import Towers
-from .workers import Samplers
 
 
 @dataclass

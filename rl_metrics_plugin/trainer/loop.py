@@ -9,20 +9,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import checkpoint, resources
-from .aggregators import Aggregators
+from . import checkpoint
 from .config import Config
-from .envs import EnvSource
+from .distributed import resources
+from .distributed.aggregators import Aggregators
+from .distributed.sampler_pool import start_samplers
+from .distributed.tower_pool import start_towers
+from .envs.base import open_world
+from .envs.gym import EnvSource
 from .feed import Feed, Parts
-from .model import Model
-from .play import evaluate
-from .policies import find_policies
+from .learning.tower import Tower, TowerSpec
+from .models.model import Model
+from .models.policy_mapping import find_policies
 from .progress import Iteration, Progress, over_towers
-from .sampler import SamplerSpec
-from .tower import Tower, TowerSpec
-from .towers import start_towers
-from .workers import start_samplers
-from .world import open_world
+from .sampling.rollout import evaluate
+from .sampling.sampler import SamplerSpec
 
 _WEIGHTS, _SAMPLING, _REPLAY, _EVALUATION = range(4)  # Independent streams of one seed.
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ..stats import learners
-from ..stats.builder import DEFAULT_POLICY, STATS, LearnerInfoBuilder, reduce
-from ..stats.episodes import Episode, Figures, no_episodes, summarize
-from .learner import UpdateStats
-from .sampler import Sample
+from rl_metrics_plugin.metrics.episodes import Episode, Figures, no_episodes, summarize
+from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY, STATS, LearnerInfoBuilder, reduce
+from rl_metrics_plugin.metrics.sources.rllib import learners
+
+from .learning.learner import UpdateStats
+from .sampling.sampler import Sample
 
 RECENT_EPISODES = 100
 

@@ -6,11 +6,13 @@ from typing import Any, ClassVar
 import ray
 from ray import tune
 
-from .. import tune_internals
-from ..faults import Faults
-from . import checkpoint, resources
+from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.integrations.tune import internals
+
+from . import checkpoint
 from .config import APPOConfig, Config, parse_config, settings_without_effect
-from .envs import EnvSource, find_spec
+from .distributed import resources
+from .envs.gym import EnvSource, find_spec
 from .loop import Loop
 from .progress import with_all
 
@@ -55,7 +57,7 @@ class Trainer(tune.Trainable):
         return result
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
-        own = {"algorithm": self._algorithm, "clock": tune_internals.clock_of(self)}
+        own = {"algorithm": self._algorithm, "clock": internals.clock_of(self)}
         checkpoint.write(Path(checkpoint_dir), {**own, **self._loop.state()})
 
     def load_checkpoint(self, checkpoint_dir: Any) -> None:
@@ -64,7 +66,7 @@ class Trainer(tune.Trainable):
             raise ValueError(f"{checkpoint_dir} is of {saved['algorithm']}, not {self._algorithm}.")
         self._loop.load_state(saved)
         if self.iteration == 0:  # Given only a path, Tune does not know how far the run was.
-            tune_internals.set_clock(self, saved["clock"])
+            internals.set_clock(self, saved["clock"])
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.cleanup()
@@ -95,5 +97,5 @@ class APPO(Trainer):
 def env_source(config: Config) -> EnvSource:
     creator = config.env
     if isinstance(creator, str):
-        creator = tune_internals.registered_env(creator) or find_spec(creator)
+        creator = internals.registered_env(creator) or find_spec(creator)
     return EnvSource(creator, config.env_config or {})

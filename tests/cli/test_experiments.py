@@ -9,7 +9,7 @@ from rl_metrics_plugin import APPO
 from rl_metrics_plugin.cli.document import Document
 from rl_metrics_plugin.cli.experiments import read_experiments
 from rl_metrics_plugin.cli.main import app
-from rl_metrics_plugin.trainer.resources import needed
+from rl_metrics_plugin.trainer.distributed.resources import needed
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 GOOD = """\

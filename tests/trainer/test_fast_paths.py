@@ -11,9 +11,9 @@ from gymnasium import spaces
 from torch import nn
 
 from rl_metrics_plugin.trainer.config import Config, ModelConfig
-from rl_metrics_plugin.trainer.model import Model, ModelSpec
-from rl_metrics_plugin.trainer.networks import Convolutions
-from rl_metrics_plugin.trainer.optimizers import Optimizer
+from rl_metrics_plugin.trainer.learning.optimizers import Optimizer
+from rl_metrics_plugin.trainer.models.model import Model, ModelSpec
+from rl_metrics_plugin.trainer.models.networks import Convolutions
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_metrics_plugin import APPO, IMPALA, Rule, attach, default_callbacks, load_policy, replay
-from rl_metrics_plugin.trainer.spaces import Observations
+from rl_metrics_plugin.trainer.envs.spaces import Observations
 from tests.trainer.crews import COMINGS_AND_GOINGS, Crew, crew
 from tests.trainer.probes import SMALL, learner_of, trainer
 

@@ -1,0 +1,93 @@
+"""Plays the untrained and the random policy, and leaves no trace in the process."""
+
+import random
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.common.validate import check_seconds, check_whole
+from rl_metrics_plugin.metrics.episodes import Figures, summarize
+
+from .adapter import Adapter, Enough, Tally
+
+_GRACE_S = 5  # How long past its time a step in progress, and closing the environment, may take.
+
+
+@dataclass(frozen=True)
+class StepZeroOptions:
+    episodes: int
+    max_steps: int
+    timeout_s: float
+    seed: int
+
+    def __post_init__(self) -> None:
+        check_whole("StepZero", "episodes", self.episodes, 1)
+        check_whole("StepZero", "max_steps", self.max_steps, 1)
+        check_seconds("StepZero", "timeout_s", self.timeout_s)
+        check_whole("StepZero", "seed", self.seed, 0, 2**31)
+
+
+def play_baselines(
+    adapter: Adapter, options: StepZeroOptions, faults: Faults
+) -> dict[str, Figures]:
+    """The figures of `rl/step_zero`. After a fault, those that were measured before it."""
+    baselines = {}
+    with faults.guard("Step zero is left out (default_callbacks(step_zero=False) turns it off)"):
+        cut_short = []
+        for player in ("untrained", "random"):
+            tally = _play(adapter, options, random_actions=player == "random")
+            baselines[player] = summarize(tally.episodes)
+            if len(tally.episodes) < options.episodes:
+                cut_short.append(
+                    f"the {player} policy {len(tally.episodes)} in {tally.steps} steps"
+                )
+        if cut_short:
+            faults.report(
+                f"Step zero reached a cap before {options.episodes} episodes had ended"
+                f" ({', '.join(cut_short)}). Unfinished episodes do not count."
+                f" Raise StepZero(max_steps={options.max_steps}, timeout_s={options.timeout_s})."
+            )
+    return baselines
+
+
+def _play(adapter: Adapter, options: StepZeroOptions, *, random_actions: bool) -> Tally:
+    """In a thread, so that training can start even if the environment never returns."""
+    seed = int(options.seed)
+    tally = Tally(options.episodes, options.max_steps, options.timeout_s)
+    errors: list[BaseException] = []
+
+    def play() -> None:
+        try:
+            with suppress(Enough):
+                adapter.play(tally, seed=seed, random_actions=random_actions)
+        except BaseException as error:  # A simulator that is refused a port may call `exit`.
+            errors.append(error)
+
+    thread = threading.Thread(target=play, name="step-zero", daemon=True)
+    with _own_generators(seed):
+        thread.start()
+        thread.join(options.timeout_s + _GRACE_S)
+    if thread.is_alive():
+        raise TimeoutError(f"the environment was still busy after timeout_s={options.timeout_s}")
+    if errors:
+        cause = errors[0].__cause__ or errors[0]  # RLlib wraps errors in a bare RuntimeError.
+        raise cause if isinstance(cause, Exception) else RuntimeError(repr(cause))
+    return tally
+
+
+@contextmanager
+def _own_generators(seed: int) -> Iterator[None]:
+    """Seed the global generators of Python, NumPy and PyTorch, and put them back afterwards."""
+    import torch
+
+    from rl_metrics_plugin.diagnostics.forward_state import generators_restored
+
+    with generators_restored():
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        yield

@@ -1,0 +1,1 @@
+"""The built-in diagnostic that measures gradient norms, clipping and each layer."""

@@ -1,0 +1,104 @@
+"""Runs the rules on an update, and does what those that fire ask for."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+
+from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.dumps.format import Dump
+from rl_metrics_plugin.dumps.root_cause import describe, origins
+from rl_metrics_plugin.metrics.artifacts import Note
+
+from ..setup import Setup
+from .rule import Rule, Update
+
+Debugger = Callable[[Update, float], None]  # Offers one on the update, for so many seconds.
+
+_MAX_NOTES = 100  # Per iteration.
+
+
+class Hooks:
+    def __init__(self, setup: Setup, debugger: Debugger, faults: Faults) -> None:
+        options = setup.options
+        self.firings = {rule.name: 0 for rule in options.rules}
+        self.stop_reason: str | None = None
+        self._rules, self._limits = options.rules, options.limits
+        self._setup, self._debugger, self._faults = setup, debugger, faults
+        self._lock = threading.Lock()  # IMPALA and APPO update in a thread of their own.
+        self._notes: list[Note] = []
+        self._unnoted: dict[str, tuple[int, int]] = {}  # By rule: the firings, and the last step.
+        self._quiet_until: dict[tuple[str, str, int], float] = {}
+
+    def fired(self, update: Update) -> list[Rule]:
+        fired = []
+        for rule in self._rules:
+            try:
+                if rule.when(update):
+                    fired.append(rule)
+                    self.firings[rule.name] += 1
+            except Exception as error:
+                self._faults.report_error(f"Rule {rule.name!r} cannot tell if it fires", error)
+        return fired
+
+    def act(self, update: Update, rules: list[Rule], dump: Callable[[list[str]], Dump]) -> None:
+        """Everything but `skip`. A rule that is cooling down only has its callables called."""
+        now, place = time.monotonic(), (update.policy, update.tower)
+        loud = [
+            rule
+            for rule in rules
+            if "stop" in rule.do or now >= self._quiet_until.get((rule.name, *place), -math.inf)
+        ]
+        if loud:
+            self._announce(update, loud, dump)
+        for rule in rules:
+            if rule in loud:
+                until = time.monotonic() + self._limits.cooldown_s
+                self._quiet_until[(rule.name, *place)] = until
+            else:
+                self._count_unnoted(rule.name, update.step)
+            for action in filter(callable, rule.do):
+                with self._faults.guard(f"An action of rule {rule.name!r} has failed"):
+                    action(update)
+
+    def _announce(
+        self, update: Update, rules: list[Rule], gather: Callable[[list[str]], Dump]
+    ) -> None:
+        names = [rule.name for rule in rules]
+        asked = {action for rule in rules for action in rule.do if isinstance(action, str)}
+        text = f"Rule {', '.join(names)} fired at step {update.step:,} on tower {update.tower}."
+        with self._faults.guard("A rule has fired, and leaves no dump"):
+            dump = gather(names)
+            with self._faults.guard("The origin of a fault is not named"):
+                text = describe(dump, next(origins(dump))[1])
+            if asked & {"dump", "debug"}:
+                text += "\n" + self._setup.keep(dump)
+        if "stop" in asked:
+            self.stop_reason = self.stop_reason or text
+            text += "\nThe trial stops."
+        elif "skip" in asked:
+            text += "\nThe update is skipped."
+        if asked & {"warn", "stop", "debug"}:
+            self._faults.tell(text)
+        for name in names:
+            with self._lock:
+                if has_room := len(self._notes) < _MAX_NOTES:
+                    self._notes.append(Note(name, update.step, text))
+            if not has_room:
+                self._count_unnoted(name, update.step)
+        if "debug" in asked:
+            with self._faults.guard("No debugger is offered"):
+                self._debugger(update, self._limits.debug_timeout_s)
+
+    def _count_unnoted(self, name: str, step: int) -> None:
+        with self._lock:
+            self._unnoted[name] = self._unnoted.get(name, (0, 0))[0] + 1, step
+
+    def take_notes(self) -> list[Note]:
+        with self._lock:
+            notes, self._notes = self._notes, []
+            unnoted, self._unnoted = self._unnoted, {}
+        return notes + [
+            Note(name, step, f"Rule {name} fired again up to step {step:,}. Firings: {count:,}.")
+            for name, (count, step) in unnoted.items()
+        ]

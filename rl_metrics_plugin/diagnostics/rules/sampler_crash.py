@@ -1,0 +1,46 @@
+"""A NaN observation makes RLlib's policies raise as they act, so no learner ever sees it."""
+
+import math
+import time
+
+from torch import nn
+
+from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.dumps.format import Dump
+from rl_metrics_plugin.dumps.root_cause import describe, origins
+
+from ..hooks import Columns
+from ..setup import Setup
+
+TRAINER = "sampler"
+
+
+def report_crash(
+    setup: Setup,
+    error: Exception,
+    *,
+    policy: str,
+    sampler: int,
+    step: int,
+    model: nn.Module,
+    observations: Columns,
+) -> None:
+    """Warn and dump, if the last observations or the weights explain why a sampler raised."""
+    dump = Dump(
+        trainer=TRAINER,
+        written_at=time.time(),
+        step=step,
+        number=0,
+        policy=policy,
+        tower=sampler,
+        loss=math.nan,
+        error=f"{type(error).__name__}: {error}"[:500],
+        batch={"obs": observations},
+        weights=dict(model.state_dict()),
+    )
+    origin = next(origins(dump))[1]
+    if origin.kind in ("input", "weights"):
+        faults, text = Faults(setup.name), describe(dump, origin)
+        with faults.guard("A sampler has crashed, and leaves no dump"):
+            text += "\n" + setup.keep(dump) if setup.options.may("dump") else ""
+        faults.tell(text)

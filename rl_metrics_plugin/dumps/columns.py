@@ -1,0 +1,89 @@
+"""The columns of a batch: how large their values are, and which row holds the worst one."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_metrics_plugin.common.nested import Array
+from rl_metrics_plugin.diagnostics.hooks import Columns
+
+# A healthy policy puts -inf, or float32's lowest value, here for an action that is masked. And a
+# narrow density has no upper bound. So only a NaN is a fault in these.
+UNBOUNDED = frozenset({"outputs", "action_dist_inputs", "q_values", "action_prob"})
+
+
+def float_columns(batch: Columns) -> dict[str, Tensor | Array]:
+    """By path, such as `obs/position`. Whole numbers cannot blow up, and `infos` feed no loss."""
+    found: dict[str, Tensor | Array] = {}
+    _add_float_leaves(found, "", (item for item in batch.items() if item[0] != "infos"))
+    return found
+
+
+def _add_float_leaves(found: dict[str, Tensor | Array], prefix: str, items: Iterable[Any]) -> None:
+    for key, value in items:
+        if isinstance(value, Tensor):
+            if value.is_floating_point() and value.numel():
+                found[f"{prefix}{key}"] = value
+        elif isinstance(value, np.ndarray):
+            if value.dtype.kind == "f" and value.size:
+                found[f"{prefix}{key}"] = value
+        elif isinstance(value, Mapping | tuple | list):
+            parts = value.items() if isinstance(value, Mapping) else enumerate(value)
+            _add_float_leaves(found, f"{prefix}{key}/", parts)
+
+
+def magnitudes(batch: Columns) -> dict[str, Tensor | float]:
+    """Each column's largest absolute value, or NaN if it holds one. Tensors stay on the device."""
+    return {
+        path: column.abs().max() if isinstance(column, Tensor) else float(np.abs(column).max())
+        for path, column in float_columns(batch).items()
+    }
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """The first value of a column that is not finite, or else its largest one."""
+
+    column: str
+    row: tuple[int, ...]
+    entry: tuple[int, ...]  # Within that row.
+    value: float
+    count: int  # Of values that are past the limit.
+    size: int
+    labels: dict[str, Any]  # Where the row came from.
+
+
+def suspects(batch: Columns, labels: Columns, limits: Mapping[str, float]) -> list[Suspect]:
+    """One for each column that holds a value which is not finite, or is past its limit."""
+    found = []
+    sources = {name: _array(label) for name, label in labels.items()}
+    row_axes = max((source.ndim for source in sources.values()), default=1)
+    for path, column in float_columns(batch).items():
+        values = np.atleast_1d(_array(column))
+        broken = np.isnan(values) if path in UNBOUNDED else ~np.isfinite(values)
+        sizes = np.abs(values)
+        bad = broken if broken.any() else sizes > np.float64(limits.get(path, math.inf))
+        if bad.any():
+            worst = (broken if broken.any() else sizes).argmax()
+            index = tuple(map(int, np.unravel_index(worst, values.shape)))
+            row, entry = index[:row_axes], index[row_axes:]
+            known = {k: v[row].item() for k, v in sources.items() if _has(v, row)}
+            value = float(values[index])
+            found.append(Suspect(path, row, entry, value, int(bad.sum()), values.size, known))
+    return found
+
+
+def _has(source: Array, row: tuple[int, ...]) -> bool:
+    return len(row) == source.ndim and all(np.less(row, source.shape))
+
+
+def _array(value: Any) -> Array:
+    if not isinstance(value, Tensor):
+        return np.asarray(value)
+    tensor = value.detach().cpu()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()

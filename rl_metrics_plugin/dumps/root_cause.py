@@ -1,0 +1,255 @@
+"""Reads from a dump where a fault began. A fault flows downstream, so the checks go that way."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+from torch import Tensor
+
+from rl_metrics_plugin.diagnostics.rules.outliers import COLLAPSED_LOG_STD
+
+from .columns import Suspect, suspects
+from .format import Dump
+
+FROM_ENVIRONMENT = ("obs", "new_obs", "rewards")
+FROM_REWARDS = ("advantages", "value_targets", "discounted_returns")
+WEIGHT_JUMP = 3  # No sound step multiplies the norm of all weights by this.
+LARGE_INPUT = 1e6  # Even if the run began with such a value, and so finds it usual.
+LOW_LOG_STD = -3  # A deviation of 0.05.
+
+_REPLAY = "`rl-metrics replay` on the dump names the operation."
+_ADVICE = {
+    "obs": "Check what the environment and its wrappers return there. Scale or clip large values.",
+    "rewards": "Check what the environment pays there. Scale or clip large rewards.",
+}
+
+
+@dataclass(frozen=True)
+class Origin:
+    kind: str
+    name: str  # Of the column, layer or loss term, if the kind has one.
+    finding: str
+    advice: str
+    row: tuple[int, ...] = ()
+    source: tuple[tuple[str, object], ...] = ()  # Where that row came from.
+
+
+Check = Callable[[Dump], Origin | None]
+
+
+def origins(dump: Dump) -> Iterator[tuple[int, Origin]]:
+    """What each check finds, with its rank. There is always one, and the first is to blame."""
+    for rank, check in enumerate(_CHECKS):
+        if origin := check(dump):
+            yield rank, origin
+
+
+def _step_too_large(dump: Dump) -> Origin | None:
+    norms = [*(each["weight_norm"] for each in dump.history), dump.weight_norm]
+    jumps = [(old, new) for old, new in pairwise(norms) if WEIGHT_JUMP * max(old, 1) < new]
+    if jumps and math.isfinite(jumps[0][1]):
+        what = "One step took the norm of the weights from {:.3g} to {:.3g}".format(*jumps[0])
+    elif _is_outlier(dump, "weights", dump.weight_norm):
+        what = f"Its steps took the norm of the weights to {dump.weight_norm:.3g}"
+    else:
+        return None
+    rates = [group["lr"] for each in dump.optimizers.values() for group in each["param_groups"]]
+    rate = f", at a learning rate of {max(map(float, rates)):g}" if rates else ""
+    finding = f"It began in the optimizer. {what}{rate}."
+    return Origin("learning_rate", "", finding, "Lower the learning rate.")
+
+
+def _broken_weights(dump: Dump) -> Origin | None:
+    for layer, weights in dump.weights.items():
+        if not isinstance(weights, Tensor) or not weights.is_floating_point():
+            continue
+        may_mask = layer not in dump.gradients  # A buffer may hold the -inf of a mask.
+        if not (weights.isfinite() | (weights.isneginf() & may_mask)).all():
+            finding = f"It began before this update: layer {layer} is not finite already."
+            advice = "Look at the run's first dump, or at the checkpoint that it started from."
+            return Origin("weights", layer, finding, advice)
+    return None
+
+
+def _input(wanted: Callable[[str], bool], cap: float = math.inf) -> Check:
+    def check(dump: Dump) -> Origin | None:
+        limits = {k.removeprefix("batch/"): min(limit, cap) for k, limit in dump.limits.items()}
+        found = [(each, "batch") for each in suspects(dump.batch, dump.labels, limits)]
+        found += [(each, "whole train batch") for each in dump.train_batch_suspects]
+        found = [each for each in found if wanted(_root(each[0]))]
+        return _blame(*min(found, key=lambda each: _order(each[0]))) if found else None
+
+    return check
+
+
+def _root(suspect: Suspect) -> str:
+    return suspect.column.partition("/")[0]
+
+
+def _order(suspect: Suspect) -> int:
+    ranked = (*FROM_ENVIRONMENT, *FROM_REWARDS)
+    return ranked.index(_root(suspect)) if _root(suspect) in ranked else len(ranked)
+
+
+def _blame(suspect: Suspect, batch: str) -> Origin:
+    place = f"row {_index(suspect.row)} of the {batch}"
+    place += f", entry {_index(suspect.entry)}" if suspect.entry else ""
+    finding = (
+        f"It began in the input. Column {suspect.column} is {suspect.value:.3g} in {place}"
+        f" ({suspect.count:,} of {suspect.size:,} values)."
+    )
+    if suspect.labels:
+        finding += f"\nThat row is from {', '.join(f'{k} {v}' for k, v in suspect.labels.items())}."
+    root = _root(suspect).removeprefix("new_")
+    if root in FROM_REWARDS:
+        advice = (
+            "It is computed from rewards and value estimates. Check the rewards and observations"
+            " later in that episode, the final observation too."
+        )
+    else:
+        advice = _ADVICE.get(root, "Check what fills this column: the policy, or a connector.")
+    source = tuple(suspect.labels.items())
+    return Origin("input", suspect.column, finding, advice, suspect.row, source)
+
+
+def _index(index: tuple[int, ...]) -> str:
+    return str(index[0] if len(index) == 1 else list(index))
+
+
+def _log_std_below(limit: float) -> Check:
+    def check(dump: Dump) -> Origin | None:
+        if dump.log_std is None or not (lowest := float(dump.log_std.min())) < limit:
+            return None
+        finding = (
+            f"It began in the policy's log standard deviation, which has collapsed to {lowest:.3g}."
+            " Log probabilities and their gradients divide by that deviation."
+        )
+        advice = "Raise entropy_coeff, lower the learning rate, or bound the log std from below."
+        return Origin("log_std", "", finding, advice)
+
+    return check
+
+
+def _forward_pass(dump: Dump) -> Origin | None:
+    if math.isfinite(dump.loss):
+        return None
+    advice = f"Look for a logarithm, root, division or exponential. {_REPLAY}"
+    broken = [name for name, value in _loss_terms(dump.terms).items() if not math.isfinite(value)]
+    if not broken:
+        finding = "It began in the forward pass: the batch and the weights are finite."
+        return Origin("forward", "", finding, advice)
+    finding = (
+        f"It began in the loss term {broken[0]}, which is {dump.terms[broken[0]]}, though the batch"
+        " and the weights are finite."
+    )
+    finding += f" Not finite either: {', '.join(broken[1:])}." if broken[1:] else ""
+    return Origin("loss_term", broken[0], finding, advice)
+
+
+def _backward_pass(dump: Dump) -> Origin | None:
+    broken = [layer for layer, each in dump.gradients.items() if not each.isfinite().all()]
+    if not broken:
+        return None
+    # The backward pass carries a fault towards the input, and gradients are listed from there.
+    module = broken[-1].rpartition(".")[0] or broken[-1]
+    finding = (
+        f"It began in the backward pass, at layer {module} or just after it. The loss is finite,"
+        f" and {len(broken)} of {len(dump.gradients)} gradients are not."
+    )
+    advice = f"Look there for an infinite slope, such as a root or a norm at 0. {_REPLAY}"
+    return Origin("layer", module, finding, advice)
+
+
+def _large_loss(dump: Dump) -> Origin | None:
+    terms = _loss_terms(dump.terms)
+    if not terms or not _is_outlier(dump, "loss", dump.loss):
+        return None
+    name = max(terms, key=lambda name: abs(terms[name]))
+    earlier = [each[name] for each in dump.history if name in each]
+    finding = f"It began in the loss term {name}, which is {terms[name]:.3g}"
+    finding += f" and was {earlier[-1]:.3g} in the update before." if earlier else "."
+    advice = "Lower the learning rate or that term's weight. For a value loss, scale the rewards."
+    return Origin("loss_term", name, finding, advice)
+
+
+def _large_gradient(dump: Dump) -> Origin | None:
+    if not _is_outlier(dump, "gradients", dump.grad_norm):
+        return None
+    layer, norm = _largest_gradient(dump)
+    finding = f"It began in the gradient of {layer}, whose norm is {norm:.3g} at a usual loss."
+    advice = "Set grad_clip, and look there for a division by something small."
+    return Origin("layer", layer.rpartition(".")[0] or layer, finding, advice)
+
+
+def _nothing(dump: Dump) -> Origin:
+    finding = "All is finite, and within this run's history."
+    if terms := _loss_terms(dump.terms):
+        name = max(terms, key=lambda name: abs(terms[name]))
+        finding += f" The largest loss term is {name}, at {terms[name]:.3g}."
+    if dump.gradients:
+        finding += " The largest gradient is that of {}, at {:.3g}.".format(
+            *_largest_gradient(dump)
+        )
+    return Origin("none", "", finding, "Look at the batch: `numpy.load` opens a dump.")
+
+
+def _is_outlier(dump: Dump, name: str, value: float) -> bool:
+    return dump.limits.get(name, math.inf) < abs(value) < math.inf
+
+
+def _loss_terms(terms: dict[str, float]) -> dict[str, float]:
+    """Those that add up to the loss, as far as a name tells."""
+    return {
+        name: value
+        for name, value in terms.items()
+        if ("loss" in name or name in ("entropy", "kl"))
+        and not name.startswith("total_loss")
+        and not name.endswith("_unclipped")
+    }
+
+
+def _largest_gradient(dump: Dump) -> tuple[str, float]:
+    norms = {layer: float(each.double().norm()) for layer, each in dump.gradients.items()}
+    return max(norms.items(), key=lambda item: item[1])
+
+
+def _given_a_spike(check: Check) -> Check:
+    """For what is suspect only together with an outlier in the loss or the gradients."""
+
+    def checked(dump: Dump) -> Origin | None:
+        sizes = {"loss": dump.loss, "gradients": dump.grad_norm}
+        return check(dump) if any(_is_outlier(dump, *each) for each in sizes.items()) else None
+
+    return checked
+
+
+_CHECKS: tuple[Check, ...] = (
+    _step_too_large,
+    _broken_weights,
+    _input(lambda column: column in FROM_ENVIRONMENT),
+    _log_std_below(COLLAPSED_LOG_STD),
+    _input(lambda column: column not in FROM_ENVIRONMENT),
+    _forward_pass,
+    _backward_pass,
+    _given_a_spike(_input(lambda column: column in FROM_ENVIRONMENT, LARGE_INPUT)),
+    _given_a_spike(_log_std_below(LOW_LOG_STD)),
+    _large_loss,
+    _large_gradient,
+    _nothing,
+)
+
+
+def describe(dump: Dump, origin: Origin) -> str:
+    return f"{_headline(dump)}\n{origin.finding}\nTry: {origin.advice}"
+
+
+def _headline(dump: Dump) -> str:
+    if not dump.rules:
+        return f"Sampler {dump.tower} crashed near step {dump.step:,}, in policy {dump.policy}."
+    rules = f"Rule{'s' * (len(dump.rules) > 1)} {', '.join(dump.rules)}"
+    figures = f"loss {dump.loss:.4g}, gradient norm {dump.grad_norm:.4g}"
+    return (
+        f"{rules} fired at step {dump.step:,}, in update {dump.number:,} of policy {dump.policy}"
+        f" on tower {dump.tower}: {'the forward pass raised' if dump.error else figures}."
+    )

@@ -1,0 +1,83 @@
+"""A pdb that `ray debug` lists and attaches to, and that gives up when nobody does.
+
+Ray's own `set_trace` waits for ever, and does nothing unless the cluster was started for it.
+"""
+
+import json
+import pdb
+import socket
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+import ray
+
+from rl_metrics_plugin.common.faults import log
+from rl_metrics_plugin.diagnostics.rules.rule import Update
+
+
+def offer_debugger(update: Update, timeout_s: float) -> None:
+    """Waits `timeout_s` for a client, and as long again for each of its commands."""
+    host = _host()
+    with socket.create_server((host, 0)) as server:
+        server.settimeout(timeout_s)
+        port = server.getsockname()[1]
+        with _listed(f"{host}:{port}") as ray_command:
+            log.warning(
+                "rl_metrics_plugin: a debugger waits for %g s on %s, with `update` in scope."
+                " Attach with %s`nc %s %d`. Type `continue` to go on.",
+                *(timeout_s, socket.gethostname(), ray_command, host, port),
+            )
+            try:
+                connection, _ = server.accept()
+            except TimeoutError:
+                log.warning("rl_metrics_plugin: no debugger has attached, so training goes on.")
+                return
+    connection.settimeout(timeout_s)
+    with suppress(OSError), connection, connection.makefile("rw", errors="replace") as terminal:
+        debugger = pdb.Pdb(stdin=terminal, stdout=terminal, nosigint=True, readrc=False)
+        debugger.reset()
+        # Unlike `set_trace`, this leaves no tracing behind in the learner's thread.
+        debugger.interaction(_paused(update), None)
+
+
+def _paused(update: Update) -> FrameType:
+    return sys._getframe()  # Try `p update`, `update.batch` or `update.gradients`.
+
+
+def _host() -> str:
+    """Whoever connects can run code. So, as in Ray, only `--ray-debugger-external` opens it up."""
+    with suppress(AttributeError):
+        if ray.is_initialized() and ray._private.worker.global_worker.ray_debugger_external:
+            return str(ray.util.get_node_ip_address())
+    return "127.0.0.1"
+
+
+@contextmanager
+def _listed(address: str) -> Iterator[str]:
+    """Put the breakpoint on the list of `ray debug`, and yield the words for that command."""
+    if not ray.is_initialized():
+        yield ""
+        return
+    from ray._private.ray_constants import KV_NAMESPACE_PDB
+    from ray.experimental import internal_kv
+
+    context, key = ray.get_runtime_context(), f"RAY_PDB_{uuid.uuid4().hex}"
+    entry = {
+        **dict.fromkeys(("node_id", "worker_id", "actor_id", "task_id"), ""),
+        "job_id": context.get_job_id(),
+        "pdb_address": address,
+        "timestamp": time.time(),
+        "proctitle": "rl_metrics_plugin",
+        "filename": "update",
+        "lineno": 1,
+        "traceback": "NoneType: None",
+    }
+    internal_kv._internal_kv_put(key, json.dumps(entry), namespace=KV_NAMESPACE_PDB)
+    try:
+        yield f"`ray debug --address {context.gcs_address}` or "
+    finally:
+        internal_kv._internal_kv_del(key, namespace=KV_NAMESPACE_PDB)

@@ -1,0 +1,28 @@
+"""One package per kind of trainer. Only these touch RLlib's private parts."""
+
+import sys
+from typing import Any
+
+from rl_metrics_plugin.core.adapter import Adapter
+
+
+def adapter_for(trainer: Any) -> Adapter | None:
+    """None for a trainable of no known kind. Its results are still normalized and logged."""
+    if _is_instance(trainer, "rl_metrics_plugin.trainer.trainable", "Trainer"):
+        from .bundled.adapter import Bundled
+
+        return Bundled(trainer)
+    if not _is_instance(trainer, "ray.rllib.algorithms.algorithm", "Algorithm"):
+        return None
+    if trainer.config.enable_env_runner_and_connector_v2:
+        from .rllib.new_stack.adapter import NewStack
+
+        return NewStack(trainer)
+    from .rllib.old_stack.adapter import OldStack
+
+    return OldStack(trainer)
+
+
+def _is_instance(trainer: Any, module: str, name: str) -> bool:
+    """Imports nothing: if `trainer` is of that class, its module is loaded already."""
+    return isinstance(trainer, getattr(sys.modules.get(module), name, ()))

@@ -1,0 +1,1 @@
+"""Watches RLlib's algorithms. Only this package uses RLlib's private parts."""

@@ -1,0 +1,93 @@
+"""Finds the learners, and plays step zero."""
+
+import copy
+import sys
+from collections import Counter
+from typing import Any
+
+from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+
+from rl_metrics_plugin.core.adapter import Probes, RandomActions, Tally
+from rl_metrics_plugin.diagnostics.setup import Setup
+from rl_metrics_plugin.metrics.episodes import Episode
+
+from ..step_zero import refuse_shared, throwaway_config
+from .learner_group import LearnerProbes
+
+
+class NewStack:
+    def __init__(self, algorithm: Any) -> None:
+        self._algorithm = algorithm
+
+    def steps_sampled(self) -> int:
+        key = ("env_runners", "num_env_steps_sampled_lifetime")
+        return int(self._algorithm.metrics.peek(key, default=0))
+
+    def watch(self, setup: Setup) -> Probes:
+        return LearnerProbes(self._algorithm, setup)
+
+    def play(self, tally: Tally, *, seed: int, random_actions: bool) -> None:
+        config = throwaway_config(self._algorithm)
+        config.gym_env_vectorize_mode = _in_process(config.gym_env_vectorize_mode)
+        config.callbacks_on_episode_end = lambda *, episode, **_: tally.add(_finished(episode))
+        runner = _runner_class(config)(config=config, worker_index=0)
+        live = self._algorithm.env_runner
+        for env in _sub_envs(runner):
+            refuse_shared(env, _sub_envs(live))
+        try:
+            state = {"rl_module": self._algorithm.learner_group.get_weights()}
+            if live is not None:
+                state |= live.get_state(
+                    components=["env_to_module_connector", "module_to_env_connector"]
+                )
+            runner.set_state(copy.deepcopy(state))
+            runner.env.reset(seed=seed)
+            _intercept_steps(runner, tally, seed if random_actions else None)
+            runner.sample(num_episodes=sys.maxsize)
+        finally:
+            runner.stop()
+
+
+def _runner_class(config: Any) -> Any:
+    standard = MultiAgentEnvRunner if config.is_multi_agent else SingleAgentEnvRunner
+    chosen = config.env_runner_cls or standard
+    if not issubclass(chosen, standard):
+        raise NotImplementedError(f"{chosen.__name__} is not a {standard.__name__}")
+    return chosen
+
+
+def _in_process(mode: Any) -> Any:
+    """One environment needs no subprocess. An environment's own vector form is kept."""
+    return "sync" if str(getattr(mode, "value", mode)).lower() == "async" else mode
+
+
+def _sub_envs(runner: Any) -> list[Any]:
+    env = getattr(runner, "env", None)
+    return [] if env is None else list(getattr(env.unwrapped, "envs", [env.unwrapped]))
+
+
+def _intercept_steps(runner: Any, tally: Tally, random_seed: int | None) -> None:
+    """Count steps, and given a seed swap the actions at the last moment, past any connector."""
+    env, step = runner.env, runner.env.step
+    multi_agent = runner.config.is_multi_agent
+    space_of = _sub_envs(runner)[0].unwrapped.get_action_space if multi_agent else None
+    random = RandomActions(space_of or (lambda _: env.action_space), random_seed or 0)
+
+    def intercepted(actions: Any) -> Any:
+        tally.before_step()
+        if random_seed is None:
+            return step(actions)
+        if multi_agent:
+            return step([{agent: random.draw(agent) for agent in acting} for acting in actions])
+        return step(random.draw())
+
+    env.step = intercepted
+
+
+def _finished(episode: Any) -> Episode:
+    """As on this stack's own curves, a policy's return is the sum over its agents."""
+    returns: Counter[str] = Counter()
+    for own in getattr(episode, "agent_episodes", {}).values():
+        returns[str(own.module_id)] += own.get_return()
+    return Episode(float(episode.get_return()), len(episode), list(returns.items()))

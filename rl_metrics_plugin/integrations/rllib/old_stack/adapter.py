@@ -1,0 +1,121 @@
+"""Finds the learners, and plays step zero."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from ray.rllib.env.multi_agent_env import MultiAgentEnv
+from ray.rllib.evaluation import rollout_worker
+
+from rl_metrics_plugin.core.adapter import Probes, RandomActions, Tally
+from rl_metrics_plugin.diagnostics.report import Report
+from rl_metrics_plugin.diagnostics.setup import Setup
+from rl_metrics_plugin.diagnostics.update_monitor import Probe
+from rl_metrics_plugin.metrics.episodes import Episode
+
+from ...debugger import offer_debugger
+from ..env_runners import Samplers
+from ..step_zero import refuse_shared, throwaway_config
+from .wrappers import Watch
+
+
+class OldStack:
+    def __init__(self, algorithm: Any) -> None:
+        self._algorithm = algorithm
+
+    def steps_sampled(self) -> int:
+        return int(self._algorithm._counters.get("num_env_steps_sampled", 0))
+
+    def watch(self, setup: Setup) -> Probes:
+        if self._algorithm.config.framework_str != "torch":
+            raise NotImplementedError("only PyTorch policies can be watched as they update")
+        return _Probes(self._algorithm, setup, self.steps_sampled)
+
+    def play(self, tally: Tally, *, seed: int, random_actions: bool) -> None:
+        live = self._algorithm.env_runner
+        worker = self._throwaway_worker()
+        try:
+            worker.set_weights(copy.deepcopy(live.get_weights()))
+            worker.sync_filters(copy.deepcopy(live.get_filters()))
+            for env in worker.async_env.get_sub_environments():
+                env.reset(seed=seed)
+            _intercept_steps(worker, tally, seed if random_actions else None)
+            while True:
+                worker.sample()
+        finally:
+            worker.stop()
+
+    def _throwaway_worker(self) -> Any:
+        algorithm = self._algorithm
+        config = throwaway_config(algorithm)
+
+        def create_env(context: Any) -> Any:
+            env = algorithm.env_creator(context)
+            refuse_shared(env, [algorithm.env_runner.env])
+            return env
+
+        registered = rollout_worker._global_worker
+        try:
+            return (config.env_runner_cls or rollout_worker.RolloutWorker)(
+                env_creator=create_env,
+                default_policy_class=algorithm.get_default_policy_class(config),
+                config=config,
+            )
+        finally:
+            rollout_worker._global_worker = registered  # Each new worker takes this place.
+
+
+class _Probes:
+    """All towers of this stack live in the algorithm's process, so one probe sees them all."""
+
+    def __init__(self, algorithm: Any, setup: Setup, step: Callable[[], int]) -> None:
+        self._policy_map, self._step = algorithm.env_runner.policy_map, step
+        self._probe = Probe(setup, offer_debugger)
+        self._samplers = Samplers(algorithm.env_runner_group, setup)
+        self._watches: dict[Any, Watch] = {}
+
+    def refresh(self) -> None:
+        # Only those in memory: asking for another would load it, and put one of these aside.
+        policies = dict(self._policy_map.cache)
+        for name, watch in list(self._watches.items()):
+            if policies.get(name) is not watch.policy:
+                self._watches.pop(name).close()
+        for name in policies.keys() - self._watches.keys():
+            if getattr(policies[name], "_optimizers", None):  # A scripted policy has none.
+                self._watches[name] = Watch(str(name), policies[name], self._probe, self._step)
+        self._samplers.refresh()
+
+    def reports(self) -> list[tuple[int, Report]]:
+        return [(0, self._probe.report())]
+
+    def close(self) -> None:
+        self._samplers.close()
+        while self._watches:
+            self._watches.popitem()[1].close()
+
+
+def _intercept_steps(worker: Any, tally: Tally, random_seed: int | None) -> None:
+    """Count steps, and given a seed swap the actions at the last moment, past any connector."""
+    send = worker.async_env.send_actions
+    random = RandomActions(lambda agent: _action_space(worker, agent), random_seed or 0)
+
+    def intercepted(actions: dict[Any, dict[Any, Any]]) -> None:
+        for metrics in worker.get_metrics():
+            tally.add(_finished(metrics))
+        tally.before_step()
+        if random_seed is not None:
+            actions = {i: {a: random.draw(a) for a in acting} for i, acting in actions.items()}
+        send(actions)
+
+    worker.async_env.send_actions = intercepted
+
+
+def _action_space(worker: Any, agent: Any) -> Any:
+    env = worker.env
+    return env.get_action_space(agent) if isinstance(env, MultiAgentEnv) else env.action_space
+
+
+def _finished(metrics: Any) -> Episode:
+    """As on this stack's own curves, each agent of a policy counts as one return."""
+    returns = [(str(policy), own) for (_, policy), own in metrics.agent_rewards.items()]
+    return Episode(float(metrics.episode_reward), metrics.episode_length, returns)

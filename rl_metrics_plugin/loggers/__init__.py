@@ -1,0 +1,1 @@
+"""Writes results to TensorBoard's event files and to `progress.csv`, without Ray."""

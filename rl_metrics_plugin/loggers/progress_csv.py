@@ -1,0 +1,93 @@
+"""Tune's `progress.csv`, with a header that grows."""
+
+import csv
+import io
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.common.nested import MAX_KEYS
+
+NAME = "progress.csv"
+
+
+class ProgressFile:
+    """A kill leaves the old file or the new one. A torn row is dropped before the next."""
+
+    def __init__(self, folder: Path, faults: Faults) -> None:
+        self._path, self._faults = folder / NAME, faults
+        self._columns: list[str] = []
+        self._size = -1  # As we left it. At any other, the file has to be read again.
+
+    def append(self, row: Mapping[str, Any]) -> None:
+        """Hand `row` to the operating system, or raise `OSError`."""
+        if self._size != (self._path.stat().st_size if self._path.exists() else 0):
+            self._open()
+        known = set(self._columns)
+        new = [key for key in row if key not in known]
+        if len(new) > (room := max(0, MAX_KEYS - len(self._columns))):
+            self._faults.report(f"{NAME} is full at {MAX_KEYS:,} columns. Newer keys are left out.")
+        if new := new[:room]:
+            self._widen(new)
+        data = _record(row.get(column) for column in self._columns)
+        with self._path.open("ab") as file:
+            file.write(data)
+        self._size += len(data)
+
+    def start_over(self) -> None:
+        """Another run takes the folder. The earlier one's rows move to a file of their own."""
+        if self._path.exists():
+            names = (self._path.with_suffix(f".{number}.csv") for number in itertools.count(1))
+            self._path.rename(next(name for name in names if not name.exists()))
+
+    def _open(self) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with self._path.open("a+b") as file:
+            file.seek(0)
+            records = _records(file)
+            header = next(records, b"")
+            size = len(header) + sum(map(len, records))
+            file.seek(size)
+            if b"\r\n" in (rest := file.read()):  # Tune's logger may have written on after a tear.
+                with self._path.with_suffix(".torn").open("ab") as aside:
+                    aside.write(rest)
+                self._faults.report(f"{NAME} has an open quote. All after it is in {aside.name}.")
+            file.truncate(size)
+        names = next(csv.reader(io.StringIO(header.decode(errors="replace"), newline="")), [])
+        self._columns, self._size = names, size
+
+    def _widen(self, new: list[str]) -> None:
+        columns = [*self._columns, *new]
+        partial = self._path.with_name(f".{NAME}.partial")
+        try:
+            with self._path.open("rb") as old, partial.open("wb") as file:
+                records = _records(old)
+                next(records, None)
+                file.write(_record(columns))
+                file.writelines(
+                    each.rstrip(b"\r\n") + b"," * len(new) + b"\r\n" for each in records
+                )
+            os.replace(partial, self._path)
+        finally:
+            partial.unlink(missing_ok=True)
+        self._columns, self._size = columns, self._path.stat().st_size
+
+
+def _record(cells: Iterable[Any]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerow(cells)
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+def _records(file: BinaryIO) -> Iterator[bytes]:
+    """The whole ones. A line break between quotes is part of a cell."""
+    lines, quotes = [], 0
+    for line in file:
+        lines.append(line)
+        quotes += line.count(b'"')
+        if quotes % 2 == 0 and line.endswith(b"\n"):
+            yield b"".join(lines)
+            lines.clear()

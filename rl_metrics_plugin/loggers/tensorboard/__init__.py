@@ -1,0 +1,1 @@
+"""Writes TensorBoard's event files, and reads them back after a restore."""

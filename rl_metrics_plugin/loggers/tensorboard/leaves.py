@@ -1,0 +1,108 @@
+"""Walks a result within limits, and gives each value as a number, an array or a text."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.common.nested import (
+    MAX_DEPTH,
+    MAX_KEYS,
+    NUMBERS,
+    PLAIN_NUMBERS,
+    SEQUENCES,
+    Array,
+    Path,
+    all_numbers,
+    is_mapping,
+    to_array,
+    to_float,
+)
+from rl_metrics_plugin.metrics.artifacts import Histogram
+
+Leaf = float | Array | str | Histogram
+
+_LEAVES = (float, np.ndarray, str)
+
+
+def show(path: Path) -> str:
+    """A path for a warning: on one line, and short whatever its keys are."""
+    return repr("/".join(map(str, path))[:200])
+
+
+def leaves(tree: Mapping[Any, Any], faults: Faults) -> list[tuple[Path, Leaf]]:
+    """Breadth first, so that one oversized part cannot use up the keys of those above it."""
+    pending: deque[tuple[Path, Any, tuple[int, ...]]] = deque([((), tree, ())])
+    keys_left = MAX_KEYS
+    found: list[tuple[Path, Leaf]] = []
+    while pending:
+        path, branch, ancestors = pending.popleft()
+        if id(branch) in ancestors:
+            faults.report(f"{show(path)} is not written: it contains itself.", key="cycle")
+            continue
+        if len(path) >= MAX_DEPTH:
+            faults.report(f"{show(path)} is not written: over {MAX_DEPTH} levels.", key="depth")
+            continue
+        items: Iterable[Any] = branch.items() if is_mapping(branch) else enumerate(branch)
+        if len(branch) > keys_left:
+            part = show(path) if path else f"All past the first {MAX_KEYS:,} keys"
+            faults.report(f"{part} is not written: over {MAX_KEYS:,} keys per result.", key="keys")
+            if path:
+                continue
+            items = (item for _, item in zip(range(MAX_KEYS), items, strict=False))
+        keys_left = max(0, keys_left - len(branch))
+        ancestors = (*ancestors, id(branch))
+        for key, value in items:
+            here, kind = (*path, key), type(value)
+            if kind in PLAIN_NUMBERS:
+                found.append((here, float(value)))
+            elif kind is dict:
+                if value:
+                    pending.append((here, value, ancestors))
+            elif kind is int:
+                found.append((here, to_float(value)))
+            elif value is not None:
+                leaf = _leaf(here, value, faults)
+                if isinstance(leaf, _LEAVES):
+                    found.append((here, leaf))
+                elif leaf is not None:
+                    pending.append((here, leaf, ancestors))
+    return found
+
+
+def _leaf(path: Path, value: Any, faults: Faults) -> Any:
+    """A leaf, or a branch to walk further, or None if there is nothing to write."""
+    if isinstance(value, str) or is_mapping(value):
+        return value
+    try:
+        if isinstance(value, np.timedelta64):
+            return float(value / np.timedelta64(1, "s"))
+        if isinstance(value, NUMBERS):
+            return to_float(value)
+        if isinstance(value, SEQUENCES):
+            return _sequence(value)
+        if (array := to_array(value)) is not None:
+            return None if array.size == 0 else float(array.item()) if array.size == 1 else array
+        if isinstance(value, np.ndarray) and value.dtype.kind in "OU":
+            return _sequence(value.ravel().tolist())
+        cause = f"TensorBoard cannot show a {getattr(value, 'dtype', type(value).__name__)}"
+    except Exception as error:  # A user's object may raise anything as it is converted.
+        cause = str(error)
+    faults.report(f"{show(path)} is not written: {cause}.", key=path)
+    return None
+
+
+def _sequence(items: Any) -> Any:
+    """Numbers are one histogram, even a single one: a list of episodes grows."""
+    if not items:
+        return None
+    if isinstance(items[0], str) and all(isinstance(item, str) for item in items):
+        return "\n".join(items)
+    if getattr(items[0], "ndim", 0) >= 3:  # Perhaps a picture or a video for each episode.
+        return items
+    numbers = all_numbers(items)
+    if numbers is None:
+        return items
+    return numbers if numbers.size else None

@@ -1,0 +1,194 @@
+"""Writes one run's results: the vocabulary against environment steps, and Tune's stock tags."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tensorboardX.proto.event_pb2 import Event
+
+from rl_metrics_plugin.common import nested
+from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.common.nested import count, mapping_at, unflatten
+from rl_metrics_plugin.metrics.artifacts import Extras
+from rl_metrics_plugin.metrics.episodes import has_new_evaluation, is_placeholder, no_episodes
+from rl_metrics_plugin.metrics.sources.rllib import layouts, reported
+from rl_metrics_plugin.metrics.sources.rllib.layouts import Result
+from rl_metrics_plugin.metrics.sources.rllib.names import SECTIONS
+
+from . import hparams
+from .axis import Axis
+from .dashboard import GLANCE, dashboard_event, with_glance
+from .event_file import EventFile
+from .leaves import Leaf, leaves
+from .tags import STOCK_PREFIX
+
+_LEFT_OUT_BY_TUNE = {"config", "pid", "timestamp", "time_total_s", "training_iteration"}
+_NOT_PLOTTED = layouts.TUNES_TEXTS | _LEFT_OUT_BY_TUNE
+_FAILED = "TensorBoard will miss some of this run"
+
+
+class RunWriter:
+    """No method raises: a fault is reported to `faults`, and the next result is tried anew."""
+
+    def __init__(
+        self,
+        folder: Path,
+        faults: Faults,
+        *,
+        stock_tags: bool = True,
+        file: EventFile | None = None,
+    ) -> None:
+        self._faults, self._stock_tags = faults, stock_tags
+        self._file = file or EventFile(folder)
+        self._rl = Axis(folder, self._file, faults, "", _is_vocabulary)
+        self._stock = Axis(folder, self._file, faults, STOCK_PREFIX, _is_stock)
+        self._unwritten: list[Event] = []  # Records that are made once wait here for the disk.
+        self._has_dashboard = self._has_hparams = False
+        self._just_started = False
+        self._evaluation = ""
+        with faults.guard("The run's earlier event files cannot be read"):
+            self._rl.load()
+            self._stock.load()
+
+    def start(self, params: Mapping[Any, Any], checkpoint: Result) -> None:
+        """The run starts, or starts again. `checkpoint` is the result it resumes from, or {}."""
+        self._just_started = True
+        with self._faults.guard(_FAILED):
+            if params and not self._has_hparams:
+                self._unwritten.append(hparams.start_event(params, self._file.clock()))
+                self._has_hparams = True
+        with self._faults.guard(_FAILED):
+            self._evaluation = _fingerprint(mapping_at(checkpoint, "rl", "evaluation"))
+            self._rl.restart(count(mapping_at(checkpoint, "rl").get("step")))
+            self._stock.restart(self._stock_step(checkpoint))
+            self._flush()
+
+    def start_over(self) -> bool:
+        """Take back every point, and tell whether there were any."""
+        had_points = self._rl.last is not None or self._stock.last is not None
+        with self._faults.guard(_FAILED):
+            self._rl.restart(-1)
+            self._stock.restart(-1)
+        return had_points
+
+    def write(self, result: Result, extras: Extras | None = None) -> None:
+        """Write a normalized result, or one that is not from RL."""
+        rl = result["rl"] if layouts.is_normalized(result) else {}
+        with self._faults.guard(_FAILED):
+            # A trial that is retried with no checkpoint has played a new step zero.
+            if self._just_started and result.get("training_iteration") == 1 and "step_zero" in rl:
+                self.start_over()
+            self._just_started = False
+            if rl and not self._has_dashboard:
+                self._unwritten.append(dashboard_event())
+                self._has_dashboard = True
+            self._flush()
+        if rl:
+            with self._faults.guard(_FAILED):
+                self._write_vocabulary(result, rl, extras or Extras())
+        if self._stock_tags or not rl:
+            with self._faults.guard(_FAILED):
+                self._write_stock(result, rl)
+
+    def end(self, *, failed: bool) -> None:
+        with self._faults.guard(_FAILED):
+            if self._has_hparams:
+                self._unwritten.append(hparams.end_event(self._file.clock(), failed=failed))
+            self._flush()
+
+    def recall(self, step: int) -> dict[str, Any]:
+        """The vocabulary as it was last written up to `step`, in TensorBoard's 32 bits."""
+        past = self._rl.past(step)
+        flat = {tag: value.simple_value for tag, (_, value) in past.kept.items()}
+        rl = unflatten({t: int(v) if t.endswith("/episodes") else v for t, v in flat.items()})
+        for player, figures in mapping_at(rl, "step_zero").items():
+            rl["step_zero"][player] = {**no_episodes(), **figures}
+        return {**rl, "step": step}
+
+    def _flush(self) -> None:
+        self._file.append(self._unwritten)
+        self._unwritten.clear()
+
+    def _write_vocabulary(self, result: Result, rl: Mapping[str, Any], extras: Extras) -> None:
+        step = count(rl.get("step"))
+        if step is None and not self._rl.last:
+            self._faults.report(
+                "The result has no count of environment steps, so only its ray/tune tags are"
+                " written. Report one as 'timesteps_total'."
+            )
+            return
+        step = self._rl.place(step)
+        if self._rl.last is None and "step_zero" in rl:
+            self._rl.write(0, leaves(with_glance(_at_step_zero(rl["step_zero"])), self._faults))
+        # A note at the last result's step would erase one that is there.
+        for at, texts in extras.notes_by_step((self._rl.last or 0) + 1, step):
+            self._rl.write(at, texts.items())
+        figures = {k: v for k, v in rl.items() if k not in ("step", "step_zero", "evaluation")}
+        figures["sampling"] = _plottable(rl["sampling"])
+        if step == 0:  # Nothing was sampled, and this point of the curves is step zero's.
+            figures.update(sampling={}, throughput={}, health={})
+        evaluation = _fingerprint(mapping_at(rl, "evaluation"))
+        uncounted = "evaluation" in rl and "episodes" not in rl["evaluation"]
+        if evaluation != self._evaluation or (uncounted and has_new_evaluation(result)):
+            figures["evaluation"] = _plottable(mapping_at(rl, "evaluation"), with_count=False)
+        scalars = leaves(with_glance(figures), self._faults)
+        self._rl.write(step, [*scalars, *extras.histograms.items()])
+        self._evaluation = evaluation
+
+    def _write_stock(self, result: Result, rl: Mapping[str, Any]) -> None:
+        step = self._stock_step(result)
+        if step is None and count(result.get("timesteps_total")) == 0:
+            step = (self._stock.last or 0) + 1  # Nothing is sampled yet: that is no fault.
+        step = self._stock.place(step)
+        untrained = _plottable(mapping_at(rl, "step_zero", "untrained"), with_count=False)
+        if self._stock.last is None and untrained:
+            paths = reported.episode_paths(result)
+            self._stock.write(0, ((p, untrained[n]) for p, n in paths.items() if n in untrained))
+        self._stock.write(step, self._stock_leaves(result))
+
+    def _stock_step(self, result: Result) -> int | None:
+        """Tune's rule, except that a run which has reported `timesteps_total` stays with it."""
+        if timesteps := count(result.get("timesteps_total")):
+            return timesteps
+        if f"{STOCK_PREFIX}timesteps_total" in self._stock.tags:
+            return None
+        return count(result.get("training_iteration"))
+
+    def _stock_leaves(self, result: Result) -> list[tuple[nested.Path, Leaf]]:
+        own = reported.without_added_keys(result)
+        for key in _NOT_PLOTTED.intersection(own):
+            del own[key]
+        return [
+            (path, leaf)
+            for path, leaf in leaves(own, self._faults)
+            if not (type(leaf) is float and leaf != leaf and reported.is_filler_nan(result, path))
+        ]
+
+
+def _is_stock(tag: str) -> bool:
+    return tag.startswith(STOCK_PREFIX)
+
+
+def _is_vocabulary(tag: str) -> bool:
+    return tag.partition("/")[0] in (*SECTIONS, GLANCE)
+
+
+def _plottable(figures: Mapping[str, Any], *, with_count: bool = True) -> dict[str, Any]:
+    """`figures` less the NaNs that stand for "no episode". Of those, a count of 0 may stay."""
+    if is_placeholder(figures):
+        return {"episodes": figures.get("episodes")} if with_count else {}
+    if "policies" not in figures:
+        return dict(figures)
+    policies = {p: _plottable(own, with_count=False) for p, own in figures["policies"].items()}
+    return {**figures, "policies": policies}
+
+
+def _at_step_zero(step_zero: Mapping[str, Any]) -> dict[str, Any]:
+    players = {player: _plottable(figures) for player, figures in step_zero.items()}
+    # These episodes are not the run's, so its count starts at 0.
+    return {"step_zero": players, "sampling": {**players.get("untrained", {}), "episodes": 0}}
+
+
+def _fingerprint(evaluation: Mapping[str, Any]) -> str:
+    """Differs between two evaluations, and stays the same while results repeat one."""
+    return repr([nested.scalar(evaluation.get(key)) for key in ("episodes", "return_mean")])

@@ -1,0 +1,54 @@
+"""What goes to TensorBoard beside a result, and into no other log: histograms and notes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass, field
+from typing import Any, NamedTuple
+
+from rl_metrics_plugin.common.nested import Path
+
+BUCKETS = 30
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """Values that were counted elsewhere, into `BUCKETS` equal buckets from `low` to `high`."""
+
+    low: float
+    high: float
+    sum: float
+    sum_squares: float
+    counts: list[float]
+
+
+class Note(NamedTuple):
+    name: str
+    step: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Extras:
+    histograms: dict[tuple[str, ...], Histogram] = field(default_factory=dict)
+    notes: list[Note] = field(default_factory=list)
+
+    def plain(self) -> list[Any]:
+        """Tune keeps a result with each checkpoint, and that must load without this package."""
+        histograms = [[list(path), list(astuple(each))] for path, each in self.histograms.items()]
+        return [histograms, list(map(list, self.notes))]
+
+    @classmethod
+    def from_plain(cls, plain: Sequence[Any]) -> "Extras":
+        histograms, notes = plain
+        return cls(
+            {tuple(path): Histogram(*each) for path, each in histograms},
+            [Note(*each) for each in notes],
+        )
+
+    def notes_by_step(self, first: int, last: int) -> Iterator[tuple[int, Mapping[Path, str]]]:
+        """Within these steps, in order. A tag shows one text per step, so such notes are joined."""
+        steps: dict[int, dict[Path, str]] = {}
+        for note in self.notes:
+            texts = steps.setdefault(min(max(note.step, first), last), {})
+            path = ("health", "notes", note.name)
+            texts[path] = f"{texts[path]}\n\n{note.text}" if path in texts else note.text
+        return iter(sorted(steps.items()))

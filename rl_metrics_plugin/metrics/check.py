@@ -1,0 +1,103 @@
+"""Checks that a result has the normalized shape."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from rl_metrics_plugin.common.nested import MAX_DEPTH, NUMBERS, is_mapping, to_float
+
+from .episodes import is_placeholder
+from .learner_info import STATS, tower_number
+from .sources.rllib import layouts, names
+from .sources.rllib.layouts import Result
+
+
+def check_train_results(result: Result) -> None:
+    """Raise `ValueError`, naming the path, unless `result` has the normalized shape."""
+    rl = _dict(_dict(result, "the result").get("rl"), "rl")
+    _count(rl.get("step"), "rl/step")
+    for section, figures in rl.items():
+        if section in names.SECTIONS:
+            _numbers(_dict(figures, f"rl/{section}"), f"rl/{section}")
+        elif section != "step":
+            _fail(f"rl/{section}", f"is not one of step, {', '.join(names.SECTIONS)}")
+    _episodes(rl.get("sampling"), "rl/sampling")
+    if "evaluation" in rl:
+        _episodes(rl["evaluation"], "rl/evaluation")
+    for player, figures in rl.get("step_zero", {}).items():
+        _episodes(figures, f"rl/step_zero/{player}")
+    for section in ("learner", "gradients", "towers"):
+        for policy, figures in rl.get(section, {}).items():
+            _dict(figures, f"rl/{section}/{policy}")
+    for policy, towers in rl.get("towers", {}).items():
+        for number, figures in towers.items():
+            if not number.isdecimal():
+                _fail(f"rl/towers/{policy}/{number}", "is not a tower's number")
+            _dict(figures, f"rl/towers/{policy}/{number}")
+    _learner_stats(result, rl)
+
+
+def _learner_stats(result: Result, rl: Mapping[str, Any]) -> None:
+    learner = _dict(_dict(result.get("info"), "info").get("learner"), "info/learner")
+    policies = layouts.policies_in(learner)
+    for policy in rl.get("learner", {}).keys() - set(map(str, policies)):
+        _fail(f"info/learner/{policy}", "is missing")
+    for policy in policies:
+        path = f"info/learner/{policy}"
+        stats = _dict(_dict(learner.get(policy), path).get(STATS), f"{path}/{STATS}")
+        for key in stats:
+            if tower_number(key) is not None:
+                _fail(f"{path}/{STATS}/{key}", "is a tower that was not reduced")
+        for key in stats.keys() & names.LEARNER_SOURCES:
+            if stats[key] is not None:
+                _number(stats[key], f"{path}/{STATS}/{key}")
+
+
+def _episodes(figures: Any, path: str) -> None:
+    mean = _number(_dict(figures, path).get("return_mean"), f"{path}/return_mean")
+    if "episodes" in figures:
+        _count(figures["episodes"], f"{path}/episodes")
+    if is_placeholder(figures) and not math.isnan(mean):
+        _fail(f"{path}/return_mean", f"must be NaN while no episode has ended, not {mean}")
+    for policy, own in _dict(figures.get("policies", {}), f"{path}/policies").items():
+        _dict(own, f"{path}/policies/{policy}")
+
+
+def _numbers(tree: Mapping[Any, Any], path: str, depth: int = 0) -> None:
+    if depth > MAX_DEPTH:
+        _fail(path, f"is more than {MAX_DEPTH} levels deep")
+    for key, value in tree.items():
+        if not isinstance(key, str):
+            _fail(f"{path}/{key}", f"needs a string key, not {type(key).__name__}")
+        if is_mapping(value):
+            _numbers(value, f"{path}/{key}", depth + 1)
+        else:
+            _number(value, f"{path}/{key}")
+
+
+def _dict(value: Any, path: str) -> Mapping[Any, Any]:
+    if not is_mapping(value):
+        _wrong(value, path, "a dict")
+    return value  # type: ignore[no-any-return]
+
+
+def _number(value: Any, path: str) -> float:
+    if not isinstance(value, NUMBERS):
+        _wrong(value, path, "a number")
+    return to_float(value)
+
+
+def _count(value: Any, path: str) -> None:
+    number = _number(value, path)
+    if not (number >= 0 and number.is_integer()):
+        _fail(path, f"must be a whole number of 0 or more, not {value}")
+
+
+def _wrong(value: Any, path: str, expected: str) -> NoReturn:
+    _fail(
+        path, "is missing" if value is None else f"must be {expected}, not {type(value).__name__}"
+    )
+
+
+def _fail(path: str, problem: str) -> NoReturn:
+    raise ValueError(f"Not a normalized result: {path} {problem}.")

@@ -1,0 +1,160 @@
+"""Finds each policy's stats in a result, and reads them by the table of names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rl_metrics_plugin.common.nested import (
+    NUMBERS,
+    TooLargeError,
+    is_mapping,
+    is_nan,
+    mapping_at,
+    scalar,
+)
+
+from ...learner_info import STATS, reduce, reduce_towers, tower_number, towers_of, without_towers
+from . import layouts, names
+from .layouts import Result
+from .names import Name, When
+
+# The new stack fills a key with NaN when nothing was logged under it. These are never a real NaN.
+_NEVER_NAN = (
+    "_parameters",
+    "_coeff",
+    "_learning_rate",
+    "_vs_sampler_policy",
+    "_lifetime",
+    "_throughput",
+)
+
+
+def is_idle(entry: Mapping[Any, Any]) -> bool:
+    """Whether a new-stack policy had no update in this iteration, so that its NaNs are filler."""
+    trained = scalar(entry.get("num_module_steps_trained"))
+    return trained is not None and not trained > 0
+
+
+def is_filler(entry: Mapping[Any, Any], key: object) -> bool:
+    """Whether a NaN under `key` of a new-stack policy means "nothing logged"."""
+    return (isinstance(key, str) and key.endswith(_NEVER_NAN)) or is_idle(entry)
+
+
+def from_new_stack(entry: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A policy's entry under `learners`, in the shape of one under `info/learner`."""
+    logged = {k: v for k, v in entry.items() if not (is_nan(v) and is_filler(entry, k))}
+    return _reduced(logged)
+
+
+def from_old_stack(entry: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A policy's entry under `info/learner`, with all that it had, and full `learner_stats`."""
+    reduced = _reduced(entry)
+    kept = {k: v for k, v in entry.items() if k not in reduced or not is_mapping(v) or v}
+    if any(map(_is_tower, mapping_at(entry, STATS))):
+        kept.update((f"tower_{n}", tower) for n, tower in towers_of(entry).items())
+    return {**reduced, **kept, STATS: reduced[STATS]}
+
+
+def _reduced(entry: Mapping[Any, Any]) -> dict[Any, Any]:
+    reported = without_towers(entry)
+    own = {key: _tidied(key, value) for key, value in reported[STATS].items()}
+    if not towers_of(entry):
+        return {**reported, STATS: own}
+    reduced = reduce_towers(entry)
+    unreduced = {
+        key: value for key, value in own.items() if hasattr(value, "__len__") and len(value)
+    }
+    return {**reduced, STATS: {**reduced[STATS], **unreduced}}
+
+
+def _tidied(key: Any, value: Any) -> Any:
+    """A lone number is unwrapped. Several are reduced only for a figure that we know."""
+    if type(value) is dict or isinstance(value, NUMBERS):
+        return value
+    if key in names.LEARNER_SOURCES:
+        return reduce([value], (STATS, key))
+    try:
+        number = scalar(value)
+    except TooLargeError:
+        return value
+    return value if number is None else number
+
+
+def _is_tower(key: Any) -> bool:
+    return tower_number(key) is not None
+
+
+def vocabulary(entry: Mapping[Any, Any], result: Result) -> dict[str, dict[str, Any]]:
+    """One policy's `learner`, `gradients` and `towers` sections. `entry` has `learner_stats`."""
+    stats = _loose_and_stats(entry)
+    circumstances = _circumstances(stats, result)
+    towers = {
+        str(number): _translate(
+            names.LEARNER, _loose_and_stats(reduce_towers(tower)), circumstances
+        )
+        for number, tower in towers_of(entry).items()
+    }
+    return {
+        "learner": _translate(names.LEARNER, stats, circumstances),
+        "gradients": _translate(names.GRADIENTS, stats, circumstances),
+        "towers": towers if len(towers) > 1 else {},
+    }
+
+
+def _loose_and_stats(entry: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The old stack keeps a few figures, such as the policy lag, beside `learner_stats`."""
+    return {**entry, **entry[STATS]}
+
+
+def _translate(
+    table: tuple[Name, ...], stats: Mapping[Any, Any], circumstances: set[When]
+) -> dict[str, float]:
+    figures: dict[str, float] = {}
+    decided = set()
+    for row in table:
+        for source in row.sources:
+            if source in stats and source not in decided and row.when in circumstances:
+                decided.add(source)
+                if row.name and (value := scalar(stats[source])) is not None:
+                    figures.setdefault(row.name, value)
+    return figures
+
+
+def _circumstances(stats: Mapping[Any, Any], result: Result) -> set[When]:
+    config = mapping_at(result, "config")
+    is_appo = (
+        not stats.keys().isdisjoint({"mean_IS", "kl", "KL_Coeff"})
+        or "clip_param" in config
+        or "num_target_updates" in mapping_at(result, "info")
+    )
+    sums = "policy_entropy" in stats or ("var_gnorm" in stats and not is_appo)
+    before_1_3 = "off_policy_estimator" in result and "agent_timesteps_total" not in result
+    kl_loss_off = config.get("use_kl_loss") is False or scalar(config.get("kl_coeff")) == 0
+    holds = {
+        When.ALWAYS: True,
+        When.SUMS: sums,
+        When.SUMMED_ENTROPY: sums and before_1_3,
+        When.SUMS_AND_MEANS: "mean_pi_loss" in stats,
+        When.SUMMED_TOTAL: "pi_loss" in stats and "mean_pi_loss" not in stats,
+        When.SAC: "alpha_value" in stats,
+        When.KL_OFF: kl_loss_off and scalar(stats.get("kl", stats.get("mean_kl_loss"))) == 0,
+    }
+    found = {when for when, true in holds.items() if true}
+    return found | _when_norm_is_measured(stats, result, config)
+
+
+def _when_norm_is_measured(
+    stats: Mapping[Any, Any], result: Result, config: Mapping[str, Any]
+) -> set[When]:
+    """Empty if the result does not say: the norm then keeps RLlib's name alone."""
+    if "grad_clip" in config and config["grad_clip"] is None:
+        return {When.NORM_BEFORE}
+    if "grad_gnorm" not in stats:
+        if "grad_clip_by" not in config:
+            return set()
+        return {When.NORM_BEFORE if config["grad_clip_by"] == "global_norm" else When.NORM_AFTER}
+    tensorflow = str(config.get("framework")).startswith("tf")
+    block = layouts.episode_block(result)
+    ray_2 = "env_runners" in result or "num_faulty_episodes" in block
+    if tensorflow or ray_2:
+        return {When.NORM_AFTER}
+    return {When.NORM_BEFORE} if "episode_reward_mean" in block else set()

@@ -1,0 +1,85 @@
+"""A result as its trainer reported it: what Tune's stock logger would have been given."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from rl_metrics_plugin.common.nested import Path, is_nan, mapping_at
+
+from ... import episodes
+from ...learner_info import DEFAULT_POLICY, STATS, towers_of
+from . import layouts, learners, names
+from .layouts import Result
+
+# Paths of RLlib's own, at which a NaN means that nothing was measured or no episode ended.
+_BLOCK = "(({})/)?(({})/)?".format("|".join(layouts.EVALUATIONS), "|".join(layouts.EPISODE_BLOCKS))
+_UNMEASURED = re.compile(
+    rf"{_BLOCK}(timers|perf|sampler_perf|connector_metrics|\w+_connector|info/learner_queue)/"
+    r"|(learner_group|env_runner_group|replay_buffer)/|num_weight_broadcasts$|mean_num_\w+$"
+    r"|(evaluation/)?env_runners/((mean_)?num_\w+|\w+_timer|env_to_module_\w+|sample"
+    r"|time_between_sampling|weights_seq_no|env_runner_state_server_pull)(/|$)"
+    r"|num_env_steps_\w+_throughput\w*$"
+)
+_EPISODE_FIGURE = re.compile(
+    rf"{_BLOCK}((agent_|module_)?episode_(returns?|reward|len|duration_sec)|policy_reward)"
+    rf"_(mean|min|max)(/|$)|{_BLOCK}agent_steps/"
+)
+
+
+def without_added_keys(result: Result) -> dict[str, Any]:
+    """`result` less `rl`, and less the `learner_stats` that are copies of other keys."""
+    if not layouts.is_normalized(result):
+        return dict(result)
+    reported = {key: value for key, value in result.items() if key != "rl"}
+    if learner := mapping_at(result, "info", "learner"):
+        copied = set(layouts.new_stack_policies(result))
+        if layouts.lacks_policy_id(learner):
+            copied.add(DEFAULT_POLICY)
+        policies = layouts.old_stack_policies(result)
+        own = {
+            key: _without_copies(entry) if key in policies else entry
+            for key, entry in learner.items()
+            if key not in copied
+        }
+        reported["info"] = {**result["info"], "learner": own}
+    return reported
+
+
+def _without_copies(entry: Mapping[Any, Any]) -> dict[Any, Any]:
+    copies = set(entry).union(*(tower[STATS] for tower in towers_of(entry).values()))
+    stats = {key: value for key, value in mapping_at(entry, STATS).items() if key not in copies}
+    return {**entry, STATS: stats}
+
+
+def is_filler_nan(result: Result, path: Path) -> bool:
+    """Whether the NaN at `path` is RLlib's way of saying that it has no value there."""
+    if not layouts.is_normalized(result):
+        return False
+    joined = "/".join(map(str, path))
+    if _UNMEASURED.match(joined):
+        return True
+    if path[0] in layouts.NEW_STACK_LEARNERS and len(path) > 2:
+        entry = mapping_at(result, *path[:2])
+        return path[1] in layouts.BOOKKEEPING or learners.is_filler(entry, path[2])
+    if _EPISODE_FIGURE.match(joined):
+        # The NaN is real if it made the return of real episodes NaN.
+        figures = mapping_at(
+            result, "rl", "evaluation" if path[0] in layouts.EVALUATIONS else "sampling"
+        )
+        return episodes.is_placeholder(figures) or not is_nan(figures.get("return_mean"))
+    return False
+
+
+def episode_paths(result: Result) -> dict[Path, str]:
+    """Where the trainer reports its sampled episodes, and our name for each figure."""
+    found = {
+        (*block, source): str(row.name)
+        for block in (*zip(layouts.EPISODE_BLOCKS), ())
+        for row in names.EPISODES
+        for source in row.sources
+        if source in mapping_at(result, *block)
+    }
+    if not found and "num_env_steps_sampled_lifetime" in result:
+        # The new stack has no such keys until an episode has ended.
+        return {("env_runners", row.sources[0]): str(row.name) for row in names.EPISODES}
+    return found

@@ -1,0 +1,84 @@
+"""Writes stored trials again as event files in our vocabulary."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from tensorboardX.proto.event_pb2 import Event
+
+from rl_metrics_plugin.common.nested import count
+from rl_metrics_plugin.loggers.tensorboard import hparams
+from rl_metrics_plugin.loggers.tensorboard.event_file import EventFile, event_files
+from rl_metrics_plugin.loggers.tensorboard.writer import RunWriter
+from rl_metrics_plugin.metrics.artifacts import Extras, Note
+
+from .discover import StoredTrial
+from .readers.result_file import StoredError
+from .readers.trial import Reading
+
+_WRITER = "converted"  # Ends a file's name, where a live run has its host.
+_LATEST_TIME = 9_999_999_999  # That name has ten digits for it.
+_ADDRESS = re.compile(" at 0x[0-9a-f]+")
+
+
+def check_output(path: Path, output: Path, trials: list[StoredTrial]) -> None:
+    """Refuse to write into the input, or beside event files that are not converted ones."""
+    inputs = {trial.folder.resolve() for trial in trials if path.is_dir()} | {path.resolve()}
+    if output.exists() and not output.is_dir():
+        raise StoredError(f"The output {output} is a file. Give a folder.")
+    for folder in ((output / trial.name).resolve() for trial in trials):
+        if folder == trials[0].folder.resolve() or not inputs.isdisjoint([folder, *folder.parents]):
+            raise StoredError(f"{folder} lies within the input. Give another output.")
+        if any(file.suffix != f".{_WRITER}" for _, file in event_files(folder)):
+            raise StoredError(f"{folder} holds the event files of a live run. Give another output.")
+
+
+def searched_params(trials: list[StoredTrial]) -> dict[StoredTrial, dict[str, Any]]:
+    """For the HParams tab: the settings in which the trials differ."""
+    configs = {trial: dict(hparams.flatten(trial.config())) for trial in trials}
+    names = {name for config in configs.values() for name in config}
+    # An object's address differs for no reason.
+    shown = {n: {_ADDRESS.sub("", repr(c.get(n))) for c in configs.values()} for n in names}
+    return {
+        trial: {name: value for name, value in config.items() if len(shown[name]) > 1}
+        for trial, config in configs.items()
+    }
+
+
+def convert(reading: Reading, folder: Path, params: Mapping[str, Any]) -> int:
+    """Return the number of results. An earlier conversion stays until this one is whole."""
+    folder.mkdir(parents=True, exist_ok=True)
+    results, now = 0, 0.0
+    with tempfile.TemporaryDirectory(prefix=".partial", dir=folder) as name:
+        partial = Path(name)
+        # The run's own times, so that a second conversion gives the same bytes.
+        file = _StrictFile(partial, clock=lambda: now, writer=_WRITER)
+        writer = RunWriter(partial, reading.faults, stock_tags=False, file=file)
+        for results, (result, findings) in enumerate(reading, 1):
+            now = min(count(result.get("timestamp")) or now, _LATEST_TIME)
+            if results == 1:
+                writer.start(params, {})
+            notes = [Note(each.check, each.step, str(each)) for each in findings]
+            writer.write(result, Extras(notes=notes))
+            if file.error:
+                raise file.error
+        for _, old in event_files(folder):
+            old.unlink()
+        for _, new in event_files(partial):
+            os.replace(new, folder / new.name)
+    return results
+
+
+class _StrictFile(EventFile):
+    """A live run goes on past a full disk. A conversion must not pass for whole."""
+
+    error: OSError | None = None
+
+    def append(self, events: Iterable[Event]) -> None:
+        try:
+            super().append(events)
+        except OSError as error:
+            self.error = error

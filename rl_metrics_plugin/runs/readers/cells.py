@@ -1,0 +1,46 @@
+"""Recovers the numbers and arrays that Tune wrote as text."""
+
+import math
+import re
+from typing import Any
+
+from rl_metrics_plugin.metrics.sources.rllib.layouts import TUNES_TEXTS
+
+# These stay as they are. A trial's id or tag may well look like a number.
+TEXT_KEYS = TUNES_TEXTS | {"config", "stop_reason"}
+
+NUMBER = re.compile(
+    r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan|inf(?:inity)?)", re.IGNORECASE
+)
+_WHOLE = re.compile(r"[-+]?[0-9]{1,18}")
+_STARTS = ("[", "(", "array(", "tensor(", "deque(", "np.")
+# What Python, NumPy and PyTorch print around numbers.
+_WRAPPING = re.compile(
+    r"\b(?:dtype|device|grad_fn|requires_grad|maxlen)=[^,)\]]+|\bshape=\([^)]*\)"
+    r"|\b(?:array|tensor|deque|np\.\w+)\(|[\[\](),]"
+)
+# Tune's JSON encoder writes a NaN of NumPy's as the string "null".
+_WORDS = {"null": math.nan, "true": True, "false": False, "none": None}
+
+
+def revived(value: Any) -> Any:
+    """A result or a part of one, as it was before it was stored. Other text stays text."""
+    if isinstance(value, dict):
+        return {k: v if k in TEXT_KEYS else revived(v) for k, v in value.items()}
+    if isinstance(value, list):
+        return [each if type(each) is float else revived(each) for each in value]
+    return from_text(value) if isinstance(value, str) else value
+
+
+def from_text(text: str) -> Any:
+    bare = text.strip()
+    if NUMBER.fullmatch(bare):
+        return int(bare) if _WHOLE.fullmatch(bare) else float(bare)
+    if not bare.startswith(_STARTS):
+        return _WORDS.get(bare.lower(), text)
+    parts = _WRAPPING.sub(" ", bare).split()
+    # This leaves an array that was printed with "..." as text: most of it is gone.
+    if not all(map(NUMBER.fullmatch, parts)):
+        return text
+    numbers = list(map(float, parts))
+    return numbers[0] if len(numbers) == 1 and "[" not in bare else numbers

@@ -1,0 +1,44 @@
+"""Reads `result.json`: one result per line."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from .cells import revived
+from .result_file import Rows, Source
+
+
+def read(source: Source) -> Rows:
+    any_whole, damaged, first_error = False, 0, None
+    for number, line in enumerate(source.lines(), 1):
+        if not line.strip():
+            continue
+        try:
+            result = _result(line)
+        except (ValueError, RecursionError) as error:
+            cause = f"it is torn, or not one JSON object ({getattr(error, 'msg', error)})"
+            damaged, first_error = damaged + 1, first_error or source.error(number, cause)
+            if not (result := _appended(line)):
+                source.remark(number, f"{cause}, and is left out")
+                continue
+            source.remark(number, "a torn result is left out, before the one that follows it")
+        any_whole = True
+        yield number, result
+    # A lone torn line is a trial that was killed early. Several are some other kind of file.
+    if first_error and damaged > 1 and not any_whole:
+        raise first_error
+
+
+def _result(line: str) -> dict[str, Any]:
+    if not isinstance(result := revived(json.loads(line)), dict):
+        raise ValueError(f"found a {type(result).__name__}")
+    return result
+
+
+def _appended(line: str) -> dict[str, Any]:
+    """A restored trial writes on after a torn line, and its result opens with the same key."""
+    start = line.rfind(line.partition(":")[0] + ":")
+    with suppress(ValueError, RecursionError):
+        if start > 0 and "training_iteration" in (result := _result(line[start:])):
+            return result
+    return {}

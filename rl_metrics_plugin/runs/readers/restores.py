@@ -1,0 +1,50 @@
+"""Tells which stored results count. After a restore a run goes over some steps again."""
+
+from typing import NamedTuple
+
+from rl_metrics_plugin.common.nested import count, mapping_at
+from rl_metrics_plugin.metrics.sources.rllib import layouts
+
+from .result_file import Rows, Source
+
+
+class _Place(NamedTuple):
+    line: int
+    iteration: int | None
+    step: int | None
+    time: int
+
+
+def kept_lines(rows: Rows, source: Source) -> set[int]:
+    """Where two results cover the same part of the run, the later one counts."""
+    kept: list[_Place] = []
+    for line, result in rows:
+        step = count(mapping_at(result, "rl").get("step"))
+        step = layouts.first_count(result, layouts.STEPS) if step is None else step
+        iteration, time = count(result.get("training_iteration")), count(result.get("timestamp"))
+        place = _Place(line, iteration, step, time or 0)
+        if replaced := _replaced(kept, place):
+            if step is None and kept[-1].step is not None:  # It only says that the run is done.
+                continue
+            if not source.is_json and 0 < place.time < kept[-1].time:
+                raise source.error(line, "the rows are out of order. Sort them by timestamp")
+            text = f"the run goes back, as after a restore. Results replaced: {replaced:,}"
+            source.remark(line, text)
+            del kept[-replaced:]
+        kept.append(place)
+    return {place.line for place in kept}
+
+
+def _replaced(kept: list[_Place], new: _Place) -> int:
+    """How many of the last results `new` takes the place of."""
+    # A function trainable may count its iterations anew, and go on with its steps.
+    counts_anew = new.iteration == 1 and all((new.step or 0) > (p.step or 0) for p in kept[:2])
+
+    def is_replaced(old: _Place) -> bool:
+        if new.iteration is not None and old.iteration is not None and not counts_anew:
+            return old.iteration >= new.iteration
+        if new.step is None or old.step is None:
+            return False
+        return old.step > new.step or (counts_anew and old.step == new.step)
+
+    return next((n for n, old in enumerate(reversed(kept)) if not is_replaced(old)), len(kept))

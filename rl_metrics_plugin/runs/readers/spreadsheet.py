@@ -1,0 +1,154 @@
+"""Reads `progress.csv`, as Tune wrote it or as a spreadsheet saved it again."""
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rl_metrics_plugin.common.nested import unflatten
+from rl_metrics_plugin.metrics.sources.rllib import layouts, names
+
+from .cells import TEXT_KEYS, from_text
+from .result_file import MAX_LINE, Rows, Source
+
+_KNOWN_COLUMNS = {"training_iteration", *("/".join(path) for path in layouts.STEPS)}
+_FIGURES = names.LEARNER_SOURCES.union(
+    ["time_this_iter_s"], *(row.sources for row in names.EPISODES)
+)
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN = 20  # Lines. A title may stand above it.
+_FIRST_ROWS = 100  # They tell the decimal mark, and which columns hold numbers.
+
+_PLAIN = str.maketrans({"\N{MINUS SIGN}": "-"})
+_SPACES = "[ '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]"
+# By decimal mark: a number, perhaps with its thousands set apart.
+_NUMBERS = {
+    mark: re.compile(
+        rf"[-+]?([0-9]+|[1-9][0-9]{{0,2}}(([{other}]|{_SPACES})[0-9]{{3}})+)"
+        rf"([{mark}][0-9]+)?([eE][-+]?[0-9]+)?"
+    )
+    for mark, other in (".,", ",.")
+}
+
+Cells = dict[str, str]  # By column. Empty ones are left out.
+
+
+def read(source: Source) -> Rows:
+    with _long_cells(source):
+        if (header := _find_header(source)) is None:
+            return
+        rows = _rows(source, *header)
+        first = list(itertools.islice(rows, _FIRST_ROWS))
+        mark = _decimal_mark([cells for _, cells in first], header[1])
+        numeric = {
+            column
+            for _, flat in _values(source, first, mark)
+            for column, value in flat.items()
+            if type(value) in (int, float) or column.rpartition("/")[2] in _FIGURES
+        }
+        for line, flat in _values(source, itertools.chain(first, rows), mark):
+            for column in [c for c in flat if c in numeric and isinstance(flat[c], str)]:
+                text = flat.pop(column)[:40]
+                source.remark(line, f"{text!r} in {column} is no number, and is left out")
+            if _KNOWN_COLUMNS.isdisjoint(flat):
+                source.remark(line, "it has no iteration and no step, and is left out")
+            else:
+                yield line, unflatten(flat)
+
+
+def _values(source: Source, rows: Iterable[tuple[int, Cells]], mark: str | None) -> Rows:
+    for line, cells in rows:
+        yield line, {c: _value(source, line, c, text, mark) for c, text in cells.items()}
+
+
+@contextmanager
+def _long_cells(source: Source) -> Iterator[None]:
+    """A cell may hold a long list of episodes."""
+    before = csv.field_size_limit(MAX_LINE)
+    try:
+        yield
+    except csv.Error as error:
+        raise source.error(source.line, f"a quote may have been left open ({error})") from None
+    finally:
+        csv.field_size_limit(before)
+
+
+def _find_header(source: Source) -> tuple[int, str] | None:
+    """Its line, and the delimiter. None for an empty file."""
+    lines = list(itertools.islice(source.lines(), _HEADER_WITHIN))
+    for (number, line), delimiter in itertools.product(enumerate(lines, 1), _DELIMITERS):
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        if _is_header([cell.strip() for cell in cells]):
+            return number, delimiter
+    if "".join(lines).strip():
+        raise source.error(1, "no header has the column training_iteration or timesteps_total")
+    return None
+
+
+def _is_header(cells: list[str]) -> bool:
+    return not _KNOWN_COLUMNS.isdisjoint(cells)
+
+
+def _rows(source: Source, header_line: int, delimiter: str) -> Iterator[tuple[int, Cells]]:
+    columns: list[str] = []
+    width = 0  # Less the unnamed columns at the end, which a spreadsheet may add.
+    lines = itertools.islice(source.lines(), header_line - 1, None)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    for row in reader:
+        line, cells = source.line, [cell.strip() for cell in row]
+        if _is_header(cells):  # Some releases write it again after a restore.
+            columns, width = cells, max(n for n, name in enumerate(cells, 1) if name)
+            name, uses = Counter(filter(None, cells)).most_common(1)[0]
+            if uses > 1:
+                raise source.error(line, f"two columns are named {name}")
+        elif not any(cells):
+            continue
+        elif len(cells) < width or any(cells[len(columns) :]):
+            cause = "it is torn, or a restored trial has changed its columns"
+            source.remark(line, f"{len(cells)} cells for {len(columns)} columns: {cause}. Left out")
+        else:
+            if not source.has_line_break and cells[-1]:
+                source.remark(line, f"it has no line break, so {columns[-1]} may be cut short")
+            yield (
+                line,
+                {name: text for name, text in zip(columns, cells, strict=False) if name and text},
+            )
+
+
+def _readings(text: str) -> dict[str, str]:
+    """By decimal mark, as Python spells the number."""
+    text = text.translate(_PLAIN)
+    return {
+        mark: re.sub(rf"[^-+0-9eE{mark}]", "", text).replace(",", ".")
+        for mark, pattern in _NUMBERS.items()
+        if pattern.fullmatch(text)
+    }
+
+
+def _decimal_mark(rows: list[Cells], delimiter: str) -> str | None:
+    """The one that the numbers with a single reading agree on."""
+    texts = (text for cells in rows for column, text in cells.items() if column not in TEXT_KEYS)
+    marks = {mark for found in map(_readings, texts) if len(found) == 1 for mark in found}
+    if not marks and not any("," in text for cells in rows for text in cells.values()):
+        return "." if delimiter == "," else None
+    return marks.pop() if len(marks) == 1 else None
+
+
+def _value(source: Source, line: int, column: str, text: str, mark: str | None) -> Any:
+    if column in TEXT_KEYS:
+        return text
+    if mark == "." and not isinstance(value := from_text(text), str):
+        return value
+    readings = _readings(text)
+    if len(set(readings.values())) < 2:
+        return from_text(next(iter(readings.values()), text))
+    if mark is None:
+        raise source.error(
+            line,
+            f"{text} in {column} may mean {' or '.join(readings.values())}, since the file has no"
+            " one decimal mark. Use Tune's own file, or save it without thousands separators",
+        )
+    return from_text(readings[mark])

@@ -1,0 +1,197 @@
+"""Runs a dump's update again, on the CPU, as far as the gradients."""
+
+import math
+import pdb
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from importlib import import_module
+from types import FrameType
+from typing import Any
+
+import pyarrow.fs
+import torch
+from torch import Tensor, nn
+
+from rl_metrics_plugin.diagnostics.forward_state import generators_restored, set_generator_states
+from rl_metrics_plugin.diagnostics.hooks import Shard, Shards, Tensors
+from rl_metrics_plugin.diagnostics.rules import sampler_crash
+from rl_metrics_plugin.diagnostics.update_monitor import distributions_unchecked
+from rl_metrics_plugin.dumps.format import Dump, DumpError
+
+from .explain import to_blame
+from .find_dumps import Location, find
+from .tracer import Operation, Tracer
+
+_TRAINERS = {"bundled": "bundled", "rllib_new": "rllib.new_stack", "rllib_old": "rllib.old_stack"}
+_TOLERANCE = 1e-3  # Relative. Another device, or other threads, round differently.
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Print it. A `_reproduced` is None where the dump has nothing to compare with."""
+
+    loss: float
+    loss_reproduced: bool | None
+    gradients_reproduced: bool | None
+    operation: Operation | None  # The first to go non-finite, of those that the update depends on.
+    gradients: Mapping[str, Tensor] = field(repr=False)
+    text: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def replay(
+    path: Location,
+    *,
+    allow_pickle: bool = False,
+    debug: bool = False,
+    filesystem: pyarrow.fs.FileSystem | None = None,
+) -> Replay:
+    """`path` is a dump, or a trial, for its first non-finite update or else its first dump.
+
+    RLlib's config and a custom model are code, which the dump holds as a pickle. `allow_pickle`
+    runs it, so use that only for a dump that you trust. `debug` opens pdb at the operation.
+    """
+    trials = find(path, filesystem)
+    if len(trials) > 1:
+        raise DumpError(f"{path} holds {len(trials)} trials with dumps. Give one of them.")
+    blamed = [to_blame(update)[:2] for update in trials[0].firsts]
+    file, dump = min(blamed, key=lambda each: math.isfinite(each[1].loss + each[1].grad_norm))
+    if dump.trainer == sampler_crash.TRAINER:
+        raise DumpError(f"{file.name} is of a sampler's crash, so it holds no update to replay.")
+
+    def code() -> Any:
+        if dump.code is None:
+            raise DumpError(f"{file.name} cannot be replayed: its config could not be pickled.")
+        if not allow_pickle:
+            raise DumpError(
+                f"To replay {file.name}, its pickled config or model has to be loaded, which can"
+                " run any code. If you trust it, pass --allow-pickle, or allow_pickle=True."
+            )
+        return pickle.loads(dump.code)
+
+    try:
+        shard, operation = _run(dump, code, Tracer())
+    except DumpError:
+        raise
+    except Exception as error:  # The user's code runs in there.
+        hint = " Its modules must be importable." if isinstance(error, ImportError) else ""
+        cause = f"{type(error).__name__}: {error}"
+        raise DumpError(f"{file.name} cannot be replayed ({cause}).{hint}") from error
+    outcome = _compare(dump, shard, operation)
+    if debug and operation:
+        _run(dump, code, Tracer((operation.index, _debugger(outcome.text))))
+    return outcome
+
+
+class _Finished(BaseException):
+    """Leaves the trainer's update before it clips. Its own handlers let this through."""
+
+
+class _Recorder:
+    """The `Watcher` of a replay."""
+
+    step = 0
+
+    def __init__(self, dump: Dump, tracer: Tracer) -> None:
+        self._dump, self._tracer = dump, tracer
+        self.shards: Iterable[Shard] = ()
+
+    @contextmanager
+    def backward(
+        self, models: Callable[[], Iterable[nn.Module]], unfinished: Shards
+    ) -> Iterator[None]:
+        set_generator_states(self._dump.generators)
+        with distributions_unchecked(), self._tracer.tracing(models()):
+            yield
+
+    def allows(self, shards: Shards) -> bool:
+        self.shards = shards()
+        raise _Finished
+
+    def clipped(self, gradients: Callable[[], Mapping[str, Tensors]]) -> None:
+        """A replay ends before this."""
+
+    def stepped(self) -> None:
+        """A replay ends before this."""
+
+
+def _run(dump: Dump, code: Callable[[], Any], tracer: Tracer) -> tuple[Shard, Operation | None]:
+    if dump.trainer not in _TRAINERS:
+        raise ValueError(f"it is of an unknown trainer, {dump.trainer!r}")
+    rerun = import_module(f"rl_metrics_plugin.integrations.{_TRAINERS[dump.trainer]}.replay").rerun
+    recorder = _Recorder(dump, tracer)
+    with generators_restored(), torch.enable_grad(), suppress(_Finished):
+        rerun(dump, recorder, code)
+    shard = next(shard for shard in recorder.shards if shard.policy == dump.policy)
+    return shard, tracer.origin_of([shard.loss]) or tracer.origin_of(shard.gradients.values())
+
+
+def _compare(dump: Dump, shard: Shard, operation: Operation | None) -> Replay:
+    loss = float(torch.as_tensor(shard.loss).detach())
+    gradients = {layer: each.detach().to_dense() for layer, each in shard.gradients.items()}
+    same_loss = same_gradients = None
+    if dump.error:
+        lines = [f"Loss: {loss:.7g}. In the run, a distribution refused its input before that."]
+    else:
+        same_loss = _same(torch.tensor(loss), torch.tensor(dump.loss))
+        lines = [
+            f"Loss: {loss:.7g}, {'as in' if same_loss else f'NOT {dump.loss:.7g} as in'} the run."
+        ]
+        if dump.sharing_towers > 1:
+            lines.append(
+                f"Gradients: those of this tower's batch. The run's are the mean over"
+                f" {dump.sharing_towers} learners, so they are not compared."
+            )
+        else:
+            # A gradient that should be 0, as that of a bias before a norm, is all rounding.
+            noise = _TOLERANCE / 100 * max(map(_largest, dump.gradients.values()), default=0)
+            other = [k for k, v in dump.gradients.items() if not _same(gradients.get(k), v, noise)]
+            same_gradients = not other
+            lines.append(
+                f"Gradients: NOT as in the run, in {', '.join(other)}."
+                if other
+                else f"Gradients: as in the run, in all {len(dump.gradients)} layers."
+            )
+    text = "\n".join([*lines, _describe(operation)])
+    return Replay(loss, same_loss, same_gradients, operation, gradients, text)
+
+
+def _same(ours: Tensor | None, theirs: Tensor, noise: float = 1e-6) -> bool:
+    if ours is None or ours.shape != theirs.shape:
+        return False
+    margin = _TOLERANCE * _largest(theirs) + noise
+    return torch.allclose(ours.double(), theirs.double(), 0, margin, equal_nan=True)
+
+
+def _largest(tensor: Tensor) -> float:
+    """Of the finite values."""
+    return float(tensor.nan_to_num(0, 0, 0).abs().max()) if tensor.numel() else 0.0
+
+
+def _describe(operation: Operation | None) -> str:
+    if operation is None:
+        return "No operation made the loss or a gradient non-finite."
+    place = f" in layer {operation.layer}" if operation.layer else ""
+    direction = "backward" if operation.backward else "forward"
+    cause = "It read such a value from the dump" if operation.inherited else "It made that value"
+    return (
+        f"First non-finite operation: {operation.name}{place}, in the {direction} pass. {cause}."
+        f"\n  {operation.location}"
+    ).rstrip()
+
+
+def _debugger(text: str) -> Callable[[FrameType | None, tuple[Any, ...], Any], None]:
+    def pause(frame: FrameType | None, inputs: tuple[Any, ...], output: Any) -> None:
+        print(f"{text}\nThe operation's tensors are `_inputs` and `_output`.")
+        frame = frame or sys._getframe()  # A backward pass runs in no frame of the user's.
+        debugger = pdb.Pdb(nosigint=True)
+        debugger.reset()
+        frame.f_locals.update(_inputs=inputs, _output=output)
+        debugger.interaction(frame, None)
+
+    return pause

@@ -1,1 +1,0 @@
-"""Any result layout in, one shape out."""

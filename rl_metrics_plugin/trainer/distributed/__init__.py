@@ -1,0 +1,1 @@
+"""Where samplers, aggregators and towers run, and what happens when one fails."""

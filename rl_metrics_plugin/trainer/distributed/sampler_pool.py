@@ -1,0 +1,241 @@
+"""Where samplers run: as Ray actors that sample ahead, or in the trainer's own process."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import ray
+import torch
+
+from rl_metrics_plugin.common.faults import Faults
+
+from ..config import Config
+from ..sampling.sampler import Sample, Sampler, SamplerSpec
+from . import actors
+
+_RECOVERED_AFTER = 100  # Fragments, after which a sampler's failures no longer count as in a row.
+
+Collected = list[tuple[Sample, Any]]  # Each with its fragments, or a reference to them.
+
+
+class Samplers(Protocol):
+    """`weights` are `Weights`, or a reference to them."""
+
+    def restart(self, weights: Any, seed: int) -> None:
+        """Drop what is under way, and start new episodes."""
+
+    def publish(self, weights: Any) -> None:
+        """Each sampler gets these with its next request."""
+
+    def collect(self, *, wait: bool) -> Collected:
+        """The samples that are ready; with `wait`, at least one."""
+
+    def take_replacements(self) -> int:
+        """How many samplers have been replaced since the last call."""
+
+    def close(self) -> None: ...
+
+
+def start_samplers(spec: SamplerSpec, config: Config) -> Samplers:
+    return RemoteSamplers(spec, config) if config.num_workers else LocalSampler(spec)
+
+
+class LocalSampler:
+    """Samples only when the learner waits, so that nothing depends on timing."""
+
+    def __init__(self, spec: SamplerSpec) -> None:
+        self._sampler = Sampler(spec, worker=0)
+        self._unsent: Any = None
+
+    def restart(self, weights: Any, seed: int) -> None:
+        self._sampler.reset(seed)
+        self.publish(weights)
+
+    def publish(self, weights: Any) -> None:
+        self._unsent = weights
+
+    def collect(self, *, wait: bool) -> Collected:
+        if not wait:
+            return []
+        weights, self._unsent = self._unsent, None
+        return [self._sampler.sample(actors.fetch(weights))]
+
+    def take_replacements(self) -> int:
+        return 0
+
+    def close(self) -> None:
+        self._sampler.close()
+
+
+@ray.remote(num_cpus=1)
+class SamplerActor:
+    """It is built in `reset`, whose errors keep their type, unlike those of a constructor."""
+
+    _sampler: Sampler | None = None
+
+    def reset(self, spec: SamplerSpec, worker: int, seed: int) -> None:
+        torch.set_num_threads(1)
+        self._sampler = self._sampler or Sampler(spec, worker)
+        self._sampler.reset(seed)
+
+    def sample(self, weights: list[Any]) -> tuple[Sample, Any]:
+        """In a list, so that weights which were lost with a tower do not fail this call."""
+        assert self._sampler
+        return self._sampler.sample(actors.fetch(weights[0]))
+
+    def close(self) -> None:
+        if self._sampler:
+            self._sampler.close()
+
+
+@dataclass
+class _Worker:
+    number: int
+    actor: actors.Actor
+    starting: Any = None  # The call to `reset`, until it has returned.
+    requests: dict[Any, Any] = field(default_factory=dict)  # Each sample's fragments.
+    heard_at: float = field(default_factory=time.monotonic)
+    outdated: bool = True
+    failures: list[Exception] = field(default_factory=list)  # In a row.
+    fragments_since_failure: int = 0
+
+    def status(self) -> str:
+        seconds = time.monotonic() - self.heard_at
+        if self.starting:
+            return f"sampler {self.number} has not started in {seconds:.0f} s (is a CPU free?)"
+        return f"sampler {self.number} has been in one fragment for {seconds:.0f} s"
+
+
+class RemoteSamplers:
+    """Keeps each actor busy with a fixed number of requests, renewed as they are collected."""
+
+    def __init__(self, spec: SamplerSpec, config: Config) -> None:
+        self._spec, self._config = spec, config
+        self._faults = Faults()
+        self._replacements = 0
+        self._workers = [_Worker(n + 1, _new_actor()) for n in range(config.num_workers)]
+
+    def restart(self, weights: Any, seed: int) -> None:
+        self.publish(weights)
+        self._rng = np.random.default_rng(seed)
+        for worker in self._workers:
+            self._start(worker)
+        starts = [worker.starting for worker in self._workers]
+        if ray.wait(starts, num_returns=len(starts), timeout=self._start_timeout_s)[1]:
+            raise self._starved(self._start_timeout_s)
+        ray.get(starts)
+
+    @property
+    def _start_timeout_s(self) -> float:
+        return max(self._config.learner_queue_timeout, actors.START_TIMEOUT_S)
+
+    def _start(self, worker: _Worker) -> None:
+        seed = int(self._rng.integers(2**30))
+        worker.starting = worker.actor.reset.remote(self._spec, worker.number, seed)
+        worker.requests, worker.outdated, worker.heard_at = {}, True, time.monotonic()
+
+    def publish(self, weights: Any) -> None:
+        self._weights = weights
+        for worker in self._workers:
+            worker.outdated = True
+
+    def collect(self, *, wait: bool) -> Collected:
+        began = time.monotonic()
+        while True:
+            if wait:
+                self._wait(began)
+            if (collected := self._take_ready()) or not wait:
+                break
+        for worker in self._workers if collected else ():  # The others do work, so this one hangs.
+            silent_s = time.monotonic() - worker.heard_at
+            if worker.starting and silent_s > self._start_timeout_s:
+                # It may only lack a node, and that is no reason to end a run that goes on.
+                self._start_anew(worker, TimeoutError(worker.status()))
+            elif not worker.starting and silent_s > self._config.learner_queue_timeout:
+                self._replace(
+                    worker, TimeoutError(f"{worker.status()}, past learner_queue_timeout")
+                )
+        return collected
+
+    def _calls(self) -> dict[Any, _Worker]:
+        return {
+            call: worker
+            for worker in self._workers
+            for call in ([worker.starting] if worker.starting else worker.requests)
+        }
+
+    def _wait(self, began: float) -> None:
+        starting = any(worker.starting for worker in self._workers)
+        timeout_s = self._start_timeout_s if starting else self._config.learner_queue_timeout
+        if not ray.wait(list(self._calls()), timeout=timeout_s)[0]:
+            raise self._starved(time.monotonic() - began)
+
+    def _starved(self, seconds: float) -> TimeoutError:
+        return TimeoutError(
+            f"The learner is starved: it has waited {seconds:.0f} s for its samplers, and"
+            f" {'; '.join(worker.status() for worker in self._workers)}. The environment may hang."
+            " If it is just slow, raise learner_queue_timeout, or lower rollout_fragment_length"
+            " or num_envs_per_worker."
+        )
+
+    def _take_ready(self) -> Collected:
+        calls, collected = self._calls(), []
+        for call in ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]:
+            worker = calls[call]
+            if call != worker.starting and call not in worker.requests:  # It has been replaced.
+                continue
+            try:
+                sample = ray.get(call)
+            except ray.exceptions.RayError as error:
+                self._replace(worker, error)
+                continue
+            if not worker.starting:
+                collected.append((sample, worker.requests.pop(call)))
+                worker.fragments_since_failure += 1
+            worker.starting, worker.heard_at = None, time.monotonic()
+            while len(worker.requests) < self._config.max_sample_requests_in_flight_per_worker:
+                self._request(worker)
+        return collected
+
+    def _request(self, worker: _Worker) -> None:
+        if len(self._workers) > 1 and not isinstance(self._weights, ray.ObjectRef):
+            self._weights = ray.put(self._weights)  # One copy for all of them.
+        weights = [self._weights if worker.outdated else None]
+        returned: Any = worker.actor.sample.options(num_returns=2).remote(weights)
+        worker.requests[returned[0]], worker.outdated = returned[1], False
+
+    def _replace(self, worker: _Worker, error: Exception) -> None:
+        if worker.fragments_since_failure >= _RECOVERED_AFTER:
+            worker.failures.clear()
+        worker.failures.append(error)
+        worker.fragments_since_failure = 0
+        if len(worker.failures) > self._config.sampler_failures_tolerance:
+            raise worker.failures[0]
+        self._start_anew(worker, error)
+
+    def _start_anew(self, worker: _Worker, error: Exception) -> None:
+        self._faults.report(
+            f"Sampler {worker.number} has failed, and is replaced. Cause: {error}",
+            key=(worker.number, type(error).__name__),
+        )
+        self._replacements += 1
+        ray.kill(worker.actor)
+        for call in [*worker.requests, *worker.requests.values()]:
+            with suppress(ray.exceptions.RayError):  # Ray logs each error that nobody has read.
+                ray.get(call, timeout=0)
+        worker.actor = _new_actor()
+        self._start(worker)
+
+    def take_replacements(self) -> int:
+        replacements, self._replacements = self._replacements, 0
+        return replacements
+
+    def close(self) -> None:
+        workers, self._workers = self._workers, []
+        actors.end((worker.actor for worker in workers), politely=True)
+
+
+def _new_actor() -> actors.Actor:
+    return SamplerActor.remote()  # type: ignore[attr-defined,no-any-return]

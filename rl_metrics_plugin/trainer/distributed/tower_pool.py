@@ -1,0 +1,164 @@
+"""Where towers run: one in the trainer's own process, or several as Ray actors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
+
+import ray
+import torch
+
+from ..config import Config
+from ..learning.collectives import Group, PeerLostError, join, open_store
+from ..learning.tower import Tower, TowerSpec
+from . import actors
+
+T = TypeVar("T")
+
+_CAUSE_WAIT_S = 10  # For the tower that failed to say why, once another has noticed.
+_NOT_STARTED = "Is a GPU, or with _fake_gpus a CPU, free for each? Can they reach each other?"
+_NOT_ANSWERING = (
+    "One may hang, while the others wait for it. If an update is just slow, raise"
+    " learner_queue_timeout."
+)
+
+
+class Towers(Protocol):
+    """Each `function` gets a tower, and then the arguments."""
+
+    timeout_s: float | None
+
+    def each(self, function: Callable[..., T], *arguments: Any) -> list[T]: ...
+
+    def first(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Of tower 0 alone."""
+
+    def promise(self, function: Callable[[Tower], Any]) -> Any:
+        """As `first`, but it may return a reference, which `actors.fetch` resolves."""
+
+    def send(self, function: Callable[..., None], arguments: Sequence[tuple[Any, ...]]) -> None:
+        """Each tower gets its own arguments, and none is waited for."""
+
+    def close(self) -> None: ...
+
+
+def start_towers(spec: TowerSpec) -> Towers:
+    return RemoteTowers(spec) if spec.config.num_towers > 1 else LocalTower(spec)
+
+
+def _device(config: Config) -> torch.device:
+    return torch.device("cuda" if config.num_gpus and not config.fake_gpus else "cpu")
+
+
+class LocalTower:
+    timeout_s: float | None = None
+
+    def __init__(self, spec: TowerSpec) -> None:
+        self.tower = Tower(spec, Group(_device(spec.config)), actors.fetch)
+
+    def each(self, function: Callable[..., T], *arguments: Any) -> list[T]:
+        return [function(self.tower, *arguments)]
+
+    def first(self, function: Callable[..., T], *arguments: Any) -> T:
+        return function(self.tower, *arguments)
+
+    def promise(self, function: Callable[[Tower], Any]) -> Any:
+        return function(self.tower)
+
+    def send(self, function: Callable[..., None], arguments: Sequence[tuple[Any, ...]]) -> None:
+        function(self.tower, *arguments[0])
+
+    def close(self) -> None:
+        self.tower.close()
+
+
+@ray.remote
+class TowerActor:
+    def listen(self, size: int) -> tuple[str, int]:
+        host = ray.util.get_node_ip_address()
+        self._store = open_store(host, size)
+        return host, self._store.port
+
+    def start(self, spec: TowerSpec, rank: int, address: tuple[str, int]) -> None:
+        torch.set_num_threads(1)
+        group = Group(_device(spec.config), rank, spec.config.num_towers)
+        self._tower = Tower(spec, group, actors.fetch)
+        join(group, address if rank else self._store)
+
+    def apply(self, function: Callable[..., T], *arguments: Any) -> T:
+        return function(self._tower, *arguments)
+
+
+class RemoteTowers:
+    """If one fails, the others would wait for ever. So all are ended, and the call raises."""
+
+    def __init__(self, spec: TowerSpec) -> None:
+        config = spec.config
+        self.timeout_s: float | None = config.learner_queue_timeout
+        self._failure: BaseException | None = None
+        # A tower on a GPU claims no CPU, so that no sampler can take the one that it would need.
+        resources = {"num_cpus": 1} if config.fake_gpus else {"num_cpus": 0, "num_gpus": 1}
+        actor = TowerActor.options(**resources)  # type: ignore[attr-defined]
+        self._actors: list[actors.Actor] = [actor.remote() for _ in range(config.num_towers)]
+        address: Any = self._actors[0].listen.remote(config.num_towers)
+        self._starting: list[Any] = [
+            each.start.remote(spec, rank, address) for rank, each in enumerate(self._actors)
+        ]
+
+    def each(self, function: Callable[..., T], *arguments: Any) -> list[T]:
+        self._be_ready()
+        return self._get([each.apply.remote(function, *arguments) for each in self._actors])
+
+    def first(self, function: Callable[..., T], *arguments: Any) -> T:
+        self._be_ready()
+        result: T = self._get([self._actors[0].apply.remote(function, *arguments)])[0]
+        return result
+
+    def promise(self, function: Callable[[Tower], Any]) -> Any:
+        self._be_ready()
+        return self._actors[0].apply.remote(function)
+
+    def send(self, function: Callable[..., None], arguments: Sequence[tuple[Any, ...]]) -> None:
+        self._be_ready()
+        for actor, own in zip(self._actors, arguments, strict=True):
+            # Ray would log the error of a call that nobody reads. The next `each` raises it.
+            actor.apply.options(num_returns=0).remote(function, *own)
+
+    def _be_ready(self) -> None:
+        """Not in the constructor, so that towers and samplers start side by side."""
+        if self._failure is not None:
+            raise self._failure
+        if self._starting:
+            starting, self._starting = self._starting, []
+            self._get(starting, starting=True)
+
+    def _get(self, calls: list[Any], *, starting: bool = False) -> list[Any]:
+        timeout_s = actors.START_TIMEOUT_S if starting else self.timeout_s
+        results, pending, noticed = {}, list(calls), None
+        while pending:
+            ready, pending = ray.wait(pending, timeout=_CAUSE_WAIT_S if noticed else timeout_s)
+            if not ready:
+                late = ", ".join(str(calls.index(call)) for call in pending)
+                advice = _NOT_STARTED if starting else _NOT_ANSWERING
+                message = f"No answer from tower {late} in {timeout_s:g} s. {advice}"
+                raise self._fail(noticed or TimeoutError(message))
+            try:
+                results[ready[0]] = ray.get(ready[0])
+            except PeerLostError as error:
+                noticed = noticed or error
+            except ray.exceptions.RayActorError as error:
+                died = RuntimeError(f"Tower {calls.index(ready[0])} has died. {error}")
+                raise self._fail(died) from error
+            except Exception as error:
+                raise self._fail(error) from None
+        if noticed:
+            raise self._fail(noticed)
+        return [results[call] for call in calls]
+
+    def _fail(self, cause: BaseException) -> BaseException:
+        self._failure = cause
+        self.close()
+        return cause
+
+    def close(self) -> None:
+        ended, self._actors = self._actors, []
+        self._failure = self._failure or RuntimeError("This trainer has been stopped.")
+        actors.end(ended, politely=False)

@@ -1,0 +1,133 @@
+"""PettingZoo's parallel environments as a `World`."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rl_metrics_plugin.common.nested import Array
+from rl_metrics_plugin.metrics.episodes import Episode
+
+from ..settings import ConfigError
+from .spaces import Observations
+
+
+class AgentSeats:
+    """Every agent that may appear has a column, in which it is `first` while it is absent."""
+
+    def __init__(self, envs: Sequence[Any], agents: Sequence[Hashable], policy: str) -> None:
+        self.observation_space = envs[0].observation_space(agents[0])
+        self.action_space = envs[0].action_space(agents[0])
+        for agent in agents:
+            own = envs[0].observation_space(agent), envs[0].action_space(agent)
+            if own != (self.observation_space, self.action_space):
+                raise ConfigError(
+                    f"The agents {agents[0]!r} and {agent!r} differ in their spaces, and so cannot"
+                    f" share the policy {policy!r}. Set policies and policy_mapping_fn.",
+                    ("policy_mapping_fn",),
+                )
+        self.places = [(index, agent) for index in range(len(envs)) for agent in agents]
+        self.environments = np.array([index for index, _ in self.places])
+        self._observations = Observations(self.observation_space)
+
+    def clear(self) -> None:
+        count = len(self.places)
+        self.observations = [np.stack([leaf] * count) for leaf in self._observations.blank()]
+        self.first, self.ended = np.ones(count, bool), np.zeros(count, bool)
+
+    def show(self, column: int, observation: Any) -> None:
+        for rows, leaf in zip(
+            self.observations, self._observations.flatten(observation), strict=True
+        ):
+            rows[column] = leaf
+
+
+class ParallelEnvs:
+    """As in gymnasium's vector environments, the step after an episode's end only resets."""
+
+    def __init__(self, envs: Sequence[Any], policy_of: Callable[[Any], str]) -> None:
+        self._envs, self.count = envs, len(envs)
+        try:
+            self.policies = {agent: policy_of(agent) for agent in envs[0].possible_agents}
+            self.seats = {
+                policy: AgentSeats(
+                    envs, [a for a, p in self.policies.items() if p == policy], policy
+                )
+                for policy in dict.fromkeys(self.policies.values())
+            }
+        except BaseException:
+            self.close()
+            raise
+        self._columns: list[dict[Any, int]] = [{} for _ in envs]  # Of each one's agents.
+        for seats in self.seats.values():
+            for column, (index, agent) in enumerate(seats.places):
+                self._columns[index][agent] = column
+
+    def reset(self, seed: int) -> None:
+        self.steps = 0
+        self._finished: list[tuple[int, Episode]] = []
+        self._returns: list[dict[Any, float]] = [{} for _ in self._envs]
+        self._lengths = [0] * self.count
+        for seats in self.seats.values():
+            seats.clear()
+        for index, env in enumerate(self._envs):
+            self._show_newcomers(index, env.reset(seed=seed + index)[0], ())
+
+    def step(self, actions: Mapping[str, Any]) -> dict[str, tuple[Array, Array]]:
+        outcomes = {}
+        for policy, seats in self.seats.items():
+            count = len(seats.places)
+            seats.first, seats.ended = np.ones(count, bool), np.zeros(count, bool)
+            outcomes[policy] = np.zeros(count, np.float32), np.zeros(count, bool)
+        for index, env in enumerate(self._envs):
+            if env.agents:
+                self._step(index, actions, outcomes)
+            else:
+                self._show_newcomers(index, env.reset()[0], ())
+        return outcomes
+
+    def _step(
+        self, index: int, actions: Mapping[str, Any], outcomes: Mapping[str, tuple[Array, Array]]
+    ) -> None:
+        env, columns, returns = self._envs[index], self._columns[index], self._returns[index]
+        acting = {agent: actions[self.policies[agent]][columns[agent]] for agent in env.agents}
+        observations, rewards, terminations, truncations, _ = env.step(acting)
+        self.steps += 1
+        self._lengths[index] += 1
+        staying = set(env.agents)
+        for agent in acting:
+            if agent in staying and (terminations.get(agent) or truncations.get(agent)):
+                raise ValueError(f"The agent {agent!r} has ended, so it must leave env.agents.")
+            policy, column = self.policies[agent], columns[agent]
+            seats, (own_rewards, terminated) = self.seats[policy], outcomes[policy]
+            seats.first[column], seats.ended[column] = False, agent not in staying
+            own_rewards[column] = rewards.get(agent, 0)
+            returns[agent] = returns.get(agent, 0.0) + float(rewards.get(agent, 0))
+            # With no final observation there is nothing to bootstrap from.
+            is_last = terminations.get(agent) or agent not in observations
+            terminated[column] = agent not in staying and is_last
+            if not terminated[column]:
+                seats.show(column, observations[agent])
+        self._show_newcomers(index, observations, acting)
+        if not staying:
+            own = [(self.policies[agent], total) for agent, total in returns.items()]
+            self._finished.append(
+                (index, Episode(sum(returns.values()), self._lengths[index], own))
+            )
+            self._returns[index], self._lengths[index] = {}, 0
+
+    def _show_newcomers(self, index: int, observations: Mapping[Any, Any], known: Any) -> None:
+        for agent in self._envs[index].agents:
+            if agent not in self.policies:
+                raise ValueError(f"The agent {agent!r} is not among the env's possible_agents.")
+            if agent not in known:
+                seats = self.seats[self.policies[agent]]
+                seats.show(self._columns[index][agent], observations[agent])
+
+    def take_finished(self) -> list[tuple[int, Episode]]:
+        finished, self._finished = self._finished, []
+        return finished
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()

@@ -1,0 +1,100 @@
+"""Observation spaces as a flat list of leaves, and any space as plain data for a checkpoint."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tree
+from gymnasium import spaces
+
+from rl_metrics_plugin.common.nested import Array
+
+Space = spaces.Space[Any]
+
+_LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+class Observations:
+    """Between the trainer's parts, an observation is a list with one array per leaf."""
+
+    def __init__(self, space: Space) -> None:
+        self._structure = _structure(space)
+        self.leaves: list[Space] = tree.flatten(self._structure)
+        self.dtypes = [_dtype(leaf) for leaf in self.leaves]
+
+    def flatten(self, observation: Any) -> list[Array]:
+        """The arrays are copies: an environment may write its next observation over this one."""
+        nested = self._structure is not self.leaves[0]
+        leaves = tree.flatten_up_to(self._structure, observation) if nested else [observation]
+        return [np.array(leaf, dtype) for leaf, dtype in zip(leaves, self.dtypes, strict=True)]
+
+    def blank(self) -> list[Array]:
+        """The observation that is nearest to zeros. It stands in for that of an absent agent."""
+        return [
+            np.zeros(leaf.shape or (), dtype).clip(leaf.low, leaf.high).astype(dtype)
+            if isinstance(leaf, spaces.Box)
+            else np.full(leaf.shape or (), getattr(leaf, "start", 0), dtype)
+            for leaf, dtype in zip(self.leaves, self.dtypes, strict=True)
+        ]
+
+    def unflatten(self, leaves: Sequence[Any]) -> Any:
+        return tree.unflatten_as(self._structure, leaves)
+
+
+def _structure(space: Space) -> Any:
+    if isinstance(space, spaces.Dict) and len(space):
+        return {key: _structure(part) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple) and len(space):
+        return tuple(map(_structure, space))
+    if isinstance(space, _LEAVES):
+        return space
+    raise ValueError(
+        "An observation space must be Box, Discrete, MultiDiscrete, MultiBinary,"
+        f" or a Tuple or Dict of those, not {space}."
+    )
+
+
+def _dtype(leaf: Space) -> type[np.generic]:
+    if is_image(leaf):
+        return np.uint8
+    return np.int64 if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete) else np.float32
+
+
+def is_image(leaf: Space) -> bool:
+    return isinstance(leaf, spaces.Box) and leaf.dtype == np.uint8 and len(leaf.shape) == 3
+
+
+def describe(space: Space) -> dict[str, Any]:
+    """Lists, strings and numbers only, so that reading them back runs no pickled code."""
+    if isinstance(space, spaces.Dict):
+        return {"Dict": {key: describe(part) for key, part in space.items()}}
+    if isinstance(space, spaces.Tuple):
+        return {"Tuple": [describe(part) for part in space]}
+    if isinstance(space, spaces.Box):
+        low, high = (_bound(each) for each in (space.low, space.high))
+        return {"Box": {"low": low, "high": high, "shape": space.shape, "dtype": str(space.dtype)}}
+    if isinstance(space, spaces.Discrete):
+        return {"Discrete": {"n": int(space.n), "start": int(space.start)}}
+    if isinstance(space, spaces.MultiDiscrete):
+        arguments = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+        return {"MultiDiscrete": {**arguments, "dtype": str(space.dtype)}}
+    assert isinstance(space, spaces.MultiBinary)
+    return {"MultiBinary": {"n": np.array(space.n).tolist()}}
+
+
+def _bound(bound: Array) -> Any:
+    return bound.flat[0].item() if (bound == bound.flat[0]).all() else bound.tolist()
+
+
+def rebuild(description: dict[str, Any]) -> Space:
+    ((kind, parts),) = description.items()
+    if kind == "Dict":
+        return spaces.Dict({key: rebuild(part) for key, part in parts.items()})
+    if kind == "Tuple":
+        return spaces.Tuple(map(rebuild, parts))
+    if kind == "Box":
+        shape, dtype = parts["shape"], np.dtype(parts["dtype"]).type
+        low, high = (np.full(shape, parts[key], dtype) for key in ("low", "high"))
+        return spaces.Box(low, high, shape, dtype)
+    leaf: Space = {leaf.__name__: leaf for leaf in _LEAVES}[kind](**parts)
+    return leaf

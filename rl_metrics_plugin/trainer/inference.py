@@ -1,0 +1,78 @@
+"""A trained policy, loaded to act. It needs no Ray."""
+
+import os
+from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from . import checkpoint as checkpoints
+from .models.model import Model
+
+
+class Policy:
+    """Acts in one environment. Call `reset` at the start of each episode, to clear an LSTM."""
+
+    def __init__(self, model: Model, seed: int | None) -> None:
+        self._model = model.eval()
+        self._rng = np.random.default_rng(seed)
+        self.observation_space = model.spec.observation_space
+        self.action_space = model.spec.action_space
+        self.reset()
+
+    def reset(self) -> None:
+        self._state = self._model.initial_state(1)
+
+    def act(self, observation: Any, *, explore: bool = False) -> Any:
+        """The most likely action, or with `explore` one that is drawn as in training."""
+        observations, distribution = self._model.observations, self._model.distribution
+        leaves = observations.flatten(observation)
+        for leaf, space in zip(leaves, observations.leaves, strict=True):
+            if leaf.shape != space.shape:
+                raise ValueError(f"act takes one observation of {space}, not shape {leaf.shape}.")
+        batch = [leaf[None] for leaf in leaves]
+        outputs, self._state = self._model.step(batch, np.zeros(1, bool), self._state)
+        actions = distribution.sample(outputs, self._rng) if explore else distribution.mode(outputs)
+        return distribution.to_env(actions)[0]
+
+
+def load_policy(
+    checkpoint: Any,
+    *,
+    policy_id: str | None = None,
+    seed: int | None = None,
+    custom_model: Any = None,
+    custom_model_config: Mapping[str, Any] | None = None,
+) -> Policy:
+    """Load from a path, a `tune.Checkpoint`, or what `save()` returned. `seed` is for `explore`.
+
+    Of several policies, `policy_id` names one.
+    A checkpoint holds no code, so a policy with a custom model needs that model again.
+    """
+    checkpoint = getattr(checkpoint, "checkpoint", checkpoint)
+    is_path = not hasattr(checkpoint, "as_directory")  # A Checkpoint passes for a PathLike.
+    if is_path and not isinstance(checkpoint, str | os.PathLike):
+        raise TypeError(f"checkpoint must be a path or a tune.Checkpoint, not {checkpoint!r}.")
+    with nullcontext(checkpoint) if is_path else checkpoint.as_directory() as folder:
+        policies = checkpoints.read(Path(folder).expanduser())["policies"]
+    if policy_id is None and len(policies) == 1:
+        (policy_id,) = policies
+    if policy_id not in policies:
+        raise ValueError(f"policy_id must be one of {sorted(policies)}, not {policy_id!r}.")
+    saved = policies[policy_id]
+    name = saved["spec"]["custom_model"]
+    if (name is None) != (custom_model is None):
+        raise ValueError(
+            f"This policy has the custom model {name}. Pass it as custom_model."
+            if name
+            else "This policy has the built-in model. Leave custom_model out."
+        )
+    spec = checkpoints.rebuild_model(
+        saved["spec"], custom_model=custom_model, custom_model_config=custom_model_config
+    )
+    model = Model(spec)
+    checkpoints.check_fit(saved, model)
+    model.load_state_dict(saved["model"])
+    return Policy(model, seed)

@@ -1,0 +1,1 @@
+"""The update: targets, losses and optimizers, on one tower or on several."""

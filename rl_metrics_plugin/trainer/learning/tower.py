@@ -1,0 +1,75 @@
+"""One replica of every policy's learner, on one device."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tree
+from torch import Tensor
+
+from rl_metrics_plugin.common.nested import Array
+
+from ..config import APPOConfig, Config
+from ..data.device_loader import Loaded, Loader
+from ..data.fragment import Fragment, no_columns
+from ..data.queues import Fetch, Piece, join
+from ..models.model import ModelSpec
+from ..sampling.sampler import Weights
+from .collectives import Group
+from .learner import AppoLearner, ImpalaLearner, UpdateStats
+
+
+@dataclass(frozen=True)
+class TowerSpec:
+    models: Mapping[str, ModelSpec]  # By policy.
+    config: Config
+    seed: int  # The same on all towers, which so begin with the same weights.
+
+
+class Tower:
+    def __init__(self, spec: TowerSpec, group: Group, fetch: Fetch) -> None:
+        kind = AppoLearner if isinstance(spec.config, APPOConfig) else ImpalaLearner
+        self.group = group
+        self.learners = {
+            policy: kind(model, spec.config, group, spec.seed + index)
+            for index, (policy, model) in enumerate(spec.models.items())
+        }
+        self._fetch = fetch
+        self._loader = Loader(group.device, ahead=spec.config.num_gpus > 0)
+        self._stacks: dict[int, tuple[str, Callable[[], Loaded]]] = {}
+
+    def load(self, number: int, policy: str, shard: Sequence[Piece]) -> None:
+        """Start to load this tower's shard of a batch. The shard may be empty."""
+
+        def fetch() -> Fragment[Array]:
+            observations = self.learners[policy].model.observations
+            return join(shard, policy, self._fetch) or no_columns(observations)
+
+        self._stacks[number] = policy, self._loader.start(fetch)
+
+    def update(self, number: int, step: int, first_pass: bool, last_pass: bool) -> UpdateStats:
+        policy, wait = self._stacks.pop(number) if last_pass else self._stacks[number]
+        batch, valid_steps = wait()
+        stats = self.learners[policy].update(batch, step, valid_steps, first_pass=first_pass)
+        return stats if self.group.size == 1 else stats.on_host()
+
+    def drop_batches(self) -> None:
+        self._stacks.clear()
+
+    def weights(self) -> Weights:
+        return {
+            policy: (learner.updates, learner.model.flat_weights())
+            for policy, learner in self.learners.items()
+        }
+
+    def state(self) -> dict[str, dict[str, Any]]:
+        """On the CPU, for a process that may have no GPU."""
+        states = {policy: learner.state() for policy, learner in self.learners.items()}
+        return dict(tree.map_structure(lambda x: x.cpu() if isinstance(x, Tensor) else x, states))
+
+    def load_state(self, states: Mapping[str, dict[str, Any]]) -> None:
+        for policy, learner in self.learners.items():
+            learner.load_state(states[policy])
+
+    def close(self) -> None:
+        self._loader.close()

@@ -1,0 +1,1 @@
+"""The networks, action distributions and normalizers that make up a policy."""

@@ -1,0 +1,75 @@
+"""Which policies a run has, which agents they play, and which of them train."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any, NamedTuple
+
+from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
+
+from ..config import Config
+from ..envs.base import open_world
+from ..envs.gym import EnvSource
+from ..envs.pettingzoo import ParallelEnvs
+from ..settings import ConfigError
+from .model import ModelSpec
+
+
+class Policies(NamedTuple):
+    env: EnvSource  # With each agent's policy settled, so that all samplers agree.
+    models: dict[str, ModelSpec]
+    trained: tuple[str, ...]
+
+
+def find_policies(config: Config, env: EnvSource) -> Policies:
+    asking = dataclasses.replace(env, policy_of=functools.partial(_policy_of, config))
+    with closing(open_world(asking, 1)) as world:
+        scale = config.observation_filter == "MeanStdFilter"
+        models = {
+            policy: ModelSpec(seats.observation_space, seats.action_space, config.model, scale)
+            for policy, seats in world.seats.items()
+        }
+    if isinstance(world, ParallelEnvs):
+        env = dataclasses.replace(env, policy_of=world.policies.__getitem__)
+    elif config.policy_mapping_fn is not None or config.policies not in (None, (DEFAULT_POLICY,)):
+        key = "policies" if config.policies else "policy_mapping_fn"
+        raise ConfigError(f"{key} needs a PettingZoo ParallelEnv, and env has one agent.", (key,))
+    for key in ("policies", "policies_to_train"):
+        for policy in getattr(config, key) or ():
+            if policy not in models:
+                message = f"{key} has {policy!r}, but the agents play only {sorted(models)}."
+                raise ConfigError(message, (key,))
+    return Policies(
+        env, models, tuple(p for p in models if p in (config.policies_to_train or models))
+    )
+
+
+def _policy_of(config: Config, agent: Any) -> str:
+    mapping, policies = config.policy_mapping_fn, config.policies
+    if mapping is None:
+        policy = DEFAULT_POLICY if not policies else policies[0] if len(policies) == 1 else agent
+    elif isinstance(mapping, Mapping):
+        policy = mapping.get(agent)
+    else:
+        policy = mapping(agent, *[None] * _further_arguments(mapping))
+    if (
+        not isinstance(policy, str)
+        or not policy
+        or "/" in policy
+        or policy not in (policies or [policy])
+    ):
+        known = f"one of {list(policies)}" if policies else "a name without '/'"
+        message = f"policy_mapping_fn must give {known}, not {policy!r} for the agent {agent!r}."
+        raise ConfigError(message, ("policy_mapping_fn",))
+    return str(policy)  # A checkpoint cannot hold NumPy's kind of string.
+
+
+def _further_arguments(function: Any) -> int:
+    """One written for RLlib also takes an episode, and perhaps a worker."""
+    try:
+        further = list(inspect.signature(function).parameters.values())[1:]
+    except ValueError:  # A built-in, such as `str`.
+        return 0
+    return sum(p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in further)

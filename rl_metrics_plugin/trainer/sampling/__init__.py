@@ -1,0 +1,1 @@
+"""Runs policies in environments, to collect fragments or to evaluate them."""
