@@ -16,7 +16,7 @@ from ray.tune.experiment import Trial
 from ray.tune.logger import TBXLoggerCallback
 
 from rl_metrics_plugin import TensorBoardLogger
-from rl_metrics_plugin.core.monitor import Pipeline
+from rl_metrics_plugin.core.monitor import RunMonitor
 from tests import recorded
 
 RESULTS_PER_ROUND = 100
@@ -56,7 +56,9 @@ def main():
             rounds = [
                 (
                     cpu_ms(TBXLoggerCallback(), results, folder, lambda result: None),
-                    cpu_ms(TensorBoardLogger(), results, folder, partial(Pipeline().process, None)),
+                    cpu_ms(
+                        TensorBoardLogger(), results, folder, partial(RunMonitor().process, None)
+                    ),
                 )
                 for _ in range(ROUNDS)
             ]

@@ -12,7 +12,7 @@ from ray.train._internal.storage import StorageContext
 from ray.tune.experiment import Trial
 
 from rl_metrics_plugin import CSVLogger, HealthChecks, TensorBoardLogger
-from rl_metrics_plugin.core.monitor import Pipeline
+from rl_metrics_plugin.core.monitor import RunMonitor
 
 SMALL = {"keys": 1000, "towers": 8, "policies": 10, "trials": 10}
 RESULTS, ROUNDS = 20, 3
@@ -32,7 +32,7 @@ def result(iteration: int, keys: int = 0, towers: int = 1, policies: int = 1) ->
 
 def cpu_seconds(folder: str, trials: int = 1, **sizes: int) -> float:
     storage, loggers = StorageContext(folder, "scaling"), [TensorBoardLogger(), CSVLogger()]
-    pipelines = {Trial("PPO", stub=True, storage=storage): Pipeline() for _ in range(trials)}
+    pipelines = {Trial("PPO", stub=True, storage=storage): RunMonitor() for _ in range(trials)}
     for trial, pipeline in pipelines.items():
         trial.init_local_path()
         HealthChecks()._configure(pipeline)

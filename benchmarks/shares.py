@@ -6,7 +6,7 @@ from collections import Counter
 import torch
 
 from rl_metrics_plugin import IMPALA
-from rl_metrics_plugin.trainer.envs.gym import Envs
+from rl_metrics_plugin.trainer.envs.gym import GymEnvs
 from rl_metrics_plugin.trainer.models.model import Model
 
 from .systems.task import TASKS
@@ -43,7 +43,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    timed(Envs, "step", "environment")
+    timed(GymEnvs, "step", "environment")
     timed(Model, "step", "net, acting")
     timed(Model, "forward", "net, forward")
     timed(torch.Tensor, "backward", "net, backward")

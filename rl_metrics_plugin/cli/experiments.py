@@ -19,7 +19,7 @@ from rl_metrics_plugin.diagnostics.rules.rule import DEFAULT_RULES
 from rl_metrics_plugin.health.checks import CHECKS
 from rl_metrics_plugin.metrics.episodes import no_episodes
 from rl_metrics_plugin.trainer.config import Config, parse_config
-from rl_metrics_plugin.trainer.loop import Loop
+from rl_metrics_plugin.trainer.loop import TrainingLoop
 from rl_metrics_plugin.trainer.settings import ConfigError, ExpectedError, nearest, number, whole
 from rl_metrics_plugin.trainer.trainable import APPO, IMPALA, Trainer, env_source
 
@@ -190,7 +190,7 @@ def _result_keys(config: Config) -> set[str]:
         min_sample_timesteps_per_iteration=0,
         min_time_s_per_iteration=0,
     )
-    with closing(Loop(tiny, env_source(tiny))) as loop:
+    with closing(TrainingLoop(tiny, env_source(tiny))) as loop:
         result = loop.iterate()
     result["rl"]["gradients"] = dict.fromkeys(loop.models, dict.fromkeys(FIGURES, 0))
     result["rl"]["step_zero"] = {"untrained": no_episodes(), "random": no_episodes()}

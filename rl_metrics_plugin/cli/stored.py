@@ -12,8 +12,8 @@ from rl_metrics_plugin.health.runner import HealthOptions
 from rl_metrics_plugin.runs import convert
 from rl_metrics_plugin.runs.discover import StoredTrial, find_trials
 from rl_metrics_plugin.runs.readers.result_file import StoredError
-from rl_metrics_plugin.runs.readers.trial import PASSES, Reading
-from rl_metrics_plugin.runs.report import Summary
+from rl_metrics_plugin.runs.readers.trial import PASSES, TrialReader
+from rl_metrics_plugin.runs.report import TrialReport
 
 _UNREADABLE = 1
 
@@ -24,7 +24,7 @@ def convert_all(path: Path, output: Path, ignore: list[str]) -> int:
     convert.check_output(path, output, trials)
     params = convert.searched_params(trials)
 
-    def write(trial: StoredTrial, reading: Reading, report: Summary) -> None:
+    def write(trial: StoredTrial, reading: TrialReader, report: TrialReport) -> None:
         report.results = convert.convert(reading, output / trial.name, params[trial])
 
     reports = _read_all(trials, ignore, "Converting", write)
@@ -54,8 +54,8 @@ def _read_all(
     trials: list[StoredTrial],
     ignore: list[str],
     label: str,
-    job: Callable[[StoredTrial, Reading, Summary], None],
-) -> list[Summary]:
+    job: Callable[[StoredTrial, TrialReader, TrialReport], None],
+) -> list[TrialReport]:
     """One trial that cannot be read does not stop the others."""
     try:
         options = HealthOptions.checked(ignore, {})
@@ -66,12 +66,12 @@ def _read_all(
         length=size, label=label, file=sys.stderr, update_min_steps=max(1, size // 200)
     ) as bar:
         for trial in trials:
-            reading, report = Reading(trial, options, bar.update), Summary(trial.name)
+            reading, report = TrialReader(trial, options, bar.update), TrialReport(trial.name)
             try:
                 job(trial, reading, report)
                 report.remarks = reading.remarks
             except (StoredError, OSError) as error:
-                report = Summary(trial.name, error=str(error))
+                report = TrialReport(trial.name, error=str(error))
             reports.append(report)
     for report in reports:
         for remark in report.remarks:
@@ -81,5 +81,5 @@ def _read_all(
     return reports
 
 
-def _status(reports: list[Summary]) -> int:
+def _status(reports: list[TrialReport]) -> int:
     return _UNREADABLE if any(report.error for report in reports) else 0

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-Path = tuple[Any, ...]
+KeyPath = tuple[Any, ...]
 
 _FLOATS = (float, np.floating)
 

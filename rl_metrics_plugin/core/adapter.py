@@ -8,18 +8,21 @@ from typing import TYPE_CHECKING, Any, Protocol
 from rl_metrics_plugin.metrics.episodes import Episode
 
 if TYPE_CHECKING:
-    from rl_metrics_plugin.diagnostics.report import Report
-    from rl_metrics_plugin.diagnostics.setup import Setup
+    from rl_metrics_plugin.diagnostics.report import LearnerReport
+    from rl_metrics_plugin.diagnostics.setup import LearnerSetup
+
+if TYPE_CHECKING:
+    pass
 
 
-class Enough(BaseException):
+class StopRollout(BaseException):
     """Unwinds a trainer's own sampling loop, which has no other way to stop in mid-episode.
 
     It is no `Exception`, which that loop would take for a failed environment.
     """
 
 
-class Tally:
+class EpisodeCollector:
     """Collects finished episodes, and ends the play when there are enough or a cap is reached."""
 
     def __init__(self, episodes: int, max_steps: int, timeout_s: float) -> None:
@@ -31,34 +34,34 @@ class Tally:
     def add(self, episode: Episode) -> None:
         self.episodes.append(episode)
         if len(self.episodes) >= self._wanted:
-            raise Enough
+            raise StopRollout
 
     def before_step(self) -> None:
         if self.steps >= self._max_steps or time.monotonic() >= self._deadline:
-            raise Enough
+            raise StopRollout
         self.steps += 1
 
 
-class Probes(Protocol):
+class WatchedLearners(Protocol):
     """The probes in a trainer's learners."""
 
     def refresh(self) -> None:
         """Before each iteration: watch the policies that have come since the last one."""
 
-    def reports(self) -> "list[tuple[int, Report]]":
+    def reports(self) -> "list[tuple[int, LearnerReport]]":
         """After each iteration: those of the learners that answer, each with its number."""
 
     def close(self) -> None: ...
 
 
-class Adapter(Protocol):
+class TrainerAdapter(Protocol):
     def steps_sampled(self) -> int:
         """Environment steps so far. Right after a restore, those of the checkpoint."""
 
-    def play(self, tally: Tally, *, seed: int, random_actions: bool) -> None:
+    def play(self, collector: EpisodeCollector, *, seed: int, random_actions: bool) -> None:
         """Play on a copy of the policy and a new environment, until `tally` raises."""
 
-    def watch(self, setup: "Setup") -> Probes:
+    def watch(self, setup: "LearnerSetup") -> WatchedLearners:
         """Put a probe into each learner."""
 
 

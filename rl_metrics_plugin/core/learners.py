@@ -8,10 +8,10 @@ from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.nested import count, mapping_at
 from rl_metrics_plugin.diagnostics.options import Options
 from rl_metrics_plugin.integrations.detect import adapter_for
-from rl_metrics_plugin.metrics.artifacts import Extras, Histogram, Note
+from rl_metrics_plugin.metrics.artifacts import Artifacts, Histogram, Note
 from rl_metrics_plugin.metrics.sources.rllib.tower_stats import with_towers
 
-from .adapter import Probes
+from .adapter import WatchedLearners
 
 _UNWATCHED = (
     "Updates are not watched, so there are no gradient snapshots, debug hooks or towers' own stats"
@@ -20,14 +20,14 @@ _COUNTS = ("non_finite_updates", "skipped_updates")
 _MAX_NOTES = 1000  # A function trainable may train many times before it reports.
 
 
-class Probing:
+class LearnerReports:
     def __init__(self, name: str, faults: Faults) -> None:
         self.options = Options()
         self.storage: tuple[Any, str] | None = None  # A filesystem, and the run's folder on it.
         self.stop_reason: str | None = None
         self._name, self._faults = name, faults
         self._trainer: Any = None
-        self._probes: Probes | None = None
+        self._probes: WatchedLearners | None = None
         self._counts: Counter[tuple[str, ...]] = Counter()  # By path under `rl/health`.
         self._seen: dict[int, Counter[tuple[str, ...]]] = {}  # By learner: its own counts.
         self._faults_seen: Counter[int] = Counter()
@@ -46,13 +46,13 @@ class Probing:
             return
         with self._faults.guard(_UNWATCHED):
             if trainer is not self._trainer and (adapter := adapter_for(trainer)):
-                from rl_metrics_plugin.diagnostics.setup import Setup
-                from rl_metrics_plugin.dumps.store import FOLDER, DumpFolder
+                from rl_metrics_plugin.diagnostics.setup import LearnerSetup
+                from rl_metrics_plugin.dumps.store import FOLDER, DumpStore
 
                 self.close()
                 self._trainer = trainer
-                folder = DumpFolder(self.storage[0], f"{self.storage[1]}/{FOLDER}")
-                self._probes = adapter.watch(Setup(self._name, self.options, folder))
+                folder = DumpStore(self.storage[0], f"{self.storage[1]}/{FOLDER}")
+                self._probes = adapter.watch(LearnerSetup(self._name, self.options, folder))
             if trainer is self._trainer and self._probes:
                 self._probes.refresh()
 
@@ -114,7 +114,7 @@ class Probing:
     def add_note(self, note: Note) -> None:
         self._notes.append(note)
 
-    def take_extras(self) -> Extras:
-        extras, self._histograms = Extras(self._histograms, list(self._notes)), {}
+    def take_artifacts(self) -> Artifacts:
+        artifacts, self._histograms = Artifacts(self._histograms, list(self._notes)), {}
         self._notes.clear()
-        return extras
+        return artifacts

@@ -5,20 +5,20 @@ from typing import Any
 
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.nested import count, mapping_at
-from rl_metrics_plugin.health.runner import HealthOptions, Monitor
+from rl_metrics_plugin.health.runner import HealthCheckRunner, HealthOptions
 from rl_metrics_plugin.integrations.detect import adapter_for
 from rl_metrics_plugin.metrics.artifacts import Note
 from rl_metrics_plugin.metrics.sources.rllib import layouts
-from rl_metrics_plugin.metrics.sources.rllib.history import History
+from rl_metrics_plugin.metrics.sources.rllib.history import RunNormalizer
 
-from .learners import Probing
-from .step_zero import StepZeroOptions, play_baselines
+from .learners import LearnerReports
+from .step_zero import StepZeroOptions, measure_baselines
 
 _ATTRIBUTE = "_rl_metrics_pipeline"
 _FAULTS = "plugin_faults"
 
 
-class Pipeline:
+class RunMonitor:
     """Callbacks set its options; it decides what runs, and in which order."""
 
     def __init__(self, name: str = "") -> None:
@@ -27,16 +27,16 @@ class Pipeline:
         self.has_run = False
         self.step_zero: StepZeroOptions | None = None
         self.health: HealthOptions | None = None
-        self.probing = Probing(name, self.faults)
-        self._monitor = Monitor(self.faults)
-        self._history = History(self.faults)
+        self.probing = LearnerReports(name, self.faults)
+        self._monitor = HealthCheckRunner(self.faults)
+        self._history = RunNormalizer(self.faults)
         self._baselines: Mapping[str, Any] | None = None
         self._earlier_faults = 0
 
     def resume(self, previous: Mapping[str, Any]) -> None:
         """Go on from a checkpoint whose result had `previous` as its `rl`."""
-        self._history = History(self.faults, previous)
-        self._monitor = Monitor(self.faults, previous)
+        self._history = RunNormalizer(self.faults, previous)
+        self._monitor = HealthCheckRunner(self.faults, previous)
         self._baselines = mapping_at(previous, "step_zero") or self._baselines or {}
         faults = count(mapping_at(previous, "health").get(_FAULTS)) or 0
         self._earlier_faults = max(self._earlier_faults, faults - self.faults.count)
@@ -50,7 +50,7 @@ class Pipeline:
             if adapter := adapter_for(trainer):
                 self._baselines = {}
                 if trainer.iteration == 0:
-                    self._baselines = play_baselines(adapter, self.step_zero, self.faults)
+                    self._baselines = measure_baselines(adapter, self.step_zero, self.faults)
 
     def before_iteration(self, trainer: Any) -> None:
         """By now each callback has set its options, and any checkpoint is restored."""
@@ -88,12 +88,12 @@ class Pipeline:
         return counts
 
 
-def pipeline_of(trainer: Any) -> Pipeline | None:
-    pipeline: Pipeline | None = getattr(trainer, "__dict__", {}).get(_ATTRIBUTE)
+def monitor_of(trainer: Any) -> RunMonitor | None:
+    pipeline: RunMonitor | None = getattr(trainer, "__dict__", {}).get(_ATTRIBUTE)
     return pipeline
 
 
-def set_pipeline(trainer: Any, pipeline: Pipeline) -> Pipeline:
+def set_monitor(trainer: Any, pipeline: RunMonitor) -> RunMonitor:
     """Kept on the object and not in its config, so that checkpoints never refer to us."""
     vars(trainer)[_ATTRIBUTE] = pipeline
     return pipeline

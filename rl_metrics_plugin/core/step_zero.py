@@ -10,9 +10,9 @@ import numpy as np
 
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.validate import check_seconds, check_whole
-from rl_metrics_plugin.metrics.episodes import Figures, summarize
+from rl_metrics_plugin.metrics.episodes import EpisodeMetrics, summarize
 
-from .adapter import Adapter, Enough, Tally
+from .adapter import EpisodeCollector, StopRollout, TrainerAdapter
 
 _GRACE_S = 5  # How long past its time a step in progress, and closing the environment, may take.
 
@@ -31,19 +31,19 @@ class StepZeroOptions:
         check_whole("StepZero", "seed", self.seed, 0, 2**31)
 
 
-def play_baselines(
-    adapter: Adapter, options: StepZeroOptions, faults: Faults
-) -> dict[str, Figures]:
+def measure_baselines(
+    adapter: TrainerAdapter, options: StepZeroOptions, faults: Faults
+) -> dict[str, EpisodeMetrics]:
     """The figures of `rl/step_zero`. After a fault, those that were measured before it."""
     baselines = {}
     with faults.guard("Step zero is left out (default_callbacks(step_zero=False) turns it off)"):
         cut_short = []
         for player in ("untrained", "random"):
-            tally = _play(adapter, options, random_actions=player == "random")
-            baselines[player] = summarize(tally.episodes)
-            if len(tally.episodes) < options.episodes:
+            collector = _play(adapter, options, random_actions=player == "random")
+            baselines[player] = summarize(collector.episodes)
+            if len(collector.episodes) < options.episodes:
                 cut_short.append(
-                    f"the {player} policy {len(tally.episodes)} in {tally.steps} steps"
+                    f"the {player} policy {len(collector.episodes)} in {collector.steps} steps"
                 )
         if cut_short:
             faults.report(
@@ -54,16 +54,18 @@ def play_baselines(
     return baselines
 
 
-def _play(adapter: Adapter, options: StepZeroOptions, *, random_actions: bool) -> Tally:
+def _play(
+    adapter: TrainerAdapter, options: StepZeroOptions, *, random_actions: bool
+) -> EpisodeCollector:
     """In a thread, so that training can start even if the environment never returns."""
     seed = int(options.seed)
-    tally = Tally(options.episodes, options.max_steps, options.timeout_s)
+    collector = EpisodeCollector(options.episodes, options.max_steps, options.timeout_s)
     errors: list[BaseException] = []
 
     def play() -> None:
         try:
-            with suppress(Enough):
-                adapter.play(tally, seed=seed, random_actions=random_actions)
+            with suppress(StopRollout):
+                adapter.play(collector, seed=seed, random_actions=random_actions)
         except BaseException as error:  # A simulator that is refused a port may call `exit`.
             errors.append(error)
 
@@ -76,7 +78,7 @@ def _play(adapter: Adapter, options: StepZeroOptions, *, random_actions: bool) -
     if errors:
         cause = errors[0].__cause__ or errors[0]  # RLlib wraps errors in a bare RuntimeError.
         raise cause if isinstance(cause, Exception) else RuntimeError(repr(cause))
-    return tally
+    return collector
 
 
 @contextmanager

@@ -12,7 +12,7 @@ Columns = Mapping[str, Any]  # Tensors or arrays, perhaps nested in dicts and tu
 
 
 @dataclass(frozen=True)
-class Evidence:
+class ReplayContext:
     """What a dump needs besides the shard. Gathering it may be slow."""
 
     trainer: str  # Names the adapter that can run the update again.
@@ -37,7 +37,7 @@ class Shard:
     terms: Mapping[str, Tensor | float]  # Single numbers, under the trainer's own names.
     weights: Tensors
     gradients: Tensors  # Before clipping.
-    evidence: Callable[[], Evidence]
+    replay_context: Callable[[], ReplayContext]
     log_std: Tensor | None = None  # [..., actions]: of a Gaussian policy, on this batch.
     unclipped_below: float = 0.0  # A gradient of a lower global norm is known to stay as it is.
 
@@ -45,7 +45,7 @@ class Shard:
 Shards = Callable[[], Sequence[Shard]]
 
 
-class Watcher(Protocol):
+class UpdateHooks(Protocol):
     """An adapter makes these calls in this order in each update.
 
     The arguments are functions, so that a fault in one costs a warning and not the run.
@@ -53,16 +53,16 @@ class Watcher(Protocol):
 
     step: int
 
-    def backward(
+    def around_backward(
         self, models: Callable[[], Iterable[nn.Module]], unfinished: Shards
     ) -> AbstractContextManager[None]:
         """Goes around the forward and backward pass. `unfinished` serves if that raises."""
 
-    def allows(self, shards: Shards) -> bool:
+    def after_backward(self, shards: Shards) -> bool:
         """Before clipping. If it says no, the optimizers must not step."""
 
-    def clipped(self, gradients: Callable[[], Mapping[str, Tensors]]) -> None:
+    def before_optimizer_step(self, gradients: Callable[[], Mapping[str, Tensors]]) -> None:
         """Each policy's gradients as the optimizers get them."""
 
-    def stepped(self) -> None:
+    def after_optimizer_step(self) -> None:
         """The optimizers have stepped, or were skipped."""

@@ -18,14 +18,14 @@ from rl_metrics_plugin.dumps.format import Dump
 from rl_metrics_plugin.metrics.sources.rllib import learners
 
 from .hooks import Shard
-from .rules.outliers import COLLAPSED_LOG_STD, Usual
+from .rules.outliers import COLLAPSED_LOG_STD, OutlierDetector
 from .rules.rule import Update
 
 HISTORY = 32
 
 
 @dataclass(frozen=True)
-class Figures:
+class Measurements:
     loss: float
     terms: dict[str, float]
     grad_norm: float
@@ -34,18 +34,20 @@ class Figures:
     log_std: float  # 0 for a policy that has none.
 
 
-class Track:
+class UpdateHistory:
     """The history of one policy on one tower."""
 
     def __init__(self) -> None:
-        self.usual = Usual()
+        self.usual = OutlierDetector()
         self.recent: deque[dict[str, float]] = deque(maxlen=HISTORY)
 
 
-class Sighting:
+class UpdateInspection:
     """Holds the shard against `track`. Call `record` once it has been acted on."""
 
-    def __init__(self, shard: Shard, figures: Figures, track: Track, step: int, number: int):
+    def __init__(
+        self, shard: Shard, figures: Measurements, track: UpdateHistory, step: int, number: int
+    ):
         self._shard, self._figures, self._track = shard, figures, track
         self._sizes = {
             **{
@@ -84,18 +86,18 @@ class Sighting:
 
     def dump(self, rules: list[str], generators: dict[str, Any], error: str | None) -> Dump:
         """It shares the live tensors, so write it before the optimizers step."""
-        shard, update, evidence = self._shard, self.update, self._shard.evidence()
+        shard, update, replay_context = self._shard, self.update, self._shard.replay_context()
         limits = {name.removeprefix("batch/"): limit for name, limit in self._limits.items()}
-        whole = suspects(evidence.train_batch, evidence.train_batch_labels, limits)
+        whole = suspects(replay_context.train_batch, replay_context.train_batch_labels, limits)
         return Dump(
-            trainer=evidence.trainer,
+            trainer=replay_context.trainer,
             written_at=time.time(),
             rules=rules,
             step=update.step,
             number=update.number,
             policy=update.policy,
             tower=update.tower,
-            sharing_towers=evidence.sharing_towers,
+            sharing_towers=replay_context.sharing_towers,
             loss=update.loss,
             terms=dict(update.terms),
             grad_norm=update.grad_norm,
@@ -104,15 +106,15 @@ class Sighting:
             limits=self._limits,
             history=list(self._track.recent),
             batch=dict(shard.batch),
-            labels=dict(evidence.labels),
+            labels=dict(replay_context.labels),
             train_batch_suspects=whole,
             log_std=None if shard.log_std is None else shard.log_std.detach(),
             gradients={layer: shard.gradients[layer].to_dense() for layer in _forward_order(shard)},
             weights=dict(shard.model.state_dict()),
-            optimizers=dict(evidence.optimizers),
+            optimizers=dict(replay_context.optimizers),
             generators=generators,
-            state=dict(evidence.state),
-            code=evidence.code,
+            state=dict(replay_context.state),
+            code=replay_context.code,
         )
 
 

@@ -19,7 +19,7 @@ class GradientOptions:
 
 
 @dataclass(frozen=True)
-class HookLimits:
+class RuleLimits:
     cooldown_s: float = 60
     max_dumps: int = 10
     max_dump_bytes: int = 2**30
@@ -38,12 +38,12 @@ class Options:
 
     gradients: GradientOptions | None = None
     rules: tuple[Rule, ...] = ()
-    limits: HookLimits = dataclasses.field(default_factory=HookLimits)
+    limits: RuleLimits = dataclasses.field(default_factory=RuleLimits)
 
     def with_gradients(self, asked: GradientOptions) -> "Options":
         return dataclasses.replace(self, gradients=_overlaid(self.gradients or asked, asked))
 
-    def with_rules(self, asked: tuple[Rule, ...], limits: HookLimits) -> "Options":
+    def with_rules(self, asked: tuple[Rule, ...], limits: RuleLimits) -> "Options":
         rules = {rule.name: rule for rule in self.rules}
         for rule in asked:
             if rule.name not in rules or rule not in DEFAULT_RULES:
@@ -54,7 +54,7 @@ class Options:
         return any(action in rule.do for rule in self.rules for action in actions)
 
 
-_Settings = TypeVar("_Settings", GradientOptions, HookLimits)
+_Settings = TypeVar("_Settings", GradientOptions, RuleLimits)
 
 
 def _overlaid(settings: _Settings, asked: _Settings) -> _Settings:

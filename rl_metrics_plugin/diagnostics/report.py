@@ -7,7 +7,7 @@ from rl_metrics_plugin.metrics.artifacts import Histogram, Note
 
 
 @dataclass
-class Report:
+class LearnerReport:
     # Of this iteration.
     towers: dict[str, dict[int, dict[str, float]]] = field(default_factory=dict)  # By policy.
     gradients: dict[str, dict[str, Any]] = field(default_factory=dict)

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 
 from rl_metrics_plugin.dumps.format import Dump
-from rl_metrics_plugin.dumps.store import DumpFolder, FullError
+from rl_metrics_plugin.dumps.store import DumpStore, FullError
 
 from .options import Options
 
 
 @dataclass(frozen=True)
-class Setup:
+class LearnerSetup:
     name: str
     options: Options
-    folder: DumpFolder
+    folder: DumpStore
 
     def keep(self, dump: Dump) -> str:
         """Write it if there is room, and return a line that says what became of it."""

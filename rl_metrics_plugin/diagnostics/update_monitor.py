@@ -15,13 +15,13 @@ from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.dumps.format import Dump
 
 from .forward_state import Buffers, Generators
-from .gradients.collector import Meter
+from .gradients.collector import GradientStatsCollector
 from .hooks import Shards, Tensors
-from .inspection import Sighting, Track
-from .report import Report
+from .inspection import UpdateHistory, UpdateInspection
+from .report import LearnerReport
 from .rules.rule import Rule
-from .rules.runner import Debugger, Hooks
-from .setup import Setup
+from .rules.runner import Debugger, RuleRunner
+from .setup import LearnerSetup
 
 _UNWATCHED = "An update is not watched"
 
@@ -32,26 +32,26 @@ class Verdict(IntEnum):
     STOP = 2
 
 
-class Probe:
-    """A `Watcher`. `agree` gives the highest of the numbers that all learners pass to it."""
+class UpdateMonitor:
+    """A `UpdateHooks`. `agree` gives the highest of the numbers that all learners pass to it."""
 
     def __init__(
-        self, setup: Setup, debugger: Debugger, agree: Callable[[int], int] = lambda own: own
+        self, setup: LearnerSetup, debugger: Debugger, agree: Callable[[int], int] = lambda own: own
     ) -> None:
         self.step = 0
         self.faults = Faults(setup.name)
         self._options, self._agree = setup.options, agree
         self._may_skip = setup.options.may("skip", "stop")
-        self._meter = Meter(setup.options)
-        self._hooks = Hooks(setup, debugger, self.faults)
-        self._tracks: dict[tuple[str, int], Track] = defaultdict(Track)
+        self._meter = GradientStatsCollector(setup.options)
+        self._hooks = RuleRunner(setup, debugger, self.faults)
+        self._tracks: dict[tuple[str, int], UpdateHistory] = defaultdict(UpdateHistory)
         self._updates = self._non_finite = self._skipped = 0
         self._verdict = Verdict.STEP
         self._buffers = Buffers([])
         self._generators = Generators()
 
     @contextmanager
-    def backward(
+    def around_backward(
         self, models: Callable[[], Iterable[nn.Module]], unfinished: Shards
     ) -> Iterator[None]:
         if self._options.rules:
@@ -68,9 +68,9 @@ class Probe:
                     self._act(self._inspect(unfinished), error=str(error)[:500])
             raise
 
-    def allows(self, shards: Shards) -> bool:
+    def after_backward(self, shards: Shards) -> bool:
         with torch.no_grad():
-            seen: Sequence[tuple[Sighting, list[Rule]]] = []
+            seen: Sequence[tuple[UpdateInspection, list[Rule]]] = []
             with self.faults.guard(_UNWATCHED):
                 seen = self._inspect(shards)
             if self._may_skip:  # First, so that no learner waits here for a dump or a debugger.
@@ -83,7 +83,7 @@ class Probe:
                     self._buffers.restore()
         return self._verdict is Verdict.STEP
 
-    def _inspect(self, describe: Shards) -> list[tuple[Sighting, list[Rule]]]:
+    def _inspect(self, describe: Shards) -> list[tuple[UpdateInspection, list[Rule]]]:
         """Each shard, with the rules that fire on it."""
         self._updates += 1
         self._generators.after_backward()
@@ -93,7 +93,9 @@ class Probe:
         if not self._options.rules or self._verdict is Verdict.STOP:
             return []
         sightings = [
-            Sighting(shard, own, self._tracks[shard.policy, shard.tower], self.step, self._updates)
+            UpdateInspection(
+                shard, own, self._tracks[shard.policy, shard.tower], self.step, self._updates
+            )
             for shard, own in zip(shards, figures, strict=True)
         ]
         return [(each, self._hooks.fired(each.update)) for each in sightings]
@@ -107,10 +109,12 @@ class Probe:
         with self.faults.guard("No update is skipped, since the learners cannot agree on it"):
             self._verdict = Verdict(self._agree(own))
 
-    def _act(self, seen: Sequence[tuple[Sighting, list[Rule]]], error: str | None = None) -> None:
+    def _act(
+        self, seen: Sequence[tuple[UpdateInspection, list[Rule]]], error: str | None = None
+    ) -> None:
         for sighting, rules in seen:
 
-            def dump(names: list[str], sighting: Sighting = sighting) -> Dump:
+            def dump(names: list[str], sighting: UpdateInspection = sighting) -> Dump:
                 with self._buffers.shown():
                     return sighting.dump(names, self._generators.states(), error)
 
@@ -118,19 +122,19 @@ class Probe:
                 self._hooks.act(sighting.update, rules, dump)
             sighting.record()
 
-    def clipped(self, gradients: Callable[[], Mapping[str, Tensors]]) -> None:
+    def before_optimizer_step(self, gradients: Callable[[], Mapping[str, Tensors]]) -> None:
         if self._options.gradients:
             with self.faults.guard(_UNWATCHED):
-                self._meter.clipped(gradients)
+                self._meter.before_optimizer_step(gradients)
 
-    def stepped(self) -> None:
+    def after_optimizer_step(self) -> None:
         if self._meter.has_open_snapshots:
             with self.faults.guard(_UNWATCHED), torch.no_grad():
-                self._meter.stepped()
+                self._meter.after_optimizer_step()
 
-    def report(self) -> Report:
+    def report(self) -> LearnerReport:
         """Any thread may call this."""
-        report = Report()
+        report = LearnerReport()
         with self.faults.guard("An iteration has no gradient figures"), torch.no_grad():
             report = self._meter.take()
         return dataclasses.replace(

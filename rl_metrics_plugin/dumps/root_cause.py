@@ -26,7 +26,7 @@ _ADVICE = {
 
 
 @dataclass(frozen=True)
-class Origin:
+class RootCause:
     kind: str
     name: str  # Of the column, layer or loss term, if the kind has one.
     finding: str
@@ -35,17 +35,17 @@ class Origin:
     source: tuple[tuple[str, object], ...] = ()  # Where that row came from.
 
 
-Check = Callable[[Dump], Origin | None]
+Detector = Callable[[Dump], RootCause | None]
 
 
-def origins(dump: Dump) -> Iterator[tuple[int, Origin]]:
+def root_causes(dump: Dump) -> Iterator[tuple[int, RootCause]]:
     """What each check finds, with its rank. There is always one, and the first is to blame."""
     for rank, check in enumerate(_CHECKS):
         if origin := check(dump):
             yield rank, origin
 
 
-def _step_too_large(dump: Dump) -> Origin | None:
+def _step_too_large(dump: Dump) -> RootCause | None:
     norms = [*(each["weight_norm"] for each in dump.history), dump.weight_norm]
     jumps = [(old, new) for old, new in pairwise(norms) if WEIGHT_JUMP * max(old, 1) < new]
     if jumps and math.isfinite(jumps[0][1]):
@@ -57,10 +57,10 @@ def _step_too_large(dump: Dump) -> Origin | None:
     rates = [group["lr"] for each in dump.optimizers.values() for group in each["param_groups"]]
     rate = f", at a learning rate of {max(map(float, rates)):g}" if rates else ""
     finding = f"It began in the optimizer. {what}{rate}."
-    return Origin("learning_rate", "", finding, "Lower the learning rate.")
+    return RootCause("learning_rate", "", finding, "Lower the learning rate.")
 
 
-def _broken_weights(dump: Dump) -> Origin | None:
+def _broken_weights(dump: Dump) -> RootCause | None:
     for layer, weights in dump.weights.items():
         if not isinstance(weights, Tensor) or not weights.is_floating_point():
             continue
@@ -68,12 +68,12 @@ def _broken_weights(dump: Dump) -> Origin | None:
         if not (weights.isfinite() | (weights.isneginf() & may_mask)).all():
             finding = f"It began before this update: layer {layer} is not finite already."
             advice = "Look at the run's first dump, or at the checkpoint that it started from."
-            return Origin("weights", layer, finding, advice)
+            return RootCause("weights", layer, finding, advice)
     return None
 
 
-def _input(wanted: Callable[[str], bool], cap: float = math.inf) -> Check:
-    def check(dump: Dump) -> Origin | None:
+def _input(wanted: Callable[[str], bool], cap: float = math.inf) -> Detector:
+    def check(dump: Dump) -> RootCause | None:
         limits = {k.removeprefix("batch/"): min(limit, cap) for k, limit in dump.limits.items()}
         found = [(each, "batch") for each in suspects(dump.batch, dump.labels, limits)]
         found += [(each, "whole train batch") for each in dump.train_batch_suspects]
@@ -92,7 +92,7 @@ def _order(suspect: Suspect) -> int:
     return ranked.index(_root(suspect)) if _root(suspect) in ranked else len(ranked)
 
 
-def _blame(suspect: Suspect, batch: str) -> Origin:
+def _blame(suspect: Suspect, batch: str) -> RootCause:
     place = f"row {_index(suspect.row)} of the {batch}"
     place += f", entry {_index(suspect.entry)}" if suspect.entry else ""
     finding = (
@@ -110,15 +110,15 @@ def _blame(suspect: Suspect, batch: str) -> Origin:
     else:
         advice = _ADVICE.get(root, "Check what fills this column: the policy, or a connector.")
     source = tuple(suspect.labels.items())
-    return Origin("input", suspect.column, finding, advice, suspect.row, source)
+    return RootCause("input", suspect.column, finding, advice, suspect.row, source)
 
 
 def _index(index: tuple[int, ...]) -> str:
     return str(index[0] if len(index) == 1 else list(index))
 
 
-def _log_std_below(limit: float) -> Check:
-    def check(dump: Dump) -> Origin | None:
+def _log_std_below(limit: float) -> Detector:
+    def check(dump: Dump) -> RootCause | None:
         if dump.log_std is None or not (lowest := float(dump.log_std.min())) < limit:
             return None
         finding = (
@@ -126,28 +126,28 @@ def _log_std_below(limit: float) -> Check:
             " Log probabilities and their gradients divide by that deviation."
         )
         advice = "Raise entropy_coeff, lower the learning rate, or bound the log std from below."
-        return Origin("log_std", "", finding, advice)
+        return RootCause("log_std", "", finding, advice)
 
     return check
 
 
-def _forward_pass(dump: Dump) -> Origin | None:
+def _forward_pass(dump: Dump) -> RootCause | None:
     if math.isfinite(dump.loss):
         return None
     advice = f"Look for a logarithm, root, division or exponential. {_REPLAY}"
     broken = [name for name, value in _loss_terms(dump.terms).items() if not math.isfinite(value)]
     if not broken:
         finding = "It began in the forward pass: the batch and the weights are finite."
-        return Origin("forward", "", finding, advice)
+        return RootCause("forward", "", finding, advice)
     finding = (
         f"It began in the loss term {broken[0]}, which is {dump.terms[broken[0]]}, though the batch"
         " and the weights are finite."
     )
     finding += f" Not finite either: {', '.join(broken[1:])}." if broken[1:] else ""
-    return Origin("loss_term", broken[0], finding, advice)
+    return RootCause("loss_term", broken[0], finding, advice)
 
 
-def _backward_pass(dump: Dump) -> Origin | None:
+def _backward_pass(dump: Dump) -> RootCause | None:
     broken = [layer for layer, each in dump.gradients.items() if not each.isfinite().all()]
     if not broken:
         return None
@@ -158,10 +158,10 @@ def _backward_pass(dump: Dump) -> Origin | None:
         f" and {len(broken)} of {len(dump.gradients)} gradients are not."
     )
     advice = f"Look there for an infinite slope, such as a root or a norm at 0. {_REPLAY}"
-    return Origin("layer", module, finding, advice)
+    return RootCause("layer", module, finding, advice)
 
 
-def _large_loss(dump: Dump) -> Origin | None:
+def _large_loss(dump: Dump) -> RootCause | None:
     terms = _loss_terms(dump.terms)
     if not terms or not _is_outlier(dump, "loss", dump.loss):
         return None
@@ -170,19 +170,19 @@ def _large_loss(dump: Dump) -> Origin | None:
     finding = f"It began in the loss term {name}, which is {terms[name]:.3g}"
     finding += f" and was {earlier[-1]:.3g} in the update before." if earlier else "."
     advice = "Lower the learning rate or that term's weight. For a value loss, scale the rewards."
-    return Origin("loss_term", name, finding, advice)
+    return RootCause("loss_term", name, finding, advice)
 
 
-def _large_gradient(dump: Dump) -> Origin | None:
+def _large_gradient(dump: Dump) -> RootCause | None:
     if not _is_outlier(dump, "gradients", dump.grad_norm):
         return None
     layer, norm = _largest_gradient(dump)
     finding = f"It began in the gradient of {layer}, whose norm is {norm:.3g} at a usual loss."
     advice = "Set grad_clip, and look there for a division by something small."
-    return Origin("layer", layer.rpartition(".")[0] or layer, finding, advice)
+    return RootCause("layer", layer.rpartition(".")[0] or layer, finding, advice)
 
 
-def _nothing(dump: Dump) -> Origin:
+def _nothing(dump: Dump) -> RootCause:
     finding = "All is finite, and within this run's history."
     if terms := _loss_terms(dump.terms):
         name = max(terms, key=lambda name: abs(terms[name]))
@@ -191,7 +191,7 @@ def _nothing(dump: Dump) -> Origin:
         finding += " The largest gradient is that of {}, at {:.3g}.".format(
             *_largest_gradient(dump)
         )
-    return Origin("none", "", finding, "Look at the batch: `numpy.load` opens a dump.")
+    return RootCause("none", "", finding, "Look at the batch: `numpy.load` opens a dump.")
 
 
 def _is_outlier(dump: Dump, name: str, value: float) -> bool:
@@ -214,17 +214,17 @@ def _largest_gradient(dump: Dump) -> tuple[str, float]:
     return max(norms.items(), key=lambda item: item[1])
 
 
-def _given_a_spike(check: Check) -> Check:
+def _given_a_spike(check: Detector) -> Detector:
     """For what is suspect only together with an outlier in the loss or the gradients."""
 
-    def checked(dump: Dump) -> Origin | None:
+    def checked(dump: Dump) -> RootCause | None:
         sizes = {"loss": dump.loss, "gradients": dump.grad_norm}
         return check(dump) if any(_is_outlier(dump, *each) for each in sizes.items()) else None
 
     return checked
 
 
-_CHECKS: tuple[Check, ...] = (
+_CHECKS: tuple[Detector, ...] = (
     _step_too_large,
     _broken_weights,
     _input(lambda column: column in FROM_ENVIRONMENT),
@@ -240,7 +240,7 @@ _CHECKS: tuple[Check, ...] = (
 )
 
 
-def describe(dump: Dump, origin: Origin) -> str:
+def describe(dump: Dump, origin: RootCause) -> str:
     return f"{_headline(dump)}\n{origin.finding}\nTry: {origin.advice}"
 
 

@@ -9,7 +9,7 @@ from itertools import count
 
 import pyarrow.fs
 
-from rl_metrics_plugin.diagnostics.options import HookLimits
+from rl_metrics_plugin.diagnostics.options import RuleLimits
 
 from .format import Dump
 
@@ -22,11 +22,11 @@ class FullError(Exception):
 
 
 @dataclass(frozen=True)
-class DumpFolder:
+class DumpStore:
     filesystem: pyarrow.fs.FileSystem
     path: str
 
-    def write(self, dump: Dump, limits: HookLimits) -> str:
+    def write(self, dump: Dump, limits: RuleLimits) -> str:
         """Returns the file's path. No dump is ever replaced or deleted."""
         archive = dump.archive()
         listing = pyarrow.fs.FileSelector(self.path, allow_not_found=True)

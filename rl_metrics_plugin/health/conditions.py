@@ -12,7 +12,7 @@ from typing import Any
 from rl_metrics_plugin.common.nested import count, mapping_at
 from rl_metrics_plugin.metrics.episodes import is_placeholder
 
-from .history import WINDOW, Past, Trace, number
+from .history import WINDOW, RunHistory, Trace, number
 
 Seen = str | None
 
@@ -27,7 +27,7 @@ class View:
 
     rl: Mapping[str, Any]
     config: Mapping[str, Any]
-    past: Past
+    past: RunHistory
     policy: str = ""
 
     def own(self, section: str) -> Mapping[str, Any]:

@@ -41,7 +41,7 @@ class Baseline:
         return f"{self.name} {self.mean:.4g}"
 
 
-class Past:
+class RunHistory:
     """`is_whole` says that it begins with the run's first result, and not at a checkpoint."""
 
     def __init__(self, *, is_whole: bool) -> None:

@@ -13,7 +13,7 @@ from rl_metrics_plugin.metrics.sources.rllib.layouts import Result
 
 from .checks import CHECKS, Check
 from .conditions import View
-from .history import Past
+from .history import RunHistory
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class HealthOptions:
 
 
 @dataclass(frozen=True)
-class Diagnosis:
+class HealthFinding:
     check: str
     policy: str | None
     step: int
@@ -52,11 +52,11 @@ class Diagnosis:
         return f"Check {self.check}{whose}, at step {self.step:,}: {self.seen}\n{self.advice}"
 
 
-class Monitor:
+class HealthCheckRunner:
     """`previous` is the `rl` of the result from which the run was restored, if it was."""
 
     def __init__(self, faults: Faults, previous: Mapping[str, Any] | None = None) -> None:
-        self._faults, self._past = faults, Past(is_whole=not previous)
+        self._faults, self._past = faults, RunHistory(is_whole=not previous)
         saved = mapping_at(previous, "health", "checks")
         self._counts = Counter({name: count(n) or 0 for name, n in saved.items()})
         self._told_before = set(+self._counts)
@@ -69,11 +69,13 @@ class Monitor:
     def has_baseline(self) -> bool:
         return self._past.baseline is not None
 
-    def add(self, result: Result, options: HealthOptions) -> tuple[dict[str, int], list[Diagnosis]]:
+    def add(
+        self, result: Result, options: HealthOptions
+    ) -> tuple[dict[str, int], list[HealthFinding]]:
         """The results so far on which each check has fired, and the new findings."""
         rl, config = result["rl"], mapping_at(result, "config")
         if not self._past.results and (count(result.get("training_iteration")) or 0) > 1:
-            self._past = Past(is_whole=False)
+            self._past = RunHistory(is_whole=False)
         self._past.add(rl)
         whole = [View(rl, config, self._past)]
         policies = {**mapping_at(rl, "learner"), **mapping_at(rl, "gradients")}
@@ -87,7 +89,7 @@ class Monitor:
                 counts[check.name] = self._counts[check.name]
         return counts, findings
 
-    def _run(self, check: Check, views: list[View], threshold: float) -> list[Diagnosis]:
+    def _run(self, check: Check, views: list[View], threshold: float) -> list[HealthFinding]:
         findings, fires = [], False
         for view in views:
             if (seen := check.look(view, threshold)) is None:
@@ -99,6 +101,8 @@ class Monitor:
                 if key not in self._told and check.name not in self._told_before:
                     self._told.add(key)
                     policy, step = view.policy or None, self._past.step
-                    findings.append(Diagnosis(check.name, policy, step, f"{seen}.", check.advice))
+                    findings.append(
+                        HealthFinding(check.name, policy, step, f"{seen}.", check.advice)
+                    )
         self._counts[check.name] += fires
         return findings

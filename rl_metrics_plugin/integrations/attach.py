@@ -9,12 +9,12 @@ from pyarrow.fs import LocalFileSystem
 from ray.tune import Callback
 
 from rl_metrics_plugin.common.faults import log
-from rl_metrics_plugin.core.monitor import Pipeline, pipeline_of, set_pipeline
-from rl_metrics_plugin.loggers.progress_csv import ProgressFile
-from rl_metrics_plugin.loggers.tensorboard.writer import RunWriter
+from rl_metrics_plugin.core.monitor import RunMonitor, monitor_of, set_monitor
+from rl_metrics_plugin.loggers.progress_csv import ProgressWriter
+from rl_metrics_plugin.loggers.tensorboard.writer import TensorBoardWriter
 
 from .detect import adapter_for
-from .tune.callbacks import PipelineCallback
+from .tune.callbacks import TrialCallback
 from .tune.csv_logger import NOT_LOGGED, CSVLogger, row_of
 from .tune.defaults import default_callbacks
 from .tune.loggers import TensorBoardLogger
@@ -41,7 +41,7 @@ def attach(
         raise NotADirectoryError(f"logdir is a file, not a folder: {folder}")
     chosen = default_callbacks() if callbacks is None else list(callbacks)
     for callback in chosen:
-        if not isinstance(callback, PipelineCallback | TensorBoardLogger | CSVLogger):
+        if not isinstance(callback, TrialCallback | TensorBoardLogger | CSVLogger):
             raise TypeError(f"attach takes instances of this package's callbacks, not {callback!r}")
     return Attachment(algorithm, folder, chosen)
 
@@ -51,19 +51,19 @@ class Attachment:
 
     def __init__(self, algorithm: Any, folder: Path, callbacks: list[Callback]) -> None:
         self._algorithm = algorithm
-        self._pipeline = pipeline_of(algorithm) or set_pipeline(algorithm, Pipeline())
-        self._writer: RunWriter | None = None
-        self._table: ProgressFile | None = None
+        self._pipeline = monitor_of(algorithm) or set_monitor(algorithm, RunMonitor())
+        self._writer: TensorBoardWriter | None = None
+        self._table: ProgressWriter | None = None
         self._iteration: int | None = None
         for callback in callbacks:
-            if isinstance(callback, PipelineCallback):
+            if isinstance(callback, TrialCallback):
                 callback._configure(self._pipeline)
                 self._pipeline.probing.storage = LocalFileSystem(), folder.as_posix()
             elif isinstance(callback, TensorBoardLogger) and self._writer is None:
                 self._writer = callback._writer_for(folder, self._pipeline.faults)
                 self._writer.start({}, {})
             elif isinstance(callback, CSVLogger):
-                self._table = ProgressFile(folder, self._pipeline.faults)
+                self._table = ProgressWriter(folder, self._pipeline.faults)
         self._unwatched_train = algorithm.train
         self._own_train = vars(algorithm).get("train")
         algorithm.train = self._train
@@ -76,10 +76,10 @@ class Attachment:
         self._pipeline.before_iteration(self._algorithm)
         result = self._unwatched_train(*args, **kwargs)
         self._pipeline.process(self._algorithm, result)
-        extras = self._pipeline.probing.take_extras()
+        artifacts = self._pipeline.probing.take_artifacts()
         if self._writer is not None:
             with self._pipeline.faults.guard("A result is not logged to TensorBoard"):
-                self._writer.write(result, extras)
+                self._writer.write(result, artifacts)
         if self._table is not None:
             with self._pipeline.faults.guard(NOT_LOGGED):
                 self._table.append(row_of(result))

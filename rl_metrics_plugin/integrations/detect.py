@@ -3,10 +3,10 @@
 import sys
 from typing import Any
 
-from rl_metrics_plugin.core.adapter import Adapter
+from rl_metrics_plugin.core.adapter import TrainerAdapter
 
 
-def adapter_for(trainer: Any) -> Adapter | None:
+def adapter_for(trainer: Any) -> TrainerAdapter | None:
     """None for a trainable of no known kind. Its results are still normalized and logged."""
     if _is_instance(trainer, "rl_metrics_plugin.trainer.trainable", "Trainer"):
         from .bundled.adapter import Bundled

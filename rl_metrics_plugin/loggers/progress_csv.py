@@ -14,7 +14,7 @@ from rl_metrics_plugin.common.nested import MAX_KEYS
 NAME = "progress.csv"
 
 
-class ProgressFile:
+class ProgressWriter:
     """A kill leaves the old file or the new one. A torn row is dropped before the next."""
 
     def __init__(self, folder: Path, faults: Faults) -> None:

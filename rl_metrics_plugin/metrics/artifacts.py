@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from typing import Any, NamedTuple
 
-from rl_metrics_plugin.common.nested import Path
+from rl_metrics_plugin.common.nested import KeyPath
 
 BUCKETS = 30
 
@@ -27,7 +27,7 @@ class Note(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Extras:
+class Artifacts:
     histograms: dict[tuple[str, ...], Histogram] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
 
@@ -37,16 +37,16 @@ class Extras:
         return [histograms, list(map(list, self.notes))]
 
     @classmethod
-    def from_plain(cls, plain: Sequence[Any]) -> "Extras":
+    def from_plain(cls, plain: Sequence[Any]) -> "Artifacts":
         histograms, notes = plain
         return cls(
             {tuple(path): Histogram(*each) for path, each in histograms},
             [Note(*each) for each in notes],
         )
 
-    def notes_by_step(self, first: int, last: int) -> Iterator[tuple[int, Mapping[Path, str]]]:
+    def notes_by_step(self, first: int, last: int) -> Iterator[tuple[int, Mapping[KeyPath, str]]]:
         """Within these steps, in order. A tag shows one text per step, so such notes are joined."""
-        steps: dict[int, dict[Path, str]] = {}
+        steps: dict[int, dict[KeyPath, str]] = {}
         for note in self.notes:
             texts = steps.setdefault(min(max(note.step, first), last), {})
             path = ("health", "notes", note.name)

@@ -13,7 +13,7 @@ from rl_metrics_plugin.common.nested import (
     MAX_KEYS,
     NUMBERS,
     Array,
-    Path,
+    KeyPath,
     TooLargeError,
     all_numbers,
     is_mapping,
@@ -79,7 +79,7 @@ def reduce_towers(fetches: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def _refuse_oversized(fetches: Mapping[Any, Any]) -> None:
-    pending: list[tuple[Path, Any]] = [((), fetches)]
+    pending: list[tuple[KeyPath, Any]] = [((), fetches)]
     keys = 0
     while pending:
         path, branch = pending.pop()
@@ -127,7 +127,7 @@ def _overlay(towers: dict[Any, Any], shared: dict[Any, Any]) -> dict[Any, Any]:
     return merged
 
 
-def reduce(values: Sequence[Any], path: Path = ()) -> Any:
+def reduce(values: Sequence[Any], path: KeyPath = ()) -> Any:
     """Reduce what several towers or passes hold at `path`. Each may lack keys of the others."""
     values = [value for value in values if value is not None]
     if not values:
@@ -166,5 +166,5 @@ def _concatenate(values: Sequence[Any], flat: list[Array]) -> Array:
     return np.concatenate(arrays if alike else flat)
 
 
-def _show(path: Path) -> str:
+def _show(path: KeyPath) -> str:
     return "/".join(map(str, path))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 
-class Reduction:
+class Reducer:
     """As `LearnerInfoBuilder` does: the mean, except under `min_` and `max_`. A NaN stays."""
 
     def __init__(self) -> None:

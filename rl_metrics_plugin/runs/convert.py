@@ -12,12 +12,12 @@ from tensorboardX.proto.event_pb2 import Event
 from rl_metrics_plugin.common.nested import count
 from rl_metrics_plugin.loggers.tensorboard import hparams
 from rl_metrics_plugin.loggers.tensorboard.event_file import EventFile, event_files
-from rl_metrics_plugin.loggers.tensorboard.writer import RunWriter
-from rl_metrics_plugin.metrics.artifacts import Extras, Note
+from rl_metrics_plugin.loggers.tensorboard.writer import TensorBoardWriter
+from rl_metrics_plugin.metrics.artifacts import Artifacts, Note
 
 from .discover import StoredTrial
 from .readers.result_file import StoredError
-from .readers.trial import Reading
+from .readers.trial import TrialReader
 
 _WRITER = "converted"  # Ends a file's name, where a live run has its host.
 _LATEST_TIME = 9_999_999_999  # That name has ten digits for it.
@@ -48,7 +48,7 @@ def searched_params(trials: list[StoredTrial]) -> dict[StoredTrial, dict[str, An
     }
 
 
-def convert(reading: Reading, folder: Path, params: Mapping[str, Any]) -> int:
+def convert(reading: TrialReader, folder: Path, params: Mapping[str, Any]) -> int:
     """Return the number of results. An earlier conversion stays until this one is whole."""
     folder.mkdir(parents=True, exist_ok=True)
     results, now = 0, 0.0
@@ -56,13 +56,13 @@ def convert(reading: Reading, folder: Path, params: Mapping[str, Any]) -> int:
         partial = Path(name)
         # The run's own times, so that a second conversion gives the same bytes.
         file = _StrictFile(partial, clock=lambda: now, writer=_WRITER)
-        writer = RunWriter(partial, reading.faults, stock_tags=False, file=file)
+        writer = TensorBoardWriter(partial, reading.faults, stock_tags=False, file=file)
         for results, (result, findings) in enumerate(reading, 1):
             now = min(count(result.get("timestamp")) or now, _LATEST_TIME)
             if results == 1:
                 writer.start(params, {})
             notes = [Note(each.check, each.step, str(each)) for each in findings]
-            writer.write(result, Extras(notes=notes))
+            writer.write(result, Artifacts(notes=notes))
             if file.error:
                 raise file.error
         for _, old in event_files(folder):

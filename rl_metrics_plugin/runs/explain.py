@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pyarrow.fs
 
 from rl_metrics_plugin.dumps.format import Dump, DumpError, damaged
-from rl_metrics_plugin.dumps.root_cause import Origin, describe, origins
+from rl_metrics_plugin.dumps.root_cause import RootCause, describe, root_causes
 
 from .find_dumps import DumpFile, Location, find
 
@@ -56,13 +56,13 @@ def explain(path: Location, *, filesystem: pyarrow.fs.FileSystem | None = None) 
     return explanation
 
 
-def to_blame(update: Sequence[DumpFile]) -> tuple[DumpFile, Dump, Origin]:
+def to_blame(update: Sequence[DumpFile]) -> tuple[DumpFile, Dump, RootCause]:
     """Towers share gradients, so several may dump. That with the earliest cause is to blame."""
     ranked = []
     for file in update:
         dump = file.read()
         try:
-            rank, origin = next(origins(dump))
+            rank, origin = next(root_causes(dump))
             describe(dump, origin)
         except Exception as error:  # Its checksums hold, but a field is not what we wrote.
             raise damaged(file.name, error) from error

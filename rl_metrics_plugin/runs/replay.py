@@ -93,7 +93,7 @@ class _Finished(BaseException):
 
 
 class _Recorder:
-    """The `Watcher` of a replay."""
+    """The `UpdateHooks` of a replay."""
 
     step = 0
 
@@ -102,31 +102,33 @@ class _Recorder:
         self.shards: Iterable[Shard] = ()
 
     @contextmanager
-    def backward(
+    def around_backward(
         self, models: Callable[[], Iterable[nn.Module]], unfinished: Shards
     ) -> Iterator[None]:
         set_generator_states(self._dump.generators)
         with distributions_unchecked(), self._tracer.tracing(models()):
             yield
 
-    def allows(self, shards: Shards) -> bool:
+    def after_backward(self, shards: Shards) -> bool:
         self.shards = shards()
         raise _Finished
 
-    def clipped(self, gradients: Callable[[], Mapping[str, Tensors]]) -> None:
+    def before_optimizer_step(self, gradients: Callable[[], Mapping[str, Tensors]]) -> None:
         """A replay ends before this."""
 
-    def stepped(self) -> None:
+    def after_optimizer_step(self) -> None:
         """A replay ends before this."""
 
 
 def _run(dump: Dump, code: Callable[[], Any], tracer: Tracer) -> tuple[Shard, Operation | None]:
     if dump.trainer not in _TRAINERS:
         raise ValueError(f"it is of an unknown trainer, {dump.trainer!r}")
-    rerun = import_module(f"rl_metrics_plugin.integrations.{_TRAINERS[dump.trainer]}.replay").rerun
+    run_update = import_module(
+        f"rl_metrics_plugin.integrations.{_TRAINERS[dump.trainer]}.replay"
+    ).run_update
     recorder = _Recorder(dump, tracer)
     with generators_restored(), torch.enable_grad(), suppress(_Finished):
-        rerun(dump, recorder, code)
+        run_update(dump, recorder, code)
     shard = next(shard for shard in recorder.shards if shard.policy == dump.policy)
     return shard, tracer.origin_of([shard.loss]) or tracer.origin_of(shard.gradients.values())
 

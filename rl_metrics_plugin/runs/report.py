@@ -8,28 +8,28 @@ from typing import Any
 
 from rl_metrics_plugin.common.nested import count, mapping_at
 from rl_metrics_plugin.health.history import number
-from rl_metrics_plugin.health.runner import Diagnosis
+from rl_metrics_plugin.health.runner import HealthFinding
 from rl_metrics_plugin.metrics.episodes import is_placeholder
 from rl_metrics_plugin.metrics.sources.rllib import layouts
 
-from .readers.trial import Reading
+from .readers.trial import TrialReader
 
 _RETURNS = ("random", "untrained", "first", "best", "last")
 
 
 @dataclass
-class Summary:
+class TrialReport:
     trial: str
     results: int = 0
     steps: int | None = None
     returns: dict[str, float] = field(default_factory=dict)  # By `_RETURNS`, where there is one.
     has_baseline: bool = False  # Without one, the checks on the return cannot tell.
-    findings: list[Diagnosis] = field(default_factory=list)
+    findings: list[HealthFinding] = field(default_factory=list)
     rules: dict[str, int] = field(default_factory=dict)  # The firings of those that have fired.
     remarks: list[str] = field(default_factory=list)
     error: str | None = None
 
-    def read(self, reading: Reading) -> None:
+    def read(self, reading: TrialReader) -> None:
         for result, findings in reading:
             self.results += 1
             self.findings += findings

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .config import Config
-from .data.queues import ColumnQueue, Passes, Piece, Replay
+from .data.queues import ColumnQueue, EpochScheduler, FragmentSlice, ReplayBuffer
 from .distributed.aggregators import Aggregators, Job
-from .distributed.sampler_pool import Samplers
-from .distributed.tower_pool import Towers
+from .distributed.sampler_pool import SamplerPool
+from .distributed.tower_pool import TowerPool
 from .learning.tower import Tower
 from .progress import Iteration, Progress
 
@@ -26,12 +26,12 @@ class Batch:
 
 @dataclass(frozen=True)
 class Parts:
-    samplers: Samplers
+    samplers: SamplerPool
     aggregators: Aggregators
-    towers: Towers
+    towers: TowerPool
 
 
-class Feed:
+class BatchFeed:
     """A batch is of one policy. It holds a tower stack from its loading to its last pass."""
 
     def __init__(
@@ -40,12 +40,16 @@ class Feed:
         self._config, self._parts, self._progress = config, parts, progress
         self._queues = {policy: ColumnQueue() for policy in policies}
         self._replays = {
-            policy: Replay(config.replay_proportion, config.replay_buffer_num_slots, seed + index)
+            policy: ReplayBuffer(
+                config.replay_proportion, config.replay_buffer_num_slots, seed + index
+            )
             for index, policy in enumerate(policies)
         }
         self._numbers = itertools.count()
         self._waiting: deque[Batch] = deque()
-        self._passes: Passes[Batch] = Passes(config.minibatch_buffer_size, config.num_sgd_iter)
+        self._passes: EpochScheduler[Batch] = EpochScheduler(
+            config.minibatch_buffer_size, config.num_sgd_iter
+        )
         self._free_stacks = config.tower_stacks
 
     def next(self, iteration: Iteration) -> Batch:
@@ -94,7 +98,7 @@ class Feed:
             self._progress.add_sample(sample, iteration)
             for policy, steps in sample.column_steps.items():
                 useful = useful or bool(steps.any())
-                for piece in self._replays[policy].mix(Piece(fragments, steps)):
+                for piece in self._replays[policy].mix(FragmentSlice(fragments, steps)):
                     self._queues[policy].put(piece)
                 self._plan(policy)
         return useful

@@ -15,9 +15,9 @@ from .distributed import resources
 from .distributed.aggregators import Aggregators
 from .distributed.sampler_pool import start_samplers
 from .distributed.tower_pool import start_towers
-from .envs.base import open_world
+from .envs.base import open_envs
 from .envs.gym import EnvSource
-from .feed import Feed, Parts
+from .feed import BatchFeed, Parts
 from .learning.tower import Tower, TowerSpec
 from .models.model import Model
 from .models.policy_mapping import find_policies
@@ -28,7 +28,7 @@ from .sampling.sampler import SamplerSpec
 _WEIGHTS, _SAMPLING, _REPLAY, _EVALUATION = range(4)  # Independent streams of one seed.
 
 
-class Loop:
+class TrainingLoop:
     """There is no learner thread: samplers work ahead in their actors while this one updates."""
 
     def __init__(self, config: Config, env: EnvSource) -> None:
@@ -67,7 +67,7 @@ class Loop:
         """Begin with nothing under way, as a new run and a restored one both do."""
         self.towers.each(Tower.drop_batches)
         seed = self._seed_for(_REPLAY)
-        self._feed = Feed(self.config, self._trained, self._parts, self.progress, seed)
+        self._feed = BatchFeed(self.config, self._trained, self._parts, self.progress, seed)
         self._unpublished_updates = 0
         self._samplers.restart(self.towers.promise(Tower.weights), self._seed_for(_SAMPLING))
 
@@ -111,7 +111,7 @@ class Loop:
         """Play in environments of their own, and return how many episodes ended in time."""
         config = self.config
         episodes, timeout_s = config.evaluation_duration, config.evaluation_sample_timeout_s
-        world = open_world(self.env, min(episodes, config.num_envs_per_worker))
+        world = open_envs(self.env, min(episodes, config.num_envs_per_worker))
         with contextlib.closing(world), _threads(config.num_cpus_for_main_process):
             seed = self._seed_for(_EVALUATION)
             played = evaluate(self.copy_of_models(), world, episodes, seed, timeout_s)

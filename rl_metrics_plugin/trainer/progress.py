@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_metrics_plugin.metrics.episodes import Episode, Figures, no_episodes, summarize
+from rl_metrics_plugin.metrics.episodes import Episode, EpisodeMetrics, no_episodes, summarize
 from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY, STATS, LearnerInfoBuilder, reduce
 from rl_metrics_plugin.metrics.sources.rllib import learners
 
@@ -85,7 +85,7 @@ def over_towers(towers: Sequence[UpdateStats]) -> dict[str, float]:
     }
 
 
-def with_all(policies: Sequence[str], figures: Figures) -> Figures:
+def with_all(policies: Sequence[str], figures: EpisodeMetrics) -> EpisodeMetrics:
     """Tune aborts on a missing metric, so each named policy has its keys from the start."""
     if list(policies) == [DEFAULT_POLICY]:
         return dict(figures)
@@ -102,7 +102,7 @@ class Progress:
     steps: int = 0
     episodes: int = 0
     recent: deque[Episode] = field(default_factory=lambda: deque(maxlen=RECENT_EPISODES))
-    evaluation: Figures = field(default_factory=no_episodes)
+    evaluation: EpisodeMetrics = field(default_factory=no_episodes)
     sampler_restarts: int = 0
 
     def add_sample(self, sample: Sample, iteration: Iteration) -> None:

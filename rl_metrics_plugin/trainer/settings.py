@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 T = TypeVar("T")
-Check = Callable[[Any], Any]  # Returns the value in its stored form, or raises `ExpectedError`.
+Validator = Callable[[Any], Any]  # Returns the value in its stored form, or raises `ExpectedError`.
 
 
 class ConfigError(ValueError):
@@ -26,7 +26,7 @@ class ExpectedError(Exception):
     """Its text completes "<key> must be ..."."""
 
 
-def setting(default: Any, check: Check, help_: str, *, keys: str = "") -> Any:
+def setting(default: Any, check: Validator, help_: str, *, keys: str = "") -> Any:
     """A dataclass field. `keys` are its names in the dict, if not just the field's name."""
     metadata = {"check": check, "help": help_, "keys": tuple(keys.split())}
     return dataclasses.field(default=default, metadata=metadata)
@@ -63,7 +63,7 @@ def nearest(word: str, words: Iterable[str]) -> str:
     return difflib.get_close_matches(word, list(words), n=1, cutoff=0)[0]
 
 
-def number(low: float = 0, high: float = math.inf, *, above: bool = False) -> Check:
+def number(low: float = 0, high: float = math.inf, *, above: bool = False) -> Validator:
     span = f"above {low:g}" if above else f"of {low:g} or more"
     span = span if high == math.inf else f"{span}, up to {high:g}"
     expected = "a number" if low == -math.inf else f"a number {span}"
@@ -76,7 +76,7 @@ def number(low: float = 0, high: float = math.inf, *, above: bool = False) -> Ch
     return check
 
 
-def whole(low: int) -> Check:
+def whole(low: int) -> Validator:
     def check(value: Any) -> int:
         if not (_is_number(value) and value >= low and value == int(value)):
             raise ExpectedError(f"a whole number of {low} or more")
@@ -95,7 +95,7 @@ def flag(value: Any) -> bool:
     return bool(value)
 
 
-def one_of(*choices: str) -> Check:
+def one_of(*choices: str) -> Validator:
     def check(value: Any) -> str:
         if not isinstance(value, str) or value not in choices:
             raise ExpectedError(" or ".join(map(repr, choices)))
@@ -104,7 +104,7 @@ def one_of(*choices: str) -> Check:
     return check
 
 
-def instance(kinds: Any, description: str) -> Check:
+def instance(kinds: Any, description: str) -> Validator:
     def check(value: Any) -> Any:
         if not isinstance(value, kinds):
             raise ExpectedError(description)
@@ -113,7 +113,7 @@ def instance(kinds: Any, description: str) -> Check:
     return check
 
 
-def sequence(item: Check, description: str, length: int | None = None) -> Check:
+def sequence(item: Validator, description: str, length: int | None = None) -> Validator:
     def check(value: Any) -> tuple[Any, ...]:
         try:
             if isinstance(value, list | tuple) and length in (None, len(value)):

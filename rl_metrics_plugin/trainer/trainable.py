@@ -13,7 +13,7 @@ from . import checkpoint
 from .config import APPOConfig, Config, parse_config, settings_without_effect
 from .distributed import resources
 from .envs.gym import EnvSource, find_spec
-from .loop import Loop
+from .loop import TrainingLoop
 from .progress import with_all
 
 _driver_faults = Faults()
@@ -41,7 +41,7 @@ class Trainer(tune.Trainable):
             self._faults.report(
                 "num_data_loader_buffers is deprecated: use num_multi_gpu_tower_stacks."
             )
-        self._loop = Loop(parsed, env_source(parsed))
+        self._loop = TrainingLoop(parsed, env_source(parsed))
 
     def step(self) -> dict[str, Any]:
         config, result = self._loop.config, self._loop.iterate()

@@ -7,11 +7,11 @@ from pyarrow.fs import LocalFileSystem
 from torch import nn
 
 from rl_metrics_plugin import DEFAULT_RULES
-from rl_metrics_plugin.diagnostics.hooks import Evidence, Shard
-from rl_metrics_plugin.diagnostics.options import GradientOptions, HookLimits, Options
-from rl_metrics_plugin.diagnostics.setup import Setup
-from rl_metrics_plugin.diagnostics.update_monitor import Probe
-from rl_metrics_plugin.dumps.store import DumpFolder
+from rl_metrics_plugin.diagnostics.hooks import ReplayContext, Shard
+from rl_metrics_plugin.diagnostics.options import GradientOptions, Options, RuleLimits
+from rl_metrics_plugin.diagnostics.setup import LearnerSetup
+from rl_metrics_plugin.diagnostics.update_monitor import UpdateMonitor
+from rl_metrics_plugin.dumps.store import DumpStore
 
 
 class Bench:
@@ -21,15 +21,15 @@ class Bench:
         self.model = nn.ParameterDict({"a": torch.tensor([1.0, 0.0]), "b": torch.tensor([0.0])})
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1, momentum=0.5)
         self.clip = clip or (lambda parameters: None)
-        options = Options(GradientOptions(interval), tuple(rules), HookLimits(**limits))
-        if not isinstance(folder, DumpFolder):
-            folder = DumpFolder(LocalFileSystem(), f"{folder}/dumps")
-        self.probe = Probe(Setup("", options, folder), debugger=None)
+        options = Options(GradientOptions(interval), tuple(rules), RuleLimits(**limits))
+        if not isinstance(folder, DumpStore):
+            folder = DumpStore(LocalFileSystem(), f"{folder}/dumps")
+        self.probe = UpdateMonitor(LearnerSetup("", options, folder), debugger=None)
 
     def update(self, a=(3.0, 4.0), b=(0.0,), *, batch=None, terms=None, loss=None, tower=0):
         probe, weights = self.probe, dict(self.model.named_parameters())
         probe.step += 10
-        with probe.backward(lambda: [self.model], list):
+        with probe.around_backward(lambda: [self.model], list):
             self.optimizer.zero_grad()
             total = weights["a"] @ torch.tensor(a) + weights["b"] @ torch.tensor(b)
             total.backward()
@@ -43,14 +43,14 @@ class Bench:
             terms=terms or {},
             weights=weights,
             gradients=gradients,
-            evidence=lambda: Evidence("bench", {"sgd": self.optimizer.state_dict()}, {}),
+            replay_context=lambda: ReplayContext("bench", {"sgd": self.optimizer.state_dict()}, {}),
         )
-        allowed = probe.allows(lambda: [shard])
+        allowed = probe.after_backward(lambda: [shard])
         self.clip(list(weights.values()))
-        probe.clipped(lambda: {"p": gradients})
+        probe.before_optimizer_step(lambda: {"p": gradients})
         if allowed:
             self.optimizer.step()
-        probe.stepped()
+        probe.after_optimizer_step()
         return allowed
 
     def poison(self, **arguments):

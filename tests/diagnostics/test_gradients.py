@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 import rl_metrics_plugin
 from rl_metrics_plugin import GradientSnapshots, LearnerInfoBuilder
-from rl_metrics_plugin.diagnostics.gradients.layers import Snapshot
-from rl_metrics_plugin.metrics.reduce import Reduction
+from rl_metrics_plugin.diagnostics.gradients.layers import LayerSnapshot
+from rl_metrics_plugin.metrics.reduce import Reducer
 from tests.diagnostics.bench import Bench
 
 CLIPS = {
@@ -92,8 +92,8 @@ def test_layers_come_from_the_first_update_of_every_nth_iteration(tmp_path):
 @given(st.lists(st.floats(width=32), min_size=1, max_size=50))
 def test_a_histogram_holds_the_finite_values(values):
     tensor = torch.tensor(values)
-    snapshot = Snapshot({"w": tensor}, {"w": tensor})
-    snapshot.stepped()
+    snapshot = LayerSnapshot({"w": tensor}, {"w": tensor})
+    snapshot.after_optimizer_step()
     histogram = snapshot.read()[1].get(("w", "gradient"))
     finite = np.array([value for value in values if math.isfinite(value)])
     if not finite.size:
@@ -106,15 +106,15 @@ def test_a_histogram_holds_the_finite_values(values):
 
 def test_a_histogram_counts_as_numpy_does():
     tensor = torch.randn(1000, generator=torch.Generator().manual_seed(0))
-    snapshot = Snapshot({"w": tensor}, {"w": tensor})
-    snapshot.stepped()
+    snapshot = LayerSnapshot({"w": tensor}, {"w": tensor})
+    snapshot.after_optimizer_step()
     expected, _ = np.histogram(tensor.double().numpy(), 30)
     assert snapshot.read()[1]["w", "weight"].counts == expected.tolist()
 
 
 @given(st.lists(st.dictionaries(st.sampled_from(["x", "min_x", "max_x"]), st.floats(width=32))))
 def test_the_running_reduction_agrees_with_the_builder(updates):
-    reduction, builder = Reduction(), LearnerInfoBuilder()
+    reduction, builder = Reducer(), LearnerInfoBuilder()
     builder.add_learn_on_batch_results({"learner_stats": {}})
     for figures in updates:
         reduction.add(figures)

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from rl_metrics_plugin import DEFAULT_RULES, DebugHooks, GradientSnapshots, Rule, default_callbacks
-from rl_metrics_plugin.core.monitor import Pipeline
-from rl_metrics_plugin.diagnostics.rules.outliers import Usual
+from rl_metrics_plugin.core.monitor import RunMonitor
+from rl_metrics_plugin.diagnostics.rules.outliers import OutlierDetector
 from tests.diagnostics.bench import Bench
 from tests.planted import dumps, state_of
 
@@ -119,7 +119,7 @@ def test_what_is_not_finite_is_named(tmp_path, update, non_finite):
 
 
 def outliers(sizes, passes=1):
-    usual, found = Usual(), []
+    usual, found = OutlierDetector(), []
     for index, size in enumerate(sizes):
         if size > usual.limits({"x": size})["x"]:
             found.append(index)
@@ -169,7 +169,7 @@ def test_a_wrong_argument_raises_at_construction(build, message):
 def test_what_a_user_sets_wins_over_the_defaults_in_any_order(order):
     mine = Rule("non_finite", always, "skip")
     callbacks = [DebugHooks(), GradientSnapshots(), DebugHooks([mine], max_dumps=3)]
-    pipeline = Pipeline()
+    pipeline = RunMonitor()
     for callback in [*callbacks, GradientSnapshots(layer_interval=None)][::order] * 2:
         callback._configure(pipeline)
     options = pipeline.probing.options

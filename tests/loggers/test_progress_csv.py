@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.loggers import progress_csv
-from rl_metrics_plugin.loggers.progress_csv import ProgressFile
+from rl_metrics_plugin.loggers.progress_csv import ProgressWriter
 
 
 def rows_in(folder):
@@ -28,9 +28,9 @@ TEXT = st.text('ab,"\r\n é', min_size=1, max_size=4)
 )
 def test_any_rows_come_back_whatever_the_late_keys_and_restarts(tmp_path_factory, steps):
     folder = tmp_path_factory.mktemp("table")
-    file, rows = ProgressFile(folder, Faults()), [{"n": "1", **row} for row, _ in steps]
+    file, rows = ProgressWriter(folder, Faults()), [{"n": "1", **row} for row, _ in steps]
     for row, (_, restarts) in zip(rows, steps, strict=True):
-        file = ProgressFile(folder, Faults()) if restarts else file
+        file = ProgressWriter(folder, Faults()) if restarts else file
         file.append(row)
     empty = {key: "" for row in rows for key in row}
     assert rows_in(folder) == [{**empty, **row} for row in rows]
@@ -39,13 +39,13 @@ def test_any_rows_come_back_whatever_the_late_keys_and_restarts(tmp_path_factory
 @pytest.mark.parametrize("torn", [b"2,", b'2,"open\r\n', b"2,x\r"])
 def test_a_torn_row_is_dropped_before_the_next(tmp_path, torn):
     (tmp_path / "progress.csv").write_bytes(b"n,a\r\n1,x\r\n" + torn)
-    ProgressFile(tmp_path, Faults()).append({"a": "y", "n": 3})
+    ProgressWriter(tmp_path, Faults()).append({"a": "y", "n": 3})
     assert rows_in(tmp_path) == [{"n": "1", "a": "x"}, {"n": "3", "a": "y"}]
 
 
 def test_rows_after_a_quote_that_was_left_open_are_set_aside(tmp_path, warned):
     (tmp_path / "progress.csv").write_bytes(b'n,a\r\n1,x\r\n2,"[3,y\r\n4,z\r\n')
-    ProgressFile(tmp_path, Faults()).append({"n": 5})
+    ProgressWriter(tmp_path, Faults()).append({"n": 5})
     assert [row["n"] for row in rows_in(tmp_path)] == ["1", "5"]
     assert (tmp_path / "progress.torn").read_bytes() == b'2,"[3,y\r\n4,z\r\n'
     assert ["progress.torn" in message for message in warned()] == [True]
@@ -53,7 +53,7 @@ def test_rows_after_a_quote_that_was_left_open_are_set_aside(tmp_path, warned):
 
 def test_a_header_with_blank_names_keeps_each_value_in_its_column(tmp_path):
     (tmp_path / "progress.csv").write_bytes(b",a,,b\r\n")
-    ProgressFile(tmp_path, Faults()).append({"b": 2, "a": 1})
+    ProgressWriter(tmp_path, Faults()).append({"b": 2, "a": 1})
     assert (tmp_path / "progress.csv").read_bytes() == b",a,,b\r\n,1,,2\r\n"
 
 
@@ -83,7 +83,7 @@ def test_a_kill_while_the_header_grows_loses_no_row(tmp_path):
     killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_WIDENING, tmp_path])
     assert killed.returncode == -signal.SIGKILL
     assert pd.read_csv(tmp_path / "progress.csv")["n"].tolist() == list(range(2000))
-    ProgressFile(tmp_path, Faults()).append({"n": 2000, "late": 1})
+    ProgressWriter(tmp_path, Faults()).append({"n": 2000, "late": 1})
     table = pd.read_csv(tmp_path / "progress.csv")
     assert (len(table), table["late"].sum()) == (2001, 1)
     assert [each.name for each in tmp_path.iterdir()] == ["progress.csv"]
@@ -91,7 +91,7 @@ def test_a_kill_while_the_header_grows_loses_no_row(tmp_path):
 
 def test_columns_past_the_limit_are_left_out_with_one_warning(tmp_path, monkeypatch, warned):
     monkeypatch.setattr(progress_csv, "MAX_KEYS", 2)
-    file = ProgressFile(tmp_path, Faults())
+    file = ProgressWriter(tmp_path, Faults())
     for _ in range(2):
         file.append({"a": 1, "b": 2, "c": 3})
     assert rows_in(tmp_path) == [{"a": "1", "b": "2"}] * 2

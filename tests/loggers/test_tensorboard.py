@@ -14,8 +14,8 @@ from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 
 from rl_metrics_plugin import normalize
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.loggers.tensorboard.writer import RunWriter
-from rl_metrics_plugin.metrics.sources.rllib.history import History
+from rl_metrics_plugin.loggers.tensorboard.writer import TensorBoardWriter
+from rl_metrics_plugin.metrics.sources.rllib.history import RunNormalizer
 from tests import recorded
 from tests.board import Run, serve
 
@@ -38,7 +38,7 @@ def result(iteration, step, value, **more):
 
 def write(folder, results, checkpoint=None, params=None, **options):
     faults = Faults()
-    writer, history = RunWriter(folder, faults, **options), History(faults)
+    writer, history = TensorBoardWriter(folder, faults, **options), RunNormalizer(faults)
     writer.start(params or {}, checkpoint or {})
     for each in results:
         writer.write({**each, **history.added_keys(each)})

@@ -15,12 +15,12 @@ from PIL import Image
 from tensorboard.plugin_util import markdown_to_safe_html
 
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.loggers.tensorboard.writer import RunWriter
+from rl_metrics_plugin.loggers.tensorboard.writer import TensorBoardWriter
 from tests.board import Run
 
 
 def write(folder, *results, first=1):
-    writer = RunWriter(folder, Faults())
+    writer = TensorBoardWriter(folder, Faults())
     writer.start({}, {})
     for iteration, result in enumerate(results, first):
         writer.write({"training_iteration": iteration, **result})

@@ -1,12 +1,12 @@
 import math
 
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.metrics.sources.rllib.history import History
+from rl_metrics_plugin.metrics.sources.rllib.history import RunNormalizer
 from tests import recorded
 
 
 def run(results, previous=None, first_iteration=1):
-    history = History(Faults(), previous)
+    history = RunNormalizer(Faults(), previous)
     numbered = enumerate(results, first_iteration)
     return [history.added_keys({**r, "training_iteration": i})["rl"] for i, r in numbered]
 

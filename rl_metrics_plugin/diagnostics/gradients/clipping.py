@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from rl_metrics_plugin.metrics.reduce import Reduction
+from rl_metrics_plugin.metrics.reduce import Reducer
 
 from ..device import total
 
@@ -20,7 +20,7 @@ _ROUNDING = 1e-6
 
 class Clipping:
     def __init__(self) -> None:
-        self._reduction = Reduction()
+        self._reduction = Reducer()
         self._non_finite = 0
 
     def add(self, before: Mapping[str, float], after: Mapping[str, float]) -> None:

@@ -9,38 +9,38 @@ import torch
 from torch import Tensor
 
 from rl_metrics_plugin.dumps.columns import magnitudes
-from rl_metrics_plugin.metrics.reduce import Reduction
+from rl_metrics_plugin.metrics.reduce import Reducer
 
 from ..device import norms, read, total
 from ..hooks import Shard, Tensors
-from ..inspection import Figures
+from ..inspection import Measurements
 from ..options import Options
-from ..report import Report
+from ..report import LearnerReport
 from .clipping import Clipping
-from .layers import Snapshot
+from .layers import LayerSnapshot
 
 _Norms = dict[str, float]
 
 _MARGIN = 0.99  # For a clip that rounds otherwise, or adds an epsilon to the norm.
 
 
-class Meter:
+class GradientStatsCollector:
     """The norms after clipping stay on the device, and come along with the next transfer."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
         self._lock = threading.Lock()  # IMPALA and APPO update in a thread of their own.
-        self._towers: dict[tuple[str, int], Reduction] = defaultdict(Reduction)
+        self._towers: dict[tuple[str, int], Reducer] = defaultdict(Reducer)
         self._clipping: dict[str, Clipping] = defaultdict(Clipping)
         self._before: dict[str, _Norms] = {}
         self._unclipped: set[str] = set()  # The policies that need no measuring after the clip.
         self._unread: list[tuple[str, _Norms, dict[str, Tensor]]] = []
         self._iteration = 0
         self._snapshot_due: dict[str, int] = {}  # By policy: the iteration of its next one.
-        self._open: dict[str, Snapshot] = {}
-        self._snapshots: dict[str, Snapshot] = {}
+        self._open: dict[str, LayerSnapshot] = {}
+        self._snapshots: dict[str, LayerSnapshot] = {}
 
-    def measure(self, shards: Sequence[Shard]) -> list[Figures]:
+    def measure(self, shards: Sequence[Shard]) -> list[Measurements]:
         """Before clipping. This is the update's one transfer."""
         self._before, self._open, self._unclipped = {}, {}, set()
         means = _means(shards) if self._options.gradients else {}
@@ -53,7 +53,7 @@ class Meter:
                 gradients = _unless_overflown(gradients, shard.gradients)
                 weight_norm = total(_unless_overflown(weights, shard.weights))
                 figures.append(
-                    Figures(
+                    Measurements(
                         own["loss"], terms, total(gradients), weight_norm, columns, own["log_std"]
                     )
                 )
@@ -88,9 +88,9 @@ class Meter:
         interval = self._options.gradients and self._options.gradients.layer_interval
         if interval and self._iteration >= self._snapshot_due.get(shard.policy, 0):
             self._snapshot_due[shard.policy] = self._iteration + interval
-            self._open[shard.policy] = Snapshot(shard.weights, gradients)
+            self._open[shard.policy] = LayerSnapshot(shard.weights, gradients)
 
-    def clipped(self, get_gradients: Callable[[], Mapping[str, Tensors]]) -> None:
+    def before_optimizer_step(self, get_gradients: Callable[[], Mapping[str, Tensors]]) -> None:
         before, self._before = self._before, {}
         with self._lock:
             for policy in self._unclipped & before.keys():
@@ -108,16 +108,16 @@ class Meter:
     def has_open_snapshots(self) -> bool:
         return bool(self._open)
 
-    def stepped(self) -> None:
+    def after_optimizer_step(self) -> None:
         snapshots, self._open = self._open, {}
         for policy, snapshot in snapshots.items():
-            snapshot.stepped()
+            snapshot.after_optimizer_step()
             with self._lock:
                 self._snapshots[policy] = snapshot
 
-    def take(self) -> Report:
+    def take(self) -> LearnerReport:
         """The figures since the last call."""
-        report = Report()
+        report = LearnerReport()
         with self._lock:
             self._read([])
             self._iteration += 1

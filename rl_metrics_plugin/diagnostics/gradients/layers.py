@@ -12,7 +12,7 @@ from ..hooks import Tensors
 _ROW = 5 + BUCKETS
 
 
-class Snapshot:
+class LayerSnapshot:
     """Make it before clipping, and call `stepped` after the step. Only `read` transfers."""
 
     def __init__(self, weights: Tensors, gradients: Tensors) -> None:
@@ -23,7 +23,7 @@ class Snapshot:
             for layer, gradient in gradients.items()
         }
 
-    def stepped(self) -> None:
+    def after_optimizer_step(self) -> None:
         for row, now, before in zip(self._rows.values(), self._weights, self._before, strict=True):
             row.append((now - before).double().norm()[None])
         self._weights, self._before = [], []

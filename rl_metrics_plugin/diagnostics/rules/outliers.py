@@ -7,7 +7,7 @@ FIRST_LIMIT = 1e15  # For a value that has no history yet.
 COLLAPSED_LOG_STD = -6  # A deviation of 0.0025, where policies start at about 1.
 
 
-class Usual:
+class OutlierDetector:
     """Keeps a level for each name: the largest size so far, and at least 1.
 
     A level grows no faster than the square of the number of updates. So any exponential growth

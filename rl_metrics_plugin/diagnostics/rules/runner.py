@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.dumps.format import Dump
-from rl_metrics_plugin.dumps.root_cause import describe, origins
+from rl_metrics_plugin.dumps.root_cause import describe, root_causes
 from rl_metrics_plugin.metrics.artifacts import Note
 
-from ..setup import Setup
+from ..setup import LearnerSetup
 from .rule import Rule, Update
 
 Debugger = Callable[[Update, float], None]  # Offers one on the update, for so many seconds.
@@ -18,8 +18,8 @@ Debugger = Callable[[Update, float], None]  # Offers one on the update, for so m
 _MAX_NOTES = 100  # Per iteration.
 
 
-class Hooks:
-    def __init__(self, setup: Setup, debugger: Debugger, faults: Faults) -> None:
+class RuleRunner:
+    def __init__(self, setup: LearnerSetup, debugger: Debugger, faults: Faults) -> None:
         options = setup.options
         self.firings = {rule.name: 0 for rule in options.rules}
         self.stop_reason: str | None = None
@@ -70,7 +70,7 @@ class Hooks:
         with self._faults.guard("A rule has fired, and leaves no dump"):
             dump = gather(names)
             with self._faults.guard("The origin of a fault is not named"):
-                text = describe(dump, next(origins(dump))[1])
+                text = describe(dump, next(root_causes(dump))[1])
             if asked & {"dump", "debug"}:
                 text += "\n" + self._setup.keep(dump)
         if "stop" in asked:

@@ -7,16 +7,16 @@ from torch import nn
 
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.dumps.format import Dump
-from rl_metrics_plugin.dumps.root_cause import describe, origins
+from rl_metrics_plugin.dumps.root_cause import describe, root_causes
 
 from ..hooks import Columns
-from ..setup import Setup
+from ..setup import LearnerSetup
 
 TRAINER = "sampler"
 
 
 def report_crash(
-    setup: Setup,
+    setup: LearnerSetup,
     error: Exception,
     *,
     policy: str,
@@ -38,7 +38,7 @@ def report_crash(
         batch={"obs": observations},
         weights=dict(model.state_dict()),
     )
-    origin = next(origins(dump))[1]
+    origin = next(root_causes(dump))[1]
     if origin.kind in ("input", "weights"):
         faults, text = Faults(setup.name), describe(dump, origin)
         with faults.guard("A sampler has crashed, and leaves no dump"):

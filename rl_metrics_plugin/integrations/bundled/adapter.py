@@ -5,14 +5,14 @@ from contextlib import closing, suppress
 
 import numpy as np
 
-from rl_metrics_plugin.core.adapter import Probes, RandomActions, Tally
-from rl_metrics_plugin.diagnostics.report import Report
-from rl_metrics_plugin.diagnostics.setup import Setup
-from rl_metrics_plugin.diagnostics.update_monitor import Probe
-from rl_metrics_plugin.trainer.distributed.tower_pool import Towers
-from rl_metrics_plugin.trainer.envs.base import open_world
+from rl_metrics_plugin.core.adapter import EpisodeCollector, RandomActions, WatchedLearners
+from rl_metrics_plugin.diagnostics.report import LearnerReport
+from rl_metrics_plugin.diagnostics.setup import LearnerSetup
+from rl_metrics_plugin.diagnostics.update_monitor import UpdateMonitor
+from rl_metrics_plugin.trainer.distributed.tower_pool import TowerPool
+from rl_metrics_plugin.trainer.envs.base import open_envs
 from rl_metrics_plugin.trainer.learning.tower import Tower
-from rl_metrics_plugin.trainer.sampling.rollout import play
+from rl_metrics_plugin.trainer.sampling.rollout import roll_out
 from rl_metrics_plugin.trainer.trainable import Trainer
 
 from ..debugger import offer_debugger
@@ -28,26 +28,26 @@ class Bundled:
     def steps_sampled(self) -> int:
         return self._loop.progress.steps
 
-    def watch(self, setup: Setup) -> Probes:
+    def watch(self, setup: LearnerSetup) -> WatchedLearners:
         return _Probes(self._loop.towers, setup)
 
-    def play(self, tally: Tally, *, seed: int, random_actions: bool) -> None:
-        with closing(open_world(self._loop.env, 1)) as world:
-            random = RandomActions(lambda policy: world.seats[policy].action_space, seed)
+    def play(self, collector: EpisodeCollector, *, seed: int, random_actions: bool) -> None:
+        with closing(open_envs(self._loop.env, 1)) as world:
+            random = RandomActions(lambda policy: world.slots[policy].action_space, seed)
 
             def draw(policy: str) -> np.ndarray:
-                return np.stack([random.draw(policy) for _ in world.seats[policy].environments])
+                return np.stack([random.draw(policy) for _ in world.slots[policy].environments])
 
             models = self._loop.copy_of_models()
-            for finished in play(models, world, seed, draw if random_actions else None):
+            for finished in roll_out(models, world, seed, draw if random_actions else None):
                 # A creator may give several environments. Their first episodes are the shortest.
                 for episode in (episode for index, episode in finished if index == 0):
-                    tally.add(episode)
-                tally.before_step()
+                    collector.add(episode)
+                collector.before_step()
 
 
 class _Probes:
-    def __init__(self, towers: Towers, setup: Setup) -> None:
+    def __init__(self, towers: TowerPool, setup: LearnerSetup) -> None:
         self._towers, self._timeout_s = towers, towers.timeout_s
         towers.each(_install, setup)
         if setup.options.may("debug"):  # A debugger keeps its own time.
@@ -56,7 +56,7 @@ class _Probes:
     def refresh(self) -> None:
         """This trainer's policies are fixed."""
 
-    def reports(self) -> list[tuple[int, Report]]:
+    def reports(self) -> list[tuple[int, LearnerReport]]:
         return list(enumerate(self._towers.each(_report)))
 
     def close(self) -> None:
@@ -65,15 +65,15 @@ class _Probes:
             self._towers.each(_remove)
 
 
-def _install(tower: Tower, setup: Setup) -> None:
-    probe = Probe(setup, offer_debugger, tower.group.highest)
+def _install(tower: Tower, setup: LearnerSetup) -> None:
+    probe = UpdateMonitor(setup, offer_debugger, tower.group.highest)
     watches = [Watch(policy, learner, probe) for policy, learner in tower.learners.items()]
     vars(tower)[_ATTRIBUTE] = probe, watches
 
 
-def _report(tower: Tower) -> Report:
+def _report(tower: Tower) -> LearnerReport:
     """Less the towers' stats, which this trainer reports itself, weighted by their steps."""
-    report: Report = vars(tower)[_ATTRIBUTE][0].report()
+    report: LearnerReport = vars(tower)[_ATTRIBUTE][0].report()
     return dataclasses.replace(report, towers={})
 
 

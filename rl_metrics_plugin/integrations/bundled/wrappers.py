@@ -10,7 +10,7 @@ import torch
 from ray import cloudpickle
 from torch import Tensor
 
-from rl_metrics_plugin.diagnostics.hooks import Evidence, Shard, Tensors, Watcher
+from rl_metrics_plugin.diagnostics.hooks import ReplayContext, Shard, Tensors, UpdateHooks
 from rl_metrics_plugin.trainer import checkpoint
 from rl_metrics_plugin.trainer.data.fragment import Fragment
 from rl_metrics_plugin.trainer.learning.learner import AppoLearner, ImpalaLearner, UpdateStats
@@ -25,7 +25,7 @@ _NOT_PLAIN = ("env", "env_config", "model", "after_train_step", "policy_mapping_
 
 
 class Watch:
-    def __init__(self, policy: str, learner: ImpalaLearner, watcher: Watcher) -> None:
+    def __init__(self, policy: str, learner: ImpalaLearner, watcher: UpdateHooks) -> None:
         self._policy, self._learner, self._watcher = policy, learner, watcher
         self._weights = {k: v for k, v in learner.model.named_parameters() if v.requires_grad}
         self._models = [learner.model, *[learner.return_moments] * learner.config.scale_rewards]
@@ -62,18 +62,18 @@ class Watch:
     ) -> Stats:
         self._outputs = None
         shard = functools.partial(self._shard, batch, arguments)
-        with self._watcher.backward(
+        with self._watcher.around_backward(
             lambda: self._models, lambda: [shard({"total_loss": math.nan}, {})]
         ):
             stats = compute(batch, *arguments)
-        self._allowed = self._watcher.allows(lambda: [shard(stats, self._gradients())])
+        self._allowed = self._watcher.after_backward(lambda: [shard(stats, self._gradients())])
         return stats
 
     def _apply_gradients(self, apply: Callable[..., None], *arguments: Any) -> None:
-        self._watcher.clipped(lambda: {self._policy: self._gradients()})
+        self._watcher.before_optimizer_step(lambda: {self._policy: self._gradients()})
         if self._allowed:
             apply(*arguments)
-        self._watcher.stepped()
+        self._watcher.after_optimizer_step()
 
     def _gradients(self) -> Tensors:
         return {name: g for name, each in self._weights.items() if (g := each.grad) is not None}
@@ -95,12 +95,12 @@ class Watch:
             terms=stats,
             weights=self._weights,
             gradients=gradients,
-            evidence=functools.partial(self._evidence, batch, arguments),
+            replay_context=functools.partial(self._replay_context, batch, arguments),
             log_std=None if self._outputs is None else self._outputs.chunk(2, -1)[1],
             unclipped_below=self._learner.config.grad_clip or math.inf,
         )
 
-    def _evidence(self, batch: Fragment[Tensor], arguments: tuple[Any, ...]) -> Evidence:
+    def _replay_context(self, batch: Fragment[Tensor], arguments: tuple[Any, ...]) -> ReplayContext:
         learner, spec = self._learner, self._learner.model.spec
         code = None
         if spec.config.custom_model is not None:
@@ -113,7 +113,7 @@ class Watch:
             "learner": {**learner.state(), "model": None, "optimizer": {}},
             "arguments": arguments,
         }
-        return Evidence(
+        return ReplayContext(
             trainer=TRAINER,
             optimizers={"default": learner.optimizer.state_dict()},
             state=state,

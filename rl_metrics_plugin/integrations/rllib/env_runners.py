@@ -11,7 +11,7 @@ import ray
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.diagnostics.rules.rule import Rule
 from rl_metrics_plugin.diagnostics.rules.sampler_crash import report_crash
-from rl_metrics_plugin.diagnostics.setup import Setup
+from rl_metrics_plugin.diagnostics.setup import LearnerSetup
 from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
 
 from ..patches import Patches
@@ -19,8 +19,8 @@ from ..patches import Patches
 _ATTRIBUTE = "_rl_metrics_watch"
 
 
-class Samplers:
-    def __init__(self, group: Any, setup: Setup) -> None:
+class WatchedEnvRunners:
+    def __init__(self, group: Any, setup: LearnerSetup) -> None:
         # No rule runs in a sampler, and the user's may not be fit to pickle.
         actions = [action for action in ("warn", "dump") if setup.options.may(action)]
         rules = tuple(Rule(action, bool, action) for action in actions)  # type: ignore[arg-type]
@@ -40,7 +40,7 @@ class Samplers:
         if self._restarts is not None:
             self._in_each(None)
 
-    def _in_each(self, setup: Setup | None) -> None:
+    def _in_each(self, setup: LearnerSetup | None) -> None:
         if self._group.local_env_runner is not None:
             _install(self._group.local_env_runner, setup)
         if ray.is_initialized():
@@ -48,7 +48,7 @@ class Samplers:
                 actor.apply.remote(functools.partial(_install, setup=setup))  # Not waited for.
 
 
-def _install(runner: Any, setup: Setup | None) -> None:
+def _install(runner: Any, setup: LearnerSetup | None) -> None:
     """It must not raise: RLlib would restart the runner."""
     with Faults().guard("A sampler that crashes of a NaN will not say so"):
         if earlier := vars(runner).pop(_ATTRIBUTE, None):
@@ -61,7 +61,7 @@ def _install(runner: Any, setup: Setup | None) -> None:
                 _watch_module(runner, setup, patches)
 
 
-def _watch_policies(worker: Any, setup: Setup, patches: Patches) -> None:
+def _watch_policies(worker: Any, setup: LearnerSetup, patches: Patches) -> None:
     def act(name: Any, policy: Any, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
             return compute(*args, **kwargs)
@@ -76,7 +76,7 @@ def _watch_policies(worker: Any, setup: Setup, patches: Patches) -> None:
         patches.wrap(policy, {"compute_actions_from_input_dict": wrapper})
 
 
-def _watch_module(runner: Any, setup: Setup, patches: Patches) -> None:
+def _watch_module(runner: Any, setup: LearnerSetup, patches: Patches) -> None:
     """Here it is a connector after the forward pass that raises."""
     last: dict[str, Any] = {}
 
@@ -101,7 +101,13 @@ def _watch_module(runner: Any, setup: Setup, patches: Patches) -> None:
 
 
 def _report(
-    setup: Setup, error: Exception, runner: Any, policy: Any, step: int, model: Any, batch: Any
+    setup: LearnerSetup,
+    error: Exception,
+    runner: Any,
+    policy: Any,
+    step: int,
+    model: Any,
+    batch: Any,
 ) -> None:
     report_crash(
         setup,

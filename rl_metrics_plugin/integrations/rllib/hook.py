@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rl_metrics_plugin.core.monitor import Pipeline, pipeline_of, set_pipeline
+from rl_metrics_plugin.core.monitor import RunMonitor, monitor_of, set_monitor
 
 
 def on_train_result(*, algorithm: Any, result: dict[str, Any], **kwargs: Any) -> None:
@@ -11,7 +11,7 @@ def on_train_result(*, algorithm: Any, result: dict[str, Any], **kwargs: Any) ->
     The config then names this package, so loading a checkpoint needs it. `NormalizeStats` and
     `attach` leave the config alone.
     """
-    pipeline = pipeline_of(algorithm) or Pipeline()
+    pipeline = monitor_of(algorithm) or RunMonitor()
     if hasattr(algorithm, "__dict__"):
-        set_pipeline(algorithm, pipeline)
+        set_monitor(algorithm, pipeline)
     pipeline.process(algorithm, result)

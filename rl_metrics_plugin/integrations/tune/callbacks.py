@@ -12,9 +12,9 @@ from ray.tune.experiment import Trial
 
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.nested import mapping_at, unflatten
-from rl_metrics_plugin.core.monitor import Pipeline
+from rl_metrics_plugin.core.monitor import RunMonitor
 from rl_metrics_plugin.core.step_zero import StepZeroOptions
-from rl_metrics_plugin.diagnostics.options import GradientOptions, HookLimits
+from rl_metrics_plugin.diagnostics.options import GradientOptions, RuleLimits
 from rl_metrics_plugin.diagnostics.rules.rule import DEFAULT_RULES, Rule
 from rl_metrics_plugin.health.runner import HealthOptions
 from rl_metrics_plugin.metrics.sources.rllib.normalize import added_keys
@@ -28,8 +28,8 @@ _NOT_REACHED = (
 _faults = Faults()  # One warning serves all trials: they fail for the same reason.
 
 
-class PipelineCallback(Callback):
-    def _configure(self, pipeline: Pipeline) -> None:
+class TrialCallback(Callback):
+    def _configure(self, pipeline: RunMonitor) -> None:
         """Set this callback's options. Runs in the trial's process."""
 
     def on_trial_start(
@@ -60,11 +60,11 @@ def _check(registered: "Future[None]") -> None:
         registered.result()
 
 
-class NormalizeStats(PipelineCallback):
+class NormalizeStats(TrialCallback):
     """Adds the result keys inside the trial, so that `stop` and schedulers see them."""
 
 
-class StepZero(PipelineCallback):
+class StepZero(TrialCallback):
     """Plays the untrained policy, and a uniformly random one, before the first update.
 
     Each plays until `episodes` have ended, or for `max_steps` or `timeout_s` seconds if that
@@ -76,11 +76,11 @@ class StepZero(PipelineCallback):
     ) -> None:
         self._options = StepZeroOptions(episodes, max_steps, timeout_s, seed)
 
-    def _configure(self, pipeline: Pipeline) -> None:
+    def _configure(self, pipeline: RunMonitor) -> None:
         pipeline.step_zero = pipeline.step_zero or self._options
 
 
-class GradientSnapshots(PipelineCallback):
+class GradientSnapshots(TrialCallback):
     """Gradient norms and clipping, over every update of an iteration.
 
     Each layer's figures and histograms come from the first update of every `layer_interval`-th
@@ -90,11 +90,11 @@ class GradientSnapshots(PipelineCallback):
     def __init__(self, layer_interval: int | None = GradientOptions.layer_interval) -> None:
         self._options = GradientOptions(layer_interval)
 
-    def _configure(self, pipeline: Pipeline) -> None:
+    def _configure(self, pipeline: RunMonitor) -> None:
         pipeline.probing.options = pipeline.probing.options.with_gradients(self._options)
 
 
-class DebugHooks(PipelineCallback):
+class DebugHooks(TrialCallback):
     """Runs `rules` in each learner, on each update, before the optimizers step.
 
     A rule warns, dumps or debugs at most once in `cooldown_s` seconds. A trial keeps at most
@@ -106,10 +106,10 @@ class DebugHooks(PipelineCallback):
         self,
         rules: Iterable[Rule] = DEFAULT_RULES,
         *,
-        cooldown_s: float = HookLimits.cooldown_s,
-        max_dumps: int = HookLimits.max_dumps,
-        max_dump_bytes: int = HookLimits.max_dump_bytes,
-        debug_timeout_s: float = HookLimits.debug_timeout_s,
+        cooldown_s: float = RuleLimits.cooldown_s,
+        max_dumps: int = RuleLimits.max_dumps,
+        max_dump_bytes: int = RuleLimits.max_dump_bytes,
+        debug_timeout_s: float = RuleLimits.debug_timeout_s,
     ) -> None:
         if not isinstance(rules, Iterable) or isinstance(rules, str):
             raise TypeError(f"rules must be a list of Rule objects, not {rules!r}")
@@ -121,13 +121,13 @@ class DebugHooks(PipelineCallback):
             if rule.name in names:
                 raise ValueError(f"Two rules are named {rule.name!r}, and would share one count")
             names.add(rule.name)
-        self._limits = HookLimits(cooldown_s, max_dumps, max_dump_bytes, debug_timeout_s)
+        self._limits = RuleLimits(cooldown_s, max_dumps, max_dump_bytes, debug_timeout_s)
 
-    def _configure(self, pipeline: Pipeline) -> None:
+    def _configure(self, pipeline: RunMonitor) -> None:
         pipeline.probing.options = pipeline.probing.options.with_rules(self._rules, self._limits)
 
 
-class HealthChecks(PipelineCallback):
+class HealthChecks(TrialCallback):
     """Diagnoses trends across iterations, and says once what it saw and what to try.
 
     Each keyword names a check and sets its threshold: `HealthChecks(kl_spike=1.0)`. The checks in
@@ -137,5 +137,5 @@ class HealthChecks(PipelineCallback):
     def __init__(self, *, ignore: Iterable[str] = (), **thresholds: float) -> None:
         self._options = HealthOptions.checked(ignore, thresholds)
 
-    def _configure(self, pipeline: Pipeline) -> None:
+    def _configure(self, pipeline: RunMonitor) -> None:
         pipeline.health = (pipeline.health or self._options).merged(self._options)

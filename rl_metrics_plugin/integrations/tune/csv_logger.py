@@ -9,7 +9,7 @@ from ray.tune.experiment import Trial
 from ray.tune.logger import CSVLoggerCallback
 from ray.tune.utils import flatten_dict
 
-from rl_metrics_plugin.loggers.progress_csv import NAME, ProgressFile
+from rl_metrics_plugin.loggers.progress_csv import NAME, ProgressWriter
 
 from . import internals, side_channel
 from .on_driver import state_of
@@ -27,11 +27,11 @@ class CSVLogger(CSVLoggerCallback):
         state = state_of(trial)
         with state.faults.guard(NOT_LOGGED):
             side_channel.receive(trial, result)
-            if state.meets(NAME, result):
+            if state.should_log(NAME, result):
                 if trial not in _files:
                     # If this fails, nothing is written: a new file would replace the stored one.
                     internals.fetch_from_storage(trial, lambda name: name == NAME)
-                    _files[trial] = ProgressFile(Path(str(trial.local_path)), state.faults)
+                    _files[trial] = ProgressWriter(Path(str(trial.local_path)), state.faults)
                 _files[trial].append(row_of(result))
 
     def log_trial_end(self, trial: Trial, failed: bool = False) -> None:
@@ -43,4 +43,4 @@ def row_of(result: Mapping[str, Any]) -> dict[str, Any]:
     return {str(key): value for key, value in flat.items()}
 
 
-_files: "WeakKeyDictionary[Trial, ProgressFile]" = WeakKeyDictionary()
+_files: "WeakKeyDictionary[Trial, ProgressWriter]" = WeakKeyDictionary()

@@ -10,7 +10,7 @@ from typing import Any
 
 from ray.tune import Trainable
 
-from rl_metrics_plugin.core.monitor import Pipeline, pipeline_of, set_pipeline
+from rl_metrics_plugin.core.monitor import RunMonitor, monitor_of, set_monitor
 
 from ..detect import adapter_for
 from . import internals, side_channel
@@ -23,14 +23,14 @@ def register(
     *,
     name: str,
     previous: Mapping[str, Any] | None,
-    configure: Callable[[Pipeline], None],
+    configure: Callable[[RunMonitor], None],
 ) -> None:
     """Hand one callback's options to the trial's pipeline, which the first callback creates."""
-    pipeline = pipeline_of(trainable)
+    pipeline = monitor_of(trainable)
     if pipeline is None or pipeline.has_run or pipeline.name != name:  # Actors can be reused.
         if pipeline is not None:
             pipeline.probing.close()
-        pipeline = Pipeline(name)
+        pipeline = RunMonitor(name)
         if previous is not None:
             pipeline.resume(previous)
         with pipeline.faults.guard("Updates are not watched"):
@@ -42,7 +42,7 @@ def register(
     pipeline.before_training(trainable)
 
 
-def _watch(trainable: Trainable, pipeline: Pipeline, *, is_trial: bool) -> None:
+def _watch(trainable: Trainable, pipeline: RunMonitor, *, is_trial: bool) -> None:
     """`log_result` gets each finished result, and is where RLlib runs the user's callbacks."""
 
     def step() -> Any:
@@ -53,9 +53,9 @@ def _watch(trainable: Trainable, pipeline: Pipeline, *, is_trial: bool) -> None:
         pipeline.process(trainable, result)
         type(trainable).log_result(trainable, result)
         if is_trial:
-            side_channel.send(result, pipeline.probing.take_extras())
+            side_channel.send(result, pipeline.probing.take_artifacts())
 
-    set_pipeline(trainable, pipeline)
+    set_monitor(trainable, pipeline)
     vars(trainable).update(step=step, log_result=log_result)
 
 
@@ -69,7 +69,7 @@ def _watch_inner_trainers(trial: Trainable) -> None:
 
     @functools.wraps(train)
     def watched_train(trainer: Trainable) -> Any:
-        pipeline = pipeline_of(_trial)
+        pipeline = monitor_of(_trial)
         if pipeline is not None and trainer is not _trial:
             with pipeline.faults.guard("The trial's inner trainer is not watched"):
                 if adapter_for(trainer) is not None:

@@ -10,9 +10,9 @@ from ray.tune.logger import TBXLoggerCallback
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.nested import mapping_at, unflatten
 from rl_metrics_plugin.loggers.tensorboard.event_file import EVENT_FILE
-from rl_metrics_plugin.loggers.tensorboard.writer import RunWriter
-from rl_metrics_plugin.metrics.artifacts import Extras
-from rl_metrics_plugin.metrics.sources.rllib.history import History
+from rl_metrics_plugin.loggers.tensorboard.writer import TensorBoardWriter
+from rl_metrics_plugin.metrics.artifacts import Artifacts
+from rl_metrics_plugin.metrics.sources.rllib.history import RunNormalizer
 from rl_metrics_plugin.metrics.sources.rllib.normalize import normalize
 
 from . import internals, side_channel
@@ -50,33 +50,35 @@ class TensorBoardLogger(TBXLoggerCallback):
             _logs[trial] = _TrialLog(trial, stock_tags=self._stock_tags)
         return _logs[trial]
 
-    def _writer_for(self, folder: Path, faults: Faults) -> RunWriter:
-        return RunWriter(folder, faults, stock_tags=self._stock_tags)
+    def _writer_for(self, folder: Path, faults: Faults) -> TensorBoardWriter:
+        return TensorBoardWriter(folder, faults, stock_tags=self._stock_tags)
 
 
 class _TrialLog:
     def __init__(self, trial: Trial, *, stock_tags: bool) -> None:
         self._state = state_of(trial)
         self._faults = self._state.faults
-        self._history = History(self._faults)
+        self._history = RunNormalizer(self._faults)
         with self._faults.guard("If this trial was restored, some steps may show twice"):
             internals.fetch_from_storage(trial, EVENT_FILE.match)
-        self.writer = RunWriter(Path(str(trial.local_path)), self._faults, stock_tags=stock_tags)
+        self.writer = TensorBoardWriter(
+            Path(str(trial.local_path)), self._faults, stock_tags=stock_tags
+        )
 
     def start(self, trial: Trial) -> None:
         checkpoint = {}
         with self._faults.guard("If this trial was restored, some steps may show twice"):
             checkpoint = normalize(unflatten(internals.checkpoint_result(trial) or {}))
-        self._history = History(self._faults, mapping_at(checkpoint, "rl"))
+        self._history = RunNormalizer(self._faults, mapping_at(checkpoint, "rl"))
         self.writer.start(trial.evaluated_params or {}, checkpoint)
 
-    def write(self, result: dict[str, Any], extras: Extras | None) -> None:
-        if not self._state.meets("events", result):
+    def write(self, result: dict[str, Any], artifacts: Artifacts | None) -> None:
+        if not self._state.should_log("events", result):
             return
         added = {}  # Stays empty if the trial normalized the result.
         with self._faults.guard("A result is not normalized"):
             added = self._history.added_keys(result)
-        self.writer.write({**result, **added}, extras)
+        self.writer.write({**result, **added}, artifacts)
 
 
 _logs: "WeakKeyDictionary[Trial, _TrialLog]" = WeakKeyDictionary()

@@ -21,7 +21,7 @@ class TrialState:
         self._earlier = count(mapping_at(trial.last_result, "rl", "health").get(_FAULTS)) or 0
         self._last: dict[str, tuple[object, object]] = {}
 
-    def meets(self, log: str, result: dict[str, Any]) -> bool:
+    def should_log(self, log: str, result: dict[str, Any]) -> bool:
         """Add the count of faults. False if `log` has had this result: it is listed twice."""
         iteration, last = result.get("training_iteration"), self._last.get(log, (None, None))
         if result is last[0] and iteration == last[1]:

@@ -12,7 +12,7 @@ from rl_metrics_plugin.common.faults import Faults
 from .encoder import Encoder
 from .event_file import EventFile
 from .leaves import Leaf
-from .rewind import Past, read_past, rewind_events
+from .rewind import WrittenPoints, read_written_points, rewind_events
 from .tags import Tags
 
 
@@ -40,8 +40,8 @@ class Axis:
             self.tags.remember(value)
         self.last = past.last_step
 
-    def past(self, up_to: float) -> Past:
-        return read_past(self._folder, self._owns, up_to)
+    def past(self, up_to: float) -> WrittenPoints:
+        return read_written_points(self._folder, self._owns, up_to)
 
     def restart(self, step: int | None) -> None:
         """The run goes on from `step`; if that is unknown, from just before its next result."""
@@ -65,7 +65,7 @@ class Axis:
         )
         return (self.last or 0) + 1
 
-    def write(self, step: int, leaves: Iterable[tuple[nested.Path, Leaf]]) -> None:
+    def write(self, step: int, leaves: Iterable[tuple[nested.KeyPath, Leaf]]) -> None:
         event: Event = self._encoder.event(step, leaves)
         if not event.summary.value:
             return

@@ -10,7 +10,7 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.common.nested import Array, Path
+from rl_metrics_plugin.common.nested import Array, KeyPath
 from rl_metrics_plugin.metrics.artifacts import Histogram
 
 from . import pictures, summaries
@@ -27,13 +27,13 @@ class Encoder:
     def __init__(self, tags: Tags, faults: Faults) -> None:
         self._tags = tags
         self._faults = faults
-        self._texts: dict[Path, str] = {}
+        self._texts: dict[KeyPath, str] = {}
         # Nearly every leaf is a number under a known tag. Its message ends in the number's four
         # bytes, and all before them is kept here, which is much faster than building it anew.
-        self._heads: dict[Path, bytes] = {}
+        self._heads: dict[KeyPath, bytes] = {}
         self._described: set[str] = set()
 
-    def event(self, step: int, leaves: Iterable[tuple[Path, Leaf]]) -> Event:
+    def event(self, step: int, leaves: Iterable[tuple[KeyPath, Leaf]]) -> Event:
         encoded, others = [], []
         heads, pack = self._heads, _FLOAT32.pack
         for path, leaf in leaves:
@@ -59,7 +59,7 @@ class Encoder:
         for remembered in (self._texts, self._heads, self._described):
             remembered.clear()
 
-    def _add(self, values: Any, path: Path, leaf: Leaf) -> None:
+    def _add(self, values: Any, path: KeyPath, leaf: Leaf) -> None:
         if isinstance(leaf, str):
             if self._texts.get(path) != leaf and (value := self._new(values, path, TEXT)):
                 summaries.fill_text(value, leaf)
@@ -74,7 +74,7 @@ class Encoder:
         elif value := self._new(values, path, IMAGE):
             pictures.fill_image(value.image, frames)
 
-    def _add_scalar(self, values: Any, path: Path, number: float) -> None:
+    def _add_scalar(self, values: Any, path: KeyPath, number: float) -> None:
         if _FLOAT32_MAX < abs(number) < math.inf:
             message = (
                 f"{show(path)} is {number:.3g}, beyond TensorBoard's range: shown as infinite."
@@ -87,7 +87,7 @@ class Encoder:
                 bare = Summary(value=[Summary.Value(tag=value.tag, simple_value=number)])
                 self._heads[path] = bare.SerializeToString()[: -_FLOAT32.size]
 
-    def _add_histogram(self, values: Any, path: Path, array: Array) -> None:
+    def _add_histogram(self, values: Any, path: KeyPath, array: Array) -> None:
         """A histogram has no bucket for NaN or infinity, so those are counted beside it."""
         finite = numbers = array.astype(np.float64).ravel()
         numbers.sort()  # NaN goes last, so the two ends tell whether all is finite.
@@ -98,7 +98,7 @@ class Encoder:
         if finite.size < numbers.size or self._tags.known((*path, _NON_FINITE), SCALAR):
             self._add_scalar(values, (*path, _NON_FINITE), numbers.size - finite.size)
 
-    def _new(self, values: Any, path: Path, kind: str) -> Any:
+    def _new(self, values: Any, path: KeyPath, kind: str) -> Any:
         tag = self._tags.assign(path, kind)
         if tag is None:
             message = f"{show(path)} and all newer keys are not written: over {MAX_TAGS:,} tags."

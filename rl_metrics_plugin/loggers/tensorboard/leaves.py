@@ -14,7 +14,7 @@ from rl_metrics_plugin.common.nested import (
     PLAIN_NUMBERS,
     SEQUENCES,
     Array,
-    Path,
+    KeyPath,
     all_numbers,
     is_mapping,
     to_array,
@@ -27,16 +27,16 @@ Leaf = float | Array | str | Histogram
 _LEAVES = (float, np.ndarray, str)
 
 
-def show(path: Path) -> str:
+def show(path: KeyPath) -> str:
     """A path for a warning: on one line, and short whatever its keys are."""
     return repr("/".join(map(str, path))[:200])
 
 
-def leaves(tree: Mapping[Any, Any], faults: Faults) -> list[tuple[Path, Leaf]]:
+def leaves(tree: Mapping[Any, Any], faults: Faults) -> list[tuple[KeyPath, Leaf]]:
     """Breadth first, so that one oversized part cannot use up the keys of those above it."""
-    pending: deque[tuple[Path, Any, tuple[int, ...]]] = deque([((), tree, ())])
+    pending: deque[tuple[KeyPath, Any, tuple[int, ...]]] = deque([((), tree, ())])
     keys_left = MAX_KEYS
-    found: list[tuple[Path, Leaf]] = []
+    found: list[tuple[KeyPath, Leaf]] = []
     while pending:
         path, branch, ancestors = pending.popleft()
         if id(branch) in ancestors:
@@ -72,7 +72,7 @@ def leaves(tree: Mapping[Any, Any], faults: Faults) -> list[tuple[Path, Leaf]]:
     return found
 
 
-def _leaf(path: Path, value: Any, faults: Faults) -> Any:
+def _leaf(path: KeyPath, value: Any, faults: Faults) -> Any:
     """A leaf, or a branch to walk further, or None if there is nothing to write."""
     if isinstance(value, str) or is_mapping(value):
         return value

@@ -19,7 +19,7 @@ from .event_file import FILE_VERSION, read_events
 
 
 @dataclass
-class Past:
+class WrittenPoints:
     """What the files of a run hold on one x-axis, seen from a step."""
 
     kept: dict[str, tuple[Event, Any]]  # Each tag's last point up to that step.
@@ -30,7 +30,9 @@ class Past:
         return max((event.step for event, _ in self.kept.values()), default=None)
 
 
-def read_past(folder: Path, on_axis: Callable[[str], bool], up_to: float) -> Past:
+def read_written_points(
+    folder: Path, on_axis: Callable[[str], bool], up_to: float
+) -> WrittenPoints:
     kept: dict[str, tuple[Event, Any]] = {}
     last_steps: dict[str, int] = {}
     for event in read_events(folder):
@@ -44,13 +46,13 @@ def read_past(folder: Path, on_axis: Callable[[str], bool], up_to: float) -> Pas
             last_steps[tag] = step
             if step <= up_to:
                 kept[tag] = event, value
-    return Past(
+    return WrittenPoints(
         kept={tag: point for tag, point in kept.items() if on_axis(tag)},
         beyond={tag for tag, step in last_steps.items() if step > up_to and on_axis(tag)},
     )
 
 
-def rewind_events(past: Past) -> list[Event]:
+def rewind_events(past: WrittenPoints) -> list[Event]:
     if not past.beyond:
         return []
     now = time.time()

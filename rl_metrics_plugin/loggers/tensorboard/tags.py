@@ -5,7 +5,7 @@ import itertools
 import re
 from typing import Any, NamedTuple
 
-from rl_metrics_plugin.common.nested import Path
+from rl_metrics_plugin.common.nested import KeyPath
 
 from .summaries import encodable
 
@@ -30,7 +30,7 @@ class Tags:
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
         self._owners: dict[str, tuple[str, str]] = {}
-        self._tags: dict[tuple[Path, str], Tag] = {}
+        self._tags: dict[tuple[KeyPath, str], Tag] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._owners
@@ -40,14 +40,14 @@ class Tags:
         kind = _KINDS.get(value.WhichOneof("value")) or value.metadata.plugin_data.plugin_name
         self._owners.setdefault(value.tag, (value.node_name, kind))
 
-    def known(self, path: Path, kind: str) -> Tag | None:
+    def known(self, path: KeyPath, kind: str) -> Tag | None:
         return self._tags.get((path, kind))
 
-    def is_plain(self, path: Path) -> bool:
+    def is_plain(self, path: KeyPath) -> bool:
         """Whether the tag spells out `path` exactly. Such keys have first call on a name."""
         return _is_plain(self._prefix, path)
 
-    def assign(self, path: Path, kind: str) -> Tag | None:
+    def assign(self, path: KeyPath, kind: str) -> Tag | None:
         """The tag for a key and kind; None once there are `MAX_TAGS`."""
         if known := self.known(path, kind):
             return known
@@ -64,11 +64,11 @@ class Tags:
         return tag
 
 
-def _spell(prefix: str, path: Path) -> str:
+def _spell(prefix: str, path: KeyPath) -> str:
     name = "/".join(map(str, path))
     return _REPLACED_BY_TENSORBOARDX.sub("_", name) if prefix else encodable(name)
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_plain(prefix: str, path: Path) -> bool:
+def _is_plain(prefix: str, path: KeyPath) -> bool:
     return tuple(_spell(prefix, path).split("/")) == path

@@ -9,9 +9,10 @@ from tensorboardX.proto.event_pb2 import Event
 from rl_metrics_plugin.common import nested
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.nested import count, mapping_at, unflatten
-from rl_metrics_plugin.metrics.artifacts import Extras
-from rl_metrics_plugin.metrics.episodes import has_new_evaluation, is_placeholder, no_episodes
+from rl_metrics_plugin.metrics.artifacts import Artifacts
+from rl_metrics_plugin.metrics.episodes import is_placeholder, no_episodes
 from rl_metrics_plugin.metrics.sources.rllib import layouts, reported
+from rl_metrics_plugin.metrics.sources.rllib.episodes import has_new_evaluation
 from rl_metrics_plugin.metrics.sources.rllib.layouts import Result
 from rl_metrics_plugin.metrics.sources.rllib.names import SECTIONS
 
@@ -27,7 +28,7 @@ _NOT_PLOTTED = layouts.TUNES_TEXTS | _LEFT_OUT_BY_TUNE
 _FAILED = "TensorBoard will miss some of this run"
 
 
-class RunWriter:
+class TensorBoardWriter:
     """No method raises: a fault is reported to `faults`, and the next result is tried anew."""
 
     def __init__(
@@ -71,7 +72,7 @@ class RunWriter:
             self._stock.restart(-1)
         return had_points
 
-    def write(self, result: Result, extras: Extras | None = None) -> None:
+    def write(self, result: Result, artifacts: Artifacts | None = None) -> None:
         """Write a normalized result, or one that is not from RL."""
         rl = result["rl"] if layouts.is_normalized(result) else {}
         with self._faults.guard(_FAILED):
@@ -85,7 +86,7 @@ class RunWriter:
             self._flush()
         if rl:
             with self._faults.guard(_FAILED):
-                self._write_vocabulary(result, rl, extras or Extras())
+                self._write_vocabulary(result, rl, artifacts or Artifacts())
         if self._stock_tags or not rl:
             with self._faults.guard(_FAILED):
                 self._write_stock(result, rl)
@@ -109,7 +110,9 @@ class RunWriter:
         self._file.append(self._unwritten)
         self._unwritten.clear()
 
-    def _write_vocabulary(self, result: Result, rl: Mapping[str, Any], extras: Extras) -> None:
+    def _write_vocabulary(
+        self, result: Result, rl: Mapping[str, Any], artifacts: Artifacts
+    ) -> None:
         step = count(rl.get("step"))
         if step is None and not self._rl.last:
             self._faults.report(
@@ -121,7 +124,7 @@ class RunWriter:
         if self._rl.last is None and "step_zero" in rl:
             self._rl.write(0, leaves(with_glance(_at_step_zero(rl["step_zero"])), self._faults))
         # A note at the last result's step would erase one that is there.
-        for at, texts in extras.notes_by_step((self._rl.last or 0) + 1, step):
+        for at, texts in artifacts.notes_by_step((self._rl.last or 0) + 1, step):
             self._rl.write(at, texts.items())
         figures = {k: v for k, v in rl.items() if k not in ("step", "step_zero", "evaluation")}
         figures["sampling"] = _plottable(rl["sampling"])
@@ -132,7 +135,7 @@ class RunWriter:
         if evaluation != self._evaluation or (uncounted and has_new_evaluation(result)):
             figures["evaluation"] = _plottable(mapping_at(rl, "evaluation"), with_count=False)
         scalars = leaves(with_glance(figures), self._faults)
-        self._rl.write(step, [*scalars, *extras.histograms.items()])
+        self._rl.write(step, [*scalars, *artifacts.histograms.items()])
         self._evaluation = evaluation
 
     def _write_stock(self, result: Result, rl: Mapping[str, Any]) -> None:
@@ -154,7 +157,7 @@ class RunWriter:
             return None
         return count(result.get("training_iteration"))
 
-    def _stock_leaves(self, result: Result) -> list[tuple[nested.Path, Leaf]]:
+    def _stock_leaves(self, result: Result) -> list[tuple[nested.KeyPath, Leaf]]:
         own = reported.without_added_keys(result)
         for key in _NOT_PLOTTED.intersection(own):
             del own[key]

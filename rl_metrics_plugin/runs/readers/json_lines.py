@@ -5,10 +5,10 @@ from contextlib import suppress
 from typing import Any
 
 from .cells import revived
-from .result_file import Rows, Source
+from .result_file import ResultFile, Rows
 
 
-def read(source: Source) -> Rows:
+def read(source: ResultFile) -> Rows:
     any_whole, damaged, first_error = False, 0, None
     for number, line in enumerate(source.lines(), 1):
         if not line.strip():

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from rl_metrics_plugin.common.nested import count, mapping_at
 from rl_metrics_plugin.metrics.sources.rllib import layouts
 
-from .result_file import Rows, Source
+from .result_file import ResultFile, Rows
 
 
 class _Place(NamedTuple):
@@ -15,7 +15,7 @@ class _Place(NamedTuple):
     time: int
 
 
-def kept_lines(rows: Rows, source: Source) -> set[int]:
+def kept_lines(rows: Rows, source: ResultFile) -> set[int]:
     """Where two results cover the same part of the run, the later one counts."""
     kept: list[_Place] = []
     for line, result in rows:

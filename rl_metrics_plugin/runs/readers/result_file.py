@@ -16,7 +16,7 @@ class StoredError(ValueError):
 
 
 @dataclass
-class Source:
+class ResultFile:
     path: Path
     advance: Callable[[int], None] = lambda characters: None
     remarks: dict[str, None] = field(default_factory=dict)  # Reading twice adds none.

@@ -12,7 +12,7 @@ from rl_metrics_plugin.common.nested import unflatten
 from rl_metrics_plugin.metrics.sources.rllib import layouts, names
 
 from .cells import TEXT_KEYS, from_text
-from .result_file import MAX_LINE, Rows, Source
+from .result_file import MAX_LINE, ResultFile, Rows
 
 _KNOWN_COLUMNS = {"training_iteration", *("/".join(path) for path in layouts.STEPS)}
 _FIGURES = names.LEARNER_SOURCES.union(
@@ -36,7 +36,7 @@ _NUMBERS = {
 Cells = dict[str, str]  # By column. Empty ones are left out.
 
 
-def read(source: Source) -> Rows:
+def read(source: ResultFile) -> Rows:
     with _long_cells(source):
         if (header := _find_header(source)) is None:
             return
@@ -59,13 +59,13 @@ def read(source: Source) -> Rows:
                 yield line, unflatten(flat)
 
 
-def _values(source: Source, rows: Iterable[tuple[int, Cells]], mark: str | None) -> Rows:
+def _values(source: ResultFile, rows: Iterable[tuple[int, Cells]], mark: str | None) -> Rows:
     for line, cells in rows:
         yield line, {c: _value(source, line, c, text, mark) for c, text in cells.items()}
 
 
 @contextmanager
-def _long_cells(source: Source) -> Iterator[None]:
+def _long_cells(source: ResultFile) -> Iterator[None]:
     """A cell may hold a long list of episodes."""
     before = csv.field_size_limit(MAX_LINE)
     try:
@@ -76,7 +76,7 @@ def _long_cells(source: Source) -> Iterator[None]:
         csv.field_size_limit(before)
 
 
-def _find_header(source: Source) -> tuple[int, str] | None:
+def _find_header(source: ResultFile) -> tuple[int, str] | None:
     """Its line, and the delimiter. None for an empty file."""
     lines = list(itertools.islice(source.lines(), _HEADER_WITHIN))
     for (number, line), delimiter in itertools.product(enumerate(lines, 1), _DELIMITERS):
@@ -92,7 +92,7 @@ def _is_header(cells: list[str]) -> bool:
     return not _KNOWN_COLUMNS.isdisjoint(cells)
 
 
-def _rows(source: Source, header_line: int, delimiter: str) -> Iterator[tuple[int, Cells]]:
+def _rows(source: ResultFile, header_line: int, delimiter: str) -> Iterator[tuple[int, Cells]]:
     columns: list[str] = []
     width = 0  # Less the unnamed columns at the end, which a spreadsheet may add.
     lines = itertools.islice(source.lines(), header_line - 1, None)
@@ -137,7 +137,7 @@ def _decimal_mark(rows: list[Cells], delimiter: str) -> str | None:
     return marks.pop() if len(marks) == 1 else None
 
 
-def _value(source: Source, line: int, column: str, text: str, mark: str | None) -> Any:
+def _value(source: ResultFile, line: int, column: str, text: str, mark: str | None) -> Any:
     if column in TEXT_KEYS:
         return text
     if mark == "." and not isinstance(value := from_text(text), str):

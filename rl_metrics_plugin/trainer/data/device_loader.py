@@ -19,7 +19,7 @@ class Loaded(NamedTuple):
     valid_steps: int  # Counted on the host, so that no update waits for it.
 
 
-class Loader:
+class DeviceLoader:
     """Without `ahead`, a batch loads only when it is needed: on one core a thread gains nothing."""
 
     def __init__(self, device: torch.device, *, ahead: bool) -> None:

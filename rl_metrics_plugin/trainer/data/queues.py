@@ -17,7 +17,7 @@ Fetch = Callable[[Any], Fragments | None]  # Resolves a reference. None if its d
 
 
 @dataclasses.dataclass(frozen=True)
-class Piece:
+class FragmentSlice:
     """Some columns of one policy's fragment. Batches are planned on these, far from the data."""
 
     data: Any  # `Fragments`, or a reference to them.
@@ -26,15 +26,15 @@ class Piece:
     fresh: bool = True
 
     @classmethod
-    def of(cls, data: Any, pieces: Sequence["Piece"]) -> "Piece":
+    def of(cls, data: Any, pieces: Sequence["FragmentSlice"]) -> "FragmentSlice":
         """All of `data`, which was joined from `pieces`."""
         return cls(data, np.concatenate([piece.steps for piece in pieces]))
 
-    def columns(self, start: int, stop: int | None = None) -> "Piece":
-        return Piece(self.data, self.steps[start:stop], self.start + start, self.fresh)
+    def columns(self, start: int, stop: int | None = None) -> "FragmentSlice":
+        return FragmentSlice(self.data, self.steps[start:stop], self.start + start, self.fresh)
 
 
-def join(pieces: Sequence[Piece], policy: str, fetch: Fetch) -> Fragment[Array] | None:
+def join(pieces: Sequence[FragmentSlice], policy: str, fetch: Fetch) -> Fragment[Array] | None:
     parts = []
     for piece in pieces:
         if (fragments := fetch(piece.data)) is not None:
@@ -47,16 +47,16 @@ def join(pieces: Sequence[Piece], policy: str, fetch: Fetch) -> Fragment[Array] 
     return concatenate(parts) if parts else None
 
 
-class Replay:
+class ReplayBuffer:
     """Keeps the latest fragments, and mixes `proportion` of them in for each new one."""
 
     def __init__(self, proportion: float, slots: int, seed: int) -> None:
         self._proportion = proportion
-        self._kept: deque[Piece] = deque(maxlen=slots if proportion else 0)
+        self._kept: deque[FragmentSlice] = deque(maxlen=slots if proportion else 0)
         self._rng = np.random.default_rng(seed)
         self._owed = 0.0
 
-    def mix(self, piece: Piece) -> list[Piece]:
+    def mix(self, piece: FragmentSlice) -> list[FragmentSlice]:
         mixed = [piece]
         if self._kept:
             count, self._owed = divmod(self._owed + self._proportion, 1)
@@ -71,13 +71,13 @@ class ColumnQueue:
 
     def __init__(self) -> None:
         self.columns = 0
-        self._pieces: deque[Piece] = deque()
+        self._pieces: deque[FragmentSlice] = deque()
 
-    def put(self, piece: Piece) -> None:
+    def put(self, piece: FragmentSlice) -> None:
         self._pieces.append(piece)
         self.columns += len(piece.steps)
 
-    def take(self, columns: int) -> list[Piece]:
+    def take(self, columns: int) -> list[FragmentSlice]:
         self.columns -= columns
         taken = []
         while columns:
@@ -89,12 +89,12 @@ class ColumnQueue:
             columns -= len(piece.steps)
         return taken
 
-    def take_shards(self, columns: int, towers: int) -> list[list[Piece]]:
+    def take_shards(self, columns: int, towers: int) -> list[list[FragmentSlice]]:
         """As equal as whole columns allow."""
         return [self.take(len(range(tower, columns, towers))) for tower in range(towers)]
 
 
-class Passes(Generic[Batch]):
+class EpochScheduler(Generic[Batch]):
     """Gives out each batch `passes` times, with the passes of `slots` batches taking turns."""
 
     def __init__(self, slots: int, passes: int) -> None:

@@ -12,7 +12,7 @@ import ray
 
 from rl_metrics_plugin.common.faults import Faults
 
-from ..data.queues import Fragments, Piece, join
+from ..data.queues import Fragments, FragmentSlice, join
 from . import actors
 
 _PATIENCE_S = 60
@@ -20,7 +20,7 @@ _PATIENCE_S = 60
 
 @ray.remote(num_cpus=1, max_restarts=-1)
 class AggregatorActor:
-    def join(self, policy: str, pieces: Sequence[Piece]) -> tuple[None, Fragments | None]:
+    def join(self, policy: str, pieces: Sequence[FragmentSlice]) -> tuple[None, Fragments | None]:
         """The first value only tells that the second is there."""
         joined = join(pieces, policy, actors.fetch)
         return None, None if joined is None else {policy: joined}
@@ -30,7 +30,7 @@ class AggregatorActor:
 
 
 class Job(NamedTuple):
-    pieces: list[Piece]
+    pieces: list[FragmentSlice]
     actor: Any = None
     done: Any = None
     joined: Any = None
@@ -47,7 +47,7 @@ class Aggregators:
         self._out = {actor: (actor.ping.remote(), time.monotonic()) for actor in self._actors}
         self._faults = Faults()
 
-    def start(self, policy: str, shard: list[Piece]) -> Job:
+    def start(self, policy: str, shard: list[FragmentSlice]) -> Job:
         self._call_back()
         if not self._in_service or not shard:
             return Job(shard)
@@ -56,7 +56,7 @@ class Aggregators:
         returned: Any = actor.join.options(num_returns=2).remote(policy, shard)
         return Job(shard, actor, *returned)
 
-    def finish(self, job: Job) -> list[Piece]:
+    def finish(self, job: Job) -> list[FragmentSlice]:
         """The job's columns: as one piece, or if that has failed, as they were."""
         if job.actor not in self._in_service:
             return job.pieces
@@ -67,7 +67,7 @@ class Aggregators:
             self._in_service.remove(job.actor)
             self._out[job.actor] = job.actor.ping.remote(), time.monotonic()
             return job.pieces
-        return [Piece.of(job.joined, job.pieces)]
+        return [FragmentSlice.of(job.joined, job.pieces)]
 
     def _call_back(self) -> None:
         for actor, (ping, since) in list(self._out.items()):

@@ -20,7 +20,7 @@ _RECOVERED_AFTER = 100  # Fragments, after which a sampler's failures no longer 
 Collected = list[tuple[Sample, Any]]  # Each with its fragments, or a reference to them.
 
 
-class Samplers(Protocol):
+class SamplerPool(Protocol):
     """`weights` are `Weights`, or a reference to them."""
 
     def restart(self, weights: Any, seed: int) -> None:
@@ -38,11 +38,11 @@ class Samplers(Protocol):
     def close(self) -> None: ...
 
 
-def start_samplers(spec: SamplerSpec, config: Config) -> Samplers:
-    return RemoteSamplers(spec, config) if config.num_workers else LocalSampler(spec)
+def start_samplers(spec: SamplerSpec, config: Config) -> SamplerPool:
+    return RemoteSamplerPool(spec, config) if config.num_workers else LocalSamplerPool(spec)
 
 
-class LocalSampler:
+class LocalSamplerPool:
     """Samples only when the learner waits, so that nothing depends on timing."""
 
     def __init__(self, spec: SamplerSpec) -> None:
@@ -108,7 +108,7 @@ class _Worker:
         return f"sampler {self.number} has been in one fragment for {seconds:.0f} s"
 
 
-class RemoteSamplers:
+class RemoteSamplerPool:
     """Keeps each actor busy with a fixed number of requests, renewed as they are collected."""
 
     def __init__(self, spec: SamplerSpec, config: Config) -> None:

@@ -7,7 +7,7 @@ import ray
 import torch
 
 from ..config import Config
-from ..learning.collectives import Group, PeerLostError, join, open_store
+from ..learning.collectives import Collectives, PeerLostError, join, open_store
 from ..learning.tower import Tower, TowerSpec
 from . import actors
 
@@ -21,7 +21,7 @@ _NOT_ANSWERING = (
 )
 
 
-class Towers(Protocol):
+class TowerPool(Protocol):
     """Each `function` gets a tower, and then the arguments."""
 
     timeout_s: float | None
@@ -40,19 +40,19 @@ class Towers(Protocol):
     def close(self) -> None: ...
 
 
-def start_towers(spec: TowerSpec) -> Towers:
-    return RemoteTowers(spec) if spec.config.num_towers > 1 else LocalTower(spec)
+def start_towers(spec: TowerSpec) -> TowerPool:
+    return RemoteTowerPool(spec) if spec.config.num_towers > 1 else LocalTowerPool(spec)
 
 
 def _device(config: Config) -> torch.device:
     return torch.device("cuda" if config.num_gpus and not config.fake_gpus else "cpu")
 
 
-class LocalTower:
+class LocalTowerPool:
     timeout_s: float | None = None
 
     def __init__(self, spec: TowerSpec) -> None:
-        self.tower = Tower(spec, Group(_device(spec.config)), actors.fetch)
+        self.tower = Tower(spec, Collectives(_device(spec.config)), actors.fetch)
 
     def each(self, function: Callable[..., T], *arguments: Any) -> list[T]:
         return [function(self.tower, *arguments)]
@@ -79,7 +79,7 @@ class TowerActor:
 
     def start(self, spec: TowerSpec, rank: int, address: tuple[str, int]) -> None:
         torch.set_num_threads(1)
-        group = Group(_device(spec.config), rank, spec.config.num_towers)
+        group = Collectives(_device(spec.config), rank, spec.config.num_towers)
         self._tower = Tower(spec, group, actors.fetch)
         join(group, address if rank else self._store)
 
@@ -87,7 +87,7 @@ class TowerActor:
         return function(self._tower, *arguments)
 
 
-class RemoteTowers:
+class RemoteTowerPool:
     """If one fails, the others would wait for ever. So all are ended, and the call raises."""
 
     def __init__(self, spec: TowerSpec) -> None:

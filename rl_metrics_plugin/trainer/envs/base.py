@@ -6,12 +6,12 @@ from typing import Any, Protocol
 from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.metrics.episodes import Episode
 
-from .gym import Envs, EnvSource
-from .pettingzoo import ParallelEnvs
+from .gym import EnvSource, GymEnvs
+from .pettingzoo import PettingZooEnvs
 from .spaces import Space
 
 
-class Seats(Protocol):
+class PolicySlots(Protocol):
     """One policy's columns: each is one agent in one environment.
 
     A step is valid unless the observation after it is `first`. So the final observation of an
@@ -26,12 +26,12 @@ class Seats(Protocol):
     ended: Array  # It is an episode's final one.
 
 
-class World(Protocol):
+class BatchedEnv(Protocol):
     count: int  # Of environments.
     steps: int  # Theirs since `reset`, less those that only reset one.
 
     @property
-    def seats(self) -> Mapping[str, Seats]:
+    def slots(self) -> Mapping[str, PolicySlots]:
         """By policy."""
 
     def reset(self, seed: int) -> None: ...
@@ -45,6 +45,6 @@ class World(Protocol):
     def close(self) -> None: ...
 
 
-def open_world(source: EnvSource, num_envs: int, worker: int = 0) -> World:
+def open_envs(source: EnvSource, num_envs: int, worker: int = 0) -> BatchedEnv:
     built = source.build(num_envs, worker)
-    return ParallelEnvs(built, source.policy_of) if isinstance(built, list) else Envs(built)
+    return PettingZooEnvs(built, source.policy_of) if isinstance(built, list) else GymEnvs(built)

@@ -118,8 +118,8 @@ def _resets_on_next_step(env: VectorEnv[Any, Any, Any]) -> bool:
     return getattr(mode, "value", mode) in ("NextStep", "next_step")
 
 
-class Envs:
-    """A vector environment as a `World`, and as the `Seats` of its one policy.
+class GymEnvs:
+    """A vector environment as a `BatchedEnv`, and as the `PolicySlots` of its one policy.
 
     The step after an episode's end ignores its action and only resets.
     """
@@ -137,7 +137,7 @@ class Envs:
         self.environments = np.arange(self.count)
 
     @property
-    def seats(self) -> dict[str, "Envs"]:
+    def slots(self) -> dict[str, "GymEnvs"]:
         return {DEFAULT_POLICY: self}
 
     def reset(self, seed: int) -> None:

@@ -1,4 +1,4 @@
-"""PettingZoo's parallel environments as a `World`."""
+"""PettingZoo's parallel environments as a `BatchedEnv`."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from ..settings import ConfigError
 from .spaces import Observations
 
 
-class AgentSeats:
+class AgentSlots:
     """Every agent that may appear has a column, in which it is `first` while it is absent."""
 
     def __init__(self, envs: Sequence[Any], agents: Sequence[Hashable], policy: str) -> None:
@@ -42,15 +42,15 @@ class AgentSeats:
             rows[column] = leaf
 
 
-class ParallelEnvs:
+class PettingZooEnvs:
     """As in gymnasium's vector environments, the step after an episode's end only resets."""
 
     def __init__(self, envs: Sequence[Any], policy_of: Callable[[Any], str]) -> None:
         self._envs, self.count = envs, len(envs)
         try:
             self.policies = {agent: policy_of(agent) for agent in envs[0].possible_agents}
-            self.seats = {
-                policy: AgentSeats(
+            self.slots = {
+                policy: AgentSlots(
                     envs, [a for a, p in self.policies.items() if p == policy], policy
                 )
                 for policy in dict.fromkeys(self.policies.values())
@@ -59,8 +59,8 @@ class ParallelEnvs:
             self.close()
             raise
         self._columns: list[dict[Any, int]] = [{} for _ in envs]  # Of each one's agents.
-        for seats in self.seats.values():
-            for column, (index, agent) in enumerate(seats.places):
+        for slots in self.slots.values():
+            for column, (index, agent) in enumerate(slots.places):
                 self._columns[index][agent] = column
 
     def reset(self, seed: int) -> None:
@@ -68,16 +68,16 @@ class ParallelEnvs:
         self._finished: list[tuple[int, Episode]] = []
         self._returns: list[dict[Any, float]] = [{} for _ in self._envs]
         self._lengths = [0] * self.count
-        for seats in self.seats.values():
-            seats.clear()
+        for slots in self.slots.values():
+            slots.clear()
         for index, env in enumerate(self._envs):
             self._show_newcomers(index, env.reset(seed=seed + index)[0], ())
 
     def step(self, actions: Mapping[str, Any]) -> dict[str, tuple[Array, Array]]:
         outcomes = {}
-        for policy, seats in self.seats.items():
-            count = len(seats.places)
-            seats.first, seats.ended = np.ones(count, bool), np.zeros(count, bool)
+        for policy, slots in self.slots.items():
+            count = len(slots.places)
+            slots.first, slots.ended = np.ones(count, bool), np.zeros(count, bool)
             outcomes[policy] = np.zeros(count, np.float32), np.zeros(count, bool)
         for index, env in enumerate(self._envs):
             if env.agents:
@@ -99,15 +99,15 @@ class ParallelEnvs:
             if agent in staying and (terminations.get(agent) or truncations.get(agent)):
                 raise ValueError(f"The agent {agent!r} has ended, so it must leave env.agents.")
             policy, column = self.policies[agent], columns[agent]
-            seats, (own_rewards, terminated) = self.seats[policy], outcomes[policy]
-            seats.first[column], seats.ended[column] = False, agent not in staying
+            slots, (own_rewards, terminated) = self.slots[policy], outcomes[policy]
+            slots.first[column], slots.ended[column] = False, agent not in staying
             own_rewards[column] = rewards.get(agent, 0)
             returns[agent] = returns.get(agent, 0.0) + float(rewards.get(agent, 0))
             # With no final observation there is nothing to bootstrap from.
             is_last = terminations.get(agent) or agent not in observations
             terminated[column] = agent not in staying and is_last
             if not terminated[column]:
-                seats.show(column, observations[agent])
+                slots.show(column, observations[agent])
         self._show_newcomers(index, observations, acting)
         if not staying:
             own = [(self.policies[agent], total) for agent, total in returns.items()]
@@ -121,8 +121,8 @@ class ParallelEnvs:
             if agent not in self.policies:
                 raise ValueError(f"The agent {agent!r} is not among the env's possible_agents.")
             if agent not in known:
-                seats = self.seats[self.policies[agent]]
-                seats.show(self._columns[index][agent], observations[agent])
+                slots = self.slots[self.policies[agent]]
+                slots.show(self._columns[index][agent], observations[agent])
 
     def take_finished(self) -> list[tuple[int, Episode]]:
         finished, self._finished = self._finished, []

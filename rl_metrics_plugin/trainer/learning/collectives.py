@@ -20,7 +20,7 @@ class PeerLostError(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Group:
+class Collectives:
     """Each tower must make the same calls in the same order. Alone, they cost nothing."""
 
     device: torch.device
@@ -60,7 +60,7 @@ def open_store(host: str, size: int) -> Any:
     return _Store(host, 0, size, True, _JOIN_TIMEOUT, wait_for_workers=False)
 
 
-def join(group: Group, store: Any) -> None:
+def join(group: Collectives, store: Any) -> None:
     """`store` is tower 0's own, and its host and port for the others."""
     if isinstance(store, tuple):
         store = _Store(*store, group.size, False, _JOIN_TIMEOUT)

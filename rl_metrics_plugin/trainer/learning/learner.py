@@ -11,7 +11,7 @@ from ..config import APPOConfig, Config, scheduled
 from ..data.fragment import Fragment
 from ..models.model import Model, ModelSpec
 from ..models.normalizers import RunningMoments
-from .collectives import Group
+from .collectives import Collectives
 from .losses import Coefficients, Stats, appo_loss, impala_loss
 from .optimizers import Optimizer, clip_gradients
 
@@ -35,7 +35,7 @@ class UpdateStats:
 
 
 class ImpalaLearner:
-    def __init__(self, spec: ModelSpec, config: Config, group: Group, seed: int) -> None:
+    def __init__(self, spec: ModelSpec, config: Config, group: Collectives, seed: int) -> None:
         self.config, self.group = config, group
         self.model = Model(spec, seed).to(group.device)
         self.return_moments = RunningMoments().to(group.device)
@@ -44,17 +44,17 @@ class ImpalaLearner:
         self.optimizer = Optimizer(self._parameters, config)
 
     def update(
-        self, batch: Fragment[Tensor], step: int, valid_steps: int, *, first_pass: bool
+        self, batch: Fragment[Tensor], step: int, valid_steps: int, *, first_epoch: bool
     ) -> UpdateStats:
         """One gradient step. `step` is the count of sampled steps, which the schedules follow."""
         settings = self._settings(step)
         self.optimizer.lr = settings["cur_lr"]
-        stats = self.compute_gradients(batch, valid_steps, first_pass, settings["entropy_coeff"])
+        stats = self.compute_gradients(batch, valid_steps, first_epoch, settings["entropy_coeff"])
         stats = {name: value.detach() for name, value in stats.items()}
         if valid_steps:
             stats["policy_lag"] = ((self.updates - batch.version) * batch.valid).sum() / valid_steps
         clip_gradients(self._parameters, self.config.grad_clip, self.config.grad_clip_by)
-        self.apply_gradients(batch, valid_steps, first_pass, stats)
+        self.apply_gradients(batch, valid_steps, first_epoch, stats)
         return UpdateStats(valid_steps, stats, settings)
 
     def _settings(self, step: int) -> dict[str, float]:
@@ -65,11 +65,11 @@ class ImpalaLearner:
         }
 
     def compute_gradients(
-        self, batch: Fragment[Tensor], valid_steps: int, first_pass: bool, entropy_coeff: float
+        self, batch: Fragment[Tensor], valid_steps: int, first_epoch: bool, entropy_coeff: float
     ) -> Stats:
         """Those of the mean loss over the valid steps of all towers."""
         if self.config.scale_rewards:
-            batch = self._scale_rewards(batch, first_pass=first_pass)
+            batch = self._scale_rewards(batch, first_epoch=first_epoch)
         self.optimizer.zero_grad()
         stats: Stats = {}
         if valid_steps:
@@ -80,12 +80,12 @@ class ImpalaLearner:
         return stats
 
     def apply_gradients(
-        self, batch: Fragment[Tensor], valid_steps: int, first_pass: bool, stats: Stats
+        self, batch: Fragment[Tensor], valid_steps: int, first_epoch: bool, stats: Stats
     ) -> None:
         self.optimizer.step()
         self.updates += 1
         # Only now, so that the loss saw observations scaled as the behaviour policy saw them.
-        if first_pass and self.model.scalers:
+        if first_epoch and self.model.scalers:
             observed = [leaf[:-1] for leaf in batch.observations]
             self.model.update_scalers(observed, batch.valid & batch.fresh, self.group.gather)
 
@@ -94,9 +94,9 @@ class ImpalaLearner:
         coefficients = Coefficients(entropy_coeff)
         return impala_loss(batch, current, self.model.distribution, self.config, coefficients)
 
-    def _scale_rewards(self, batch: Fragment[Tensor], *, first_pass: bool) -> Fragment[Tensor]:
+    def _scale_rewards(self, batch: Fragment[Tensor], *, first_epoch: bool) -> Fragment[Tensor]:
         moments = self.return_moments
-        if first_pass:
+        if first_epoch:
             moments.update(batch.discounted_returns[batch.valid & batch.fresh], self.group.gather)
         # Until returns differ there is no scale, and dividing would blow the rewards up.
         scale = moments.deviation.where(moments.variance > 1e-8, 1.0)
@@ -122,7 +122,7 @@ class ImpalaLearner:
 class AppoLearner(ImpalaLearner):
     config: APPOConfig
 
-    def __init__(self, spec: ModelSpec, config: Config, group: Group, seed: int) -> None:
+    def __init__(self, spec: ModelSpec, config: Config, group: Collectives, seed: int) -> None:
         super().__init__(spec, config, group, seed)
         self.target = copy.deepcopy(self.model).requires_grad_(False).eval()
         self.kl_coeff = self.config.kl_coeff
@@ -141,9 +141,9 @@ class AppoLearner(ImpalaLearner):
         return {**super()._settings(step), **kl}
 
     def apply_gradients(
-        self, batch: Fragment[Tensor], valid_steps: int, first_pass: bool, stats: Stats
+        self, batch: Fragment[Tensor], valid_steps: int, first_epoch: bool, stats: Stats
     ) -> None:
-        super().apply_gradients(batch, valid_steps, first_pass, stats)
+        super().apply_gradients(batch, valid_steps, first_epoch, stats)
         if self.updates % self.config.target_network_update_freq == 0:
             if self.config.use_kl_loss:
                 kl = stats["kl"].clone() if stats else torch.zeros((), device=self.group.device)

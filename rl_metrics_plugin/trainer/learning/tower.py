@@ -10,12 +10,12 @@ from torch import Tensor
 from rl_metrics_plugin.common.nested import Array
 
 from ..config import APPOConfig, Config
-from ..data.device_loader import Loaded, Loader
+from ..data.device_loader import DeviceLoader, Loaded
 from ..data.fragment import Fragment, no_columns
-from ..data.queues import Fetch, Piece, join
+from ..data.queues import Fetch, FragmentSlice, join
 from ..models.model import ModelSpec
 from ..sampling.sampler import Weights
-from .collectives import Group
+from .collectives import Collectives
 from .learner import AppoLearner, ImpalaLearner, UpdateStats
 
 
@@ -27,7 +27,7 @@ class TowerSpec:
 
 
 class Tower:
-    def __init__(self, spec: TowerSpec, group: Group, fetch: Fetch) -> None:
+    def __init__(self, spec: TowerSpec, group: Collectives, fetch: Fetch) -> None:
         kind = AppoLearner if isinstance(spec.config, APPOConfig) else ImpalaLearner
         self.group = group
         self.learners = {
@@ -35,10 +35,10 @@ class Tower:
             for index, (policy, model) in enumerate(spec.models.items())
         }
         self._fetch = fetch
-        self._loader = Loader(group.device, ahead=spec.config.num_gpus > 0)
+        self._loader = DeviceLoader(group.device, ahead=spec.config.num_gpus > 0)
         self._stacks: dict[int, tuple[str, Callable[[], Loaded]]] = {}
 
-    def load(self, number: int, policy: str, shard: Sequence[Piece]) -> None:
+    def load(self, number: int, policy: str, shard: Sequence[FragmentSlice]) -> None:
         """Start to load this tower's shard of a batch. The shard may be empty."""
 
         def fetch() -> Fragment[Array]:
@@ -47,10 +47,10 @@ class Tower:
 
         self._stacks[number] = policy, self._loader.start(fetch)
 
-    def update(self, number: int, step: int, first_pass: bool, last_pass: bool) -> UpdateStats:
-        policy, wait = self._stacks.pop(number) if last_pass else self._stacks[number]
+    def update(self, number: int, step: int, first_epoch: bool, last_epoch: bool) -> UpdateStats:
+        policy, wait = self._stacks.pop(number) if last_epoch else self._stacks[number]
         batch, valid_steps = wait()
-        stats = self.learners[policy].update(batch, step, valid_steps, first_pass=first_pass)
+        stats = self.learners[policy].update(batch, step, valid_steps, first_epoch=first_epoch)
         return stats if self.group.size == 1 else stats.on_host()
 
     def drop_batches(self) -> None:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
 
 from ..config import Config
-from ..envs.base import open_world
+from ..envs.base import open_envs
 from ..envs.gym import EnvSource
-from ..envs.pettingzoo import ParallelEnvs
+from ..envs.pettingzoo import PettingZooEnvs
 from ..settings import ConfigError
 from .model import ModelSpec
 
@@ -25,13 +25,13 @@ class Policies(NamedTuple):
 
 def find_policies(config: Config, env: EnvSource) -> Policies:
     asking = dataclasses.replace(env, policy_of=functools.partial(_policy_of, config))
-    with closing(open_world(asking, 1)) as world:
+    with closing(open_envs(asking, 1)) as world:
         scale = config.observation_filter == "MeanStdFilter"
         models = {
-            policy: ModelSpec(seats.observation_space, seats.action_space, config.model, scale)
-            for policy, seats in world.seats.items()
+            policy: ModelSpec(slots.observation_space, slots.action_space, config.model, scale)
+            for policy, slots in world.slots.items()
         }
-    if isinstance(world, ParallelEnvs):
+    if isinstance(world, PettingZooEnvs):
         env = dataclasses.replace(env, policy_of=world.policies.__getitem__)
     elif config.policy_mapping_fn is not None or config.policies not in (None, (DEFAULT_POLICY,)):
         key = "policies" if config.policies else "policy_mapping_fn"

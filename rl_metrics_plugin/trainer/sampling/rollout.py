@@ -8,39 +8,43 @@ import numpy as np
 from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.metrics.episodes import Episode
 
-from ..envs.base import Seats, World
+from ..envs.base import BatchedEnv, PolicySlots
 from ..models.model import Model
 
 
-class Player:
+class PolicyRunner:
     """One policy in its seats."""
 
-    def __init__(self, model: Model, seats: Seats, rng: np.random.Generator) -> None:
-        self.model, self.seats, self._rng = model, seats, rng
-        self.state = model.initial_state(len(seats.environments))
+    def __init__(self, model: Model, slots: PolicySlots, rng: np.random.Generator) -> None:
+        self.model, self.slots, self._rng = model, slots, rng
+        self.state = model.initial_state(len(slots.environments))
 
     def act(self) -> Array:
         """Returns the actions for the environment, and keeps what they were drawn from."""
-        model, seats = self.model, self.seats
-        self.outputs, self.state = model.step(seats.observations, seats.first, self.state)
+        model, slots = self.model, self.slots
+        self.outputs, self.state = model.step(slots.observations, slots.first, self.state)
         self.actions = model.distribution.sample(self.outputs, self._rng)
         return model.distribution.to_env(self.actions)
 
 
-def seat(models: Mapping[str, Model], world: World, seed: int) -> dict[str, Player]:
+def start_episodes(
+    models: Mapping[str, Model], world: BatchedEnv, seed: int
+) -> dict[str, PolicyRunner]:
     world.reset(seed)
     rng = np.random.default_rng([seed, 1])  # Not the stream of the first environment.
-    return {policy: Player(models[policy], seats, rng) for policy, seats in world.seats.items()}
+    return {
+        policy: PolicyRunner(models[policy], slots, rng) for policy, slots in world.slots.items()
+    }
 
 
-def play(
+def roll_out(
     models: Mapping[str, Model],
-    world: World,
+    world: BatchedEnv,
     seed: int,
     override: Callable[[str], Array] | None = None,
 ) -> Iterator[list[tuple[int, Episode]]]:
     """Step for ever, and yield what each step finishes. `override` gives a policy's actions."""
-    players = seat(models, world, seed).items()
+    players = start_episodes(models, world, seed).items()
     while True:
         world.step(
             {policy: override(policy) if override else each.act() for policy, each in players}
@@ -49,13 +53,13 @@ def play(
 
 
 def evaluate(
-    models: Mapping[str, Model], world: World, episodes: int, seed: int, timeout_s: float
+    models: Mapping[str, Model], world: BatchedEnv, episodes: int, seed: int, timeout_s: float
 ) -> list[Episode]:
     """Each environment has a quota, since the first episodes to end would be the shortest."""
     quotas = [len(range(index, episodes, world.count)) for index in range(world.count)]
     deadline = time.monotonic() + timeout_s
     played = []
-    for finished in play(models, world, seed):
+    for finished in roll_out(models, world, seed):
         for index, episode in finished:
             if quotas[index]:
                 quotas[index] -= 1

@@ -10,10 +10,10 @@ from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.metrics.episodes import Episode
 
 from ..data.fragment import Fragment
-from ..envs.base import open_world
+from ..envs.base import open_envs
 from ..envs.gym import EnvSource
 from ..models.model import Model, ModelSpec
-from .rollout import Player, seat
+from .rollout import PolicyRunner, start_episodes
 
 Weights = Mapping[str, tuple[int, Array]]  # By policy: the updates that they have had, and them.
 
@@ -45,11 +45,11 @@ class Sampler:
         self._spec, self._worker = spec, worker
         self._models = {policy: Model(model).eval() for policy, model in spec.models.items()}
         self._versions = dict.fromkeys(spec.models, 0)
-        self._world = open_world(spec.env, spec.num_envs, worker)
+        self._world = open_envs(spec.env, spec.num_envs, worker)
 
     def reset(self, seed: int) -> None:
         """Start new episodes. Must come before the first `sample`."""
-        self._players = seat(self._models, self._world, seed)
+        self._players = start_episodes(self._models, self._world, seed)
         self._recorders = {
             policy: Recorder(self._players[policy], self._spec, self._worker)
             for policy in self._spec.trained
@@ -89,9 +89,9 @@ class Sampler:
 class Recorder:
     """Writes what one player sees and does into fragments."""
 
-    def __init__(self, player: Player, spec: SamplerSpec, worker: int) -> None:
-        self._player, self._seats, self._spec, self._worker = player, player.seats, spec, worker
-        self._count = len(player.seats.environments)
+    def __init__(self, player: PolicyRunner, spec: SamplerSpec, worker: int) -> None:
+        self._player, self._seats, self._spec, self._worker = player, player.slots, spec, worker
+        self._count = len(player.slots.environments)
         self._steps = np.zeros(self._count, np.int64)
         self._return = np.zeros(self._count, np.float32)
 

@@ -8,9 +8,9 @@ import torch
 import torch.multiprocessing
 
 from rl_metrics_plugin.trainer.config import APPOConfig, parse_config
-from rl_metrics_plugin.trainer.data.queues import ColumnQueue, Piece
+from rl_metrics_plugin.trainer.data.queues import ColumnQueue, FragmentSlice
 from rl_metrics_plugin.trainer.envs.gym import EnvSource, find_spec
-from rl_metrics_plugin.trainer.learning.collectives import Group, join, open_store
+from rl_metrics_plugin.trainer.learning.collectives import Collectives, join, open_store
 from rl_metrics_plugin.trainer.learning.tower import Tower, TowerSpec
 from rl_metrics_plugin.trainer.models.policy_mapping import find_policies
 from rl_metrics_plugin.trainer.sampling.sampler import Sampler, SamplerSpec
@@ -40,7 +40,7 @@ def trained(group):
     (policy,), queue = policies, ColumnQueue()
     for number in range(4):
         sample, fragments = sampler.sample(tower.weights())
-        queue.put(Piece(fragments, sample.column_steps[policy]))
+        queue.put(FragmentSlice(fragments, sample.column_steps[policy]))
         tower.load(number, policy, queue.take_shards(5, group.size)[group.rank])
     for number in range(4):
         assert math.isfinite(tower.update(number, 0, True, True).read()["total_loss"])
@@ -50,18 +50,20 @@ def trained(group):
 
 
 def assert_as_on_one_cpu(weights):
-    np.testing.assert_allclose(weights, trained(Group(torch.device("cpu"))), rtol=1e-3, atol=1e-4)
+    np.testing.assert_allclose(
+        weights, trained(Collectives(torch.device("cpu"))), rtol=1e-3, atol=1e-4
+    )
 
 
 @gpus(1)
 def test_a_gpu_learns_what_a_cpu_does():
-    assert_as_on_one_cpu(trained(Group(torch.device("cuda"))))
+    assert_as_on_one_cpu(trained(Collectives(torch.device("cuda"))))
 
 
 def second_tower(device, port):
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    join(group := Group(device, 1, 2), ("127.0.0.1", port))
+    join(group := Collectives(device, 1, 2), ("127.0.0.1", port))
     assert_as_on_one_cpu(trained(group))
 
 
@@ -72,7 +74,7 @@ def test_two_towers_learn_what_one_does(kind):
         target=second_tower, args=(torch.device(kind, 1 if kind == "cuda" else 0), store.port)
     )
     other.start()
-    join(group := Group(torch.device(kind, 0), 0, 2), store)
+    join(group := Collectives(torch.device(kind, 0), 0, 2), store)
     try:
         assert_as_on_one_cpu(trained(group))
     finally:

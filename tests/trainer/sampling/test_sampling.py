@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ray import tune
 
 from rl_metrics_plugin import APPO, IMPALA, check_train_results
-from rl_metrics_plugin.trainer.data.queues import Passes
+from rl_metrics_plugin.trainer.data.queues import EpochScheduler
 from rl_metrics_plugin.trainer.models.distributions import distribution_for
 from tests.trainer.probes import Chain, learner_of, stats, trainer, weights
 
@@ -87,7 +87,7 @@ def test_scaling_observations_leaves_on_policy_ratios_at_1():
 
 
 def test_the_passes_of_buffered_batches_take_turns():
-    passes, batches = Passes(slots=2, passes=3), iter("abcd")
+    passes, batches = EpochScheduler(slots=2, passes=3), iter("abcd")
     given_out = [passes.next(lambda: next(batches)) for _ in range(8)]
     assert "".join(b.upper() if first else b for b, first in given_out) == "ABababCD"
 

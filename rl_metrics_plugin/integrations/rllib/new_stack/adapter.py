@@ -8,12 +8,12 @@ from typing import Any
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
-from rl_metrics_plugin.core.adapter import Probes, RandomActions, Tally
-from rl_metrics_plugin.diagnostics.setup import Setup
+from rl_metrics_plugin.core.adapter import EpisodeCollector, RandomActions, WatchedLearners
+from rl_metrics_plugin.diagnostics.setup import LearnerSetup
 from rl_metrics_plugin.metrics.episodes import Episode
 
 from ..step_zero import refuse_shared, throwaway_config
-from .learner_group import LearnerProbes
+from .learner_group import WatchedLearnerGroup
 
 
 class NewStack:
@@ -24,13 +24,13 @@ class NewStack:
         key = ("env_runners", "num_env_steps_sampled_lifetime")
         return int(self._algorithm.metrics.peek(key, default=0))
 
-    def watch(self, setup: Setup) -> Probes:
-        return LearnerProbes(self._algorithm, setup)
+    def watch(self, setup: LearnerSetup) -> WatchedLearners:
+        return WatchedLearnerGroup(self._algorithm, setup)
 
-    def play(self, tally: Tally, *, seed: int, random_actions: bool) -> None:
+    def play(self, collector: EpisodeCollector, *, seed: int, random_actions: bool) -> None:
         config = throwaway_config(self._algorithm)
         config.gym_env_vectorize_mode = _in_process(config.gym_env_vectorize_mode)
-        config.callbacks_on_episode_end = lambda *, episode, **_: tally.add(_finished(episode))
+        config.callbacks_on_episode_end = lambda *, episode, **_: collector.add(_finished(episode))
         runner = _runner_class(config)(config=config, worker_index=0)
         live = self._algorithm.env_runner
         for env in _sub_envs(runner):
@@ -43,7 +43,7 @@ class NewStack:
                 )
             runner.set_state(copy.deepcopy(state))
             runner.env.reset(seed=seed)
-            _intercept_steps(runner, tally, seed if random_actions else None)
+            _intercept_steps(runner, collector, seed if random_actions else None)
             runner.sample(num_episodes=sys.maxsize)
         finally:
             runner.stop()
@@ -67,7 +67,7 @@ def _sub_envs(runner: Any) -> list[Any]:
     return [] if env is None else list(getattr(env.unwrapped, "envs", [env.unwrapped]))
 
 
-def _intercept_steps(runner: Any, tally: Tally, random_seed: int | None) -> None:
+def _intercept_steps(runner: Any, collector: EpisodeCollector, random_seed: int | None) -> None:
     """Count steps, and given a seed swap the actions at the last moment, past any connector."""
     env, step = runner.env, runner.env.step
     multi_agent = runner.config.is_multi_agent
@@ -75,7 +75,7 @@ def _intercept_steps(runner: Any, tally: Tally, random_seed: int | None) -> None
     random = RandomActions(space_of or (lambda _: env.action_space), random_seed or 0)
 
     def intercepted(actions: Any) -> Any:
-        tally.before_step()
+        collector.before_step()
         if random_seed is None:
             return step(actions)
         if multi_agent:

@@ -8,13 +8,13 @@ import ray
 import torch
 import torch.distributed as dist
 
-from rl_metrics_plugin.diagnostics.report import Report
-from rl_metrics_plugin.diagnostics.setup import Setup
-from rl_metrics_plugin.diagnostics.update_monitor import Probe
+from rl_metrics_plugin.diagnostics.report import LearnerReport
+from rl_metrics_plugin.diagnostics.setup import LearnerSetup
+from rl_metrics_plugin.diagnostics.update_monitor import UpdateMonitor
 
 from ...debugger import offer_debugger
-from ..env_runners import Samplers
-from .wrappers import Watch
+from ..env_runners import WatchedEnvRunners
+from .wrappers import LearnerWrappers
 
 _ATTRIBUTE = "_rl_metrics_watch"
 _REPORT_WAIT_S = 5  # A learner that is busy for longer reports with a later iteration.
@@ -22,10 +22,10 @@ _TIMEOUT_S = 120
 _AGREE_TIMEOUT = timedelta(seconds=120)
 
 
-class LearnerProbes:
-    def __init__(self, algorithm: Any, setup: Setup) -> None:
+class WatchedLearnerGroup:
+    def __init__(self, algorithm: Any, setup: LearnerSetup) -> None:
         self._group = group = algorithm.learner_group
-        self._samplers = Samplers(algorithm.env_runner_group, setup)
+        self._samplers = WatchedEnvRunners(algorithm.env_runner_group, setup)
         self._actors = [] if group.is_local else list(group._worker_manager.actors().values())
         try:
             self._in_each(functools.partial(_install, setup=setup))
@@ -37,7 +37,7 @@ class LearnerProbes:
         """A learner's probe meets new modules by itself."""
         self._samplers.refresh()
 
-    def reports(self) -> list[tuple[int, Report]]:
+    def reports(self) -> list[tuple[int, LearnerReport]]:
         if self._group.is_local:
             return [(0, _report(self._group._learner))]
         # A report is asked only of a learner that is free, since a late one would be lost.
@@ -63,16 +63,19 @@ class LearnerProbes:
             ray.get([each.apply.remote(function) for each in self._actors], timeout=_TIMEOUT_S)
 
 
-def _install(learner: Any, setup: Setup) -> None:
+def _install(learner: Any, setup: LearnerSetup) -> None:
     _remove(learner)
     several = learner.config.num_learners > 1
     if several and setup.options.may("skip", "stop"):
         # A group of our own: if the learners ever miss each other here, it times out.
         group = dist.new_group(backend="gloo", timeout=_AGREE_TIMEOUT)
-        probe = Probe(setup, offer_debugger, functools.partial(_highest, group))
+        probe = UpdateMonitor(setup, offer_debugger, functools.partial(_highest, group))
     else:
-        probe = Probe(setup, offer_debugger)
-    vars(learner)[_ATTRIBUTE] = probe, Watch(learner, probe, dist.get_rank() if several else 0)
+        probe = UpdateMonitor(setup, offer_debugger)
+    vars(learner)[_ATTRIBUTE] = (
+        probe,
+        LearnerWrappers(learner, probe, dist.get_rank() if several else 0),
+    )
 
 
 def _highest(group: Any, own: int) -> int:
@@ -85,8 +88,8 @@ def _ping(learner: Any) -> None:
     """Returns once the calls before it have."""
 
 
-def _report(learner: Any) -> Report:
-    report: Report = vars(learner)[_ATTRIBUTE][0].report()
+def _report(learner: Any) -> LearnerReport:
+    report: LearnerReport = vars(learner)[_ATTRIBUTE][0].report()
     return report
 
 

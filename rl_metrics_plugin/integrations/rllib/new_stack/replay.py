@@ -5,14 +5,14 @@ from typing import Any
 
 from ray.rllib.policy.sample_batch import SampleBatch
 
-from rl_metrics_plugin.diagnostics.hooks import Watcher
+from rl_metrics_plugin.diagnostics.hooks import UpdateHooks
 from rl_metrics_plugin.dumps.format import Dump
 
 from ..introspection import set_coefficients
-from .wrappers import Watch
+from .wrappers import LearnerWrappers
 
 
-def rerun(dump: Dump, watcher: Watcher, code: Callable[[], Any]) -> None:
+def run_update(dump: Dump, watcher: UpdateHooks, code: Callable[[], Any]) -> None:
     learner_class, config, module_spec = code()
     config = config.copy(copy_frozen=False)
     # With a seed, RLlib would switch this process to deterministic algorithms.
@@ -23,7 +23,7 @@ def rerun(dump: Dump, watcher: Watcher, code: Callable[[], Any]) -> None:
         for policy, weights in {**state["other_weights"], state["policy"]: dump.weights}.items():
             learner.module[policy].load_state_dict(weights)
         set_coefficients(learner, state["coefficients"])
-        Watch(learner, watcher, dump.tower)
+        LearnerWrappers(learner, watcher, dump.tower)
         batches = {**state["other_batches"], state["policy"]: dump.batch}
         learner._update({policy: SampleBatch(batches[policy]) for policy in state["order"]})
     finally:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rl_metrics_plugin.diagnostics.hooks import Evidence, Shard, Tensors, Watcher
+from rl_metrics_plugin.diagnostics.hooks import ReplayContext, Shard, Tensors, UpdateHooks
 
 from ...patches import Patches
 from .. import introspection as rllib
@@ -20,8 +20,8 @@ TRAINER = "rllib_new"
 Gradients = Mapping[Any, Tensor | None]  # By parameter.
 
 
-class Watch:
-    def __init__(self, learner: Any, watcher: Watcher, tower: int = 0) -> None:
+class LearnerWrappers:
+    def __init__(self, learner: Any, watcher: UpdateHooks, tower: int = 0) -> None:
         if getattr(learner, "_grad_scalers", None) is not None:
             raise NotImplementedError("with torch_grad_scaler_class, gradients are not to scale")
         if getattr(learner, "_torch_compile_complete_update", False):
@@ -74,7 +74,7 @@ class Watch:
     def _update(self, update: Callable[..., Any], batch: Mapping[Any, Any]) -> Any:
         self._batch, self._updating = batch, threading.current_thread()
         try:
-            with self._watcher.backward(lambda: map(self._model, batch), self._unfinished):
+            with self._watcher.around_backward(lambda: map(self._model, batch), self._unfinished):
                 return update(batch)
         finally:
             self._updating = None
@@ -100,7 +100,9 @@ class Watch:
     def _postprocess_gradients(self, clip: Callable[..., Any], gradients: Gradients) -> Any:
         if self._updating:  # Otherwise the user's own code calls it, and there is no batch.
             self._unclipped = gradients
-            self._allowed = self._watcher.allows(lambda: list(map(self._shard, self._policies())))
+            self._allowed = self._watcher.after_backward(
+                lambda: list(map(self._shard, self._policies()))
+            )
         return clip(gradients)
 
     def _apply_gradients(self, apply: Callable[..., None], gradients: Gradients) -> None:
@@ -109,12 +111,12 @@ class Watch:
             applied = {**self._unclipped, **gradients}
             return {str(each): self._by_layer(each, applied) for each in self._policies()}
 
-        self._watcher.clipped(by_policy)
+        self._watcher.before_optimizer_step(by_policy)
         if self._allowed:
             apply(gradients)
         else:
             rllib.forget_td_errors(self._td_errors)
-        self._watcher.stepped()
+        self._watcher.after_optimizer_step()
 
     def _policies(self) -> list[Any]:
         return [policy for policy in self._losses if policy in self._batch]
@@ -159,7 +161,7 @@ class Watch:
             terms={**self._terms.get(policy, {}), "total_loss": loss},
             weights=self._weights(policy),
             gradients=self._by_layer(policy, self._unclipped),
-            evidence=functools.partial(self._evidence, policy),
+            replay_context=functools.partial(self._replay_context, policy),
             log_std=rllib.log_std_of(outputs.get("action_dist_inputs"), distribution),
             unclipped_below=self._clip_of(policy),
         )
@@ -169,7 +171,7 @@ class Watch:
             return 0.0
         return self._learner.config.get_config_for_module(policy).grad_clip or math.inf
 
-    def _evidence(self, policy: Any) -> Evidence:
+    def _replay_context(self, policy: Any) -> ReplayContext:
         learner = self._learner
         whole = getattr(self._train_batch(), "policy_batches", {})
         train_batch = rllib.columns_of(whole.get(policy, {}))
@@ -185,7 +187,7 @@ class Watch:
                 if other != policy and isinstance(self._model(other), nn.Module)
             },
         }
-        return Evidence(
+        return ReplayContext(
             trainer=TRAINER,
             optimizers={k: v.state_dict() for k, v in learner.get_optimizers_for_module(policy)},
             state=state,

@@ -7,16 +7,16 @@ from typing import Any
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.evaluation import rollout_worker
 
-from rl_metrics_plugin.core.adapter import Probes, RandomActions, Tally
-from rl_metrics_plugin.diagnostics.report import Report
-from rl_metrics_plugin.diagnostics.setup import Setup
-from rl_metrics_plugin.diagnostics.update_monitor import Probe
+from rl_metrics_plugin.core.adapter import EpisodeCollector, RandomActions, WatchedLearners
+from rl_metrics_plugin.diagnostics.report import LearnerReport
+from rl_metrics_plugin.diagnostics.setup import LearnerSetup
+from rl_metrics_plugin.diagnostics.update_monitor import UpdateMonitor
 from rl_metrics_plugin.metrics.episodes import Episode
 
 from ...debugger import offer_debugger
-from ..env_runners import Samplers
+from ..env_runners import WatchedEnvRunners
 from ..step_zero import refuse_shared, throwaway_config
-from .wrappers import Watch
+from .wrappers import PolicyWrappers
 
 
 class OldStack:
@@ -26,12 +26,12 @@ class OldStack:
     def steps_sampled(self) -> int:
         return int(self._algorithm._counters.get("num_env_steps_sampled", 0))
 
-    def watch(self, setup: Setup) -> Probes:
+    def watch(self, setup: LearnerSetup) -> WatchedLearners:
         if self._algorithm.config.framework_str != "torch":
             raise NotImplementedError("only PyTorch policies can be watched as they update")
         return _Probes(self._algorithm, setup, self.steps_sampled)
 
-    def play(self, tally: Tally, *, seed: int, random_actions: bool) -> None:
+    def play(self, collector: EpisodeCollector, *, seed: int, random_actions: bool) -> None:
         live = self._algorithm.env_runner
         worker = self._throwaway_worker()
         try:
@@ -39,7 +39,7 @@ class OldStack:
             worker.sync_filters(copy.deepcopy(live.get_filters()))
             for env in worker.async_env.get_sub_environments():
                 env.reset(seed=seed)
-            _intercept_steps(worker, tally, seed if random_actions else None)
+            _intercept_steps(worker, collector, seed if random_actions else None)
             while True:
                 worker.sample()
         finally:
@@ -68,11 +68,11 @@ class OldStack:
 class _Probes:
     """All towers of this stack live in the algorithm's process, so one probe sees them all."""
 
-    def __init__(self, algorithm: Any, setup: Setup, step: Callable[[], int]) -> None:
+    def __init__(self, algorithm: Any, setup: LearnerSetup, step: Callable[[], int]) -> None:
         self._policy_map, self._step = algorithm.env_runner.policy_map, step
-        self._probe = Probe(setup, offer_debugger)
-        self._samplers = Samplers(algorithm.env_runner_group, setup)
-        self._watches: dict[Any, Watch] = {}
+        self._probe = UpdateMonitor(setup, offer_debugger)
+        self._samplers = WatchedEnvRunners(algorithm.env_runner_group, setup)
+        self._watches: dict[Any, PolicyWrappers] = {}
 
     def refresh(self) -> None:
         # Only those in memory: asking for another would load it, and put one of these aside.
@@ -82,10 +82,12 @@ class _Probes:
                 self._watches.pop(name).close()
         for name in policies.keys() - self._watches.keys():
             if getattr(policies[name], "_optimizers", None):  # A scripted policy has none.
-                self._watches[name] = Watch(str(name), policies[name], self._probe, self._step)
+                self._watches[name] = PolicyWrappers(
+                    str(name), policies[name], self._probe, self._step
+                )
         self._samplers.refresh()
 
-    def reports(self) -> list[tuple[int, Report]]:
+    def reports(self) -> list[tuple[int, LearnerReport]]:
         return [(0, self._probe.report())]
 
     def close(self) -> None:
@@ -94,15 +96,15 @@ class _Probes:
             self._watches.popitem()[1].close()
 
 
-def _intercept_steps(worker: Any, tally: Tally, random_seed: int | None) -> None:
+def _intercept_steps(worker: Any, collector: EpisodeCollector, random_seed: int | None) -> None:
     """Count steps, and given a seed swap the actions at the last moment, past any connector."""
     send = worker.async_env.send_actions
     random = RandomActions(lambda agent: _action_space(worker, agent), random_seed or 0)
 
     def intercepted(actions: dict[Any, dict[Any, Any]]) -> None:
         for metrics in worker.get_metrics():
-            tally.add(_finished(metrics))
-        tally.before_step()
+            collector.add(_finished(metrics))
+        collector.before_step()
         if random_seed is not None:
             actions = {i: {a: random.draw(a) for a in acting} for i, acting in actions.items()}
         send(actions)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rl_metrics_plugin.diagnostics.hooks import Evidence, Shard, Tensors, Watcher
+from rl_metrics_plugin.diagnostics.hooks import ReplayContext, Shard, Tensors, UpdateHooks
 
 from ...patches import Patches
 from .. import introspection as rllib
@@ -29,8 +29,10 @@ class _Tower:
     gradients: dict[str, Tensor] = field(default_factory=dict)
 
 
-class Watch:
-    def __init__(self, name: str, policy: Any, watcher: Watcher, step: Callable[[], int]) -> None:
+class PolicyWrappers:
+    def __init__(
+        self, name: str, policy: Any, watcher: UpdateHooks, step: Callable[[], int]
+    ) -> None:
         self.policy, self._name, self._watcher, self._step = policy, name, watcher, step
         self._weights = {each: dict(each.named_parameters()) for each in policy.model_gpu_towers}
         self._towers: list[_Tower] = []
@@ -67,11 +69,13 @@ class Watch:
         models, watcher = self.policy.model_gpu_towers, self._watcher
         self._towers = list(map(_Tower, models, batches))
         try:
-            with watcher.backward(lambda: models, self._unfinished):
+            with watcher.around_backward(lambda: models, self._unfinished):
                 watcher.step = self._step()
                 outputs = compute(batches)
             if all(tower.passes for tower in self._towers):  # Unless it was closed meanwhile.
-                self._allowed = watcher.allows(lambda: list(map(self._shard, range(len(batches)))))
+                self._allowed = watcher.after_backward(
+                    lambda: list(map(self._shard, range(len(batches))))
+                )
         finally:
             self._towers = []
             vars(self._at_work).clear()
@@ -101,14 +105,14 @@ class Watch:
         if allowed is None:  # They were computed elsewhere.
             return apply(gradients)
         weights = self._weights[self.policy.model].items()
-        self._watcher.clipped(
+        self._watcher.before_optimizer_step(
             lambda: {self._name: {k: v.grad for k, v in weights if v.grad is not None}}
         )
         if allowed:
             apply(gradients)
         else:
             rllib.forget_td_errors(each.tower_stats.get("td_error") for each in self._weights)
-        return self._watcher.stepped()
+        return self._watcher.after_optimizer_step()
 
     def _unfinished(self) -> list[Shard]:
         number = next(n for n, tower in enumerate(self._towers) if not tower.passes)
@@ -126,7 +130,7 @@ class Watch:
             terms=self._terms(tower) if tower.passes else {},
             weights=weights,
             gradients={name: tower.gradients[name] for name in weights if name in tower.gradients},
-            evidence=functools.partial(self._evidence, number),
+            replay_context=functools.partial(self._replay_context, number),
             log_std=rllib.log_std_of(tower.outputs, self.policy.dist_class),
         )
 
@@ -139,7 +143,7 @@ class Watch:
             self.policy.model_gpu_towers = towers
         return {key: rllib.as_number(each) for key, each in stats.items() if rllib.is_number(each)}
 
-    def _evidence(self, number: int) -> Evidence:
+    def _replay_context(self, number: int) -> ReplayContext:
         policy, tower = self.policy, self._towers[number]
         loaded = [] if self._buffer is None else policy._loaded_batches[self._buffer]
         train_batch = rllib.columns_of(loaded[number]) if loaded else {}
@@ -150,7 +154,7 @@ class Watch:
             "batch": {key: getattr(tower.batch, key) for key in ("max_seq_len", "zero_padded")},
         }
         spaces = policy.observation_space, policy.action_space
-        return Evidence(
+        return ReplayContext(
             trainer=TRAINER,
             optimizers={str(n): each.state_dict() for n, each in enumerate(policy._optimizers)},
             state=state,

@@ -6,15 +6,14 @@ from typing import Any
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.nested import count, mapping_at
 
-from ... import episodes
-from ...episodes import Figures, is_placeholder
-from . import layouts
+from ...episodes import EpisodeMetrics, is_placeholder
+from . import episodes, layouts
 from .layouts import Result
 from .names import EPISODES
 from .normalize import added_keys
 
 
-class History:
+class RunNormalizer:
     """`previous` is the `rl` of the result from which the run was restored, if it was."""
 
     def __init__(self, faults: Faults, previous: Mapping[str, Any] | None = None) -> None:
@@ -47,7 +46,7 @@ class History:
             self._steps_counted_twice = excess if excess > 0 and excess % before == 0 else 0
         rl["step"] -= self._steps_counted_twice
 
-    def _sampling(self, figures: Figures, result: Result) -> Figures:
+    def _sampling(self, figures: EpisodeMetrics, result: Result) -> EpisodeMetrics:
         before, block = mapping_at(self._previous, "sampling"), layouts.episode_block(result)
         if is_placeholder(figures):
             if not before or is_placeholder(before):
@@ -61,7 +60,7 @@ class History:
             figures["episodes"] = int(before["episodes"]) + new
         return _keep_policies(figures, before)
 
-    def _evaluation(self, figures: Figures | None, result: Result) -> Figures | None:
+    def _evaluation(self, figures: EpisodeMetrics | None, result: Result) -> EpisodeMetrics | None:
         """The old stack drops the last evaluation; the new one repeats it, and miscounts."""
         before = mapping_at(self._previous, "evaluation")
         if figures is None or is_placeholder(figures) or not _is_new(figures, before, result):
@@ -80,7 +79,7 @@ def _is_new(evaluation: Mapping[Any, Any], before: Mapping[Any, Any], result: Re
     return any(repr(evaluation.get(row.name)) != repr(before.get(row.name)) for row in EPISODES)
 
 
-def _keep_policies(figures: Figures, before: Mapping[str, Any]) -> Figures:
+def _keep_policies(figures: EpisodeMetrics, before: Mapping[str, Any]) -> EpisodeMetrics:
     """A policy that ended no episode in this iteration keeps its last figures."""
     policies = dict(mapping_at(figures, "policies"))
     for policy, last in mapping_at(before, "policies").items():

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rl_metrics_plugin.common.nested import Path, count, is_mapping, mapping_at, unflatten
+from rl_metrics_plugin.common.nested import KeyPath, count, is_mapping, mapping_at, unflatten
 
 from ...learner_info import DEFAULT_POLICY, STATS, tower_number
 from .names import LEARNER_SOURCES
@@ -68,7 +68,7 @@ def nested(result: Result) -> Result:
 _FLAT_PREFIXES = tuple(f"{key}/" for key in (*EPISODE_BLOCKS, *NEW_STACK_LEARNERS, "info/learner"))
 
 
-def first_count(result: Result, paths: tuple[Path, ...]) -> int | None:
+def first_count(result: Result, paths: tuple[KeyPath, ...]) -> int | None:
     for *parents, key in paths:
         holder = mapping_at(result, *parents) if parents else result
         if key in holder and (found := count(holder[key])) is not None:

@@ -15,7 +15,7 @@ from rl_metrics_plugin.common.nested import (
 from ...learner_info import STATS, reduce, reduce_towers, tower_number, towers_of, without_towers
 from . import layouts, names
 from .layouts import Result
-from .names import Name, When
+from .names import SourceKeys, When
 
 # The new stack fills a key with NaN when nothing was logged under it. These are never a real NaN.
 _NEVER_NAN = (
@@ -106,7 +106,7 @@ def _loose_and_stats(entry: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def _translate(
-    table: tuple[Name, ...], stats: Mapping[Any, Any], circumstances: set[When]
+    table: tuple[SourceKeys, ...], stats: Mapping[Any, Any], circumstances: set[When]
 ) -> dict[str, float]:
     figures: dict[str, float] = {}
     decided = set()

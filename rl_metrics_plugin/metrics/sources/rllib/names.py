@@ -22,7 +22,7 @@ class When(Enum):
 
 
 @dataclass(frozen=True)
-class Name:
+class SourceKeys:
     """One reading of some source keys. The first row that applies to a key decides it."""
 
     name: str | None  # None: the key holds no figure of the vocabulary in this circumstance.
@@ -31,8 +31,8 @@ class Name:
     when: When = When.ALWAYS
 
 
-def _row(name: str | None, sources: str, meaning: str, when: When = When.ALWAYS) -> Name:
-    return Name(name, tuple(sources.split()), meaning, when)
+def _row(name: str | None, sources: str, meaning: str, when: When = When.ALWAYS) -> SourceKeys:
+    return SourceKeys(name, tuple(sources.split()), meaning, when)
 
 
 EPISODES = (

@@ -6,8 +6,7 @@ from typing import Any
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.nested import is_mapping, mapping_at, scalar
 
-from ... import episodes
-from . import layouts, learners
+from . import episodes, layouts, learners
 from .layouts import Result
 
 _process_faults = Faults()

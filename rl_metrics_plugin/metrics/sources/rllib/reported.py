@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from rl_metrics_plugin.common.nested import Path, is_nan, mapping_at
+from rl_metrics_plugin.common.nested import KeyPath, is_nan, mapping_at
 
-from ... import episodes
+from ...episodes import is_placeholder
 from ...learner_info import DEFAULT_POLICY, STATS, towers_of
 from . import layouts, learners, names
 from .layouts import Result
@@ -51,7 +51,7 @@ def _without_copies(entry: Mapping[Any, Any]) -> dict[Any, Any]:
     return {**entry, STATS: stats}
 
 
-def is_filler_nan(result: Result, path: Path) -> bool:
+def is_filler_nan(result: Result, path: KeyPath) -> bool:
     """Whether the NaN at `path` is RLlib's way of saying that it has no value there."""
     if not layouts.is_normalized(result):
         return False
@@ -66,11 +66,11 @@ def is_filler_nan(result: Result, path: Path) -> bool:
         figures = mapping_at(
             result, "rl", "evaluation" if path[0] in layouts.EVALUATIONS else "sampling"
         )
-        return episodes.is_placeholder(figures) or not is_nan(figures.get("return_mean"))
+        return is_placeholder(figures) or not is_nan(figures.get("return_mean"))
     return False
 
 
-def episode_paths(result: Result) -> dict[Path, str]:
+def episode_paths(result: Result) -> dict[KeyPath, str]:
     """Where the trainer reports its sampled episodes, and our name for each figure."""
     found = {
         (*block, source): str(row.name)

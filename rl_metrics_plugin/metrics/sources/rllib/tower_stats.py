@@ -11,10 +11,10 @@ from . import learners
 from .layouts import Result
 from .names import LEARNER_SOURCES
 
-Towers = Mapping[int, Mapping[str, float]]
+StatsByTower = Mapping[int, Mapping[str, float]]
 
 
-def with_towers(result: Result, policies: Mapping[str, Towers]) -> dict[str, Any]:
+def with_towers(result: Result, policies: Mapping[str, StatsByTower]) -> dict[str, Any]:
     """New `rl` and `info` for `result`, or nothing if it has no place for learner stats."""
     if not is_mapping(mapping_at(result, "info").get("learner")):
         return {}

@@ -1,0 +1,107 @@
+"""Reads the metrics of sampled and evaluation episodes from an RLlib result."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from rl_metrics_plugin.common.nested import count, is_mapping, mapping_at, scalar
+
+from ...episodes import EpisodeMetrics, no_episodes, with_policies
+from . import layouts, names
+from .layouts import Result
+
+_RLLIB_WINDOW = 100
+
+
+def sampling(result: Result) -> EpisodeMetrics:
+    block = layouts.episode_block(result)
+    return _read(block, _lifetime_episodes(result, block), result)
+
+
+def evaluation(result: Result) -> EpisodeMetrics | None:
+    """None unless the result has an evaluation, or its config asks for one."""
+    block = layouts.episode_block(layouts.evaluation_of(result))
+    if not block and not evaluation_interval(result):
+        return None
+    return _read(block, count(block.get("num_episodes_lifetime")), result)
+
+
+def evaluation_interval(result: Result) -> int | None:
+    return count(mapping_at(result, "config").get("evaluation_interval"))
+
+
+def has_new_evaluation(result: Result) -> bool | None:
+    """None if only its figures can tell: the new stack repeats its last evaluation."""
+    block = layouts.episode_block(layouts.evaluation_of(result))
+    interval, iteration = evaluation_interval(result), count(result.get("training_iteration"))
+    if block and interval and iteration:
+        return iteration % interval == 0
+    return None if "num_episodes_lifetime" in block else bool(block)
+
+
+def has_bare_return(block: Mapping[str, Any]) -> bool:
+    """Whether a trainer reports a return with no length or count that could qualify it."""
+    qualified = "episode_len_mean" in block or episodes_this_iteration(block) is not None
+    return not qualified and any(key in block for key in names.EPISODES[0].sources)
+
+
+def episodes_this_iteration(block: Mapping[str, Any]) -> int | None:
+    return layouts.first_count(block, (("num_episodes",), ("episodes_this_iter",)))
+
+
+def _lifetime_episodes(result: Result, block: Mapping[str, Any]) -> int | None:
+    for reported in (block.get("num_episodes_lifetime"), result.get("num_episodes_lifetime")):
+        if (total := count(reported)) is not None:
+            return total
+    if (total := count(result.get("episodes_total"))) is not None:
+        return total
+    # The old stack of recent releases keeps no total. Early in a run it can be worked out.
+    iteration = count(result.get("training_iteration"))
+    if iteration == 1:
+        return episodes_this_iteration(block)
+    window = count(mapping_at(result, "config").get("metrics_num_episodes_for_smoothing"))
+    recent = mapping_at(block, "hist_stats").get("episode_reward")
+    never_restored = iteration is not None and iteration == result.get("iterations_since_restore")
+    if never_restored and isinstance(recent, list) and len(recent) < (window or _RLLIB_WINDOW):
+        return len(recent)
+    return None
+
+
+def _read(block: Mapping[str, Any], lifetime: int | None, result: Result) -> EpisodeMetrics:
+    figures: EpisodeMetrics = {}
+    for row in names.EPISODES:
+        for source in row.sources:
+            if source in block and (value := scalar(block[source])) is not None:
+                figures.setdefault(str(row.name), value)
+    no_return = math.isnan(figures.get("return_mean", math.nan))
+    no_length = math.isnan(figures.get("length_mean", 0.0 if lifetime else math.nan))
+    policies = {name: _no_policy_episodes() for name in _configured_policies(result)}
+    if "return_mean" not in figures or (no_return and no_length):
+        figures = {**no_episodes(), "episodes": lifetime or 0}
+    else:
+        policies.update(_read_policies(block, real_nan=no_return))
+        if lifetime:
+            figures["episodes"] = lifetime
+    return with_policies(figures, policies)
+
+
+def _read_policies(block: Mapping[str, Any], *, real_nan: bool) -> dict[str, EpisodeMetrics]:
+    """A policy's NaN is real only if it made the episodes' return NaN too."""
+    policies: dict[str, EpisodeMetrics] = {}
+    for row in names.POLICY_EPISODES:
+        for source in row.sources:
+            for policy, reported in mapping_at(block, source).items():
+                value = scalar(reported)
+                if value is not None and (real_nan or not math.isnan(value)):
+                    policies.setdefault(str(policy), {}).setdefault(str(row.name), value)
+    return policies
+
+
+def _no_policy_episodes() -> EpisodeMetrics:
+    return {"return_mean": math.nan, "episodes": 0}
+
+
+def _configured_policies(result: Result) -> list[str]:
+    policies: Any = mapping_at(result, "config").get("policies")
+    named = is_mapping(policies) or isinstance(policies, set | list | tuple)
+    return sorted(map(str, policies)) if named else []
