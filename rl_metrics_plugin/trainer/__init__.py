@@ -1,4 +1,7 @@
-"""IMPALA and APPO. Read in this order: `sampler`, `batches`, `losses`, `learner`, `loop`.
+"""Implements the bundled IMPALA and APPO trainer.
 
-Shapes: T steps, B environments, N = T * B.
+Read in this order: `sampling.sampler`, `data.queues`, `learning.losses`, `learning.learner`,
+`feed`, `loop`.
+
+Shapes: T steps, B columns, N = T * B. A column is one agent in one environment.
 """

@@ -1,4 +1,8 @@
-"""Keeps the towers supplied: from samples to batches that are loaded and ready."""
+"""Turns the samplers' fragments into train batches, and loads the batches onto the towers.
+
+A tower is one replica of the learner, on one device. Each tower trains on one shard of a batch. A
+column is one agent in one environment, and an epoch is one update on a batch.
+"""
 
 import itertools
 import time
@@ -17,22 +21,30 @@ from .progress import Iteration, Progress
 
 @dataclass
 class Batch:
+    """Tracks one train batch, from its planning to its last epoch."""
+
     number: int
     policy: str
     new_steps: float
-    shards: list[Job]  # By tower. Empty once the towers have them.
-    passes: int = 0
+    shards: list[Job]  # One per tower. Emptied once the shards are sent to the towers.
+    passes: int = 0  # Epochs started on this batch.
 
 
 @dataclass(frozen=True)
 class Parts:
+    """Holds the samplers, aggregators and towers that a `BatchFeed` connects."""
+
     samplers: SamplerPool
     aggregators: Aggregators
     towers: TowerPool
 
 
 class BatchFeed:
-    """A batch is of one policy. It holds a tower stack from its loading to its last pass."""
+    """Supplies the batch for each update. Every batch belongs to one policy.
+
+    A tower stack is room on the towers for one batch. A batch occupies a stack from when it is
+    loaded until its last epoch.
+    """
 
     def __init__(
         self, config: Config, policies: Sequence[str], parts: Parts, progress: Progress, seed: int
@@ -53,9 +65,9 @@ class BatchFeed:
         self._free_stacks = config.tower_stacks
 
     def next(self, iteration: Iteration) -> Batch:
-        """The next update's batch, with this pass counted in its `passes`."""
+        """Return the batch for the next update, with this epoch already counted in `passes`."""
         if len(self._waiting) < self._config.learner_queue_size:
-            self._collect(iteration, wait=False)  # Collecting is what asks for more.
+            self._collect(iteration, wait=False)  # Collecting also requests more samples.
         batch, _ = self._passes.next(lambda: self._new_batch(iteration))
         self._load()
         batch.passes += 1
@@ -63,11 +75,12 @@ class BatchFeed:
         return batch
 
     def _new_batch(self, iteration: Iteration) -> Batch:
-        start = last_useful = time.perf_counter()
+        """Wait for the next unused batch, load it, and count its steps in `iteration`."""
+        start = last_progress = time.perf_counter()
         while not self._waiting:
             if self._collect(iteration, wait=True):
-                last_useful = time.perf_counter()
-            elif time.perf_counter() - last_useful > self._config.learner_queue_timeout:
+                last_progress = time.perf_counter()
+            elif time.perf_counter() - last_progress > self._config.learner_queue_timeout:
                 raise TimeoutError(
                     f"The learner is starved: for {self._config.learner_queue_timeout:g} s the"
                     f" samplers have sent no step of {', '.join(self._queues)}. Check"
@@ -80,7 +93,10 @@ class BatchFeed:
         return batch
 
     def _load(self, needed: Batch | None = None) -> None:
-        """In order, and without waiting for any but the `needed` one."""
+        """Send waiting batches to the towers, in order, while tower stacks are free.
+
+        Only the `needed` batch is worth waiting for an aggregator.
+        """
         for batch in self._waiting:
             if batch.shards and self._free_stacks:
                 if batch is not needed and not all(job.is_over for job in batch.shards):
@@ -92,23 +108,24 @@ class BatchFeed:
                 self._free_stacks -= 1
 
     def _collect(self, iteration: Iteration, *, wait: bool) -> bool:
-        """Whether any step has come that can be trained on."""
-        useful = False
+        """Queue the samples that are ready, and return whether any has a step to train on."""
+        trainable = False
         for sample, fragments in self._parts.samplers.collect(wait=wait):
             self._progress.add_sample(sample, iteration)
             for policy, steps in sample.column_steps.items():
-                useful = useful or bool(steps.any())
-                for piece in self._replays[policy].mix(FragmentSlice(fragments, steps)):
-                    self._queues[policy].put(piece)
+                trainable = trainable or bool(steps.any())
+                for fragment_slice in self._replays[policy].mix(FragmentSlice(fragments, steps)):
+                    self._queues[policy].put(fragment_slice)
                 self._plan(policy)
-        return useful
+        return trainable
 
     def _plan(self, policy: str) -> None:
+        """Cut the policy's queued columns into batches, and start aggregating their shards."""
         queue, columns = self._queues[policy], self._config.columns_per_batch
         while queue.columns >= columns:
             shards = queue.take_shards(columns, self._config.num_towers)
-            pieces = [piece for shard in shards for piece in shard]
-            if any(piece.steps.any() for piece in pieces):  # Else it holds only resets or absences.
-                new_steps = sum(float(piece.steps.sum()) for piece in pieces if piece.fresh)
+            slices = [part for shard in shards for part in shard]
+            if any(part.steps.any() for part in slices):  # Skip if only resets or absent agents.
+                new_steps = sum(float(part.steps.sum()) for part in slices if part.fresh)
                 jobs = [self._parts.aggregators.start(policy, shard) for shard in shards]
                 self._waiting.append(Batch(next(self._numbers), policy, new_steps, jobs))

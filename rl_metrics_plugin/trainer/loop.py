@@ -1,4 +1,7 @@
-"""The training loop: take a batch, update, publish weights."""
+"""Runs the training loop: take a batch, update the policy, publish the weights to the samplers.
+
+A tower is one replica of the learner, on one device.
+"""
 
 import contextlib
 import dataclasses
@@ -25,11 +28,14 @@ from .progress import Iteration, Progress, over_towers
 from .sampling.rollout import evaluate
 from .sampling.sampler import SamplerSpec
 
-_WEIGHTS, _SAMPLING, _REPLAY, _EVALUATION = range(4)  # Independent streams of one seed.
+_WEIGHTS, _SAMPLING, _REPLAY, _EVALUATION = range(4)  # Independent random streams of one seed.
 
 
 class TrainingLoop:
-    """There is no learner thread: samplers work ahead in their actors while this one updates."""
+    """Owns the samplers, aggregators and towers of one run, and drives training.
+
+    There is no learner thread: samplers work ahead in their actors while this loop updates.
+    """
 
     def __init__(self, config: Config, env: EnvSource) -> None:
         resources.claim(config)
@@ -37,7 +43,7 @@ class TrainingLoop:
         self._seed = secrets.randbits(32) if config.seed is None else config.seed
         self.env, self.models, self._trained = find_policies(config, env)
         self.progress = Progress()
-        sampler = SamplerSpec(
+        sampler_spec = SamplerSpec(
             env=self.env,
             models=self.models,
             trained=self._trained,
@@ -46,17 +52,17 @@ class TrainingLoop:
             clip_rewards=env.is_atari if config.clip_rewards is None else config.clip_rewards,
             return_discount=config.gamma if config.scale_rewards else None,
         )
-        # What a tower has no use for may be costly to pickle, or impossible.
-        bare = dataclasses.replace(
+        # Drop settings that towers do not use, which may be slow or impossible to pickle.
+        tower_config = dataclasses.replace(
             config, env="", env_config=None, after_train_step=None, policy_mapping_fn=None
         )
-        tower = TowerSpec(self.models, bare, self._seed_for(_WEIGHTS))
+        tower_spec = TowerSpec(self.models, tower_config, self._seed_for(_WEIGHTS))
         with contextlib.ExitStack() as started, _threads(config.num_cpus_for_main_process):
-            # Actors first, so that they import PyTorch while a local tower is built.
+            # Start the actors first, so that they import PyTorch while a local tower is built.
             self._samplers = started.enter_context(
-                contextlib.closing(start_samplers(sampler, config))
+                contextlib.closing(start_samplers(sampler_spec, config))
             )
-            self.towers = started.enter_context(contextlib.closing(start_towers(tower)))
+            self.towers = started.enter_context(contextlib.closing(start_towers(tower_spec)))
             aggregators = Aggregators(config.num_aggregation_workers)
             started.callback(aggregators.close)
             self._parts = Parts(self._samplers, aggregators, self.towers)
@@ -64,7 +70,7 @@ class TrainingLoop:
             self._started = started.pop_all()
 
     def _restart(self) -> None:
-        """Begin with nothing under way, as a new run and a restored one both do."""
+        """Drop all batches and samples in flight, and start sampling, as on a start or restore."""
         self.towers.each(Tower.drop_batches)
         seed = self._seed_for(_REPLAY)
         self._feed = BatchFeed(self.config, self._trained, self._parts, self.progress, seed)
@@ -72,7 +78,7 @@ class TrainingLoop:
         self._samplers.restart(self.towers.promise(Tower.weights), self._seed_for(_SAMPLING))
 
     def iterate(self) -> dict[str, Any]:
-        """Update until this iteration has had its steps and its time, and return its result."""
+        """Train until the iteration has its minimum steps and time, and return its result."""
         config, iteration = self.config, Iteration()
         with _threads(config.num_cpus_for_main_process):
             while (
@@ -85,48 +91,57 @@ class TrainingLoop:
         return self.progress.result(iteration, list(self.models))
 
     def _update(self, iteration: Iteration) -> None:
+        """Run one update on all towers, and publish the weights when a broadcast is due."""
         config, batch = self.config, self._feed.next(iteration)
-        passes = batch.passes == 1, batch.passes == config.num_sgd_iter
-        towers = self.towers.each(Tower.update, batch.number, self.progress.steps, *passes)
-        iteration.updates.append((batch.policy, towers))
+        first, last = batch.passes == 1, batch.passes == config.num_sgd_iter  # Which epoch.
+        tower_stats = self.towers.each(Tower.update, batch.number, self.progress.steps, first, last)
+        iteration.updates.append((batch.policy, tower_stats))
         self._unpublished_updates += 1
         if self._unpublished_updates == config.broadcast_interval:
             self._samplers.publish(self.towers.promise(Tower.weights))
             self._unpublished_updates = 0
         if config.after_train_step is not None:
-            config.after_train_step({batch.policy: {"learner_stats": over_towers(towers)}})
+            config.after_train_step({batch.policy: {"learner_stats": over_towers(tower_stats)}})
 
     def _seed_for(self, stream: int) -> int:
-        """It depends on the step, so that a restored run does not play its first episodes again."""
+        """Return the seed for one random stream.
+
+        The seed depends on the step count, so that a restored run does not repeat its first
+        episodes.
+        """
         return int(np.random.default_rng([self._seed, stream, self.progress.steps]).integers(2**30))
 
     def copy_of_models(self) -> dict[str, Model]:
-        """The current policies, on the CPU, to play with."""
+        """Return a CPU copy of each policy's current model, for rollouts."""
         models = {policy: Model(spec).eval() for policy, spec in self.models.items()}
         for policy, (_, flat) in self.towers.first(Tower.weights).items():
             models[policy].load_flat_weights(flat)
         return models
 
     def evaluate(self) -> int:
-        """Play in environments of their own, and return how many episodes ended in time."""
+        """Evaluate in separate environments, and return how many episodes ended in time."""
         config = self.config
         episodes, timeout_s = config.evaluation_duration, config.evaluation_sample_timeout_s
-        world = open_envs(self.env, min(episodes, config.num_envs_per_worker))
-        with contextlib.closing(world), _threads(config.num_cpus_for_main_process):
+        envs = open_envs(self.env, min(episodes, config.num_envs_per_worker))
+        with contextlib.closing(envs), _threads(config.num_cpus_for_main_process):
             seed = self._seed_for(_EVALUATION)
-            played = evaluate(self.copy_of_models(), world, episodes, seed, timeout_s)
-        self.progress.add_evaluation(played)
-        return len(played)
+            finished = evaluate(self.copy_of_models(), envs, episodes, seed, timeout_s)
+        self.progress.add_evaluation(finished)
+        return len(finished)
 
     def state(self) -> dict[str, Any]:
-        """All towers hold the same, so a checkpoint does not depend on their number."""
+        """Return the state to checkpoint.
+
+        All towers hold the same state, so a checkpoint does not depend on the number of towers.
+        """
         policies = {
-            policy: {"spec": checkpoint.describe_model(self.models[policy]), **own}
-            for policy, own in self.towers.first(Tower.state).items()
+            policy: {"spec": checkpoint.describe_model(self.models[policy]), **learner_state}
+            for policy, learner_state in self.towers.first(Tower.state).items()
         }
         return {"policies": policies, "progress": self.progress.state()}
 
     def load_state(self, state: dict[str, Any]) -> None:
+        """Check that a checkpoint's state fits this run's policies, and continue from it."""
         if (saved := state["policies"]).keys() != self.models.keys():
             raise ValueError(
                 f"The checkpoint has the policies {sorted(saved)},"
@@ -144,7 +159,10 @@ class TrainingLoop:
 
 @contextlib.contextmanager
 def _threads(count: int) -> Iterator[None]:
-    """More threads than the learner has CPUs would only fight the samplers for theirs."""
+    """Set PyTorch's thread count inside the block.
+
+    With more threads than CPUs, the learner would only compete for the samplers' CPUs.
+    """
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:

@@ -1,1 +1,1 @@
-"""Fragments of experience, and their way from the samplers to a tower's device."""
+"""Defines fragments of experience, and carries them from the samplers to the learner's devices."""

@@ -1,4 +1,4 @@
-"""Brings batches to a tower's device, while another batch trains."""
+"""Copies batches to the device of a tower (a learner replica) while another batch trains."""
 
 import functools
 from collections.abc import Callable
@@ -15,12 +15,17 @@ from .fragment import Fragment
 
 
 class Loaded(NamedTuple):
+    """Holds a batch that is on the device, and its number of valid steps."""
+
     batch: Fragment[Tensor]
-    valid_steps: int  # Counted on the host, so that no update waits for it.
+    valid_steps: int  # Counted on the host, so that no update waits on the device for the count.
 
 
 class DeviceLoader:
-    """Without `ahead`, a batch loads only when it is needed: on one core a thread gains nothing."""
+    """Loads batches onto one device, in a background thread if `ahead` is set.
+
+    Without `ahead`, a batch loads only when it is needed, since on one core a thread gains nothing.
+    """
 
     def __init__(self, device: torch.device, *, ahead: bool) -> None:
         self._device = device
@@ -28,23 +33,24 @@ class DeviceLoader:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def start(self, fetch: Callable[[], Fragment[Array]]) -> Callable[[], Loaded]:
-        """Returns a function that waits for the batch."""
+        """Schedule the batch from `fetch` for loading, and return a function that waits for it."""
         load = functools.partial(self._load, fetch)
         return self._thread.submit(load).result if self._thread else functools.cache(load)
 
     def _load(self, fetch: Callable[[], Fragment[Array]]) -> Loaded:
         fragment = fetch()
-        # Arrays in Ray's object store are read-only, and PyTorch has no such tensors.
+        # Arrays in Ray's object store are read-only, and PyTorch has no read-only tensors.
         batch = fragment.map(lambda array: torch.from_numpy(np.require(array, None, ["C", "W"])))
         return Loaded(self._to_gpu(batch) if self._stream else batch, int(fragment.valid.sum()))
 
     def _to_gpu(self, batch: Fragment[Tensor]) -> Fragment[Tensor]:
+        """Copy `batch` to the GPU on a separate stream, so that the copy overlaps training."""
         assert self._stream
         training = torch.cuda.default_stream(self._device)
 
         def copy(tensor: Tensor) -> Tensor:
             copied = tensor.pin_memory().to(self._device, non_blocking=True)
-            copied.record_stream(training)  # So that its memory is not reused while that reads it.
+            copied.record_stream(training)  # Do not reuse the memory while training reads it.
             return copied
 
         with torch.cuda.stream(self._stream):

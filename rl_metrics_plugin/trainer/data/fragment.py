@@ -1,4 +1,7 @@
-"""What samplers send to the learner: T steps of B environments."""
+"""Defines the fragment, which samplers send to the learner: T steps of B columns.
+
+A column is one agent in one environment.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
@@ -16,24 +19,24 @@ A = TypeVar("A", Array, Tensor)
 
 @dataclass(frozen=True)
 class Fragment(Generic[A]):
-    """Axis 1 of each array is an agent in an environment. Such a column is the unit of batching."""
+    """Holds one policy's rollout. Axis 1 of each array is the column, the unit of batching."""
 
     observations: list[A]  # [T + 1, B, ...] per leaf. The last row is bootstrapped from.
     first: A  # [T + 1, B]: the observation begins an episode.
-    state: A  # [1, B, state_size]: the LSTM's, before the first observation.
+    state: A  # [1, B, state_size]: the LSTM state before the first observation.
     outputs: A  # [T, B, num_outputs] of the behaviour policy.
-    actions: A  # [T, B, ...] as drawn, before they are fitted to the environment's bounds.
+    actions: A  # [T, B, ...] as sampled, before they are fitted to the environment's bounds.
     rewards: A  # [T, B]
     discounted_returns: A  # [T, B] from the episode's start to here; [0, B] unless needed.
     terminated: A  # [T, B]
     ended: A  # [T, B]: terminated or truncated.
-    version: A  # [1, B]: the updates that the behaviour policy had had.
+    version: A  # [1, B]: the behaviour policy's update count.
     fresh: A  # [1, B]: not replayed.
-    source: A  # [3, B]: the sampler, the environment within it, and that one's steps before.
+    source: A  # [3, B]: sampler number, environment index, and the column's earlier valid steps.
 
     @property
     def valid(self) -> A:
-        """[T, B]: false where a step only reset its environment, or its agent was absent."""
+        """Return a [T, B] mask, false where a step only reset its env or its agent was absent."""
         return ~self.first[1:]
 
     @property
@@ -41,20 +44,23 @@ class Fragment(Generic[A]):
         return int(self.first.shape[1])
 
     def columns(self, start: int, stop: int | None = None) -> "Fragment[A]":
+        """Return a view of the columns from `start` to `stop`."""
         return _map(lambda array: array[:, start:stop], self)
 
     def map(self, function: Callable[[A], Any]) -> "Fragment[Any]":
+        """Return a fragment with `function` applied to every array."""
         return _map(function, self)
 
 
 def concatenate(fragments: Sequence[Fragment[Array]]) -> Fragment[Array]:
+    """Join fragments along the column axis."""
     if len(fragments) == 1:
         return fragments[0]
     return _map(lambda *arrays: np.concatenate(arrays, axis=1), *fragments)
 
 
 def no_columns(observations: Observations) -> Fragment[Array]:
-    """The shard of a tower that gets none of a batch: one step of no environment."""
+    """Return a one-step fragment with no columns, for a learner replica whose shard is empty."""
     leaves = [np.empty((2, 0, *(leaf.shape or ())), np.float32) for leaf in observations.leaves]
     flags, numbers = np.empty((1, 0), bool), np.empty((1, 0), np.float32)
     return Fragment(
@@ -68,9 +74,10 @@ def no_columns(observations: Observations) -> Fragment[Array]:
 
 
 def _map(function: Callable[..., Any], *fragments: Fragment[Any]) -> Fragment[Any]:
+    """Build a fragment by calling `function` on the corresponding arrays of `fragments`."""
     leaves = zip(*(fragment.observations for fragment in fragments), strict=True)
     rest = (function(*(getattr(f, field.name) for f in fragments)) for field in _ARRAYS)
-    return Fragment([function(*each) for each in leaves], *rest)
+    return Fragment([function(*arrays) for arrays in leaves], *rest)
 
 
 _ARRAYS = fields(Fragment)[1:]

@@ -1,1 +1,1 @@
-"""Where samplers, aggregators and towers run, and what happens when one fails."""
+"""Runs samplers, aggregators and towers (learner replicas), and handles their failures."""

@@ -1,4 +1,4 @@
-"""What the trainer's Ray actors have in common."""
+"""Provides the helpers and timeouts that the trainer's Ray actors share."""
 
 import contextlib
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import ray
 from ray.actor import ActorHandle
 
-# Start-up is slow, and has nothing to do with the pace of an environment or an update.
+# Start-up has its own timeout: it is slow, however fast the environment or an update is.
 START_TIMEOUT_S = 300
 _CLOSE_TIMEOUT_S = 5
 
@@ -15,7 +15,10 @@ Actor: TypeAlias = "ActorHandle[Any]"  # Ray 2.44 has no generic handle.
 
 
 def fetch(data: Any) -> Any:
-    """The value behind a reference. None if it was lost with its node: there will be others."""
+    """Return the value behind a Ray reference, or `data` itself if it is not a reference.
+
+    Return None if the value was lost with its node. That is no error, since newer data will follow.
+    """
     if not isinstance(data, ray.ObjectRef):
         return data
     try:
@@ -25,11 +28,11 @@ def fetch(data: Any) -> Any:
 
 
 def end(actors: Iterable[Actor], *, politely: bool) -> None:
-    """`politely` first gives each a few seconds for its `close`."""
+    """Kill the actors. With `politely`, first give them a few seconds to run their `close`."""
     actors = list(actors)
     if actors and ray.is_initialized():
         if politely:
-            with contextlib.suppress(ray.exceptions.RayError):  # A dead one needs no closing.
+            with contextlib.suppress(ray.exceptions.RayError):  # A dead actor needs no closing.
                 ray.get([actor.close.remote() for actor in actors], timeout=_CLOSE_TIMEOUT_S)
         for actor in actors:
             ray.kill(actor)

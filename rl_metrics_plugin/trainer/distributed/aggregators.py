@@ -1,6 +1,7 @@
-"""Actors that join a shard's pieces into one, off the learner's path.
+"""Runs aggregators: actors that join a shard's fragment slices, so the learner does not have to.
 
-A tower can do that itself. So it does, for as long as no aggregator is in service.
+A shard is the part of a batch that one tower (a learner replica) trains on. A tower can join the
+slices itself, and does so whenever no aggregator is in service.
 """
 
 import time
@@ -15,21 +16,25 @@ from rl_metrics_plugin.common.faults import Faults
 from ..data.queues import Fragments, FragmentSlice, join
 from . import actors
 
-_PATIENCE_S = 60
+_TIMEOUT_S = 60
 
 
 @ray.remote(num_cpus=1, max_restarts=-1)
 class AggregatorActor:
-    def join(self, policy: str, pieces: Sequence[FragmentSlice]) -> tuple[None, Fragments | None]:
-        """The first value only tells that the second is there."""
-        joined = join(pieces, policy, actors.fetch)
+    """Joins fragment slices in a process of its own."""
+
+    def join(self, policy: str, slices: Sequence[FragmentSlice]) -> tuple[None, Fragments | None]:
+        """Return (None, joined fragments). The None signals completion without a data transfer."""
+        joined = join(slices, policy, actors.fetch)
         return None, None if joined is None else {policy: joined}
 
     def ping(self) -> None:
-        """Returns once the actor is up."""
+        """Return once the actor is up."""
 
 
 class Job(NamedTuple):
+    """Tracks the joining of one shard. `actor` is None if no aggregator took the shard."""
+
     pieces: list[FragmentSlice]
     actor: Any = None
     done: Any = None
@@ -41,6 +46,8 @@ class Job(NamedTuple):
 
 
 class Aggregators:
+    """Hands shards to the aggregators in turn, and takes a failed aggregator out of service."""
+
     def __init__(self, count: int) -> None:
         self._actors = [AggregatorActor.remote() for _ in range(count)]  # type: ignore[attr-defined]
         self._in_service: deque[actors.Actor] = deque()
@@ -48,7 +55,8 @@ class Aggregators:
         self._faults = Faults()
 
     def start(self, policy: str, shard: list[FragmentSlice]) -> Job:
-        self._call_back()
+        """Start joining `shard` on the next aggregator, if one is in service."""
+        self._readmit_actors()
         if not self._in_service or not shard:
             return Job(shard)
         self._in_service.rotate()
@@ -57,11 +65,11 @@ class Aggregators:
         return Job(shard, actor, *returned)
 
     def finish(self, job: Job) -> list[FragmentSlice]:
-        """The job's columns: as one piece, or if that has failed, as they were."""
+        """Wait for the job, and return its columns as one slice, or unjoined if joining failed."""
         if job.actor not in self._in_service:
             return job.pieces
         try:
-            ray.get(job.done, timeout=_PATIENCE_S)
+            ray.get(job.done, timeout=_TIMEOUT_S)
         except ray.exceptions.RayError as error:
             self._faults.report_error("Towers do an aggregator's work until it is back", error)
             self._in_service.remove(job.actor)
@@ -69,16 +77,17 @@ class Aggregators:
             return job.pieces
         return [FragmentSlice.of(job.joined, job.pieces)]
 
-    def _call_back(self) -> None:
+    def _readmit_actors(self) -> None:
+        """Put each out-of-service aggregator that has answered its ping into service."""
         for actor, (ping, since) in list(self._out.items()):
             if ray.wait([ping], timeout=0)[0]:
                 try:
                     ray.get(ping)
                     self._in_service.append(actor)
                     del self._out[actor]
-                except ray.exceptions.RayError:  # It is still restarting.
+                except ray.exceptions.RayError:  # The actor is still restarting.
                     self._out[actor] = actor.ping.remote(), since
-            elif time.monotonic() - since > _PATIENCE_S:
+            elif time.monotonic() - since > _TIMEOUT_S:
                 self._faults.report("An aggregator has not started. Is a CPU free for it?")
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Where samplers run: as Ray actors that sample ahead, or in the trainer's own process."""
+"""Runs the samplers, either as Ray actors that sample ahead or in the trainer's own process."""
 
 import time
 from contextlib import suppress
@@ -15,25 +15,25 @@ from ..config import Config
 from ..sampling.sampler import Sample, Sampler, SamplerSpec
 from . import actors
 
-_RECOVERED_AFTER = 100  # Fragments, after which a sampler's failures no longer count as in a row.
+_RECOVERED_AFTER = 100  # This many good fragments reset a sampler's count of consecutive failures.
 
-Collected = list[tuple[Sample, Any]]  # Each with its fragments, or a reference to them.
+Collected = list[tuple[Sample, Any]]  # Each sample with its fragments, or a reference to them.
 
 
 class SamplerPool(Protocol):
-    """`weights` are `Weights`, or a reference to them."""
+    """Collects samples from a run's samplers. `weights` is a `Weights` or a reference to one."""
 
     def restart(self, weights: Any, seed: int) -> None:
-        """Drop what is under way, and start new episodes."""
+        """Drop the samples in flight, and start new episodes."""
 
     def publish(self, weights: Any) -> None:
-        """Each sampler gets these with its next request."""
+        """Send `weights` to each sampler along with its next request."""
 
     def collect(self, *, wait: bool) -> Collected:
-        """The samples that are ready; with `wait`, at least one."""
+        """Return the samples that are ready. With `wait`, block until there is at least one."""
 
     def take_replacements(self) -> int:
-        """How many samplers have been replaced since the last call."""
+        """Return how many samplers have been replaced since the last call."""
 
     def close(self) -> None: ...
 
@@ -43,7 +43,7 @@ def start_samplers(spec: SamplerSpec, config: Config) -> SamplerPool:
 
 
 class LocalSamplerPool:
-    """Samples only when the learner waits, so that nothing depends on timing."""
+    """Runs one sampler in this process, only when the learner waits, so timing affects nothing."""
 
     def __init__(self, spec: SamplerSpec) -> None:
         self._sampler = Sampler(spec, worker=0)
@@ -71,7 +71,11 @@ class LocalSamplerPool:
 
 @ray.remote(num_cpus=1)
 class SamplerActor:
-    """It is built in `reset`, whose errors keep their type, unlike those of a constructor."""
+    """Runs a `Sampler` in a Ray actor.
+
+    The sampler is built in `reset`, because Ray keeps the type of a method's error but not of a
+    constructor's.
+    """
 
     _sampler: Sampler | None = None
 
@@ -81,7 +85,11 @@ class SamplerActor:
         self._sampler.reset(seed)
 
     def sample(self, weights: list[Any]) -> tuple[Sample, Any]:
-        """In a list, so that weights which were lost with a tower do not fail this call."""
+        """Collect one sample, with the weights in `weights[0]` if there are any.
+
+        The list stops Ray from resolving the reference, so that weights which were lost with a
+        tower (a learner replica) do not fail this call.
+        """
         assert self._sampler
         return self._sampler.sample(actors.fetch(weights[0]))
 
@@ -92,16 +100,19 @@ class SamplerActor:
 
 @dataclass
 class _Worker:
+    """Tracks one sampler actor: its pending calls, when it last answered, and its failures."""
+
     number: int
     actor: actors.Actor
     starting: Any = None  # The call to `reset`, until it has returned.
-    requests: dict[Any, Any] = field(default_factory=dict)  # Each sample's fragments.
+    requests: dict[Any, Any] = field(default_factory=dict)  # Sample ref -> fragments ref.
     heard_at: float = field(default_factory=time.monotonic)
-    outdated: bool = True
-    failures: list[Exception] = field(default_factory=list)  # In a row.
+    outdated: bool = True  # The actor has not been sent the latest weights.
+    failures: list[Exception] = field(default_factory=list)  # Consecutive failures.
     fragments_since_failure: int = 0
 
     def status(self) -> str:
+        """Describe what the sampler is waiting on, for an error message."""
         seconds = time.monotonic() - self.heard_at
         if self.starting:
             return f"sampler {self.number} has not started in {seconds:.0f} s (is a CPU free?)"
@@ -109,7 +120,7 @@ class _Worker:
 
 
 class RemoteSamplerPool:
-    """Keeps each actor busy with a fixed number of requests, renewed as they are collected."""
+    """Keeps each sampler actor busy with a fixed number of requests, renewed when collected."""
 
     def __init__(self, spec: SamplerSpec, config: Config) -> None:
         self._spec, self._config = spec, config
@@ -124,7 +135,7 @@ class RemoteSamplerPool:
             self._start(worker)
         starts = [worker.starting for worker in self._workers]
         if ray.wait(starts, num_returns=len(starts), timeout=self._start_timeout_s)[1]:
-            raise self._starved(self._start_timeout_s)
+            raise self._starvation_error(self._start_timeout_s)
         ray.get(starts)
 
     @property
@@ -132,6 +143,7 @@ class RemoteSamplerPool:
         return max(self._config.learner_queue_timeout, actors.START_TIMEOUT_S)
 
     def _start(self, worker: _Worker) -> None:
+        """Ask the worker's actor to reset with a new seed, and forget its pending requests."""
         seed = int(self._rng.integers(2**30))
         worker.starting = worker.actor.reset.remote(self._spec, worker.number, seed)
         worker.requests, worker.outdated, worker.heard_at = {}, True, time.monotonic()
@@ -148,18 +160,20 @@ class RemoteSamplerPool:
                 self._wait(began)
             if (collected := self._take_ready()) or not wait:
                 break
-        for worker in self._workers if collected else ():  # The others do work, so this one hangs.
+        # If some samplers deliver while another stays silent, the silent sampler is hanging.
+        for worker in self._workers if collected else ():
             silent_s = time.monotonic() - worker.heard_at
             if worker.starting and silent_s > self._start_timeout_s:
-                # It may only lack a node, and that is no reason to end a run that goes on.
-                self._start_anew(worker, TimeoutError(worker.status()))
+                # The sampler may only lack a node, which is no reason to end a working run.
+                self._replace_actor(worker, TimeoutError(worker.status()))
             elif not worker.starting and silent_s > self._config.learner_queue_timeout:
-                self._replace(
+                self._handle_failure(
                     worker, TimeoutError(f"{worker.status()}, past learner_queue_timeout")
                 )
         return collected
 
     def _calls(self) -> dict[Any, _Worker]:
+        """Map each pending call to its worker."""
         return {
             call: worker
             for worker in self._workers
@@ -167,12 +181,13 @@ class RemoteSamplerPool:
         }
 
     def _wait(self, began: float) -> None:
+        """Block until any pending call is ready, or raise after the timeout."""
         starting = any(worker.starting for worker in self._workers)
         timeout_s = self._start_timeout_s if starting else self._config.learner_queue_timeout
         if not ray.wait(list(self._calls()), timeout=timeout_s)[0]:
-            raise self._starved(time.monotonic() - began)
+            raise self._starvation_error(time.monotonic() - began)
 
-    def _starved(self, seconds: float) -> TimeoutError:
+    def _starvation_error(self, seconds: float) -> TimeoutError:
         return TimeoutError(
             f"The learner is starved: it has waited {seconds:.0f} s for its samplers, and"
             f" {'; '.join(worker.status() for worker in self._workers)}. The environment may hang."
@@ -181,15 +196,16 @@ class RemoteSamplerPool:
         )
 
     def _take_ready(self) -> Collected:
+        """Return the finished samples, renew their requests, and replace samplers that failed."""
         calls, collected = self._calls(), []
         for call in ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]:
             worker = calls[call]
-            if call != worker.starting and call not in worker.requests:  # It has been replaced.
+            if call != worker.starting and call not in worker.requests:  # Actor was replaced.
                 continue
             try:
                 sample = ray.get(call)
             except ray.exceptions.RayError as error:
-                self._replace(worker, error)
+                self._handle_failure(worker, error)
                 continue
             if not worker.starting:
                 collected.append((sample, worker.requests.pop(call)))
@@ -200,22 +216,25 @@ class RemoteSamplerPool:
         return collected
 
     def _request(self, worker: _Worker) -> None:
+        """Request one sample, and send the latest weights if the worker does not have them."""
         if len(self._workers) > 1 and not isinstance(self._weights, ray.ObjectRef):
-            self._weights = ray.put(self._weights)  # One copy for all of them.
+            self._weights = ray.put(self._weights)  # One copy for all samplers.
         weights = [self._weights if worker.outdated else None]
         returned: Any = worker.actor.sample.options(num_returns=2).remote(weights)
         worker.requests[returned[0]], worker.outdated = returned[1], False
 
-    def _replace(self, worker: _Worker, error: Exception) -> None:
+    def _handle_failure(self, worker: _Worker, error: Exception) -> None:
+        """Count a failure and replace the actor. After too many in a row, raise the first error."""
         if worker.fragments_since_failure >= _RECOVERED_AFTER:
             worker.failures.clear()
         worker.failures.append(error)
         worker.fragments_since_failure = 0
         if len(worker.failures) > self._config.sampler_failures_tolerance:
             raise worker.failures[0]
-        self._start_anew(worker, error)
+        self._replace_actor(worker, error)
 
-    def _start_anew(self, worker: _Worker, error: Exception) -> None:
+    def _replace_actor(self, worker: _Worker, error: Exception) -> None:
+        """Report `error` and replace the worker's actor, without counting a failure."""
         self._faults.report(
             f"Sampler {worker.number} has failed, and is replaced. Cause: {error}",
             key=(worker.number, type(error).__name__),

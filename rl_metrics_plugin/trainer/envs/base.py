@@ -1,4 +1,4 @@
-"""What samplers step: B environments, with the agents of each policy side by side."""
+"""Defines the batched environment that samplers step, with each policy's agents side by side."""
 
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -12,39 +12,43 @@ from .spaces import Space
 
 
 class PolicySlots(Protocol):
-    """One policy's columns: each is one agent in one environment.
+    """Holds the current observations of one policy's columns.
 
-    A step is valid unless the observation after it is `first`. So the final observation of an
-    episode is in the stream like any other, ready to be bootstrapped from.
+    A column is one agent in one environment. A step is valid unless the observation after it is
+    marked `first`. An episode's final observation is therefore in the stream like any other, ready
+    to be bootstrapped from.
     """
 
     observation_space: Space
     action_space: Space
-    environments: Array  # [columns]: the index of each one's environment.
+    environments: Array  # [columns]: the index of each column's environment.
     observations: list[Array]
     first: Array  # The observation begins an episode, or its agent is absent.
-    ended: Array  # It is an episode's final one.
+    ended: Array  # The observation is the final one of its episode.
 
 
 class BatchedEnv(Protocol):
-    count: int  # Of environments.
-    steps: int  # Theirs since `reset`, less those that only reset one.
+    """Steps several environments together, with actions and rewards grouped by policy."""
+
+    count: int  # The number of environments.
+    steps: int  # Environment steps since `reset`, without those that only reset an environment.
 
     @property
     def slots(self) -> Mapping[str, PolicySlots]:
-        """By policy."""
+        """Map each policy id to that policy's columns."""
 
     def reset(self, seed: int) -> None: ...
 
     def step(self, actions: Mapping[str, Any]) -> Mapping[str, tuple[Array, Array]]:
-        """Returns each policy's rewards, and which of its columns terminated."""
+        """Step all environments, and return each policy's (rewards, terminated) per column."""
 
     def take_finished(self) -> list[tuple[int, Episode]]:
-        """The episodes that ended since the last call, each with its environment's index."""
+        """Return (environment index, episode) for each episode ended since the last call."""
 
     def close(self) -> None: ...
 
 
 def open_envs(source: EnvSource, num_envs: int, worker: int = 0) -> BatchedEnv:
+    """Build the environments of `source`, and wrap them as a `BatchedEnv`."""
     built = source.build(num_envs, worker)
     return PettingZooEnvs(built, source.policy_of) if isinstance(built, list) else GymEnvs(built)

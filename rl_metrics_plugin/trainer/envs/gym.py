@@ -1,4 +1,4 @@
-"""Builds vector environments, and keeps track of their episodes."""
+"""Builds Gymnasium vector environments, and keeps track of their episodes."""
 
 import importlib
 import inspect
@@ -20,11 +20,11 @@ from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
 from ..settings import ConfigError
 from .spaces import Observations
 
-Built = VectorEnv[Any, Any, Any] | list[Any]  # The list is of PettingZoo's parallel environments.
+Built = VectorEnv[Any, Any, Any] | list[Any]  # Or a list of PettingZoo parallel environments.
 
 
 class EnvContext(dict[str, Any]):
-    """`env_config` as a callable gets it. The attributes are those that RLlib's has."""
+    """Carries `env_config` to an env creator, with the attributes of the same class in RLlib."""
 
     def __init__(self, config: Mapping[str, Any], worker: int, index: int, num_envs: int) -> None:
         super().__init__(config)
@@ -33,7 +33,10 @@ class EnvContext(dict[str, Any]):
 
 @dataclass(frozen=True)
 class EnvSource:
-    """How to build the environment. A spec, unlike an id, means the same in another process."""
+    """Describes how to build the environment.
+
+    It holds a Gymnasium spec instead of an id, because a spec means the same in another process.
+    """
 
     creator: EnvSpec | Callable[..., Any]
     config: Mapping[str, Any]
@@ -44,21 +47,23 @@ class EnvSource:
         return isinstance(self.creator, EnvSpec) and "ale_py" in str(self.creator.entry_point)
 
     def build(self, num_envs: int, worker: int = 0) -> Built:
+        """Build a vector environment, or a list of PettingZoo parallel environments."""
         if not isinstance(self.creator, EnvSpec):
             return self._from_callable(self.creator, num_envs, worker)
         if self.is_atari:
             from ale_py.vector_env import AtariVectorEnv
 
-            # It preprocesses as is standard. Rewards are clipped later, to report the true score.
-            # An actor has one CPU, and left alone it would start a thread for each of its node's.
-            fixed = {"frameskip": 4, "reward_clipping": False, "num_threads": min(worker, 1)}
+            # AtariVectorEnv does the standard preprocessing. Rewards are clipped later, so that
+            # episodes report the true score. An actor has one CPU, but by default the environment
+            # would start a thread for every CPU of the node.
+            defaults = {"frameskip": 4, "reward_clipping": False, "num_threads": min(worker, 1)}
             return AtariVectorEnv(
-                num_envs=num_envs, **{**self.creator.kwargs, **fixed, **self.config}
+                num_envs=num_envs, **{**self.creator.kwargs, **defaults, **self.config}
             )
         if self.creator.vector_entry_point and not self.creator.additional_wrappers:
             try:
                 env = gym.make_vec(self.creator, num_envs, **self.config)
-            except TypeError:  # The vector form may lack an argument that the plain one has.
+            except TypeError:  # The vector env may lack an argument that the single env has.
                 if not self.creator.entry_point:
                     raise
             else:
@@ -68,6 +73,7 @@ class EnvSource:
         return gym.make_vec(self.creator, num_envs, "sync", **self.config)
 
     def _from_callable(self, creator: Callable[..., Any], num_envs: int, worker: int) -> Built:
+        """Call `creator` once per environment, or just once if it builds a vector environment."""
         by_keyword = _takes_keywords(creator)
 
         def create(index: int) -> Any:
@@ -92,7 +98,10 @@ class EnvSource:
 
 
 def _takes_keywords(creator: Callable[..., Any]) -> bool:
-    """gymnasium's classes take `env_config` as keyword arguments; RLlib's creators as one dict."""
+    """Return whether `creator` takes `env_config` as keyword arguments.
+
+    Gymnasium's classes do, whereas RLlib's creators take one dict.
+    """
     first = next(iter(inspect.signature(creator).parameters.values()), None)
     if first is None or first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD):
         return True
@@ -100,7 +109,7 @@ def _takes_keywords(creator: Callable[..., Any]) -> bool:
 
 
 def find_spec(env_id: str) -> EnvSpec:
-    """As in gymnasium, `module:id` imports the module first."""
+    """Return the Gymnasium spec of `env_id`. As in Gymnasium, `module:id` imports the module."""
     module, _, name = env_id.rpartition(":")
     is_atari = name.startswith("ALE/") or "NoFrameskip" in name
     try:
@@ -119,9 +128,9 @@ def _resets_on_next_step(env: VectorEnv[Any, Any, Any]) -> bool:
 
 
 class GymEnvs:
-    """A vector environment as a `BatchedEnv`, and as the `PolicySlots` of its one policy.
+    """Adapts a vector environment to `BatchedEnv`, and to the `PolicySlots` of its one policy.
 
-    The step after an episode's end ignores its action and only resets.
+    The step after an episode's end ignores its action and only resets the environment.
     """
 
     def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
@@ -152,12 +161,12 @@ class GymEnvs:
     def step(self, actions: Mapping[str, Any]) -> dict[str, tuple[Array, Array]]:
         observations, rewards, terminated, truncated, _ = self._env.step(actions[DEFAULT_POLICY])
         terminated = np.asarray(terminated, bool)
-        before, self.observations = self.observations, self._flatten(observations)
+        previous, self.observations = self.observations, self._flatten(observations)
         if terminated.any():
-            # Nothing depends on a terminal observation, so it may be one that no model can take:
-            # NaN, or a board with no legal move. The one before it stands in.
-            for leaf, earlier in zip(self.observations, before, strict=True):
-                leaf[terminated] = earlier[terminated]
+            # Nothing depends on a terminal observation, so it may be invalid input for a model:
+            # NaN, or a board with no legal move. Replace it with the previous observation.
+            for leaf, previous_leaf in zip(self.observations, previous, strict=True):
+                leaf[terminated] = previous_leaf[terminated]
         self.first = self.ended
         self.ended = np.logical_or(terminated, truncated) & ~self.first
         self._returns += np.where(self.first, 0, rewards)

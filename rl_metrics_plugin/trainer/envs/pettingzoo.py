@@ -1,4 +1,4 @@
-"""PettingZoo's parallel environments as a `BatchedEnv`."""
+"""Adapts PettingZoo's parallel environments to `BatchedEnv`."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -13,14 +13,18 @@ from .spaces import Observations
 
 
 class AgentSlots:
-    """Every agent that may appear has a column, in which it is `first` while it is absent."""
+    """Implements `PolicySlots` for the agents that share one policy.
+
+    Every possible agent has a column (a fixed position in the arrays) in each environment. The
+    column is marked `first` while its agent is absent.
+    """
 
     def __init__(self, envs: Sequence[Any], agents: Sequence[Hashable], policy: str) -> None:
         self.observation_space = envs[0].observation_space(agents[0])
         self.action_space = envs[0].action_space(agents[0])
         for agent in agents:
-            own = envs[0].observation_space(agent), envs[0].action_space(agent)
-            if own != (self.observation_space, self.action_space):
+            agent_spaces = envs[0].observation_space(agent), envs[0].action_space(agent)
+            if agent_spaces != (self.observation_space, self.action_space):
                 raise ConfigError(
                     f"The agents {agents[0]!r} and {agent!r} differ in their spaces, and so cannot"
                     f" share the policy {policy!r}. Set policies and policy_mapping_fn.",
@@ -31,11 +35,13 @@ class AgentSlots:
         self._observations = Observations(self.observation_space)
 
     def clear(self) -> None:
+        """Mark every agent as absent, with a blank observation."""
         count = len(self.places)
         self.observations = [np.stack([leaf] * count) for leaf in self._observations.blank()]
         self.first, self.ended = np.ones(count, bool), np.zeros(count, bool)
 
     def show(self, column: int, observation: Any) -> None:
+        """Write one agent's observation into its column."""
         for rows, leaf in zip(
             self.observations, self._observations.flatten(observation), strict=True
         ):
@@ -43,7 +49,10 @@ class AgentSlots:
 
 
 class PettingZooEnvs:
-    """As in gymnasium's vector environments, the step after an episode's end only resets."""
+    """Steps a list of parallel environments as one `BatchedEnv`.
+
+    As in Gymnasium's vector environments, the step after an episode's end only resets.
+    """
 
     def __init__(self, envs: Sequence[Any], policy_of: Callable[[Any], str]) -> None:
         self._envs, self.count = envs, len(envs)
@@ -58,7 +67,7 @@ class PettingZooEnvs:
         except BaseException:
             self.close()
             raise
-        self._columns: list[dict[Any, int]] = [{} for _ in envs]  # Of each one's agents.
+        self._columns: list[dict[Any, int]] = [{} for _ in envs]  # Per env: agent -> column.
         for slots in self.slots.values():
             for column, (index, agent) in enumerate(slots.places):
                 self._columns[index][agent] = column
@@ -89,6 +98,7 @@ class PettingZooEnvs:
     def _step(
         self, index: int, actions: Mapping[str, Any], outcomes: Mapping[str, tuple[Array, Array]]
     ) -> None:
+        """Step environment `index`, and write its rewards and terminations into `outcomes`."""
         env, columns, returns = self._envs[index], self._columns[index], self._returns[index]
         acting = {agent: actions[self.policies[agent]][columns[agent]] for agent in env.agents}
         observations, rewards, terminations, truncations, _ = env.step(acting)
@@ -99,24 +109,25 @@ class PettingZooEnvs:
             if agent in staying and (terminations.get(agent) or truncations.get(agent)):
                 raise ValueError(f"The agent {agent!r} has ended, so it must leave env.agents.")
             policy, column = self.policies[agent], columns[agent]
-            slots, (own_rewards, terminated) = self.slots[policy], outcomes[policy]
+            slots, (policy_rewards, terminated) = self.slots[policy], outcomes[policy]
             slots.first[column], slots.ended[column] = False, agent not in staying
-            own_rewards[column] = rewards.get(agent, 0)
+            policy_rewards[column] = rewards.get(agent, 0)
             returns[agent] = returns.get(agent, 0.0) + float(rewards.get(agent, 0))
             # With no final observation there is nothing to bootstrap from.
-            is_last = terminations.get(agent) or agent not in observations
-            terminated[column] = agent not in staying and is_last
+            is_terminal = terminations.get(agent) or agent not in observations
+            terminated[column] = agent not in staying and is_terminal
             if not terminated[column]:
                 slots.show(column, observations[agent])
         self._show_newcomers(index, observations, acting)
         if not staying:
-            own = [(self.policies[agent], total) for agent, total in returns.items()]
+            by_agent = [(self.policies[agent], total) for agent, total in returns.items()]
             self._finished.append(
-                (index, Episode(sum(returns.values()), self._lengths[index], own))
+                (index, Episode(sum(returns.values()), self._lengths[index], by_agent))
             )
             self._returns[index], self._lengths[index] = {}, 0
 
     def _show_newcomers(self, index: int, observations: Mapping[Any, Any], known: Any) -> None:
+        """Write the first observation of each agent in environment `index` that is not `known`."""
         for agent in self._envs[index].agents:
             if agent not in self.policies:
                 raise ValueError(f"The agent {agent!r} is not among the env's possible_agents.")

@@ -1,4 +1,7 @@
-"""Observation spaces as a flat list of leaves, and any space as plain data for a checkpoint."""
+"""Flattens observations into lists of leaves, and converts spaces to plain data for checkpoints.
+
+A leaf is a part of a space that is not itself a Dict or a Tuple.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +18,7 @@ _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 
 
 class Observations:
-    """Between the trainer's parts, an observation is a list with one array per leaf."""
+    """Converts between a space's nested observations and the trainer's form, one array per leaf."""
 
     def __init__(self, space: Space) -> None:
         self._structure = _structure(space)
@@ -23,13 +26,13 @@ class Observations:
         self.dtypes = [_dtype(leaf) for leaf in self.leaves]
 
     def flatten(self, observation: Any) -> list[Array]:
-        """The arrays are copies: an environment may write its next observation over this one."""
+        """Return a copy of each leaf, since an environment may overwrite its observation later."""
         nested = self._structure is not self.leaves[0]
         leaves = tree.flatten_up_to(self._structure, observation) if nested else [observation]
         return [np.array(leaf, dtype) for leaf, dtype in zip(leaves, self.dtypes, strict=True)]
 
     def blank(self) -> list[Array]:
-        """The observation that is nearest to zeros. It stands in for that of an absent agent."""
+        """Return the valid observation nearest to all zeros, to stand in for an absent agent's."""
         return [
             np.zeros(leaf.shape or (), dtype).clip(leaf.low, leaf.high).astype(dtype)
             if isinstance(leaf, spaces.Box)
@@ -42,6 +45,7 @@ class Observations:
 
 
 def _structure(space: Space) -> Any:
+    """Return `space` as nested dicts and tuples of leaves, or raise if it is unsupported."""
     if isinstance(space, spaces.Dict) and len(space):
         return {key: _structure(part) for key, part in space.items()}
     if isinstance(space, spaces.Tuple) and len(space):
@@ -55,6 +59,7 @@ def _structure(space: Space) -> Any:
 
 
 def _dtype(leaf: Space) -> type[np.generic]:
+    """Return the dtype in which the trainer stores this leaf's observations."""
     if is_image(leaf):
         return np.uint8
     return np.int64 if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete) else np.float32
@@ -65,13 +70,13 @@ def is_image(leaf: Space) -> bool:
 
 
 def describe(space: Space) -> dict[str, Any]:
-    """Lists, strings and numbers only, so that reading them back runs no pickled code."""
+    """Return `space` as lists, strings and numbers, so that loading it runs no pickled code."""
     if isinstance(space, spaces.Dict):
         return {"Dict": {key: describe(part) for key, part in space.items()}}
     if isinstance(space, spaces.Tuple):
         return {"Tuple": [describe(part) for part in space]}
     if isinstance(space, spaces.Box):
-        low, high = (_bound(each) for each in (space.low, space.high))
+        low, high = (_bound(bound) for bound in (space.low, space.high))
         return {"Box": {"low": low, "high": high, "shape": space.shape, "dtype": str(space.dtype)}}
     if isinstance(space, spaces.Discrete):
         return {"Discrete": {"n": int(space.n), "start": int(space.start)}}
@@ -83,10 +88,12 @@ def describe(space: Space) -> dict[str, Any]:
 
 
 def _bound(bound: Array) -> Any:
+    """Return a Box bound as one number if all its entries are equal, and otherwise as lists."""
     return bound.flat[0].item() if (bound == bound.flat[0]).all() else bound.tolist()
 
 
 def rebuild(description: dict[str, Any]) -> Space:
+    """Return the space that `describe` turned into `description`."""
     ((kind, parts),) = description.items()
     if kind == "Dict":
         return spaces.Dict({key: rebuild(part) for key, part in parts.items()})

@@ -1,4 +1,7 @@
-"""What the towers of one trial compute together, over `torch.distributed`."""
+"""Combines values across the towers of one trial, over `torch.distributed`.
+
+A tower is one replica of the learner, on one device.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,43 +12,48 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# The trial's process notices a tower that fails or hangs. So one may wait here for a debugger.
+# The trial's process notices a tower that fails or hangs, so a collective needs no timeout of its
+# own. A tower can therefore wait here while another is stopped in a debugger.
 _NO_TIMEOUT = timedelta(days=7)
 _JOIN_TIMEOUT = timedelta(minutes=5)
 _Store: Any = dist.TCPStore  # type: ignore[attr-defined]
 
 
 class PeerLostError(RuntimeError):
-    """An all-reduce has failed. The cause lies with another tower."""
+    """Raised when an all-reduce fails. The cause lies with another tower."""
 
 
 @dataclass(frozen=True)
 class Collectives:
-    """Each tower must make the same calls in the same order. Alone, they cost nothing."""
+    """Gives one tower the operations that span all towers.
+
+    Every tower must make the same calls in the same order. With one tower, the calls cost nothing.
+    """
 
     device: torch.device
     rank: int = 0
     size: int = 1
 
     def average(self, tensors: Sequence[Tensor], weight: int) -> None:
-        """Replace each by its weighted mean over the towers, in one all-reduce."""
+        """Replace each tensor, in place, by its weighted mean over towers, in one all-reduce."""
         if self.size > 1:
-            flat = torch.cat([*(each.ravel() for each in tensors), tensors[0].new_ones(1)])
+            flat = torch.cat([*(part.ravel() for part in tensors), tensors[0].new_ones(1)])
             self._all_reduce(flat.mul_(weight))
-            means = (flat[:-1] / flat[-1].clamp(min=1)).split([each.numel() for each in tensors])
+            means = (flat[:-1] / flat[-1].clamp(min=1)).split([part.numel() for part in tensors])
             for tensor, mean in zip(tensors, means, strict=True):
                 tensor.copy_(mean.view_as(tensor))
 
     def gather(self, tensor: Tensor) -> Tensor:
-        """[size, ...]: each tower's."""
+        """Return every tower's `tensor`, stacked by rank into shape [size, ...]."""
         if self.size == 1:
             return tensor[None]
-        every = tensor.new_zeros(self.size, *tensor.shape)
-        every[self.rank] = tensor
-        return self._all_reduce(every)
+        stacked = tensor.new_zeros(self.size, *tensor.shape)
+        stacked[self.rank] = tensor
+        return self._all_reduce(stacked)
 
-    def highest(self, own: int) -> int:
-        return own if self.size == 1 else int(self.gather(torch.tensor(own).to(self.device)).max())
+    def highest(self, n: int) -> int:
+        """Return the maximum of `n` over all towers."""
+        return n if self.size == 1 else int(self.gather(torch.tensor(n).to(self.device)).max())
 
     def _all_reduce(self, tensor: Tensor) -> Tensor:
         try:
@@ -56,15 +64,21 @@ class Collectives:
 
 
 def open_store(host: str, size: int) -> Any:
-    """Where the towers meet. The system picks its port, so trials cannot collide."""
+    """Open the store through which the towers find each other.
+
+    The operating system picks the port, so trials cannot collide.
+    """
     return _Store(host, 0, size, True, _JOIN_TIMEOUT, wait_for_workers=False)
 
 
-def join(group: Collectives, store: Any) -> None:
-    """`store` is tower 0's own, and its host and port for the others."""
+def join(towers: Collectives, store: Any) -> None:
+    """Join this tower to the process group.
+
+    `store` is the store itself on tower 0, and the store's (host, port) on the other towers.
+    """
     if isinstance(store, tuple):
-        store = _Store(*store, group.size, False, _JOIN_TIMEOUT)
-    backend = "nccl" if group.device.type == "cuda" else "gloo"
+        store = _Store(*store, towers.size, False, _JOIN_TIMEOUT)
+    backend = "nccl" if towers.device.type == "cuda" else "gloo"
     dist.init_process_group(
-        backend, store=store, rank=group.rank, world_size=group.size, timeout=_NO_TIMEOUT
+        backend, store=store, rank=towers.rank, world_size=towers.size, timeout=_NO_TIMEOUT
     )

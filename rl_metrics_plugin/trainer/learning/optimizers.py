@@ -1,7 +1,7 @@
-"""Adam and RMSprop, on PyTorch's functional forms of them, and gradient clipping.
+"""Implements Adam and RMSprop on PyTorch's functional optimizers, and gradient clipping.
 
 Building a `torch.optim.Optimizer` imports PyTorch's compiler, which takes as long as importing
-PyTorch. The state has the same layout as theirs.
+PyTorch, so this module avoids that class. The state has the same layout as in `torch.optim`.
 """
 
 from typing import Any
@@ -15,9 +15,11 @@ from ..config import Config
 
 
 class Optimizer:
+    """Applies Adam or RMSprop, as `config.opt_type` says, to a list of parameters."""
+
     def __init__(self, parameters: list[nn.Parameter], config: Config) -> None:
         self.lr = config.lr
-        self.state: dict[int, dict[str, Tensor]] = {}  # By parameter, from its first gradient on.
+        self.state: dict[int, dict[str, Tensor]] = {}  # By index, once a parameter has a gradient.
         self._parameters, self._config = parameters, config
         self._is_adam = config.opt_type == "adam"
         with_momentum = ("momentum_buffer",) if config.momentum else ()
@@ -26,45 +28,50 @@ class Optimizer:
         )
 
     def zero_grad(self) -> None:
-        for weights in self._parameters:
-            weights.grad = None
+        for parameter in self._parameters:
+            parameter.grad = None
 
     @torch.no_grad()
     def step(self) -> None:
-        weights: list[Tensor] = []
+        """Update every parameter that has a gradient."""
+        parameters: list[Tensor] = []
         gradients, states = [], []
-        for index, each in enumerate(self._parameters):
-            if (gradient := each.grad) is not None:
-                weights.append(each)
+        for index, parameter in enumerate(self._parameters):
+            if (gradient := parameter.grad) is not None:
+                parameters.append(parameter)
                 gradients.append(gradient)
                 states.append(self.state.get(index) or self._start(index, {}))
 
-        def of(name: str) -> list[Tensor]:
+        def state_of(name: str) -> list[Tensor]:
             return [state[name] for state in states if name in state]
 
         config = self._config
-        shared: dict[str, Any] = {"lr": self.lr, "weight_decay": 0.0, "maximize": False}
+        options: dict[str, Any] = {"lr": self.lr, "weight_decay": 0.0, "maximize": False}
         state: tuple[list[Tensor], list[Tensor], list[Tensor], list[Tensor]]
         if self._is_adam:
-            state = of("exp_avg"), of("exp_avg_sq"), [], of("step")
-            shared |= {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
-            adam(weights, gradients, *state, fused=True, **shared)
+            state = state_of("exp_avg"), state_of("exp_avg_sq"), [], state_of("step")
+            options |= {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
+            adam(parameters, gradients, *state, fused=True, **options)
         else:
-            state = of("square_avg"), [], of("momentum_buffer"), of("step")
-            shared |= {"alpha": config.decay, "eps": config.epsilon, "momentum": config.momentum}
-            rmsprop(weights, gradients, *state, foreach=True, centered=False, **shared)
+            state = state_of("square_avg"), [], state_of("momentum_buffer"), state_of("step")
+            options |= {"alpha": config.decay, "eps": config.epsilon, "momentum": config.momentum}
+            rmsprop(parameters, gradients, *state, foreach=True, centered=False, **options)
 
     def _start(self, index: int, saved: dict[str, Tensor]) -> dict[str, Tensor]:
-        """What `saved` lacks starts at 0. Only a fused step is counted on the device."""
-        weights = self._parameters[index]
-        state = {name: torch.zeros_like(weights) for name in self._moments}
-        state["step"] = torch.zeros((), device=weights.device if self._is_adam else "cpu")
+        """Create and return one parameter's state from `saved`. Missing entries start at 0.
+
+        The step count is on the parameter's device only for Adam, whose step is fused.
+        """
+        parameter = self._parameters[index]
+        state = {name: torch.zeros_like(parameter) for name in self._moments}
+        state["step"] = torch.zeros((), device=parameter.device if self._is_adam else "cpu")
         for name in state.keys() & saved.keys():
             state[name].copy_(saved[name])
         self.state[index] = state
         return state
 
     def load(self, state: dict[int, dict[str, Tensor]]) -> None:
+        """Replace the optimizer's state with a copy of `state`."""
         self.state = {}
         for index, saved in state.items():
             self._start(index, saved)
@@ -74,6 +81,7 @@ class Optimizer:
 
 
 def clip_gradients(parameters: list[nn.Parameter], limit: float | None, by: str) -> None:
+    """Clip gradients in place: by value, by global norm, or else by each parameter's norm."""
     if limit is None:
         return
     if by == "value":

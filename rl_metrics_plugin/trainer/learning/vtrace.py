@@ -1,4 +1,4 @@
-"""Value targets and advantages: V-trace (Espeholt et al. 2018, section 4), and GAE."""
+"""Computes value targets and advantages: V-trace (Espeholt et al. 2018, section 4), and GAE."""
 
 import math
 from typing import NamedTuple
@@ -8,26 +8,34 @@ from torch import Tensor
 
 
 class Targets(NamedTuple):
+    """Holds the value target and the policy-gradient advantage of each step."""
+
     values: Tensor  # [T, B]
     advantages: Tensor  # [T, B]
 
 
 class Steps(NamedTuple):
-    """All [T, B]. The value of the next observation is separate, for an episode may end there."""
+    """Holds the per-step inputs of V-trace and GAE, all [T, B].
+
+    `v_tp1` is given separately from `v_t`, because an episode may end at the next observation.
+    """
 
     r_t: Tensor
     v_t: Tensor
     v_tp1: Tensor  # At a truncation, the value of the episode's final observation.
     discount_t: Tensor  # gamma, or 0 where the episode terminates.
-    ends_t: Tensor  # Terminated or truncated: step t + 1 is not of this episode.
+    ends_t: Tensor  # Terminated or truncated: step t + 1 is not part of this episode.
 
 
 @torch.no_grad()
 def vtrace(
     steps: Steps, log_rho_t: Tensor, *, lambda_: float, rho_bar: float, pg_rho_bar: float
 ) -> Targets:
-    """`log_rho_t` is log(target policy / behaviour policy) of the action that was taken."""
-    assert {each.shape for each in steps} == {log_rho_t.shape}
+    """Return V-trace's value targets and advantages.
+
+    `log_rho_t` is log(target policy / behaviour policy) of the action that was taken.
+    """
+    assert {tensor.shape for tensor in steps} == {log_rho_t.shape}
 
     def clipped_rho(threshold: float) -> Tensor:
         return log_rho_t.clamp(max=math.log(threshold)).exp()
@@ -43,7 +51,7 @@ def vtrace(
 
 @torch.no_grad()
 def gae(steps: Steps, *, lambda_: float) -> Targets:
-    """Generalized advantage estimation, with no off-policy correction."""
+    """Return generalized advantage estimates and value targets, with no off-policy correction."""
     advantage_t = _scan(_td_errors(steps), steps.discount_t * lambda_, steps.ends_t)
     return Targets(steps.v_t + advantage_t, advantage_t)
 
@@ -53,7 +61,7 @@ def _td_errors(steps: Steps) -> Tensor:
 
 
 def _scan(x_t: Tensor, weight_t: Tensor, ends_t: Tensor) -> Tensor:
-    """y[t] = x[t] + weight[t] * y[t + 1], within one episode and one fragment."""
+    """Compute y[t] = x[t] + weight[t] * y[t + 1], within one episode and one fragment."""
     y_t = x_t.clone()
     rows, weights = y_t.unbind(), weight_t.masked_fill(ends_t, 0).unbind()
     for t in reversed(range(len(rows) - 1)):

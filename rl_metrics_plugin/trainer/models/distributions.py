@@ -1,7 +1,7 @@
-"""Action distributions, as functions of the network's outputs.
+"""Defines action distributions, as functions of the network's outputs.
 
-`outputs` are [..., num_outputs]. Sampling is in NumPy, which is faster than PyTorch on the small
-arrays of one step, and the rest in PyTorch.
+`outputs` are [..., num_outputs]. Sampling uses NumPy, which is faster than PyTorch on the small
+arrays of one step. The functions that the loss needs use PyTorch.
 """
 
 import math
@@ -18,6 +18,8 @@ _LOG_2PI = math.log(2 * math.pi)
 
 
 class Distribution(Protocol):
+    """Samples and scores actions. `to_env` converts sampled actions to the environment's form."""
+
     num_outputs: int
 
     def sample(self, outputs: Array, rng: np.random.Generator) -> Array: ...
@@ -41,6 +43,8 @@ def distribution_for(space: spaces.Space[Any]) -> Distribution:
 
 
 class Categorical:
+    """Models a Discrete action space. The outputs are logits."""
+
     def __init__(self, n: int, start: int = 0) -> None:
         self.num_outputs, self._start = n, start
 
@@ -67,15 +71,19 @@ class Categorical:
 
 
 def _log_softmax(logits: Tensor) -> Tensor:
-    """[n, ...]: along the last axis, PyTorch is three times slower on a few actions.
+    """Return the log-probabilities of [..., n] logits, with the action axis first: [n, ...].
 
-    Finite also for an action that is masked with -inf, so that 0 * log 0 comes out as 0.
+    With few actions, PyTorch is three times slower along the last axis. The result is finite even
+    for an action that is masked with -inf, so that 0 * log 0 comes out as 0.
     """
     return logits.movedim(-1, 0).log_softmax(0).clamp(min=-1e9)
 
 
 class MultiCategorical:
-    """Independent categoricals. Their logits lie side by side, and actions are [..., parts]."""
+    """Models a MultiDiscrete action space as independent categoricals.
+
+    The logits of the categoricals lie side by side in the outputs, and actions are [..., parts].
+    """
 
     def __init__(self, space: spaces.MultiDiscrete) -> None:
         self._space = space
@@ -96,7 +104,7 @@ class MultiCategorical:
 
     def log_prob(self, outputs: Tensor, actions: Tensor) -> Tensor:
         parts = zip(self._slices, actions.unbind(-1), strict=True)
-        return _sum([self._part.log_prob(outputs[..., part], own) for part, own in parts])
+        return _sum([self._part.log_prob(outputs[..., part], action) for part, action in parts])
 
     def entropy(self, outputs: Tensor) -> Tensor:
         return _sum([self._part.entropy(outputs[..., part]) for part in self._slices])
@@ -110,13 +118,17 @@ def _sum(terms: list[Tensor]) -> Tensor:
 
 
 class Gaussian:
-    """The means, then the log standard deviations. On a bounded axis, -1 and 1 are its bounds."""
+    """Models a Box action space as a diagonal Gaussian.
+
+    The outputs are the means, then the log standard deviations. On a bounded axis, the actions -1
+    and 1 map to the axis's bounds.
+    """
 
     def __init__(self, space: spaces.Box) -> None:
         self._space = space
         self._size = math.prod(space.shape)
         self.num_outputs = 2 * self._size
-        bounded = (space.low > -1e10) & (space.high < 1e10)  # float32's limits also mean "none".
+        bounded = (space.low > -1e10) & (space.high < 1e10)  # float32's limits count as no bound.
         low, high = np.where(bounded, space.low, -1.0), np.where(bounded, space.high, 1.0)
         self._centre, self._radius = low / 2 + high / 2, high / 2 - low / 2
 

@@ -1,4 +1,7 @@
-"""One policy's model: observation scaling, then the built-in network or the user's own."""
+"""Defines one policy's model: observation scaling, then the built-in or a custom network.
+
+An observation is a list of leaves: one array for each part of a Dict or Tuple space.
+"""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -21,7 +24,7 @@ from .normalizers import RunningMoments
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """All that it takes to build a model, in a sampler or from a checkpoint."""
+    """Holds everything needed to build a model, in a sampler or from a checkpoint."""
 
     observation_space: Space
     action_space: Space
@@ -30,11 +33,15 @@ class ModelSpec:
 
 
 class Prediction(NamedTuple):
+    """Holds a model's action-distribution parameters and value estimates."""
+
     outputs: Tensor  # [T, B, num_outputs], for the action distribution.
     values: Tensor  # [T, B]
 
 
 class Model(nn.Module):
+    """Maps one policy's observations to action-distribution parameters (outputs) and values."""
+
     def __init__(self, spec: ModelSpec, seed: int = 0) -> None:
         super().__init__()
         self.spec = spec
@@ -52,7 +59,7 @@ class Model(nn.Module):
             self.network = self._build_network()
         self.state_size = self.network.state_size if isinstance(self.network, Network) else 0
         self._dense_policy = DensePolicy.of(self.network)
-        self._kept_tensors: list[Tensor] | None = None  # Kept from the first use, on its device.
+        self._kept_tensors: list[Tensor] | None = None  # Cached at first use, on that device.
 
     def _build_network(self) -> nn.Module:
         config, num_outputs = self.spec.config, self.distribution.num_outputs
@@ -68,18 +75,22 @@ class Model(nn.Module):
         return network
 
     def forward(self, leaves: Sequence[Tensor], first: Tensor, state: Tensor) -> Prediction:
-        """`leaves` are [T, B, ...] and `first` is [T, B]. `state` [B, size] precedes them."""
+        """Return the outputs and values for T steps of B agents.
+
+        `leaves` are [T, B, ...] and `first` is [T, B]. `state` [B, size] is the LSTM state before
+        the first step.
+        """
         outputs, values, _ = self._run(leaves, first, state, with_values=True)
         return Prediction(outputs, values)
 
     @torch.no_grad()
     def outputs(self, leaves: Sequence[Tensor], first: Tensor, state: Tensor) -> Tensor:
-        """As `forward`, but without values or gradients."""
+        """Return the outputs as `forward` does, but without values or gradients."""
         return self._run(leaves, first, state, with_values=False)[0]
 
     @torch.inference_mode()
     def step(self, leaves: Sequence[Array], first: Array, state: Array) -> tuple[Array, Array]:
-        """One step of B environments, on the CPU: the outputs, and the state after it."""
+        """Return the outputs and the next LSTM state for one step of B agents, on the CPU."""
         if self._dense_policy is not None:
             observations = torch.from_numpy(leaves[0])
             if self.spec.scale_observations and self.scalers:
@@ -99,6 +110,7 @@ class Model(nn.Module):
     def _run(
         self, leaves: Sequence[Tensor], first: Tensor, state: Tensor, *, with_values: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
+        """Scale the observations, run the network, and return (outputs, values, next state)."""
         leaves = list(leaves)
         for index, scaler in self.scalers.items():
             leaves[int(index)] = scaler(leaves[int(index)])
@@ -109,6 +121,7 @@ class Model(nn.Module):
         return outputs.reshape(*first.shape, -1), values.reshape(first.shape), state
 
     def _checked(self, returned: object, rows: int) -> Sequence[Tensor]:
+        """Return a custom model's (outputs, values), or raise if their shapes are wrong."""
         parts: Sequence[Any] = returned if isinstance(returned, tuple | list) else [returned]
         shapes = [tuple(getattr(part, "shape", ())) for part in parts]
         outputs = (rows, self.distribution.num_outputs)
@@ -122,29 +135,34 @@ class Model(nn.Module):
     def update_scalers(
         self, leaves: Sequence[Tensor], mask: Tensor, gather: Callable[[Tensor], Tensor]
     ) -> None:
+        """Add the observations that `mask` selects to the scalers' running moments."""
         for index, scaler in self.scalers.items():
             assert isinstance(scaler, RunningMoments)
             scaler.update(leaves[int(index)][mask], gather)
 
     def _tensors(self) -> list[Tensor]:
-        """Those of `state_dict`, which is slow. A custom model may replace its own at any time."""
+        """Return the tensors of `state_dict`, which is slow and therefore cached.
+
+        The cache is bypassed for a custom model, which may replace its tensors at any time.
+        """
         if self._kept_tensors is None or self.spec.config.custom_model is not None:
             self._kept_tensors = list(self.state_dict(keep_vars=True).values())
         return self._kept_tensors
 
     @torch.no_grad()
     def flat_weights(self) -> Array:
-        """Parameters and buffers in one array, which Ray passes on without pickling its parts."""
-        return torch.cat([each.ravel().float() for each in self._tensors()]).cpu().numpy()
+        """Return parameters and buffers as one array, which Ray sends without pickling parts."""
+        return torch.cat([tensor.ravel().float() for tensor in self._tensors()]).cpu().numpy()
 
     @torch.no_grad()
     def load_flat_weights(self, flat: Array) -> None:
+        """Load parameters and buffers from an array that `flat_weights` returned."""
         tensors = self._tensors()
-        parts = torch.tensor(flat).split([each.numel() for each in tensors])
+        parts = torch.tensor(flat).split([tensor.numel() for tensor in tensors])
         for tensor, part in zip(tensors, parts, strict=True):
             tensor.copy_(part.view_as(tensor))
 
     @torch.no_grad()
     def copy_weights(self, source: "Model") -> None:
-        for own, other in zip(self._tensors(), source._tensors(), strict=True):
-            own.copy_(other)
+        for tensor, source_tensor in zip(self._tensors(), source._tensors(), strict=True):
+            tensor.copy_(source_tensor)

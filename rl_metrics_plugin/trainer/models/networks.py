@@ -1,4 +1,7 @@
-"""The built-in network: an encoder for each leaf, dense layers, and perhaps an LSTM."""
+"""Defines the built-in network: an encoder per leaf, dense layers, and an optional LSTM.
+
+A leaf is one array of an observation, such as one entry of a Dict space.
+"""
 
 import math
 from collections.abc import Sequence
@@ -18,11 +21,12 @@ _ATARI_FILTERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al. 2015; needs
 
 
 def activation_name(leaves: Sequence[Space], config: ModelConfig) -> str:
+    """Return the configured activation, or by default ReLU with images and tanh without."""
     return config.fcnet_activation or ("relu" if any(map(is_image, leaves)) else "tanh")
 
 
 class Network(nn.Module):
-    """Observations [T, B, ...] to the distribution's outputs [T, B, ...] and values [T, B]."""
+    """Maps observations [T, B, ...] to the distribution's outputs [T, B, ...] and values [T, B]."""
 
     def __init__(
         self, leaves: Sequence[Space], num_outputs: int, config: ModelConfig, *, gaussian: bool
@@ -33,28 +37,31 @@ class Network(nn.Module):
         self.torso = Torso(leaves, config)
         self.value_torso = None if shared else Torso(leaves, config)
         self.state_size = self.torso.state_size * (1 if shared else 2)
-        # A Gaussian's spread does not depend on the observation.
+        # A Gaussian's standard deviation does not depend on the observation.
         self.log_std = nn.Parameter(torch.zeros(num_outputs // 2)) if gaussian else None
-        means = num_outputs // 2 if gaussian else num_outputs
-        self.policy_head = _initialized(nn.Linear(self.torso.size, means), gain=0.01)
+        head_size = num_outputs // 2 if gaussian else num_outputs
+        self.policy_head = _initialized(nn.Linear(self.torso.size, head_size), gain=0.01)
         self.value_head = _initialized(nn.Linear(self.torso.size, 1), gain=1.0)
 
     def forward(
         self, leaves: Sequence[Tensor], first: Tensor, state: Tensor, *, with_values: bool
     ) -> tuple[Tensor, Tensor | None, Tensor]:
+        """Return the outputs, the values (None unless `with_values`) and the next LSTM state."""
         size = self.torso.state_size
         features, new_state = self.torso(leaves, first, state[:, :size] if size else state)
-        outputs = _with_spread(self.policy_head(features), self.log_std)
-        if self.value_torso is not None and (with_values or size):  # Its LSTM must keep up.
+        outputs = _with_log_std(self.policy_head(features), self.log_std)
+        # The value torso's LSTM must see every step, even when no values are wanted.
+        if self.value_torso is not None and (with_values or size):
             features, value_state = self.value_torso(leaves, first, state[:, size:])
             new_state = torch.cat([new_state, value_state], -1)
         return outputs, self.value_head(features).squeeze(-1) if with_values else None, new_state
 
 
 class DensePolicy:
-    """The policy of a `Network` that is only dense layers on one vector, with the same weights.
+    """Computes the outputs of a `Network` that is only dense layers on one vector, but faster.
 
-    On the few rows of one step, calling through the modules takes longer than the arithmetic.
+    It shares the network's weights and skips the module calls, which take longer than the
+    arithmetic on the few rows of one step.
     """
 
     def __init__(self, network: Network) -> None:
@@ -68,32 +75,36 @@ class DensePolicy:
 
     @classmethod
     def of(cls, network: nn.Module) -> "DensePolicy | None":
+        """Return the fast path for `network`, or None if the network does not qualify."""
         if not isinstance(network, Network) or network.state_size:
             return None
         return cls(network) if list(map(type, network.torso.encoders)) == [Flat] else None
 
     def __call__(self, observations: Tensor) -> Tensor:
-        """[B, ...] to [B, num_outputs]."""
+        """Map observations [B, ...] to outputs [B, num_outputs]."""
         x = observations if observations.ndim == 2 else observations.reshape(len(observations), -1)
         for weight, bias, activate in self._hidden:
             x = activate(nn.functional.linear(x, weight, bias))
-        return _with_spread(nn.functional.linear(x, *self._head), self._log_std)
+        return _with_log_std(nn.functional.linear(x, *self._head), self._log_std)
 
 
-def _with_spread(outputs: Tensor, log_std: Tensor | None) -> Tensor:
+def _with_log_std(outputs: Tensor, log_std: Tensor | None) -> Tensor:
+    """Append a Gaussian's log standard deviations to `outputs`, if there are any."""
     return outputs if log_std is None else torch.cat([outputs, log_std.expand_as(outputs)], -1)
 
 
 class Torso(nn.Module):
+    """Turns observations into the features that the policy head or the value head reads."""
+
     def __init__(self, leaves: Sequence[Space], config: ModelConfig) -> None:
         super().__init__()
-        images = any(map(is_image, leaves))
-        if config.conv_filters is not None and not images:
+        has_images = any(map(is_image, leaves))
+        if config.conv_filters is not None and not has_images:
             message = "model.conv_filters needs an image: a uint8 Box with three dimensions."
             raise ConfigError(message, ("model", "conv_filters"))
         activation = _ACTIVATIONS[activation_name(leaves, config)]
         hiddens = config.fcnet_hiddens
-        hiddens = ((512,) if images else (64, 64)) if hiddens is None else hiddens
+        hiddens = ((512,) if has_images else (64, 64)) if hiddens is None else hiddens
 
         encoders = [_encoder(leaf, config) for leaf in leaves]
         self.encoders = nn.ModuleList(encoders)
@@ -109,7 +120,10 @@ class Torso(nn.Module):
     def forward(
         self, leaves: Sequence[Tensor], first: Tensor, state: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """`first` [T, B] marks the observations that begin an episode, and so clear the state."""
+        """Return the features [T, B, size] and the next LSTM state.
+
+        `first` [T, B] marks the observations that begin an episode, where the state is cleared.
+        """
         encoded = [encode(leaf) for encode, leaf in zip(self.encoders, leaves, strict=True)]
         features = self.dense(encoded[0] if len(encoded) == 1 else torch.cat(encoded, -1))
         if self.lstm is None:
@@ -123,6 +137,8 @@ class Torso(nn.Module):
 
 
 class Flat(nn.Module):
+    """Flattens a leaf into a vector."""
+
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
         self.size = math.prod(shape)
@@ -132,6 +148,8 @@ class Flat(nn.Module):
 
 
 class OneHot(nn.Module):
+    """Encodes a Discrete or MultiDiscrete leaf as concatenated one-hot vectors."""
+
     offsets: Tensor
 
     def __init__(self, sizes: Sequence[int], starts: Sequence[int]) -> None:
@@ -146,7 +164,7 @@ class OneHot(nn.Module):
 
 
 class Convolutions(nn.Module):
-    """The channels are the shorter of an image's first and last axis."""
+    """Encodes an image. The shorter of the image's first and last axis is taken as the channels."""
 
     def __init__(self, shape: tuple[int, ...], filters: Sequence[Sequence[int]] | None) -> None:
         super().__init__()
@@ -184,6 +202,7 @@ def _encoder(leaf: Space, config: ModelConfig) -> Flat | OneHot | Convolutions:
 
 
 def _initialized(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
+    """Give `layer` orthogonal weights and a zero bias, and return it."""
     nn.init.orthogonal_(layer.weight, gain)
     assert layer.bias is not None
     nn.init.zeros_(layer.bias)

@@ -1,4 +1,4 @@
-"""Running moments, for scaling observations and rewards."""
+"""Tracks running moments, for scaling observations and rewards."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,10 @@ from torch import Tensor, nn
 
 
 class RunningMoments(nn.Module):
-    """Its state is in buffers, so it travels with the weights, to samplers and checkpoints."""
+    """Tracks a running mean and variance, and standardizes its input with them.
+
+    The state is in buffers, so it travels with the weights to samplers and checkpoints.
+    """
 
     count: Tensor
     mean: Tensor
@@ -28,12 +31,15 @@ class RunningMoments(nn.Module):
 
     @torch.no_grad()
     def update(self, samples: Tensor, gather: Callable[[Tensor], Tensor]) -> None:
-        """Merge in `samples`, [N, *shape], and those of the other towers, which `gather` brings."""
-        own = self.mean.new_zeros(3, *self.mean.shape)
+        """Merge `samples` [N, *shape] into the moments, along with the other towers' samples.
+
+        A tower is one replica of the learner. `gather` stacks one tensor from every tower.
+        """
+        moments = self.mean.new_zeros(3, *self.mean.shape)
         if len(samples):
-            own[0] = len(samples)
-            own[2], own[1] = torch.var_mean(samples.double(), dim=0, correction=0)
-        for counts, mean, variance in gather(own):  # By the formula of Chan et al. for two groups.
+            moments[0] = len(samples)
+            moments[2], moments[1] = torch.var_mean(samples.double(), dim=0, correction=0)
+        for counts, mean, variance in gather(moments):  # Chan et al.'s formula for two groups.
             count = counts.ravel()[0]
             self.count += count
             share, shift = count / self.count.clamp(min=1), mean - self.mean

@@ -1,4 +1,4 @@
-"""Which policies a run has, which agents they play, and which of them train."""
+"""Works out which policies a run has, which agents each controls, and which policies train."""
 
 import dataclasses
 import functools
@@ -18,21 +18,24 @@ from .model import ModelSpec
 
 
 class Policies(NamedTuple):
-    env: EnvSource  # With each agent's policy settled, so that all samplers agree.
+    """Holds the environment source, each policy's model spec, and the trained policies' ids."""
+
+    env: EnvSource  # Has each agent's policy fixed, so that all samplers agree.
     models: dict[str, ModelSpec]
     trained: tuple[str, ...]
 
 
 def find_policies(config: Config, env: EnvSource) -> Policies:
-    asking = dataclasses.replace(env, policy_of=functools.partial(_policy_of, config))
-    with closing(open_envs(asking, 1)) as world:
+    """Open one environment to find its agents and spaces, and map each agent to a policy."""
+    probe = dataclasses.replace(env, policy_of=functools.partial(_policy_of, config))
+    with closing(open_envs(probe, 1)) as envs:
         scale = config.observation_filter == "MeanStdFilter"
         models = {
             policy: ModelSpec(slots.observation_space, slots.action_space, config.model, scale)
-            for policy, slots in world.slots.items()
+            for policy, slots in envs.slots.items()
         }
-    if isinstance(world, PettingZooEnvs):
-        env = dataclasses.replace(env, policy_of=world.policies.__getitem__)
+    if isinstance(envs, PettingZooEnvs):
+        env = dataclasses.replace(env, policy_of=envs.policies.__getitem__)
     elif config.policy_mapping_fn is not None or config.policies not in (None, (DEFAULT_POLICY,)):
         key = "policies" if config.policies else "policy_mapping_fn"
         raise ConfigError(f"{key} needs a PettingZoo ParallelEnv, and env has one agent.", (key,))
@@ -47,13 +50,14 @@ def find_policies(config: Config, env: EnvSource) -> Policies:
 
 
 def _policy_of(config: Config, agent: Any) -> str:
+    """Return the id of the policy that controls `agent`, or raise if the id is not valid."""
     mapping, policies = config.policy_mapping_fn, config.policies
     if mapping is None:
         policy = DEFAULT_POLICY if not policies else policies[0] if len(policies) == 1 else agent
     elif isinstance(mapping, Mapping):
         policy = mapping.get(agent)
     else:
-        policy = mapping(agent, *[None] * _further_arguments(mapping))
+        policy = mapping(agent, *[None] * _count_extra_arguments(mapping))
     if (
         not isinstance(policy, str)
         or not policy
@@ -63,13 +67,16 @@ def _policy_of(config: Config, agent: Any) -> str:
         known = f"one of {list(policies)}" if policies else "a name without '/'"
         message = f"policy_mapping_fn must give {known}, not {policy!r} for the agent {agent!r}."
         raise ConfigError(message, ("policy_mapping_fn",))
-    return str(policy)  # A checkpoint cannot hold NumPy's kind of string.
+    return str(policy)  # A checkpoint cannot hold a NumPy string.
 
 
-def _further_arguments(function: Any) -> int:
-    """One written for RLlib also takes an episode, and perhaps a worker."""
+def _count_extra_arguments(function: Any) -> int:
+    """Count the required positional parameters of `function` after the agent.
+
+    A mapping function written for RLlib also takes an episode, and perhaps a worker.
+    """
     try:
-        further = list(inspect.signature(function).parameters.values())[1:]
+        extra = list(inspect.signature(function).parameters.values())[1:]
     except ValueError:  # A built-in, such as `str`.
         return 0
-    return sum(p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in further)
+    return sum(p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in extra)

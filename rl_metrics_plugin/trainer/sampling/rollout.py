@@ -1,4 +1,4 @@
-"""Plays policies in a world."""
+"""Rolls out policies in a batched environment."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -13,14 +13,17 @@ from ..models.model import Model
 
 
 class PolicyRunner:
-    """One policy in its seats."""
+    """Chooses actions for all agents that one policy controls, and carries their LSTM state."""
 
     def __init__(self, model: Model, slots: PolicySlots, rng: np.random.Generator) -> None:
         self.model, self.slots, self._rng = model, slots, rng
         self.state = model.initial_state(len(slots.environments))
 
     def act(self) -> Array:
-        """Returns the actions for the environment, and keeps what they were drawn from."""
+        """Sample actions and return them in the environment's form.
+
+        The model's outputs and the raw actions stay in `outputs` and `actions`, to be recorded.
+        """
         model, slots = self.model, self.slots
         self.outputs, self.state = model.step(slots.observations, slots.first, self.state)
         self.actions = model.distribution.sample(self.outputs, self._rng)
@@ -28,42 +31,49 @@ class PolicyRunner:
 
 
 def start_episodes(
-    models: Mapping[str, Model], world: BatchedEnv, seed: int
+    models: Mapping[str, Model], envs: BatchedEnv, seed: int
 ) -> dict[str, PolicyRunner]:
-    world.reset(seed)
-    rng = np.random.default_rng([seed, 1])  # Not the stream of the first environment.
+    """Reset the environments, and return a new runner for each policy."""
+    envs.reset(seed)
+    rng = np.random.default_rng([seed, 1])  # Differs from the first environment's random stream.
     return {
-        policy: PolicyRunner(models[policy], slots, rng) for policy, slots in world.slots.items()
+        policy: PolicyRunner(models[policy], slots, rng) for policy, slots in envs.slots.items()
     }
 
 
 def roll_out(
     models: Mapping[str, Model],
-    world: BatchedEnv,
+    envs: BatchedEnv,
     seed: int,
     override: Callable[[str], Array] | None = None,
 ) -> Iterator[list[tuple[int, Episode]]]:
-    """Step for ever, and yield what each step finishes. `override` gives a policy's actions."""
-    players = start_episodes(models, world, seed).items()
+    """Step the environments forever, and yield the episodes that each step finishes.
+
+    If given, `override` takes a policy id and returns the actions to use instead of the model's.
+    """
+    runners = start_episodes(models, envs, seed).items()
     while True:
-        world.step(
-            {policy: override(policy) if override else each.act() for policy, each in players}
+        envs.step(
+            {policy: override(policy) if override else runner.act() for policy, runner in runners}
         )
-        yield world.take_finished()
+        yield envs.take_finished()
 
 
 def evaluate(
-    models: Mapping[str, Model], world: BatchedEnv, episodes: int, seed: int, timeout_s: float
+    models: Mapping[str, Model], envs: BatchedEnv, episodes: int, seed: int, timeout_s: float
 ) -> list[Episode]:
-    """Each environment has a quota, since the first episodes to end would be the shortest."""
-    quotas = [len(range(index, episodes, world.count)) for index in range(world.count)]
+    """Roll out until `episodes` episodes have ended or time is up, and return those that ended.
+
+    Each environment has a quota of episodes, since the first episodes to end would be the shortest.
+    """
+    quotas = [len(range(index, episodes, envs.count)) for index in range(envs.count)]
     deadline = time.monotonic() + timeout_s
-    played = []
-    for finished in roll_out(models, world, seed):
+    counted = []
+    for finished in roll_out(models, envs, seed):
         for index, episode in finished:
             if quotas[index]:
                 quotas[index] -= 1
-                played.append(episode)
-        if len(played) == episodes or time.monotonic() > deadline:
+                counted.append(episode)
+        if len(counted) == episodes or time.monotonic() > deadline:
             break
-    return played
+    return counted

@@ -1,4 +1,8 @@
-"""Records fragments for training."""
+"""Steps environments and records fragments for training.
+
+A fragment is T steps of B columns, and a column is one agent in one environment. A step is valid
+unless it only resets the environment or its agent is absent.
+"""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -15,14 +19,16 @@ from ..envs.gym import EnvSource
 from ..models.model import Model, ModelSpec
 from .rollout import PolicyRunner, start_episodes
 
-Weights = Mapping[str, tuple[int, Array]]  # By policy: the updates that they have had, and them.
+Weights = Mapping[str, tuple[int, Array]]  # Maps a policy id to (update count, flat weights).
 
 
 @dataclass(frozen=True)
 class SamplerSpec:
+    """Holds everything needed to build a `Sampler`, in any process."""
+
     env: EnvSource
     models: Mapping[str, ModelSpec]
-    trained: Sequence[str]  # The policies whose fragments are wanted.
+    trained: Sequence[str]  # The policies to record fragments for.
     num_envs: int
     fragment_length: int
     clip_rewards: bool
@@ -31,16 +37,18 @@ class SamplerSpec:
 
 @dataclass(frozen=True)
 class Sample:
-    """All that the trial's process needs to know of some fragments."""
+    """Summarizes one call of `Sampler.sample`, so the trial's process need not read fragments."""
 
     episodes: list[Episode]
-    steps: int  # Valid ones of the environments.
-    column_steps: dict[str, Array]  # Those, shared out among the columns by their valid steps.
+    steps: int  # Valid environment steps.
+    column_steps: dict[str, Array]  # `steps`, split among columns by their valid steps.
     busy_s: float
-    idle_s: float  # Since the sample before.
+    idle_s: float  # Time since the previous sample ended.
 
 
 class Sampler:
+    """Owns a batch of environments and a copy of each policy, and collects fragments from them."""
+
     def __init__(self, spec: SamplerSpec, worker: int) -> None:
         self._spec, self._worker = spec, worker
         self._models = {policy: Model(model).eval() for policy, model in spec.models.items()}
@@ -48,7 +56,7 @@ class Sampler:
         self._world = open_envs(spec.env, spec.num_envs, worker)
 
     def reset(self, seed: int) -> None:
-        """Start new episodes. Must come before the first `sample`."""
+        """Start new episodes. Call this before the first `sample`."""
         self._players = start_episodes(self._models, self._world, seed)
         self._recorders = {
             policy: Recorder(self._players[policy], self._spec, self._worker)
@@ -57,7 +65,10 @@ class Sampler:
         self._last_busy: float | None = None
 
     def sample(self, weights: Weights | None) -> tuple[Sample, dict[str, Fragment[Array]]]:
-        """One fragment for each policy, with `weights`, or else with the last ones given."""
+        """Collect one fragment per trained policy, and return a summary and the fragments.
+
+        If `weights` is None, the models keep the weights that they were last given.
+        """
         start, steps_before = time.perf_counter(), self._world.steps
         for policy, (version, flat) in (weights or {}).items():
             self._models[policy].load_flat_weights(flat)
@@ -66,18 +77,18 @@ class Sampler:
         episodes = [episode for _, episode in self._world.take_finished()]
         steps = self._world.steps - steps_before
         valid = {policy: fragment.valid.sum(0) for policy, fragment in fragments.items()}
-        share = steps / max(1, sum(int(each.sum()) for each in valid.values()))
+        step_share = steps / max(1, sum(int(counts.sum()) for counts in valid.values()))
         idle_s = 0.0 if self._last_busy is None else start - self._last_busy
         self._last_busy = time.perf_counter()
-        column_steps = {policy: each * share for policy, each in valid.items()}
+        column_steps = {policy: counts * step_share for policy, counts in valid.items()}
         return Sample(episodes, steps, column_steps, self._last_busy - start, idle_s), fragments
 
     def _roll_out(self) -> dict[str, Fragment[Array]]:
-        players, recorders = self._players.items(), self._recorders.items()
+        runners, recorders = self._players.items(), self._recorders.items()
         for _, recorder in recorders:
             recorder.begin()
         for t in range(self._spec.fragment_length):
-            outcomes = self._world.step({policy: player.act() for policy, player in players})
+            outcomes = self._world.step({policy: runner.act() for policy, runner in runners})
             for policy, recorder in recorders:
                 recorder.record(t, *outcomes[policy])
         return {policy: recorder.end(self._versions[policy]) for policy, recorder in recorders}
@@ -87,15 +98,16 @@ class Sampler:
 
 
 class Recorder:
-    """Writes what one player sees and does into fragments."""
+    """Writes one policy's observations, actions and rewards into fragments."""
 
-    def __init__(self, player: PolicyRunner, spec: SamplerSpec, worker: int) -> None:
-        self._player, self._seats, self._spec, self._worker = player, player.slots, spec, worker
-        self._count = len(player.slots.environments)
+    def __init__(self, runner: PolicyRunner, spec: SamplerSpec, worker: int) -> None:
+        self._player, self._seats, self._spec, self._worker = runner, runner.slots, spec, worker
+        self._count = len(runner.slots.environments)
         self._steps = np.zeros(self._count, np.int64)
         self._return = np.zeros(self._count, np.float32)
 
     def begin(self) -> None:
+        """Allocate a new fragment, and record its first observations and LSTM state."""
         shape = length, count = self._spec.fragment_length, self._count
         leaves = self._seats.observations
         self._observations = [np.empty((length + 1, *x.shape), x.dtype) for x in leaves]
@@ -108,6 +120,7 @@ class Recorder:
         self._record_observations(0)
 
     def record(self, t: int, rewards: Array, terminated: Array) -> None:
+        """Record step `t`, which was just taken, and the observations that follow it."""
         self._outputs[t], self._rewards[t] = self._player.outputs, rewards
         self._terminated[t], self._ended[t] = terminated, self._seats.ended
         self._actions.append(self._player.actions)
@@ -119,8 +132,9 @@ class Recorder:
             rows[t] = leaf
 
     def end(self, version: int) -> Fragment[Array]:
+        """Return the finished fragment. `version` is the behaviour policy's update count."""
         invalid, count = self._first[1:], self._count
-        # Whatever a reset pays, and whatever a policy makes of a final observation.
+        # Discard the reward of a reset step, and the policy's outputs for a final observation.
         self._rewards[invalid], self._outputs[invalid] = 0, 0
         rewards = np.sign(self._rewards) if self._spec.clip_rewards else self._rewards
         source = np.stack([np.full(count, self._worker), self._seats.environments, self._steps])
@@ -141,6 +155,7 @@ class Recorder:
         )
 
     def _discounted_returns(self, rewards: Array) -> Array:
+        """Return the running discounted return at each step, or no rows if it is not needed."""
         if (gamma := self._spec.return_discount) is None:
             return rewards[:0]
         returns = np.empty_like(rewards)
