@@ -3,13 +3,18 @@
 They load on first use, so that importing the package loads neither Ray nor PyTorch.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .common.old_pickles import MovedModules
+
 if TYPE_CHECKING:
+    from .diagnostics.base import Diagnostic as Diagnostic
     from .diagnostics.rules.rule import DEFAULT_RULES as DEFAULT_RULES
     from .diagnostics.rules.rule import Rule as Rule
-    from .diagnostics.rules.rule import Update as Update
+    from .diagnostics.update import Update as Update
+    from .health.base import HealthCheck as HealthCheck
     from .integrations.attach import attach as attach
     from .integrations.rllib.hook import on_train_result as on_train_result
     from .integrations.tune.callbacks import DebugHooks as DebugHooks
@@ -17,11 +22,13 @@ if TYPE_CHECKING:
     from .integrations.tune.callbacks import HealthChecks as HealthChecks
     from .integrations.tune.callbacks import NormalizeStats as NormalizeStats
     from .integrations.tune.callbacks import StepZero as StepZero
-    from .integrations.tune.csv_logger import CSVLogger as CSVLogger
+    from .integrations.tune.console import ConsoleLogger as ConsoleLogger
     from .integrations.tune.defaults import default_callbacks as default_callbacks
+    from .integrations.tune.loggers import CSVLogger as CSVLogger
     from .integrations.tune.loggers import TensorBoardLogger as TensorBoardLogger
     from .metrics.check import check_train_results as check_train_results
     from .metrics.learner_info import LearnerInfoBuilder as LearnerInfoBuilder
+    from .metrics.schema import Metric as Metric
     from .metrics.sources.rllib.normalize import normalize as normalize
     from .metrics.typed import Metrics as Metrics
     from .runs.explain import explain as explain
@@ -32,32 +39,34 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_HOMES = {
-    "APPO": "trainer.trainable",
-    "CSVLogger": "integrations.tune.csv_logger",
-    "DEFAULT_RULES": "diagnostics.rules.rule",
-    "DebugHooks": "integrations.tune.callbacks",
-    "GradientSnapshots": "integrations.tune.callbacks",
-    "HealthChecks": "integrations.tune.callbacks",
-    "IMPALA": "trainer.trainable",
-    "LearnerInfoBuilder": "metrics.learner_info",
-    "Metrics": "metrics.typed",
-    "NormalizeStats": "integrations.tune.callbacks",
-    "Rule": "diagnostics.rules.rule",
-    "StepZero": "integrations.tune.callbacks",
-    "TensorBoardLogger": "integrations.tune.loggers",
-    "Update": "diagnostics.rules.rule",
-    "attach": "integrations.attach",
-    "check_train_results": "metrics.check",
-    "default_callbacks": "integrations.tune.defaults",
-    "explain": "runs.explain",
-    "load_policy": "trainer.inference",
-    "normalize": "metrics.sources.rllib.normalize",
-    "on_train_result": "integrations.rllib.hook",
-    "replay": "runs.replay",
+_NAMES_BY_MODULE = {
+    "diagnostics.base": "Diagnostic",
+    "diagnostics.rules.rule": "DEFAULT_RULES Rule",
+    "diagnostics.update": "Update",
+    "health.base": "HealthCheck",
+    "integrations.attach": "attach",
+    "integrations.rllib.hook": "on_train_result",
+    "integrations.tune.callbacks": (
+        "DebugHooks GradientSnapshots HealthChecks NormalizeStats StepZero"
+    ),
+    "integrations.tune.console": "ConsoleLogger",
+    "integrations.tune.defaults": "default_callbacks",
+    "integrations.tune.loggers": "CSVLogger TensorBoardLogger",
+    "metrics.check": "check_train_results",
+    "metrics.learner_info": "LearnerInfoBuilder",
+    "metrics.schema": "Metric",
+    "metrics.sources.rllib.normalize": "normalize",
+    "metrics.typed": "Metrics",
+    "runs.explain": "explain",
+    "runs.replay": "replay",
+    "trainer.inference": "load_policy",
+    "trainer.trainable": "APPO IMPALA",
 }
+_HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 
 __all__ = list(_HOMES)
+
+sys.meta_path.append(MovedModules())
 
 
 def __getattr__(name: str) -> Any:

@@ -14,13 +14,13 @@ from typing import Any
 from ray.tune.search.variant_generator import generate_variants
 from ray.tune.utils import flatten_dict
 
-from rl_metrics_plugin.diagnostics.gradients.clipping import FIGURES
+from rl_metrics_plugin.common.validate import ExpectedError, nearest, number, whole
 from rl_metrics_plugin.diagnostics.rules.rule import DEFAULT_RULES
-from rl_metrics_plugin.health.checks import CHECKS
-from rl_metrics_plugin.metrics.episodes import no_episodes
+from rl_metrics_plugin.health.checks import BUILT_IN
+from rl_metrics_plugin.metrics import schema
 from rl_metrics_plugin.trainer.config import Config, parse_config
 from rl_metrics_plugin.trainer.loop import TrainingLoop
-from rl_metrics_plugin.trainer.settings import ConfigError, ExpectedError, nearest, number, whole
+from rl_metrics_plugin.trainer.settings import ConfigError
 from rl_metrics_plugin.trainer.trainable import APPO, IMPALA, Trainer, env_source
 
 from .document import Document, InputError, Keys
@@ -141,7 +141,7 @@ class _Reader:
         return variants
 
     def _check_stop(self, stop: dict[str, float], config: Config) -> None:
-        """Tune only warns of a stop key that is missing, and then runs for ever."""
+        """Refuse a stop key that no result holds. Tune would only warn, and run for ever."""
         try:
             held = _result_keys(config)
         except ConfigError:
@@ -164,7 +164,7 @@ def _dicts(tree: Any, keys: Keys = ()) -> Iterator[tuple[Keys, dict[Any, Any]]]:
 
 
 def _result_shape(config: Config) -> str:
-    """Configs that agree in this fail alike, and give results with the same keys."""
+    """Return the settings in which configs must agree to fail alike and give the same keys."""
     names = (
         "env",
         "env_config",
@@ -178,7 +178,7 @@ def _result_shape(config: Config) -> str:
 
 
 def _result_keys(config: Config) -> set[str]:
-    """The keys of a real result, from one tiny update."""
+    """Return the keys that every result has: the trainer's, and those that callbacks add."""
     tiny = dataclasses.replace(
         config,
         num_workers=0,
@@ -192,25 +192,26 @@ def _result_keys(config: Config) -> set[str]:
     )
     with closing(TrainingLoop(tiny, env_source(tiny))) as loop:
         result = loop.iterate()
-    result["rl"]["gradients"] = dict.fromkeys(loop.models, dict.fromkeys(FIGURES, 0))
-    result["rl"]["step_zero"] = {"untrained": no_episodes(), "random": no_episodes()}
+    rl = result["rl"]  # From one tiny update.
     if config.num_towers > 1:
-        result["rl"]["towers"] = {
-            policy: dict.fromkeys(map(str, range(config.num_towers)), figures)
-            for policy, figures in result["rl"]["learner"].items()
-        }
-    result["rl"]["health"] |= {
-        **dict.fromkeys(("plugin_faults", "non_finite_updates", "skipped_updates"), 0),
-        "rules": {rule.name: 0 for rule in DEFAULT_RULES},
-        "checks": {check.name: 0 for check in CHECKS},
-    }
+        towers = list(map(str, range(config.num_towers)))
+        rl["towers"] = {policy: dict.fromkeys(towers, row) for policy, row in rl["learner"].items()}
     if config.evaluation_interval:
-        result["rl"]["evaluation"] = result["rl"]["sampling"]
-    return {*flatten_dict(result), *_TUNE_KEYS, *_TUNE_TIMES}
+        rl["evaluation"] = rl["sampling"]
+    names = {
+        "<policy>": list(loop.models),
+        "<rule>": [rule.name for rule in DEFAULT_RULES],
+        "<check>": [check.name for check in BUILT_IN],
+    }
+    added = schema.paths(
+        ("step_zero/untrained", "step_zero/random", "gradients/<policy>", "health"), names
+    )
+    added.remove("health/logger_faults")  # Loggers run after the stop conditions.
+    return {*flatten_dict(result), *(f"rl/{path}" for path in added), *_TUNE_KEYS, *_TUNE_TIMES}
 
 
 def _default_stop(configs: list[Config]) -> dict[str, float]:
-    """A million steps, or sooner the return at which gymnasium calls the environment solved."""
+    """Stop at a million steps, or sooner at the return that gymnasium calls solved."""
     envs = {config.env: config for config in configs}
     solved = {getattr(env_source(c).creator, "reward_threshold", None) for c in envs.values()}
     threshold = solved.pop() if len(solved) == 1 else None

@@ -96,6 +96,10 @@ _Stored = Annotated[
 _Ignored = Annotated[
     list[str] | None, typer.Option(help="A health check to leave out. It may be given again.")
 ]
+_Checks = Annotated[
+    list[str] | None,
+    typer.Option(help="A HealthCheck of yours to run too, as module:Class. It may be given again."),
+]
 
 
 @app.command()
@@ -103,14 +107,16 @@ def convert(
     path: _Stored,
     output: Annotated[Path, typer.Option("--output", "-o", help="Where the event files go.")],
     ignore: _Ignored = None,
+    check: _Checks = None,
 ) -> None:
     """Write runs of any Ray release as TensorBoard curves under today's names."""
     from rl_metrics_plugin.runs.readers.result_file import StoredError
 
-    from .stored import convert_all
+    from .stored import convert_all, options_from
 
     with _refusing(StoredError, OSError):
-        status = convert_all(path.expanduser(), output.expanduser(), ignore or [])
+        options = options_from(ignore or [], check or [])
+        status = convert_all(path.expanduser(), output.expanduser(), options)
     raise typer.Exit(status)
 
 
@@ -119,20 +125,22 @@ def report(
     path: _Stored,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
     ignore: _Ignored = None,
+    check: _Checks = None,
 ) -> None:
     """Print each trial's return against its baselines, and its health findings."""
     from rl_metrics_plugin.runs.readers.result_file import StoredError
 
-    from .stored import report_all
+    from .stored import options_from, report_all
 
     with _refusing(StoredError, OSError):
-        status = report_all(path.expanduser(), ignore or [], as_json=as_json)
+        options = options_from(ignore or [], check or [])
+        status = report_all(path.expanduser(), options, as_json=as_json)
     raise typer.Exit(status)
 
 
 @contextmanager
 def _refusing(*errors: type[Exception]) -> Iterator[None]:
-    """Bad input gets one line, and exit status 2."""
+    """Turn these errors, which stand for bad input, into one line and exit status 2."""
     try:
         yield
     except errors as error:

@@ -1,6 +1,8 @@
 """What `convert` and `report` print."""
 
 import json
+import os
+import pkgutil
 import shlex
 import sys
 from collections.abc import Callable
@@ -8,7 +10,10 @@ from pathlib import Path
 
 import typer
 
-from rl_metrics_plugin.health.runner import HealthOptions
+from rl_metrics_plugin.core.options import Options
+from rl_metrics_plugin.core.requests import Feature, resolve
+from rl_metrics_plugin.health.base import HealthCheck, validate_check
+from rl_metrics_plugin.health.checks import built_in_checks
 from rl_metrics_plugin.runs import convert
 from rl_metrics_plugin.runs.discover import StoredTrial, find_trials
 from rl_metrics_plugin.runs.readers.result_file import StoredError
@@ -18,16 +23,37 @@ from rl_metrics_plugin.runs.report import TrialReport
 _UNREADABLE = 1
 
 
-def convert_all(path: Path, output: Path, ignore: list[str]) -> int:
-    """Returns the exit status."""
+def options_from(ignore: list[str], paths: list[str]) -> Options:
+    """Return the options that `--ignore` and `--check` ask for."""
+    try:
+        built_in_checks(ignore, {}, owner="--ignore")
+    except ValueError as error:
+        raise StoredError(str(error)) from None
+    return resolve([Feature("health", {}, ignored_checks=ignore), *map(_load_check, paths)])
+
+
+def _load_check(path: str) -> HealthCheck:
+    sys.path.append(os.getcwd())  # Where `python train.py` would find the user's modules.
+    try:
+        found = pkgutil.resolve_name(path)
+        if not isinstance(check := found() if isinstance(found, type) else found, HealthCheck):
+            raise TypeError("it is no HealthCheck. Give module:Class")
+        validate_check(check)
+    except Exception as error:  # The module is the user's code.
+        raise StoredError(f"--check {path}: {type(error).__name__}: {error}") from None
+    return check
+
+
+def convert_all(path: Path, output: Path, options: Options) -> int:
+    """Convert every trial at `path`, and return the exit status."""
     trials = find_trials(path)
     convert.check_output(path, output, trials)
     params = convert.searched_params(trials)
 
-    def write(trial: StoredTrial, reading: TrialReader, report: TrialReport) -> None:
-        report.results = convert.convert(reading, output / trial.name, params[trial])
+    def write(trial: StoredTrial, reader: TrialReader, report: TrialReport) -> None:
+        report.results = convert.convert(reader, output / trial.name, params[trial])
 
-    reports = _read_all(trials, ignore, "Converting", write)
+    reports = _read_all(trials, options, "Converting", write)
     for report in reports:
         typer.echo(
             f"{report.trial} ({'failed' if report.error else f'results: {report.results:,}'})"
@@ -38,13 +64,13 @@ def convert_all(path: Path, output: Path, ignore: list[str]) -> int:
     return _status(reports)
 
 
-def report_all(path: Path, ignore: list[str], *, as_json: bool) -> int:
-    """Returns the exit status."""
+def report_all(path: Path, options: Options, *, as_json: bool) -> int:
+    """Print a report on every trial at `path`, and return the exit status."""
     reports = _read_all(
-        find_trials(path), ignore, "Reading", lambda _, reading, own: own.read(reading)
+        find_trials(path), options, "Reading", lambda _, reader, report: report.read(reader)
     )
     if as_json:
-        typer.echo(json.dumps({"trials": [each.plain() for each in reports]}, indent=2))
+        typer.echo(json.dumps({"trials": [report.plain() for report in reports]}, indent=2))
     else:
         typer.echo("\n\n".join(map(str, reports)))
     return _status(reports)
@@ -52,24 +78,20 @@ def report_all(path: Path, ignore: list[str], *, as_json: bool) -> int:
 
 def _read_all(
     trials: list[StoredTrial],
-    ignore: list[str],
+    options: Options,
     label: str,
     job: Callable[[StoredTrial, TrialReader, TrialReport], None],
 ) -> list[TrialReport]:
-    """One trial that cannot be read does not stop the others."""
-    try:
-        options = HealthOptions.checked(ignore, {})
-    except ValueError as error:
-        raise StoredError(str(error).replace("HealthChecks", "--ignore")) from None
+    """Run `job` on each trial. One that cannot be read does not stop the others."""
     reports, size = [], PASSES * sum(trial.size for trial in trials)
     with typer.progressbar(
         length=size, label=label, file=sys.stderr, update_min_steps=max(1, size // 200)
     ) as bar:
         for trial in trials:
-            reading, report = TrialReader(trial, options, bar.update), TrialReport(trial.name)
+            reader, report = TrialReader(trial, options, bar.update), TrialReport(trial.name)
             try:
-                job(trial, reading, report)
-                report.remarks = reading.remarks
+                job(trial, reader, report)
+                report.remarks = reader.remarks
             except (StoredError, OSError) as error:
                 report = TrialReport(trial.name, error=str(error))
             reports.append(report)

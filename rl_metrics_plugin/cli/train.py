@@ -11,12 +11,13 @@ from pathlib import Path
 import ray
 from ray import tune
 
+from rl_metrics_plugin.integrations.tune.console import ConsoleLogger
 from rl_metrics_plugin.integrations.tune.defaults import default_callbacks
 from rl_metrics_plugin.trainer.distributed import resources
 
-from . import console
 from .document import InputError
 from .experiments import Experiment
+from .summary import status, summary
 
 ITERATIONS_BETWEEN_CHECKPOINTS = 10
 
@@ -28,7 +29,7 @@ _QUIET_TUNE = {
 
 
 def train_all(experiments: list[Experiment], output: Path, *, resume: bool) -> int:
-    """Run them in turn, and return the exit status."""
+    """Run the experiments in turn, and return the exit status."""
     output = output.expanduser().absolute()
     folders = [_folder(output, experiment.name, resume=resume) for experiment in experiments]
     if resume and not any(folder.exists() for folder in folders):
@@ -43,8 +44,8 @@ def train_all(experiments: list[Experiment], output: Path, *, resume: bool) -> i
     for experiment, folder in zip(experiments, folders, strict=True):
         print(f"{experiment.name}: {_plan(experiment, folder)}", flush=True)
         results = list(_tuner(experiment, folder).fit())  # type: ignore[call-overload]
-        print(f"\n{console.summary(results)}\n\nResults and checkpoints are in {folder}\n")
-        statuses.update(map(console.status, results))
+        print(f"\n{summary(results)}\n\nResults and checkpoints are in {folder}\n")
+        statuses.update(map(status, results))
         if "interrupted" in statuses:
             break
     if statuses != {"done"}:
@@ -62,7 +63,7 @@ def _plan(experiment: Experiment, folder: Path) -> str:
 
 
 def _folder(output: Path, name: str, *, resume: bool) -> Path:
-    """`name`, `name.2`, ...: the first that is free, or to resume, the last that is taken."""
+    """Return the first free folder of `name`, `name.2`, ..., or to resume, the last one taken."""
     names = itertools.chain([name], (f"{name}.{n}" for n in itertools.count(2)))
     latest = None
     while (folder := output / next(names)).exists():
@@ -104,7 +105,7 @@ def _tuner(experiment: Experiment, folder: Path) -> tune.Tuner:
             name=folder.name,
             storage_path=str(folder.parent),
             stop=experiment.stop,
-            callbacks=[*default_callbacks(), console.Progress()],
+            callbacks=[*default_callbacks(), ConsoleLogger()],
             checkpoint_config=checkpoints,
             verbose=0,
         ),
@@ -112,6 +113,6 @@ def _tuner(experiment: Experiment, folder: Path) -> tune.Tuner:
 
 
 def _tensorboard() -> str:
-    """The one beside this Python, in case its virtual environment is not activated."""
+    """Return the command for TensorBoard, as a path if this virtual environment is not active."""
     beside = Path(sys.executable).with_name("tensorboard")
     return str(beside) if beside.exists() and not shutil.which("tensorboard") else "tensorboard"

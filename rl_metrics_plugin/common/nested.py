@@ -41,6 +41,12 @@ def mapping_at(tree: Any, *path: Any) -> Mapping[Any, Any]:
     return tree if type(tree) is dict or is_mapping(tree) else {}
 
 
+def with_value(tree: Mapping[Any, Any], path: KeyPath, value: Any) -> dict[Any, Any]:
+    """Return a copy of `tree` that has `value` at `path`. Other branches are shared with `tree`."""
+    inner = with_value(mapping_at(tree, path[0]), path[1:], value) if path[1:] else value
+    return {**tree, path[0]: inner}
+
+
 def to_float(number: Any) -> float:
     try:
         return float(number)
@@ -123,6 +129,19 @@ def count(value: Any) -> int | None:
 
 def is_nan(value: object) -> bool:
     return isinstance(value, _FLOATS) and math.isnan(value)
+
+
+def flatten(tree: Mapping[Any, Any]) -> dict[str, Any]:
+    """Join nested keys with `/`, level by level as Tune does. An empty dict stays as a value."""
+    flat: dict[str, Any] = {}
+    branches: list[tuple[KeyPath, Any]] = [((), tree)]
+    for path, branch in branches:
+        for key, value in branch.items():
+            if is_mapping(value) and value and len(path) < MAX_DEPTH:
+                branches.append(((*path, str(key)), value))
+            else:
+                flat["/".join((*path, str(key)))] = value
+    return flat
 
 
 def unflatten(flat: Mapping[str, Any]) -> dict[str, Any]:

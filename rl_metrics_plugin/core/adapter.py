@@ -1,18 +1,13 @@
-"""What an adapter does, and the tally that it keeps while it plays."""
+"""What the monitor needs from a trainer. Each integration provides it for one kind of trainer."""
 
 import copy
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
+from rl_metrics_plugin.diagnostics.messages import LearnerReport, LearnerSetup
 from rl_metrics_plugin.metrics.episodes import Episode
-
-if TYPE_CHECKING:
-    from rl_metrics_plugin.diagnostics.report import LearnerReport
-    from rl_metrics_plugin.diagnostics.setup import LearnerSetup
-
-if TYPE_CHECKING:
-    pass
 
 
 class StopRollout(BaseException):
@@ -23,7 +18,7 @@ class StopRollout(BaseException):
 
 
 class EpisodeCollector:
-    """Collects finished episodes, and ends the play when there are enough or a cap is reached."""
+    """Collects finished episodes, and ends the rollout once it has enough or reaches a cap."""
 
     def __init__(self, episodes: int, max_steps: int, timeout_s: float) -> None:
         self.episodes: list[Episode] = []
@@ -42,27 +37,36 @@ class EpisodeCollector:
         self.steps += 1
 
 
-class WatchedLearners(Protocol):
-    """The probes in a trainer's learners."""
+class WatchedLearners(ABC):
+    """The learners of one trainer, each with an `UpdateMonitor` on its updates."""
 
-    def refresh(self) -> None:
-        """Before each iteration: watch the policies that have come since the last one."""
+    def refresh(self) -> None:  # noqa: B027
+        """Before each iteration, start to watch the policies and samplers that are new."""
 
-    def reports(self) -> "list[tuple[int, LearnerReport]]":
-        """After each iteration: those of the learners that answer, each with its number."""
+    @abstractmethod
+    def reports(self) -> list[tuple[int, LearnerReport]]:
+        """After each iteration, return the number and the report of each learner that answers."""
 
-    def close(self) -> None: ...
+    @abstractmethod
+    def close(self) -> None:
+        """Leave the learners as they were before they were watched."""
 
 
-class TrainerAdapter(Protocol):
+class TrainerAdapter(ABC):
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+
+    @abstractmethod
     def steps_sampled(self) -> int:
-        """Environment steps so far. Right after a restore, those of the checkpoint."""
+        """Return the environment steps so far. Right after a restore, those of the checkpoint."""
 
-    def play(self, collector: EpisodeCollector, *, seed: int, random_actions: bool) -> None:
-        """Play on a copy of the policy and a new environment, until `tally` raises."""
+    @abstractmethod
+    def roll_out(self, collector: EpisodeCollector, *, seed: int, random_actions: bool) -> None:
+        """Run a copy of the policy in a new environment, until `collector` raises."""
 
-    def watch(self, setup: "LearnerSetup") -> WatchedLearners:
-        """Put a probe into each learner."""
+    @abstractmethod
+    def watch(self, setup: LearnerSetup) -> WatchedLearners:
+        """Start to watch the updates of each learner."""
 
 
 class RandomActions:

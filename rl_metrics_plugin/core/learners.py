@@ -1,120 +1,89 @@
-"""Keeps probes in a run's trainer, and turns their reports into result keys."""
+"""Collects the reports of a run's learners, and turns them into metrics of the result."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.common.nested import count, mapping_at
-from rl_metrics_plugin.diagnostics.options import Options
-from rl_metrics_plugin.integrations.detect import adapter_for
-from rl_metrics_plugin.metrics.artifacts import Artifacts, Histogram, Note
+from rl_metrics_plugin.common.nested import KeyPath, count, mapping_at, with_value
+from rl_metrics_plugin.diagnostics.messages import NON_FINITE, SKIPPED, LearnerSetup
+from rl_metrics_plugin.metrics import schema
+from rl_metrics_plugin.metrics.artifacts import Artifacts
+from rl_metrics_plugin.metrics.reduce import Reduction, combine
 from rl_metrics_plugin.metrics.sources.rllib.tower_stats import with_towers
 
-from .adapter import WatchedLearners
+from .adapter import TrainerAdapter, WatchedLearners
 
-_UNWATCHED = (
-    "Updates are not watched, so there are no gradient snapshots, debug hooks or towers' own stats"
-)
-_COUNTS = ("non_finite_updates", "skipped_updates")
-_MAX_NOTES = 1000  # A function trainable may train many times before it reports.
+_UNWATCHED = "Updates are not watched, so there are no diagnostics, rules or towers' own stats"
+_OVER_TOWERS = {metric.name.partition("/")[0]: metric.over_towers for metric in schema.HEALTH}
 
 
 class LearnerReports:
-    def __init__(self, name: str, faults: Faults) -> None:
-        self.options = Options()
-        self.storage: tuple[Any, str] | None = None  # A filesystem, and the run's folder on it.
+    def __init__(self, faults: Faults) -> None:
         self.stop_reason: str | None = None
-        self._name, self._faults = name, faults
+        self.states: dict[str, Any] = {}  # The latest of each diagnostic's copies.
+        self._faults = faults
         self._trainer: Any = None
-        self._probes: WatchedLearners | None = None
-        self._counts: Counter[tuple[str, ...]] = Counter()  # By path under `rl/health`.
-        self._seen: dict[int, Counter[tuple[str, ...]]] = {}  # By learner: its own counts.
-        self._faults_seen: Counter[int] = Counter()
-        self._histograms: dict[tuple[str, ...], Histogram] = {}
-        self._notes: deque[Note] = deque(maxlen=_MAX_NOTES)
+        self._learners: WatchedLearners | None = None
+        # Counts are by their path under `rl/health`. Each learner counts from when it is watched.
+        self._counters: list[KeyPath] = []
+        self._earlier: Counter[KeyPath] = Counter()
+        self._by_learner: dict[int, dict[KeyPath, int]] = {}
+        self._learner_faults: Counter[int] = Counter()
 
-    def resume(self, health: Mapping[str, Any]) -> None:
-        """Go on from a checkpoint with these counts. Its weights make the probes' history void."""
+    def resume(self, health: Mapping[str, Any], states: Mapping[str, Any]) -> None:
+        """Go on from a checkpoint. Earlier updates say nothing of its weights, so watch anew."""
         self.close()
-        saved: dict[tuple[str, ...], Any] = {(name,): health.get(name) for name in _COUNTS}
+        self.states = dict(states)
+        saved: dict[KeyPath, Any] = {path: health.get(*path) for path in (NON_FINITE, SKIPPED)}
         saved |= {("rules", name): n for name, n in mapping_at(health, "rules").items()}
-        self._counts |= Counter({path: count(n) or 0 for path, n in saved.items()})
+        self._earlier |= Counter({path: count(n) or 0 for path, n in saved.items()})
 
-    def before_iteration(self, trainer: Any) -> None:
-        if self.storage is None:
-            return
+    def before_iteration(self, adapter: TrainerAdapter, setup: LearnerSetup) -> None:
+        """Start to watch the trainer's learners, unless that has been done or tried already."""
         with self._faults.guard(_UNWATCHED):
-            if trainer is not self._trainer and (adapter := adapter_for(trainer)):
-                from rl_metrics_plugin.diagnostics.setup import LearnerSetup
-                from rl_metrics_plugin.dumps.store import FOLDER, DumpStore
-
+            if adapter.trainer is not self._trainer:
                 self.close()
-                self._trainer = trainer
-                folder = DumpStore(self.storage[0], f"{self.storage[1]}/{FOLDER}")
-                self._probes = adapter.watch(LearnerSetup(self._name, self.options, folder))
-            if trainer is self._trainer and self._probes:
-                self._probes.refresh()
+                self._trainer, self._counters = adapter.trainer, setup.counters
+                self._learners = adapter.watch(replace(setup, states=dict(self.states)))
+            if self._learners:
+                self._learners.refresh()
 
     def close(self) -> None:
-        probes, self._probes, self._trainer, self.stop_reason = self._probes, None, None, None
-        self._counts, self._seen = self._totals(), {}
-        self._faults_seen.clear()
-        if probes:
-            with self._faults.guard("The probes are still in the learners"):
-                probes.close()
+        learners, self._learners, self._trainer, self.stop_reason = self._learners, None, None, None
+        self._earlier, self._by_learner, self._learner_faults = self._totals(), {}, Counter()
+        if learners:
+            with self._faults.guard("The learners are still watched"):
+                learners.close()
 
-    def detach(self) -> None:
-        self.close()
-        self.options, self.storage = Options(), None
-
-    def add_keys(self, trainer: Any, result: dict[str, Any]) -> None:
-        """To a normalized result of `trainer`."""
-        if self._probes is None or trainer is not self._trainer:
+    def add_metrics(self, trainer: Any, result: dict[str, Any], artifacts: Artifacts) -> None:
+        """Add tower stats, diagnostics and counts to a normalized result of `trainer`, in place."""
+        if self._learners is None or trainer is not self._trainer:
             return
         towers: dict[str, dict[int, dict[str, float]]] = {}
-        gradients: dict[str, dict[str, Any]] = {}
-        for learner, report in self._probes.reports():
-            for policy, own in report.towers.items():
-                towers[policy] = dict(sorted({**towers.get(policy, {}), **own}.items()))
-            for policy, figures in report.gradients.items():  # All learners share gradients.
-                gradients[policy] = {**gradients.get(policy, {}), **figures}
-            self._histograms |= report.histograms
-            self._notes += report.notes
+        metrics: dict[KeyPath, tuple[Reduction, list[float]]] = {}
+        for learner, report in self._learners.reports():
+            for policy, stats in report.tower_stats.items():
+                towers[policy] = dict(sorted({**towers.get(policy, {}), **stats}.items()))
+            for path, (how, values) in report.metrics.items():
+                metrics.setdefault(path, (how, []))[1].extend(values)
+            artifacts.extend(report.artifacts)
+            self.states |= report.states
             self.stop_reason = self.stop_reason or report.stop_reason
-            self._seen[learner] = Counter(
-                {(name,): getattr(report, name) for name in _COUNTS}
-                | {("rules", name): firings for name, firings in report.firings.items()}
-            )
-            self._faults.count += report.faults - self._faults_seen[learner]
-            self._faults_seen[learner] = report.faults
+            self._by_learner[learner] = report.counts
+            self._faults.count += report.faults - self._learner_faults[learner]
+            self._learner_faults[learner] = report.faults
 
         result.update(with_towers(result, towers))
-        rl = result["rl"] = dict(result["rl"])
-        if gradients:
-            rl["gradients"] = {**mapping_at(rl, "gradients"), **gradients}
-        if health := self._health():
-            rl["health"] = {**mapping_at(rl, "health"), **health}
+        totals = self._totals()
+        added = {path: combine(how, values) for path, (how, values) in metrics.items()}
+        for path, value in (added | {("health", *c): totals[c] for c in self._counters}).items():
+            result["rl"] = with_value(result["rl"], path, value)
 
-    def _totals(self) -> Counter[tuple[str, ...]]:
-        """An update is one on all learners, whereas a rule fires on each by itself."""
-        totals = self._counts.copy()
-        for path in set().union(*self._seen.values()):
-            own = [seen[path] for seen in self._seen.values()]
-            totals[path] += sum(own) if path[0] == "rules" else max(own)
+    def _totals(self) -> Counter[KeyPath]:
+        totals = self._earlier.copy()
+        for path in self._counters if self._by_learner else ():
+            counts = [counted.get(path, 0) for counted in self._by_learner.values()]
+            totals[path] += int(combine(_OVER_TOWERS[path[0]] or "sum", counts))
         return totals
-
-    def _health(self) -> dict[str, Any]:
-        totals, options = self._totals(), self.options
-        if not options.rules:
-            return {_COUNTS[0]: totals[_COUNTS[:1]]} if options.gradients else {}
-        rules = {rule.name: totals["rules", rule.name] for rule in options.rules}
-        return {**{name: totals[name,] for name in _COUNTS}, "rules": rules}
-
-    def add_note(self, note: Note) -> None:
-        self._notes.append(note)
-
-    def take_artifacts(self) -> Artifacts:
-        artifacts, self._histograms = Artifacts(self._histograms, list(self._notes)), {}
-        self._notes.clear()
-        return artifacts

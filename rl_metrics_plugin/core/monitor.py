@@ -1,99 +1,138 @@
-"""The one pipeline per run, through which each result passes once, in the trainer's process."""
+"""The one object per run that holds its diagnostics, health checks and loggers."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol
 
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.common.nested import count, mapping_at
-from rl_metrics_plugin.health.runner import HealthCheckRunner, HealthOptions
-from rl_metrics_plugin.integrations.detect import adapter_for
-from rl_metrics_plugin.metrics.artifacts import Note
-from rl_metrics_plugin.metrics.sources.rllib import layouts
+from rl_metrics_plugin.common.nested import count, mapping_at, with_value
+from rl_metrics_plugin.diagnostics.messages import LearnerSetup
+from rl_metrics_plugin.health.base import HealthFinding
+from rl_metrics_plugin.health.runner import HealthCheckRunner
+from rl_metrics_plugin.metrics.artifacts import Artifacts, Note
 from rl_metrics_plugin.metrics.sources.rllib.history import RunNormalizer
+from rl_metrics_plugin.metrics.sources.rllib.layouts import is_normalized
 
+from .adapter import TrainerAdapter
 from .learners import LearnerReports
-from .step_zero import StepZeroOptions, measure_baselines
+from .options import Options
+from .step_zero import measure_baselines
 
-_ATTRIBUTE = "_rl_metrics_pipeline"
 _FAULTS = "plugin_faults"
+_RESUMED_SECTIONS = ("step", "sampling", "evaluation", "step_zero", "health")
+
+
+class Logger(Protocol):
+    name: str
+
+    def write(self, result: Mapping[str, Any], artifacts: Artifacts) -> None: ...
 
 
 class RunMonitor:
-    """Callbacks set its options; it decides what runs, and in which order."""
+    """Watches one run. Each result passes through `process` once, and then through `log`.
 
-    def __init__(self, name: str = "") -> None:
-        self.name = name
-        self.faults = Faults(name)
-        self.has_run = False
-        self.step_zero: StepZeroOptions | None = None
-        self.health: HealthOptions | None = None
-        self.probing = LearnerReports(name, self.faults)
-        self._monitor = HealthCheckRunner(self.faults)
-        self._history = RunNormalizer(self.faults)
+    The Tune callbacks, the RLlib hook, `attach` and the readers of stored runs only feed it, so the
+    same results give the same findings whichever way they arrive. No method raises.
+
+    Args:
+        name: Names the run in warnings.
+        is_with_trainer: False for a monitor that gets results from elsewhere: on Tune's driver, or
+            from a file. Its own faults are then not the run's, and are not counted in results.
+        on_finding: Gets each new finding. By default that is printed as a warning.
+    """
+
+    def __init__(
+        self,
+        name: str = "",
+        *,
+        is_with_trainer: bool = True,
+        on_finding: Callable[[HealthFinding], None] | None = None,
+    ) -> None:
+        self.name, self.faults, self.options = name, Faults(name), Options()
+        self.storage: tuple[Any, str] | None = None  # Learners are watched only if dumps have one.
+        self.loggers: list[Logger] = []
+        self.learners = LearnerReports(self.faults)
+        self.health = HealthCheckRunner(self.faults, {}, {})
+        self._is_with_trainer = is_with_trainer
+        self._on_finding = on_finding or (lambda finding: self.faults.tell(str(finding)))
+        self._normalizer = RunNormalizer(self.faults)
+        self._artifacts = Artifacts()
+        self._latest: Mapping[str, Any] = {}  # The `rl` of the latest result.
         self._baselines: Mapping[str, Any] | None = None
         self._earlier_faults = 0
 
-    def resume(self, previous: Mapping[str, Any]) -> None:
-        """Go on from a checkpoint whose result had `previous` as its `rl`."""
-        self._history = RunNormalizer(self.faults, previous)
-        self._monitor = HealthCheckRunner(self.faults, previous)
-        self._baselines = mapping_at(previous, "step_zero") or self._baselines or {}
-        faults = count(mapping_at(previous, "health").get(_FAULTS)) or 0
-        self._earlier_faults = max(self._earlier_faults, faults - self.faults.count)
-        self.probing.resume(mapping_at(previous, "health"))
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that a restored run needs to go on as this one would, as plain data."""
+        rl = {name: self._latest[name] for name in _RESUMED_SECTIONS if name in self._latest}
+        return {"rl": rl, "health": self.health.state_dict(), "diagnostics": self.learners.states}
 
-    def before_training(self, trainer: Any) -> None:
-        """Play step zero, if it is wanted and `trainer` is about to make its first update."""
-        if self.step_zero is None or self._baselines is not None:
-            return
-        with self.faults.guard("Step zero is left out"):
-            if adapter := adapter_for(trainer):
-                self._baselines = {}
-                if trainer.iteration == 0:
-                    self._baselines = measure_baselines(adapter, self.step_zero, self.faults)
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a checkpoint. One of release 0.1.0 has only the `rl` of its result."""
+        with self.faults.guard("A restored run goes on without its history"):
+            self._latest = rl = mapping_at(state, "rl")
+            self._baselines = mapping_at(rl, "step_zero") or self._baselines or {}
+            faults = count(mapping_at(rl, "health").get(_FAULTS)) or 0
+            self._earlier_faults = max(self._earlier_faults, faults - self.faults.count)
+            self._normalizer = RunNormalizer(self.faults, rl)
+            self.learners.resume(mapping_at(rl, "health"), mapping_at(state, "diagnostics"))
+            self.health = HealthCheckRunner(self.faults, rl, mapping_at(state, "health"))
 
-    def before_iteration(self, trainer: Any) -> None:
-        """By now each callback has set its options, and any checkpoint is restored."""
-        self.before_training(trainer)
-        self.probing.before_iteration(trainer)
+    def before_iteration(self, adapter: TrainerAdapter | None) -> None:
+        """Measure step zero if the trainer is about to make its first update, and watch it."""
+        options = self.options
+        if adapter and options.step_zero and self._baselines is None:
+            self._baselines = {}
+            if adapter.trainer.iteration == 0:
+                self._baselines = measure_baselines(adapter, options.step_zero, self.faults)
+        if adapter and self.storage:
+            setup = LearnerSetup(
+                self.name, self.storage, options.diagnostics, options.rules, options.limits
+            )
+            self.learners.before_iteration(adapter, setup)
 
-    def process(self, trainer: Any, result: dict[str, Any]) -> None:
-        """Add the result keys in place. A result that has been here before keeps its own."""
-        self.has_run = True
-        if _FAULTS not in mapping_at(result, "rl", "health"):
+    def process(self, result: dict[str, Any], trainer: Any = None) -> None:
+        """Add our metrics to a result, in place. One that has passed through before keeps its own.
+
+        That happens when the hook is used beside a callback, or a function reports a result on.
+        """
+        if not self._is_with_trainer or _FAULTS not in mapping_at(result, "rl", "health"):
             with self.faults.guard("A result is not normalized"):
-                self._add_keys(trainer, result)
-        if self.probing.stop_reason is not None:
-            result.update(done=True, stop_reason=self.probing.stop_reason)
+                result.update(self._normalizer.added_keys(result))
+                if is_normalized(result):
+                    self._add_metrics(result, trainer)
+        if self.learners.stop_reason is not None:
+            result.update(done=True, stop_reason=self.learners.stop_reason)
 
-    def _add_keys(self, trainer: Any, result: dict[str, Any]) -> None:
-        result.update(self._history.added_keys(result))
-        if layouts.is_normalized(result):
-            with self.faults.guard("A result lacks what the probes have seen"):
-                self.probing.add_keys(trainer, result)
-            rl = result["rl"] = dict(result["rl"])
-            health = rl["health"] = dict(mapping_at(rl, "health"))
-            if self._baselines:
-                rl["step_zero"] = self._baselines
-            if self.health is not None:
-                with self.faults.guard("A result's health is not checked"):
-                    health["checks"] = self._check(result, self.health)
-            health[_FAULTS] = self._earlier_faults + self.faults.count
+    def _add_metrics(self, result: dict[str, Any], trainer: Any) -> None:
+        with self.faults.guard("A result lacks what its learners have seen"):
+            self.learners.add_metrics(trainer, result, self._artifacts)
+        if self._baselines:
+            result["rl"] = {**result["rl"], "step_zero": self._baselines}
+        if self.options.checks:
+            with self.faults.guard("A result's health is not checked"):
+                counts, findings = self.health.add(
+                    result, self.options.checks, self.options.declared
+                )
+                counts = {**mapping_at(result, "rl", "health", "checks"), **counts}
+                result["rl"] = with_value(result["rl"], ("health", "checks"), counts)
+                self._artifacts.extend(
+                    Artifacts(notes=[Note(f.check, f.step, str(f)) for f in findings])
+                )
+                for finding in findings:
+                    self._on_finding(finding)
+        if self._is_with_trainer:
+            faults = self._earlier_faults + self.faults.count
+            result["rl"] = with_value(result["rl"], ("health", _FAULTS), faults)
+        self._latest = result["rl"]
 
-    def _check(self, result: dict[str, Any], options: HealthOptions) -> dict[str, int]:
-        counts, findings = self._monitor.add(result, options)
-        for finding in findings:
-            self.faults.tell(str(finding))
-            self.probing.add_note(Note(finding.check, finding.step, str(finding)))
-        return counts
+    def take_artifacts(self) -> Artifacts:
+        """Return the histograms and notes since the last call."""
+        artifacts, self._artifacts = self._artifacts, Artifacts()
+        return artifacts
 
-
-def monitor_of(trainer: Any) -> RunMonitor | None:
-    pipeline: RunMonitor | None = getattr(trainer, "__dict__", {}).get(_ATTRIBUTE)
-    return pipeline
-
-
-def set_monitor(trainer: Any, pipeline: RunMonitor) -> RunMonitor:
-    """Kept on the object and not in its config, so that checkpoints never refer to us."""
-    vars(trainer)[_ATTRIBUTE] = pipeline
-    return pipeline
+    def log(
+        self, result: Mapping[str, Any], artifacts: Artifacts, only: Iterable[Logger] | None = None
+    ) -> None:
+        """Write a result with each logger. Tune calls its loggers one by one, hence `only`."""
+        for logger in self.loggers if only is None else only:
+            with self.faults.guard(f"A result is missing from {logger.name}"):
+                logger.write(result, artifacts)

@@ -4,31 +4,16 @@ import random
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 
 import numpy as np
 
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.common.validate import check_seconds, check_whole
 from rl_metrics_plugin.metrics.episodes import EpisodeMetrics, summarize
 
 from .adapter import EpisodeCollector, StopRollout, TrainerAdapter
+from .options import StepZeroOptions
 
 _GRACE_S = 5  # How long past its time a step in progress, and closing the environment, may take.
-
-
-@dataclass(frozen=True)
-class StepZeroOptions:
-    episodes: int
-    max_steps: int
-    timeout_s: float
-    seed: int
-
-    def __post_init__(self) -> None:
-        check_whole("StepZero", "episodes", self.episodes, 1)
-        check_whole("StepZero", "max_steps", self.max_steps, 1)
-        check_seconds("StepZero", "timeout_s", self.timeout_s)
-        check_whole("StepZero", "seed", self.seed, 0, 2**31)
 
 
 def measure_baselines(
@@ -39,7 +24,7 @@ def measure_baselines(
     with faults.guard("Step zero is left out (default_callbacks(step_zero=False) turns it off)"):
         cut_short = []
         for player in ("untrained", "random"):
-            collector = _play(adapter, options, random_actions=player == "random")
+            collector = _roll_out(adapter, options, random_actions=player == "random")
             baselines[player] = summarize(collector.episodes)
             if len(collector.episodes) < options.episodes:
                 cut_short.append(
@@ -54,7 +39,7 @@ def measure_baselines(
     return baselines
 
 
-def _play(
+def _roll_out(
     adapter: TrainerAdapter, options: StepZeroOptions, *, random_actions: bool
 ) -> EpisodeCollector:
     """In a thread, so that training can start even if the environment never returns."""
@@ -65,7 +50,7 @@ def _play(
     def play() -> None:
         try:
             with suppress(StopRollout):
-                adapter.play(collector, seed=seed, random_actions=random_actions)
+                adapter.roll_out(collector, seed=seed, random_actions=random_actions)
         except BaseException as error:  # A simulator that is refused a port may call `exit`.
             errors.append(error)
 

@@ -1,33 +1,37 @@
-"""What an adapter tells a probe about an update."""
+"""The calls that a trainer makes during an update, and what it passes to them."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor, nn
 
-Tensors = Mapping[str, Tensor]  # By layer: the names of `named_parameters`.
-Columns = Mapping[str, Any]  # Tensors or arrays, perhaps nested in dicts and tuples.
+from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.dumps.columns import Columns
+
+UNWATCHED = "An update is not watched"
+
+Tensors = Mapping[str, Tensor]  # One for each layer, under the names of `named_parameters`.
 
 
 @dataclass(frozen=True)
 class ReplayContext:
-    """What a dump needs besides the shard. Gathering it may be slow."""
+    """What a dump needs, besides the shard, to run the update again. Gathering it may be slow."""
 
-    trainer: str  # Names the adapter that can run the update again.
-    optimizers: Mapping[str, Any]  # Each one's `state_dict()`.
-    state: Mapping[str, Any]  # Whatever else that adapter needs, as tensors and plain data.
-    code: bytes | None = None  # A pickle of what is no plain data, such as the model's class.
+    trainer: str  # Names the integration that can run the update again.
+    optimizers: Mapping[str, Any]  # Each optimizer's `state_dict()`.
+    state: Mapping[str, Any]  # Whatever else that integration needs, as tensors and plain data.
+    code: object = None  # What has to be pickled, such as the model's class.
     labels: Columns = field(default_factory=dict)  # Where each row of the batch came from.
-    train_batch: Columns = field(default_factory=dict)  # Of which the batch is a minibatch.
+    train_batch: Columns = field(default_factory=dict)  # The batch that a minibatch was cut from.
     train_batch_labels: Columns = field(default_factory=dict)
     sharing_towers: int = 1  # The gradients are the mean over this many towers' batches.
 
 
 @dataclass(frozen=True)
 class Shard:
-    """One tower's share of one policy's update."""
+    """One tower's share of one policy's update, as the trainer holds it."""
 
     policy: str
     tower: int
@@ -39,30 +43,36 @@ class Shard:
     gradients: Tensors  # Before clipping.
     replay_context: Callable[[], ReplayContext]
     log_std: Tensor | None = None  # [..., actions]: of a Gaussian policy, on this batch.
-    unclipped_below: float = 0.0  # A gradient of a lower global norm is known to stay as it is.
+    unclipped_below: float = 0.0  # Clipping is known to leave a lower global norm as it is.
+    valid: Callable[[], Any] = lambda: None  # Gives the mask of real steps, if not all are real.
+    is_empty: bool = False  # It has no real step.
 
 
 Shards = Callable[[], Sequence[Shard]]
+Models = Callable[[], Iterable[nn.Module]]
 
 
-class UpdateHooks(Protocol):
-    """An adapter makes these calls in this order in each update.
+class UpdateHooks:
+    """A trainer calls these methods, in this order, in each update. By default they do nothing.
 
-    The arguments are functions, so that a fault in one costs a warning and not the run.
+    The arguments are functions. So an update that nobody watches does not pay for them, and a fault
+    in one costs a warning and not the run.
     """
 
-    step: int
+    def __init__(self, run_name: str = "") -> None:
+        self.step = 0  # The trainer keeps this at the number of environment steps sampled so far.
+        self.faults = Faults(run_name)
 
-    def around_backward(
-        self, models: Callable[[], Iterable[nn.Module]], unfinished: Shards
-    ) -> AbstractContextManager[None]:
-        """Goes around the forward and backward pass. `unfinished` serves if that raises."""
+    def around_backward(self, models: Models, unfinished: Shards) -> AbstractContextManager[None]:
+        """Enclose the forward and the backward pass. `unfinished` describes them if they raise."""
+        return nullcontext()
 
     def after_backward(self, shards: Shards) -> bool:
-        """Before clipping. If it says no, the optimizers must not step."""
+        """Run before clipping. Return whether the optimizers may step."""
+        return True
 
     def before_optimizer_step(self, gradients: Callable[[], Mapping[str, Tensors]]) -> None:
-        """Each policy's gradients as the optimizers get them."""
+        """Run after clipping. `gradients` gives each policy's, as the optimizers get them."""
 
     def after_optimizer_step(self) -> None:
-        """The optimizers have stepped, or were skipped."""
+        """Run once the optimizers have stepped, or have been skipped."""

@@ -1,125 +1,147 @@
-"""A shard with its figures read: the `Update` that rules see, and the `Dump` that is kept."""
+"""Turns a trainer's shard into the `Update` that users see, and into the `Dump` that is stored."""
 
-import copy
 import functools
 import math
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
 from types import MappingProxyType
 from typing import Any
 
-import tree
+import cloudpickle
+import torch
 from torch import Tensor
 
-from rl_metrics_plugin.dumps.columns import UNBOUNDED, suspects
+from rl_metrics_plugin.dumps.columns import UNBOUNDED, magnitudes, suspects
 from rl_metrics_plugin.dumps.format import Dump
+from rl_metrics_plugin.dumps.root_cause import COLLAPSED_LOG_STD
 from rl_metrics_plugin.metrics.sources.rllib import learners
 
 from .hooks import Shard
-from .rules.outliers import COLLAPSED_LOG_STD, OutlierDetector
-from .rules.rule import Update
+from .rules.outliers import OutlierDetector
+from .tensors import CopiedOnRead, LayerTensors, copy_of
+from .update import Update
 
-HISTORY = 32
-
-
-@dataclass(frozen=True)
-class Measurements:
-    loss: float
-    terms: dict[str, float]
-    grad_norm: float
-    weight_norm: float
-    columns: dict[str, float]  # Each one's largest absolute value.
-    log_std: float  # 0 for a policy that has none.
+RECENT_UPDATES = 32
 
 
 class UpdateHistory:
-    """The history of one policy on one tower."""
+    """The earlier updates of one policy on one tower."""
 
     def __init__(self) -> None:
-        self.usual = OutlierDetector()
-        self.recent: deque[dict[str, float]] = deque(maxlen=HISTORY)
+        self.outliers = OutlierDetector()
+        self.recent: deque[dict[str, float]] = deque(maxlen=RECENT_UPDATES)
 
 
 class UpdateInspection:
-    """Holds the shard against `track`. Call `record` once it has been acted on."""
+    """Compares one shard's loss, gradients and inputs with earlier updates, to find outliers.
 
-    def __init__(
-        self, shard: Shard, figures: Measurements, track: UpdateHistory, step: int, number: int
-    ):
-        self._shard, self._figures, self._track = shard, figures, track
-        self._sizes = {
-            **{
-                f"batch/{name}": size
-                for name, size in figures.columns.items()
-                if name not in UNBOUNDED or math.isnan(size)
-            },
-            "weights": figures.weight_norm,
-            "loss": abs(figures.loss),
-            "gradients": figures.grad_norm,
+    It works in steps, so that all shards of an update share one transfer from the device: read what
+    `measure` returns, pass the numbers to `compare`, and call `record` once the rules have run.
+    """
+
+    def __init__(self, shard: Shard, history: UpdateHistory) -> None:
+        self.shard, self._history = shard, history
+        self._gradients, self._weights = LayerTensors(shard.gradients), LayerTensors(shard.weights)
+
+    def measure(self) -> list[Mapping[str, Tensor | float]]:
+        """Reduce the shard to a few numbers, on its device."""
+        shard, log_std = self.shard, self.shard.log_std
+        # The mean over the batch, since a sound policy may well be certain in a few states.
+        lowest = 0.0 if log_std is None else log_std.reshape(-1, log_std.shape[-1]).mean(0).min()
+        scalars = {"loss": shard.loss, "log_std": lowest}
+        return [scalars, self._gradients.norms, self._weights.norms, magnitudes(shard.batch)]
+
+    def compare(
+        self, measured: Iterator[dict[str, float]], terms: dict[str, float], step: int, number: int
+    ) -> None:
+        """Build `update` from the next dicts of `measured`, which are those of `measure`."""
+        shard, scalars = self.shard, next(measured)
+        grad_norm = self._gradients.global_norm(next(measured))
+        weight_norm = self._weights.global_norm(next(measured))
+        columns = next(measured).items()
+        sizes = {
+            f"batch/{k}": size for k, size in columns if k not in UNBOUNDED or math.isnan(size)
         }
-        self._limits = limits = track.usual.limits(self._sizes)
-        odd = [(name, size) for name, size in self._sizes.items() if not size <= limits[name]]
-        odd += [("log_std", 0)] if figures.log_std < COLLAPSED_LOG_STD else []
-        names = _vocabulary(tuple(figures.terms))
+        sizes |= {"weights": weight_norm, "loss": abs(scalars["loss"]), "gradients": grad_norm}
+        self._sizes, self._limits = sizes, self._history.outliers.limits(sizes)
+        odd = [(name, size) for name, size in sizes.items() if not size <= self._limits[name]]
+        odd += [("log_std", 0)] if scalars["log_std"] < COLLAPSED_LOG_STD else []
         self.update = Update(
             step=step,
             number=number,
             policy=shard.policy,
             tower=shard.tower,
-            loss=figures.loss,
-            terms=MappingProxyType(dict(zip(names, figures.terms.values(), strict=True))),
-            grad_norm=figures.grad_norm,
+            loss=scalars["loss"],
+            terms=MappingProxyType(
+                dict(zip(_vocabulary(tuple(terms)), terms.values(), strict=True))
+            ),
+            grad_norm=grad_norm,
             non_finite=tuple(name for name, size in odd if not math.isfinite(size)),
             outliers=tuple(name for name, size in odd if math.isfinite(size)),
-            batch=_Copies(shard.batch),
-            gradients=_Copies(shard.gradients),
+            batch=CopiedOnRead(shard.batch),
+            gradients=self._gradients,
             model=shard.model,
+            transitions=CopiedOnRead(shard.batch, functools.partial(_real_steps, shard)),
+            weights=self._weights,
         )
 
     def record(self) -> None:
+        """Add this update to the history that later ones are compared with."""
         update = self.update
-        own = {"step": update.step, "loss": update.loss, "grad_norm": update.grad_norm}
-        self._track.recent.append({**update.terms, **own, "weight_norm": self._figures.weight_norm})
-        self._track.usual.add(self._sizes, update.step)
+        summary = {"step": update.step, "loss": update.loss, "grad_norm": update.grad_norm}
+        self._history.recent.append(
+            {**update.terms, **summary, "weight_norm": self._sizes["weights"]}
+        )
+        self._history.outliers.add(self._sizes, update.step)
 
     def dump(self, rules: list[str], generators: dict[str, Any], error: str | None) -> Dump:
-        """It shares the live tensors, so write it before the optimizers step."""
-        shard, update, replay_context = self._shard, self.update, self._shard.replay_context()
+        """Describe the update in full. The dump shares the live tensors, so write it at once."""
+        shard, update, context = self.shard, self.update, self.shard.replay_context()
         limits = {name.removeprefix("batch/"): limit for name, limit in self._limits.items()}
-        whole = suspects(replay_context.train_batch, replay_context.train_batch_labels, limits)
+        code = None
+        with suppress(Exception):  # Without its code, a dump can still be explained.
+            code = None if context.code is None else cloudpickle.dumps(context.code)
         return Dump(
-            trainer=replay_context.trainer,
+            trainer=context.trainer,
             written_at=time.time(),
             rules=rules,
             step=update.step,
             number=update.number,
             policy=update.policy,
             tower=update.tower,
-            sharing_towers=replay_context.sharing_towers,
+            sharing_towers=context.sharing_towers,
             loss=update.loss,
             terms=dict(update.terms),
             grad_norm=update.grad_norm,
-            weight_norm=self._figures.weight_norm,
+            weight_norm=self._sizes["weights"],
             error=error,
             limits=self._limits,
-            history=list(self._track.recent),
+            history=list(self._history.recent),
             batch=dict(shard.batch),
-            labels=dict(replay_context.labels),
-            train_batch_suspects=whole,
+            labels=dict(context.labels),
+            train_batch_suspects=suspects(context.train_batch, context.train_batch_labels, limits),
             log_std=None if shard.log_std is None else shard.log_std.detach(),
             gradients={layer: shard.gradients[layer].to_dense() for layer in _forward_order(shard)},
             weights=dict(shard.model.state_dict()),
-            optimizers=dict(replay_context.optimizers),
+            optimizers=dict(context.optimizers),
             generators=generators,
-            state=dict(replay_context.state),
-            code=replay_context.code,
+            state=dict(context.state),
+            code=code,
         )
 
 
+def _real_steps(shard: Shard, column: Any) -> Tensor:
+    """Copy the rows of real steps. Observations may have one more row, to bootstrap from."""
+    rows, valid = torch.as_tensor(copy_of(column)), shard.valid()
+    if valid is None:
+        return rows
+    return rows[tuple(map(slice, valid.shape))][torch.as_tensor(valid, device=rows.device).bool()]
+
+
 def _forward_order(shard: Shard) -> list[str]:
-    """The layers by their first use. A model may list them in any order."""
+    """Sort the layers by their first use in the forward pass. A model may list them otherwise."""
     used: dict[int, int] = {}
     nodes: list[Any] = [getattr(shard.loss, "grad_fn", None)]
     seen = set()
@@ -137,7 +159,7 @@ def _forward_order(shard: Shard) -> list[str]:
 
 @functools.lru_cache(maxsize=256)
 def _vocabulary(names: tuple[str, ...]) -> tuple[str, ...]:
-    """Each name as `rl/learner` has it, where it does."""
+    """Rename the terms of a loss as under `rl/learner`. Those that it lacks keep their names."""
     places = {name: place for place, name in enumerate(names)}
     ours = learners.vocabulary({"learner_stats": places}, {})["learner"]
     renamed = {int(place): name for name, place in ours.items()}
@@ -145,28 +167,3 @@ def _vocabulary(names: tuple[str, ...]) -> tuple[str, ...]:
         renamed.get(place, f"{name}_raw" if name in ours else name)
         for place, name in enumerate(names)
     )
-
-
-class _Copies(Mapping[str, Any]):
-    """Copies only what a rule asks for, so that no rule can change the update."""
-
-    def __init__(self, originals: Mapping[str, Any]) -> None:
-        self._originals = originals
-
-    def __getitem__(self, key: str) -> Any:
-        if key not in self._originals:
-            raise KeyError(f"{key!r} is not among {list(self._originals)}")
-        return tree.map_structure(_copy, self._originals[key])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._originals)
-
-    def __len__(self) -> int:
-        return len(self._originals)
-
-    def __repr__(self) -> str:
-        return f"<copies of {', '.join(map(str, self))}>"
-
-
-def _copy(leaf: Any) -> Any:
-    return leaf.detach().clone() if isinstance(leaf, Tensor) else copy.copy(leaf)

@@ -1,61 +1,62 @@
 """Watches the updates of one learner. No fault in here reaches the trainer."""
 
-import dataclasses
-import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from enum import IntEnum
+from math import isfinite
 
 import torch
-from torch import nn
 from torch.distributions import Distribution
 
-from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.common.nested import KeyPath
 from rl_metrics_plugin.dumps.format import Dump
+from rl_metrics_plugin.metrics.reduce import Reducer
 
 from .forward_state import Buffers, Generators
-from .gradients.collector import GradientStatsCollector
-from .hooks import Shards, Tensors
+from .hooks import UNWATCHED, Models, Shards, Tensors, UpdateHooks
 from .inspection import UpdateHistory, UpdateInspection
-from .report import LearnerReport
+from .messages import NON_FINITE, SKIPPED, LearnerReport, LearnerSetup
 from .rules.rule import Rule
 from .rules.runner import Debugger, RuleRunner
-from .setup import LearnerSetup
+from .runner import DiagnosticRunner
 
-_UNWATCHED = "An update is not watched"
+Inspected = dict[UpdateInspection, list[Rule]]  # Each shard, with the rules that fire on it.
 
 
 class Verdict(IntEnum):
+    """What becomes of an update. Where learners differ, the highest verdict holds for all."""
+
     STEP = 0
     SKIP = 1
     STOP = 2
 
 
-class UpdateMonitor:
-    """A `UpdateHooks`. `agree` gives the highest of the numbers that all learners pass to it."""
+class UpdateMonitor(UpdateHooks):
+    """Runs the rules and the diagnostics on each update, and keeps each tower's own loss stats.
+
+    `agree` returns the highest of the numbers that all learners pass to it.
+    """
 
     def __init__(
-        self, setup: LearnerSetup, debugger: Debugger, agree: Callable[[int], int] = lambda own: own
+        self, setup: LearnerSetup, debugger: Debugger, agree: Callable[[int], int] = lambda x: x
     ) -> None:
-        self.step = 0
-        self.faults = Faults(setup.name)
-        self._options, self._agree = setup.options, agree
-        self._may_skip = setup.options.may("skip", "stop")
-        self._meter = GradientStatsCollector(setup.options)
-        self._hooks = RuleRunner(setup, debugger, self.faults)
-        self._tracks: dict[tuple[str, int], UpdateHistory] = defaultdict(UpdateHistory)
-        self._updates = self._non_finite = self._skipped = 0
-        self._verdict = Verdict.STEP
-        self._buffers = Buffers([])
-        self._generators = Generators()
+        super().__init__(setup.run_name)
+        self._setup, self._agree, self._may_skip = setup, agree, setup.may("skip", "stop")
+        self._rules = RuleRunner(setup, debugger, self.faults)
+        self._diagnostics = DiagnosticRunner(setup, self.faults)
+        self._lock = threading.Lock()  # RLlib's IMPALA and APPO update in a thread of their own.
+        self._histories: dict[tuple[str, int], UpdateHistory] = defaultdict(UpdateHistory)
+        self._tower_stats: dict[tuple[str, int], Reducer] = defaultdict(Reducer)
+        self._counts: Counter[KeyPath] = Counter()
+        self._updates, self._verdict = 0, Verdict.STEP
+        self._buffers, self._generators = Buffers([]), Generators()
 
     @contextmanager
-    def around_backward(
-        self, models: Callable[[], Iterable[nn.Module]], unfinished: Shards
-    ) -> Iterator[None]:
-        if self._options.rules:
-            with self.faults.guard(_UNWATCHED):
+    def around_backward(self, models: Models, unfinished: Shards) -> Iterator[None]:
+        if self._setup.rules:
+            with self.faults.guard(UNWATCHED):
                 self._buffers = Buffers(models())
                 self._generators.save()
         try:
@@ -64,88 +65,92 @@ class UpdateMonitor:
         except ValueError as error:
             # This is how a NaN ends most runs: a distribution refuses it, before any loss exists.
             if "to satisfy the constraint" in str(error) or "within the support" in str(error):
-                with self.faults.guard(_UNWATCHED), torch.no_grad():
+                with self.faults.guard(UNWATCHED), torch.no_grad():
                     self._act(self._inspect(unfinished), error=str(error)[:500])
             raise
 
     def after_backward(self, shards: Shards) -> bool:
         with torch.no_grad():
-            seen: Sequence[tuple[UpdateInspection, list[Rule]]] = []
-            with self.faults.guard(_UNWATCHED):
-                seen = self._inspect(shards)
+            inspected: Inspected = {}
+            with self.faults.guard(UNWATCHED):
+                inspected = self._inspect(shards)
             if self._may_skip:  # First, so that no learner waits here for a dump or a debugger.
-                self._decide([rule for _, rules in seen for rule in rules])
-            with self.faults.guard(_UNWATCHED):
-                self._act(seen)
+                self._decide([rule for rules in inspected.values() for rule in rules])
+            with self.faults.guard(UNWATCHED):
+                self._act(inspected)
+            self._run_diagnostics(self._diagnostics.after_backward, list(inspected))
             if self._verdict is not Verdict.STEP:
-                self._skipped += 1
+                self._counts[SKIPPED] += 1
                 with self.faults.guard("A skipped update has changed the model's buffers"):
                     self._buffers.restore()
         return self._verdict is Verdict.STEP
 
-    def _inspect(self, describe: Shards) -> list[tuple[UpdateInspection, list[Rule]]]:
-        """Each shard, with the rules that fire on it."""
+    def before_optimizer_step(self, gradients: Callable[[], Mapping[str, Tensors]]) -> None:
+        self._run_diagnostics(self._diagnostics.before_optimizer_step, gradients)
+
+    def after_optimizer_step(self) -> None:
+        self._run_diagnostics(self._diagnostics.after_optimizer_step)
+
+    def _run_diagnostics(self, hook: Callable[..., None], *arguments: object) -> None:
+        if self._setup.diagnostics:
+            with self.faults.guard(UNWATCHED), self._lock, torch.no_grad():
+                hook(*arguments)
+
+    def _inspect(self, describe: Shards) -> Inspected:
+        """Measure each shard, in the update's one transfer from the device, and test the rules."""
         self._updates += 1
         self._generators.after_backward()
         shards = describe()
-        figures = self._meter.measure(shards)
-        self._non_finite += not all(math.isfinite(each.loss + each.grad_norm) for each in figures)
-        if not self._options.rules or self._verdict is Verdict.STOP:
-            return []
-        sightings = [
-            UpdateInspection(
-                shard, own, self._tracks[shard.policy, shard.tower], self.step, self._updates
-            )
-            for shard, own in zip(shards, figures, strict=True)
-        ]
-        return [(each, self._hooks.fired(each.update)) for each in sightings]
+        detailed = shards if self._setup.rules or self._setup.diagnostics else ()
+        inspections = [UpdateInspection(s, self._histories[s.policy, s.tower]) for s in detailed]
+        groups = [group for inspection in inspections for group in inspection.measure()]
+        with self._lock:
+            numbers = iter(self._diagnostics.read([*(shard.terms for shard in shards), *groups]))
+            terms = [next(numbers) for _ in shards]
+            for shard, stats in zip(shards, terms, strict=True):
+                self._tower_stats[shard.policy, shard.tower].add(stats)
+        for inspection, stats in zip(inspections, terms, strict=False):
+            inspection.compare(numbers, stats, self.step, self._updates)
+        updates = [inspection.update for inspection in inspections]
+        self._counts[NON_FINITE] += not all(isfinite(u.loss + u.grad_norm) for u in updates)
+        is_over = self._verdict is Verdict.STOP
+        return {each: [] if is_over else self._rules.fired(each.update) for each in inspections}
 
     def _decide(self, fired: list[Rule]) -> None:
         if self._verdict is Verdict.STOP:  # The weights stay as they were until the trial ends.
             return
-        own = Verdict.SKIP if any("skip" in rule.do for rule in fired) else Verdict.STEP
-        own = Verdict.STOP if any("stop" in rule.do for rule in fired) else own
+        wanted = Verdict.SKIP if any("skip" in rule.do for rule in fired) else Verdict.STEP
+        wanted = Verdict.STOP if any("stop" in rule.do for rule in fired) else wanted
         self._verdict = Verdict.STEP  # A learner that skipped alone would drift from the others.
         with self.faults.guard("No update is skipped, since the learners cannot agree on it"):
-            self._verdict = Verdict(self._agree(own))
+            self._verdict = Verdict(self._agree(wanted))
 
-    def _act(
-        self, seen: Sequence[tuple[UpdateInspection, list[Rule]]], error: str | None = None
-    ) -> None:
-        for sighting, rules in seen:
+    def _act(self, inspected: Inspected, error: str | None = None) -> None:
+        for inspection, rules in inspected.items():
 
-            def dump(names: list[str], sighting: UpdateInspection = sighting) -> Dump:
+            def dump(names: list[str], inspection: UpdateInspection = inspection) -> Dump:
                 with self._buffers.shown():
-                    return sighting.dump(names, self._generators.states(), error)
+                    return inspection.dump(names, self._generators.states(), error)
 
             if rules:
-                self._hooks.act(sighting.update, rules, dump)
-            sighting.record()
-
-    def before_optimizer_step(self, gradients: Callable[[], Mapping[str, Tensors]]) -> None:
-        if self._options.gradients:
-            with self.faults.guard(_UNWATCHED):
-                self._meter.before_optimizer_step(gradients)
-
-    def after_optimizer_step(self) -> None:
-        if self._meter.has_open_snapshots:
-            with self.faults.guard(_UNWATCHED), torch.no_grad():
-                self._meter.after_optimizer_step()
+                self._rules.act(inspection.update, rules, dump)
+            inspection.record()
 
     def report(self) -> LearnerReport:
-        """Any thread may call this."""
-        report = LearnerReport()
-        with self.faults.guard("An iteration has no gradient figures"), torch.no_grad():
-            report = self._meter.take()
-        return dataclasses.replace(
-            report,
-            stop_reason=self._hooks.stop_reason,
-            notes=self._hooks.take_notes(),
-            non_finite_updates=self._non_finite,
-            skipped_updates=self._skipped,
-            firings=dict(self._hooks.firings),
-            faults=self.faults.count,
-        )
+        """End an iteration, and return what it has seen. Any thread may call this."""
+        report = LearnerReport(stop_reason=self._rules.stop_reason)
+        with self.faults.guard("An iteration lacks its diagnostics"), self._lock, torch.no_grad():
+            stats, self._tower_stats = self._tower_stats, defaultdict(Reducer)
+            for (policy, tower), reducer in stats.items():
+                report.tower_stats.setdefault(policy, {})[tower] = reducer.result()
+            self._diagnostics.finish_iteration(report)
+        report.artifacts.notes += self._rules.take_notes()
+        report.counts = {
+            **self._counts,
+            **{("rules", k): n for k, n in self._rules.firings.items()},
+        }
+        report.faults = self.faults.count
+        return report
 
 
 @contextmanager

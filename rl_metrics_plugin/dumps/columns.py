@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from rl_metrics_plugin.common.nested import Array
-from rl_metrics_plugin.diagnostics.hooks import Columns
+
+Columns = Mapping[str, Any]  # A batch: tensors or arrays, perhaps nested in dicts and tuples.
 
 # A healthy policy puts -inf, or float32's lowest value, here for an action that is masked. And a
 # narrow density has no upper bound. So only a NaN is a fault in these.

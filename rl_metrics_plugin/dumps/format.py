@@ -1,14 +1,22 @@
 """All that is known of one update. `docs/debugging.md` describes the format."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import IO, Any
 
 from torch import Tensor
+
+from rl_metrics_plugin.common.stored_fields import StoredFields
 
 from .archive import Archive, read_archive
 from .columns import Suspect
 
 FORMAT_VERSION = 1
+STORED_DUMP = StoredFields(
+    "trainer written_at step number policy tower loss error batch weights rules terms grad_norm"
+    " weight_norm log_std limits history labels train_batch_suspects gradients sharing_towers"
+    " optimizers generators state code"
+)
+STORED_SUSPECT = StoredFields("column row entry value count size labels")
 
 
 class DumpError(ValueError):
@@ -47,8 +55,10 @@ class Dump:
     code: bytes | None = None
 
     def archive(self) -> Archive:
-        suspects = {"train_batch_suspects": list(map(asdict, self.train_batch_suspects))}
-        return Archive({"format_version": FORMAT_VERSION, **vars(self), **suspects})
+        suspects = {
+            "train_batch_suspects": list(map(STORED_SUSPECT.write, self.train_batch_suspects))
+        }
+        return Archive({"format_version": FORMAT_VERSION, **STORED_DUMP.write(self), **suspects})
 
 
 def read_dump(file: IO[bytes], name: str) -> Dump:
@@ -56,8 +66,10 @@ def read_dump(file: IO[bytes], name: str) -> Dump:
         fields = read_archive(file)
         version = fields.pop("format_version")
         if version == FORMAT_VERSION:
-            suspects = [Suspect(**each) for each in fields.pop("train_batch_suspects")]
-            return Dump(**fields, train_batch_suspects=suspects)
+            suspects = [
+                Suspect(**STORED_SUSPECT.read(each)) for each in fields.pop("train_batch_suspects")
+            ]
+            return Dump(**STORED_DUMP.read(fields), train_batch_suspects=suspects)
     except Exception as error:
         raise damaged(name, error) from error
     raise DumpError(

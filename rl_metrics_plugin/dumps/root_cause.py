@@ -7,8 +7,6 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from rl_metrics_plugin.diagnostics.rules.outliers import COLLAPSED_LOG_STD
-
 from .columns import Suspect, suspects
 from .format import Dump
 
@@ -16,6 +14,7 @@ FROM_ENVIRONMENT = ("obs", "new_obs", "rewards")
 FROM_REWARDS = ("advantages", "value_targets", "discounted_returns")
 WEIGHT_JUMP = 3  # No sound step multiplies the norm of all weights by this.
 LARGE_INPUT = 1e6  # Even if the run began with such a value, and so finds it usual.
+COLLAPSED_LOG_STD = -6  # A standard deviation of 0.0025, where policies start at about 1.
 LOW_LOG_STD = -3  # A deviation of 0.05.
 
 _REPLAY = "`rl-metrics replay` on the dump names the operation."

@@ -1,15 +1,13 @@
 """A trial's `dumps/` folder, on any filesystem."""
 
 import re
-import secrets
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 
 import pyarrow.fs
 
-from rl_metrics_plugin.diagnostics.options import RuleLimits
+from rl_metrics_plugin.common.atomic import atomic_write
 
 from .format import Dump
 
@@ -17,42 +15,38 @@ FOLDER = "dumps"
 DUMP_FILE = re.compile(r"step-(\d+)_update-(\d+)_(.*?_tower-\d+)_([\w+-]+)(\.\d+)?\.npz")
 
 
-class FullError(Exception):
-    """A cap on the folder leaves no room for a dump."""
-
-
 @dataclass(frozen=True)
 class DumpStore:
+    """The dumps of the run in `run_folder`. No dump is ever replaced or deleted."""
+
     filesystem: pyarrow.fs.FileSystem
-    path: str
+    run_folder: str
+    max_dumps: int
+    max_dump_bytes: int
 
-    def write(self, dump: Dump, limits: RuleLimits) -> str:
-        """Returns the file's path. No dump is ever replaced or deleted."""
-        archive = dump.archive()
-        listing = pyarrow.fs.FileSelector(self.path, allow_not_found=True)
-        files = self.filesystem.get_file_info(listing)
+    def keep(self, dump: Dump) -> str:
+        """Write a dump if the limits leave room, and return a line that says what became of it.
+
+        The first dump of each rule is written in any case, on each tower.
+        """
+        archive, folder, stem = dump.archive(), f"{self.run_folder}/{FOLDER}", _stem(dump)
+        files = self.filesystem.get_file_info(pyarrow.fs.FileSelector(folder, allow_not_found=True))
         sizes = {file.base_name: file.size for file in files if DUMP_FILE.fullmatch(file.base_name)}
-        stem = _stem(dump)
-        is_first = any(f"{stem}.npz" in each for each in first_updates([*sizes, f"{stem}.npz"]))
+        is_first = any(f"{stem}.npz" in names for names in first_updates([*sizes, f"{stem}.npz"]))
         if f"{stem}.npz" in sizes or not is_first:
-            if len(sizes) >= limits.max_dumps:
-                raise FullError(f"{self.path} has reached max_dumps={limits.max_dumps}")
-            if sum(sizes.values()) + archive.size > limits.max_dump_bytes:
-                raise FullError(f"{self.path} would pass max_dump_bytes={limits.max_dump_bytes}")
+            if len(sizes) >= self.max_dumps:
+                return f"No dump: {folder} has reached max_dumps={self.max_dumps}."
+            if sum(sizes.values()) + archive.size > self.max_dump_bytes:
+                return f"No dump: {folder} would pass max_dump_bytes={self.max_dump_bytes}."
         names = (f"{stem}.npz" if n == 1 else f"{stem}.{n}.npz" for n in count(1))
-        path = f"{self.path}/{next(name for name in names if name not in sizes)}"
-
-        partial = f"{self.path}/.{secrets.token_hex(8)}.partial"
-        self.filesystem.create_dir(self.path)
-        try:
-            with self.filesystem.open_output_stream(partial) as stream:
-                archive.write(stream)
-            self.filesystem.move(partial, path)
-        except BaseException:
-            with suppress(OSError):
-                self.filesystem.delete_file(partial)
-            raise
-        return path
+        path = f"{folder}/{next(name for name in names if name not in sizes)}"
+        self.filesystem.create_dir(folder)
+        with (
+            atomic_write(path, self.filesystem) as partial,
+            self.filesystem.open_output_stream(partial) as stream,
+        ):
+            archive.write(stream)
+        return f"Dump: {path}"
 
 
 def _stem(dump: Dump) -> str:

@@ -1,108 +1,89 @@
-"""Runs the checks on the results of one run, in order."""
+"""Runs the health checks on the results of one run, in order."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rl_metrics_plugin.common.extension import RunningCopy
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.nested import count, mapping_at
-from rl_metrics_plugin.common.validate import check_number
-from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
-from rl_metrics_plugin.metrics.sources.rllib.layouts import Result
+from rl_metrics_plugin.metrics.schema import POLICY_SECTIONS, Declared, knows
 
-from .checks import CHECKS, Check
-from .conditions import View
-from .history import RunHistory
-
-
-@dataclass(frozen=True)
-class HealthOptions:
-    thresholds: Mapping[str, float] = field(default_factory=dict)
-    ignore: frozenset[str] = frozenset()
-
-    @classmethod
-    def checked(cls, ignore: Iterable[str], thresholds: Mapping[str, Any]) -> "HealthOptions":
-        if isinstance(ignore, str) or not isinstance(ignore, Iterable):
-            raise TypeError(f"HealthChecks: ignore must be a list of names, not {ignore!r}")
-        ignore, checks = list(ignore), {check.name: check for check in CHECKS}
-        for name in [*ignore, *thresholds]:
-            if not isinstance(name, str) or name not in checks:
-                raise ValueError(f"HealthChecks: {name!r} is not one of {', '.join(checks)}")
-        for name, value in thresholds.items():
-            if checks[name].threshold is None or name in ignore:
-                raise ValueError(f"HealthChecks: a threshold for {name} would have no effect")
-            check_number("HealthChecks", name, value, *checks[name].span)
-        return cls({name: float(value) for name, value in thresholds.items()}, frozenset(ignore))
-
-    def merged(self, other: "HealthOptions") -> "HealthOptions":
-        return HealthOptions({**self.thresholds, **other.thresholds}, self.ignore | other.ignore)
-
-
-@dataclass(frozen=True)
-class HealthFinding:
-    check: str
-    policy: str | None
-    step: int
-    seen: str
-    advice: str
-
-    def __str__(self) -> str:
-        whose = "" if self.policy in (None, DEFAULT_POLICY) else f" of policy {self.policy}"
-        return f"Check {self.check}{whose}, at step {self.step:,}: {self.seen}\n{self.advice}"
+from .base import CannotEvaluateError, HealthCheck, HealthFinding, ResultView, meaning_of
+from .history import STORED_HISTORY, RunHistory
 
 
 class HealthCheckRunner:
-    """`previous` is the `rl` of the result from which the run was restored, if it was."""
+    """Keeps a copy of each check, and counts for how many results in a row it has seen a problem.
 
-    def __init__(self, faults: Faults, previous: Mapping[str, Any] | None = None) -> None:
-        self._faults, self._past = faults, RunHistory(is_whole=not previous)
-        saved = mapping_at(previous, "health", "checks")
-        self._counts = Counter({name: count(n) or 0 for name, n in saved.items()})
-        self._told_before = set(+self._counts)
-        self._told: set[tuple[str, str]] = set()
-        self._streaks: Counter[tuple[str, str]] = Counter()
-        if previous:
-            self._past.add(previous)
+    After a restore, `rl` is from the checkpoint's result and `state` is what `state_dict` returned
+    then. A checkpoint of release 0.1.0 has no such state, so the history starts from its result.
+    """
 
-    @property
-    def has_baseline(self) -> bool:
-        return self._past.baseline is not None
+    def __init__(self, faults: Faults, rl: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+        self.history = RunHistory(**STORED_HISTORY.read(state.get("history", {})))
+        if rl and not state:
+            self.history.add(rl, is_first=False)
+        counts = mapping_at(rl, "health", "checks")
+        self._faults, self._counts = faults, Counter({k: count(n) or 0 for k, n in counts.items()})
+        # The keys of these are "<check>/<policy>". A bare name stands for all policies.
+        self._announced = set(state.get("announced", +self._counts))
+        self._streaks = Counter(state.get("streaks", {}))
+        self._saved = dict(state.get("checks", {}))
+        self._copies: dict[str, RunningCopy[HealthCheck]] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        states = self._saved | {key: copy.changed_state() for key, copy in self._copies.items()}
+        return {
+            "history": STORED_HISTORY.write(self.history),
+            "announced": sorted(self._announced),
+            "streaks": dict(+self._streaks),
+            "checks": {key: state for key, state in states.items() if state},
+        }
 
     def add(
-        self, result: Result, options: HealthOptions
+        self, result: Mapping[str, Any], checks: Sequence[HealthCheck], declared: Declared = ()
     ) -> tuple[dict[str, int], list[HealthFinding]]:
-        """The results so far on which each check has fired, and the new findings."""
-        rl, config = result["rl"], mapping_at(result, "config")
-        if not self._past.results and (count(result.get("training_iteration")) or 0) > 1:
-            self._past = RunHistory(is_whole=False)
-        self._past.add(rl)
-        whole = [View(rl, config, self._past)]
-        policies = {**mapping_at(rl, "learner"), **mapping_at(rl, "gradients")}
-        each = [View(rl, config, self._past, policy) for policy in policies]
-        counts, findings = {}, []
-        for check in CHECKS:
-            if check.name not in options.ignore:
+        """Check a normalized result. Return each check's count of firings, and the new findings."""
+        rl, findings = result["rl"], []
+        self.history.add(rl, is_first=(count(result.get("training_iteration")) or 0) <= 1)
+        policies = {policy: None for name in POLICY_SECTIONS for policy in mapping_at(rl, name)}
+        for check in checks:
+            fired = False
+            for policy in policies if check.per_policy else [None]:
+                key, view = f"{check.name}/{policy or ''}", ResultView(result, self.history, policy)
                 with self._faults.guard(f"The check {check.name} is left out"):
-                    threshold = options.thresholds.get(check.name, check.threshold) or 0.0
-                    findings += self._run(check, each if check.per_policy else whole, threshold)
-                counts[check.name] = self._counts[check.name]
-        return counts, findings
+                    seen = self._evaluate(key, check, view, declared)
+                    if seen and self._streaks[key] >= check.patience:
+                        fired = True
+                        if self._announced.isdisjoint((key, check.name)):
+                            self._announced.add(key)
+                            advice, step = self._copies[key].instance.advice, self.history.step
+                            findings.append(HealthFinding(check.name, policy, step, seen, advice))
+            self._counts[check.name] += fired
+        return {check.name: self._counts[check.name] for check in checks}, findings
 
-    def _run(self, check: Check, views: list[View], threshold: float) -> list[HealthFinding]:
-        findings, fires = [], False
-        for view in views:
-            if (seen := check.look(view, threshold)) is None:
-                continue
-            key = check.name, view.policy
-            self._streaks[key] = self._streaks[key] + 1 if seen else 0
-            if self._streaks[key] >= check.patience:
-                fires = True
-                if key not in self._told and check.name not in self._told_before:
-                    self._told.add(key)
-                    policy, step = view.policy or None, self._past.step
-                    findings.append(
-                        HealthFinding(check.name, policy, step, f"{seen}.", check.advice)
-                    )
-        self._counts[check.name] += fires
-        return findings
+    def _evaluate(self, key: str, check: HealthCheck, view: ResultView, declared: Declared) -> str:
+        """Return the sentence that says what the check sees, or "". Update its streak."""
+        if key not in self._copies:
+            self._copies[key] = RunningCopy(check, self._saved.get(key), self._faults)
+        try:
+            seen = self._copies[key].instance.evaluate(view)
+        except CannotEvaluateError as missing:
+            for name in missing.args:
+                _refuse_misspelt(name, view, declared)
+            return ""
+        self._streaks[key] = self._streaks[key] + 1 if seen else 0
+        return (
+            f"{seen.rstrip('.') if isinstance(seen, str) else meaning_of(check)}." if seen else ""
+        )
+
+
+def _refuse_misspelt(key: str, view: ResultView, declared: Declared) -> None:
+    """Raise if no result can have `key`. Otherwise its check would stay silent for ever."""
+    if "<policy>" in key and view.policy is None:
+        raise ValueError(f"the key {key} needs per_policy = True")
+    if key.startswith("rl/") and not knows(key.removeprefix("rl/"), declared):
+        raise ValueError(f"there is no metric {key}. The manual's page on metrics lists them")
+    if f"rl/{key}" in view and not key.startswith("evaluation"):  # RLlib has that key too.
+        raise ValueError(f"the result has no {key}, but it has rl/{key}")

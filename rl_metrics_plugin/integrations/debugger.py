@@ -16,11 +16,11 @@ from types import FrameType
 import ray
 
 from rl_metrics_plugin.common.faults import log
-from rl_metrics_plugin.diagnostics.rules.rule import Update
+from rl_metrics_plugin.diagnostics.update import Update
 
 
 def offer_debugger(update: Update, timeout_s: float) -> None:
-    """Waits `timeout_s` for a client, and as long again for each of its commands."""
+    """Open a pdb on `update`. Wait `timeout_s` for a client, and as long for each command."""
     host = _host()
     with socket.create_server((host, 0)) as server:
         server.settimeout(timeout_s)
@@ -49,7 +49,10 @@ def _paused(update: Update) -> FrameType:
 
 
 def _host() -> str:
-    """Whoever connects can run code. So, as in Ray, only `--ray-debugger-external` opens it up."""
+    """Return the address to listen on.
+
+    Whoever connects can run code. So, as in Ray, other hosts need `--ray-debugger-external`.
+    """
     with suppress(AttributeError):
         if ray.is_initialized() and ray._private.worker.global_worker.ray_debugger_external:
             return str(ray.util.get_node_ip_address())

@@ -1,4 +1,4 @@
-"""One package per kind of trainer. Only these touch RLlib's private parts."""
+"""Picks the adapter for a trainer, and imports only the library that the trainer is from."""
 
 import sys
 from typing import Any
@@ -7,22 +7,22 @@ from rl_metrics_plugin.core.adapter import TrainerAdapter
 
 
 def adapter_for(trainer: Any) -> TrainerAdapter | None:
-    """None for a trainable of no known kind. Its results are still normalized and logged."""
+    """Return None for a trainable of no known kind. Its results are still normalized and logged."""
     if _is_instance(trainer, "rl_metrics_plugin.trainer.trainable", "Trainer"):
-        from .bundled.adapter import Bundled
+        from .bundled.adapter import BundledAdapter
 
-        return Bundled(trainer)
+        return BundledAdapter(trainer)
     if not _is_instance(trainer, "ray.rllib.algorithms.algorithm", "Algorithm"):
         return None
     if trainer.config.enable_env_runner_and_connector_v2:
-        from .rllib.new_stack.adapter import NewStack
+        from .rllib.new_stack.adapter import NewStackAdapter
 
-        return NewStack(trainer)
-    from .rllib.old_stack.adapter import OldStack
+        return NewStackAdapter(trainer)
+    from .rllib.old_stack.adapter import OldStackAdapter
 
-    return OldStack(trainer)
+    return OldStackAdapter(trainer)
 
 
 def _is_instance(trainer: Any, module: str, name: str) -> bool:
-    """Imports nothing: if `trainer` is of that class, its module is loaded already."""
+    """Test without importing: if `trainer` is of that class, the module is loaded already."""
     return isinstance(trainer, getattr(sys.modules.get(module), name, ()))

@@ -3,13 +3,13 @@
 import csv
 import io
 import itertools
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from rl_metrics_plugin.common.atomic import atomic_write
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.common.nested import MAX_KEYS
+from rl_metrics_plugin.common.nested import MAX_KEYS, flatten, is_mapping
 
 NAME = "progress.csv"
 
@@ -17,10 +17,17 @@ NAME = "progress.csv"
 class ProgressWriter:
     """A kill leaves the old file or the new one. A torn row is dropped before the next."""
 
+    name = NAME
+
     def __init__(self, folder: Path, faults: Faults) -> None:
         self._path, self._faults = folder / NAME, faults
         self._columns: list[str] = []
         self._size = -1  # As we left it. At any other, the file has to be read again.
+
+    def write(self, result: Mapping[str, Any], artifacts: object = None) -> None:
+        """Append a result as one row, without its config, as Tune does. A CSV has no artifacts."""
+        row = flatten({key: value for key, value in result.items() if key != "config"})
+        self.append({key: value for key, value in row.items() if not is_mapping(value) or value})
 
     def append(self, row: Mapping[str, Any]) -> None:
         """Hand `row` to the operating system, or raise `OSError`."""
@@ -61,18 +68,15 @@ class ProgressWriter:
 
     def _widen(self, new: list[str]) -> None:
         columns = [*self._columns, *new]
-        partial = self._path.with_name(f".{NAME}.partial")
-        try:
-            with self._path.open("rb") as old, partial.open("wb") as file:
-                records = _records(old)
-                next(records, None)
-                file.write(_record(columns))
-                file.writelines(
-                    each.rstrip(b"\r\n") + b"," * len(new) + b"\r\n" for each in records
-                )
-            os.replace(partial, self._path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with (
+            atomic_write(self._path) as partial,
+            open(partial, "wb") as file,
+            self._path.open("rb") as old,
+        ):
+            records = _records(old)
+            next(records, None)
+            file.write(_record(columns))
+            file.writelines(row.rstrip(b"\r\n") + b"," * len(new) + b"\r\n" for row in records)
         self._columns, self._size = columns, self._path.stat().st_size
 
 

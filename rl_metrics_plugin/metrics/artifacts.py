@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from rl_metrics_plugin.common.nested import KeyPath
 
 BUCKETS = 30
+_MAX_NOTES = 1000
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,17 @@ class Note(NamedTuple):
     text: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class Artifacts:
+    """The histograms and notes that go with a result."""
+
     histograms: dict[tuple[str, ...], Histogram] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
+
+    def extend(self, newer: "Artifacts") -> None:
+        """Take in newer artifacts. A function trainable may train many times before it reports."""
+        self.histograms |= newer.histograms
+        self.notes = [*self.notes, *newer.notes][-_MAX_NOTES:]
 
     def plain(self) -> list[Any]:
         """Tune keeps a result with each checkpoint, and that must load without this package."""

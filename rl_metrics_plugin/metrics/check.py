@@ -5,28 +5,31 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from rl_metrics_plugin.common.nested import MAX_DEPTH, NUMBERS, is_mapping, to_float
+from rl_metrics_plugin.common.public import public
 
 from .episodes import is_placeholder
 from .learner_info import STATS, tower_number
+from .schema import POLICY_SECTIONS, SECTIONS
 from .sources.rllib import layouts, names
 from .sources.rllib.layouts import Result
 
 
+@public
 def check_train_results(result: Result) -> None:
     """Raise `ValueError`, naming the path, unless `result` has the normalized shape."""
     rl = _dict(_dict(result, "the result").get("rl"), "rl")
     _count(rl.get("step"), "rl/step")
     for section, figures in rl.items():
-        if section in names.SECTIONS:
+        if section in SECTIONS:
             _numbers(_dict(figures, f"rl/{section}"), f"rl/{section}")
         elif section != "step":
-            _fail(f"rl/{section}", f"is not one of step, {', '.join(names.SECTIONS)}")
+            _fail(f"rl/{section}", f"is not one of step, {', '.join(SECTIONS)}")
     _episodes(rl.get("sampling"), "rl/sampling")
     if "evaluation" in rl:
         _episodes(rl["evaluation"], "rl/evaluation")
     for player, figures in rl.get("step_zero", {}).items():
         _episodes(figures, f"rl/step_zero/{player}")
-    for section in ("learner", "gradients", "towers"):
+    for section in POLICY_SECTIONS:
         for policy, figures in rl.get(section, {}).items():
             _dict(figures, f"rl/{section}/{policy}")
     for policy, towers in rl.get("towers", {}).items():

@@ -21,6 +21,9 @@ from rl_metrics_plugin.common.nested import (
     to_array,
     to_float,
 )
+from rl_metrics_plugin.common.public import public
+
+from .reduce import combine, reduction_by_prefix
 
 DEFAULT_POLICY = "default_policy"
 STATS = "learner_stats"
@@ -29,6 +32,7 @@ PER_SAMPLE = "td_error"
 _TOWER = re.compile(r"tower_(\d+)")
 
 
+@public
 class LearnerInfoBuilder:
     """Collects what policies return for their batches, and reduces it to one dict per policy.
 
@@ -134,7 +138,7 @@ def reduce(values: Sequence[Any], path: KeyPath = ()) -> Any:
         return None
     name = path[-1] if path else None
     if name != PER_SAMPLE and all(isinstance(value, NUMBERS) for value in values):
-        return _combine(name, [to_float(value) for value in values])
+        return combine(reduction_by_prefix(name), [to_float(value) for value in values])
     mappings = sum(map(is_mapping, values))
     if mappings == len(values):
         keys = dict.fromkeys(key for value in values for key in value)
@@ -147,16 +151,7 @@ def reduce(values: Sequence[Any], path: KeyPath = ()) -> Any:
     if path == (PER_SAMPLE,):
         return _concatenate(values, arrays)
     numbers = np.concatenate(arrays).tolist()
-    return _combine(name, numbers) if numbers else None
-
-
-def _combine(name: object, numbers: list[float]) -> float:
-    if len(numbers) == 1:
-        return numbers[0]
-    if isinstance(name, str) and name.startswith(("min_", "max_")):
-        return float(np.min(numbers) if name.startswith("min_") else np.max(numbers))
-    total = sum(numbers)
-    return (math.fsum(numbers) if math.isfinite(total) else total) / len(numbers)
+    return combine(reduction_by_prefix(name), numbers) if numbers else None
 
 
 def _concatenate(values: Sequence[Any], flat: list[Array]) -> Array:

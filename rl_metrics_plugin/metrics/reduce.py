@@ -1,25 +1,59 @@
-"""Reduces the figures of many updates in constant memory."""
+"""Combines the values that a metric takes over several updates or towers.
 
-from collections.abc import Mapping
+No reduction skips a NaN, since a NaN is usually the very thing that the user is looking for.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+Reduction = Literal["mean", "sum", "min", "max", "last"]
+
+_MAX_HELD = 16  # For each metric. That many values are folded into one.
+
+
+def reduction_by_prefix(name: object) -> Reduction:
+    """RLlib's rule for learner stats: the mean, unless the name starts with `min_` or `max_`."""
+    prefix = name[:4] if isinstance(name, str) else ""
+    return "min" if prefix == "min_" else "max" if prefix == "max_" else "mean"
+
+
+def combine(how: Reduction, values: Sequence[float], weights: Sequence[float] = ()) -> float:
+    """Reduce one or more values. Only a mean uses `weights`, which are equal by default."""
+    if how == "sum":
+        return sum(values)
+    if how == "last" or values.count(values[0]) == len(values):  # A constant stays exact.
+        return values[-1]
+    if how != "mean":
+        return math.nan if any(map(math.isnan, values)) else {"min": min, "max": max}[how](values)
+    terms = [v * w for v, w in zip(values, weights, strict=True)] if weights else values
+    total = sum(terms)
+    return (math.fsum(terms) if math.isfinite(total) else total) / (sum(weights) or len(values))
 
 
 class Reducer:
-    """As `LearnerInfoBuilder` does: the mean, except under `min_` and `max_`. A NaN stays."""
+    """Reduces the metrics of any number of updates in constant memory.
 
-    def __init__(self) -> None:
-        self._figures: dict[str, float] = {}
-        self._counts: dict[str, int] = {}
+    `reduction_of` says how to reduce the metric with a given name.
+    """
 
-    def add(self, figures: Mapping[str, float]) -> None:
-        held, counts = self._figures, self._counts
-        for name, value in figures.items():
-            if name.startswith(("min_", "max_")):
-                best = held.get(name, value)
-                beats = value < best if name.startswith("min_") else value > best
-                held[name] = value if beats or value != value else best
-            else:
-                held[name] = held.get(name, 0.0) + value
-                counts[name] = counts.get(name, 0) + 1
+    def __init__(self, reduction_of: Callable[[Any], Reduction] = reduction_by_prefix) -> None:
+        self._reduction_of = reduction_of
+        self._values: dict[Any, list[float]] = defaultdict(list)
+        self._folded: dict[Any, int] = defaultdict(int)  # Further values that the first stands for.
 
-    def figures(self) -> dict[str, float]:
-        return {name: value / self._counts.get(name, 1) for name, value in self._figures.items()}
+    def add(self, metrics: Mapping[Any, float]) -> None:
+        for name, value in metrics.items():
+            (held := self._values[name]).append(value)
+            if len(held) == _MAX_HELD:
+                held[:] = [self._reduce(name)]
+                self._folded[name] += _MAX_HELD - 1
+
+    def result(self) -> dict[Any, float]:
+        return {name: self._reduce(name) for name in self._values}
+
+    def _reduce(self, name: Any) -> float:
+        held = self._values[name]
+        weights = [1 + self._folded[name], *[1] * (len(held) - 1)]
+        return combine(self._reduction_of(name), held, weights)

@@ -1,10 +1,12 @@
 """The vocabulary as frozen, typed objects."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 from rl_metrics_plugin.common.nested import count, is_mapping, mapping_at
+from rl_metrics_plugin.common.public import public
 
 from .episodes import is_placeholder
 from .sources.rllib.layouts import Result
@@ -84,6 +86,7 @@ class Throughput:
     other: Mapping[str, float] = field(default_factory=_Frozen)
 
 
+@public
 @dataclass(frozen=True)
 class Metrics:
     """`result["rl"]` with attributes. What is absent is None; a NaN is a real NaN."""
@@ -97,6 +100,7 @@ class Metrics:
     towers: Mapping[str, Mapping[int, Learner]]
     throughput: Throughput
     health: Mapping[str, Any]
+    diagnostics: Mapping[str, Mapping[str, Any]] = field(default_factory=_Frozen)
 
     @classmethod
     def from_result(cls, result: Result) -> "Metrics":
@@ -107,7 +111,7 @@ class Metrics:
             policy: {int(number): _build(Learner, own) for number, own in each.items()}
             for policy, each in mapping_at(rl, "towers").items()
         }
-        return cls(
+        metrics = cls(
             step=count(rl.get("step")),
             sampling=_episodes(mapping_at(rl, "sampling")),
             evaluation=_episodes(rl["evaluation"]) if "evaluation" in rl else None,
@@ -117,7 +121,18 @@ class Metrics:
             towers=_Frozen(towers),
             throughput=_build(Throughput, mapping_at(rl, "throughput")),
             health=_Frozen(mapping_at(rl, "health")),
+            diagnostics=_Frozen(mapping_at(rl, "diagnostics")),
         )
+        vars(metrics)["_result"] = {"rl": copy.deepcopy(rl)} if rl else {}
+        return metrics
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """Pickle the plain metrics, so that the pickle names none of the private classes above."""
+        result = vars(self).get("_result")
+        return super().__reduce_ex__(protocol) if result is None else (self.from_result, (result,))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"diagnostics": _Frozen(), **state})  # Release 0.1.0 had none.
 
 
 def _episodes(figures: Mapping[str, Any]) -> Episodes:

@@ -9,11 +9,9 @@ from typing import Any
 
 from tensorboardX.proto.event_pb2 import Event
 
-from rl_metrics_plugin.common.nested import count
-from rl_metrics_plugin.loggers.tensorboard import hparams
+from rl_metrics_plugin.common.nested import count, flatten
 from rl_metrics_plugin.loggers.tensorboard.event_file import EventFile, event_files
 from rl_metrics_plugin.loggers.tensorboard.writer import TensorBoardWriter
-from rl_metrics_plugin.metrics.artifacts import Artifacts, Note
 
 from .discover import StoredTrial
 from .readers.result_file import StoredError
@@ -37,8 +35,8 @@ def check_output(path: Path, output: Path, trials: list[StoredTrial]) -> None:
 
 
 def searched_params(trials: list[StoredTrial]) -> dict[StoredTrial, dict[str, Any]]:
-    """For the HParams tab: the settings in which the trials differ."""
-    configs = {trial: dict(hparams.flatten(trial.config())) for trial in trials}
+    """Return each trial's values of the settings in which the trials differ, for HParams."""
+    configs = {trial: flatten(trial.config()) for trial in trials}
     names = {name for config in configs.values() for name in config}
     # An object's address differs for no reason.
     shown = {n: {_ADDRESS.sub("", repr(c.get(n))) for c in configs.values()} for n in names}
@@ -48,21 +46,26 @@ def searched_params(trials: list[StoredTrial]) -> dict[StoredTrial, dict[str, An
     }
 
 
-def convert(reading: TrialReader, folder: Path, params: Mapping[str, Any]) -> int:
-    """Return the number of results. An earlier conversion stays until this one is whole."""
+def convert(reader: TrialReader, folder: Path, params: Mapping[str, Any]) -> int:
+    """Write a trial's event file, and return the number of its results.
+
+    An earlier conversion stays until this one is whole.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    results, now = 0, 0.0
+    results, now, monitor = 0, 0.0, reader.monitor
     with tempfile.TemporaryDirectory(prefix=".partial", dir=folder) as name:
-        partial = Path(name)
+        partial, declared = Path(name), monitor.options.declared
         # The run's own times, so that a second conversion gives the same bytes.
         file = _StrictFile(partial, clock=lambda: now, writer=_WRITER)
-        writer = TensorBoardWriter(partial, reading.faults, stock_tags=False, file=file)
-        for results, (result, findings) in enumerate(reading, 1):
+        writer = TensorBoardWriter(
+            partial, monitor.faults, stock_tags=False, declared=declared, file=file
+        )
+        monitor.loggers = [writer]
+        for results, result in enumerate(reader, 1):
             now = min(count(result.get("timestamp")) or now, _LATEST_TIME)
             if results == 1:
                 writer.start(params, {})
-            notes = [Note(each.check, each.step, str(each)) for each in findings]
-            writer.write(result, Artifacts(notes=notes))
+            monitor.log(result, monitor.take_artifacts())
             if file.error:
                 raise file.error
         for _, old in event_files(folder):
@@ -73,7 +76,7 @@ def convert(reading: TrialReader, folder: Path, params: Mapping[str, Any]) -> in
 
 
 class _StrictFile(EventFile):
-    """A live run goes on past a full disk. A conversion must not pass for whole."""
+    """Remembers a failed write. A live run goes on past a full disk, but a conversion fails."""
 
     error: OSError | None = None
 

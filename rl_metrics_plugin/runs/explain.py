@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import pyarrow.fs
 
+from rl_metrics_plugin.common.public import public
 from rl_metrics_plugin.dumps.format import Dump, DumpError, damaged
 from rl_metrics_plugin.dumps.root_cause import RootCause, describe, root_causes
 
-from .find_dumps import DumpFile, Location, find
+from .dump_files import DumpFile, Location, find_dumps
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Finding:
 
 
 class Explanation(tuple[Finding, ...]):
-    """Findings in order, trial by trial. Print it."""
+    """The findings in order, trial by trial. Printing it gives the whole explanation."""
 
     remarks: Sequence[str] = ()
 
@@ -35,12 +36,19 @@ class Explanation(tuple[Finding, ...]):
         return "\n\n".join([*(finding.text for finding in self), *self.remarks])
 
 
+@public
 def explain(path: Location, *, filesystem: pyarrow.fs.FileSystem | None = None) -> Explanation:
-    """`path` is a dump, a trial or an experiment: local, a URI, or on `filesystem`.
+    """Say where a blow-up began, from the dumps that rules have written. It runs no pickled code.
 
-    For a trial it explains the first firing of each rule. It runs no pickled code.
+    Args:
+        path: A dump, a trial or an experiment, as a local path or a URI. For a trial, the first
+            firing of each rule is explained.
+        filesystem: The pyarrow filesystem that `path` is on, if a URI cannot describe it.
+
+    Example:
+        >>> print(explain("results/my_experiment"))  # doctest: +SKIP
     """
-    trials, findings, errors = find(path, filesystem), [], []
+    trials, findings, errors = find_dumps(path, filesystem), [], []
     for update in (update for trial in trials for update in trial.firsts):
         try:
             findings.append(_finding(update))
@@ -57,7 +65,7 @@ def explain(path: Location, *, filesystem: pyarrow.fs.FileSystem | None = None) 
 
 
 def to_blame(update: Sequence[DumpFile]) -> tuple[DumpFile, Dump, RootCause]:
-    """Towers share gradients, so several may dump. That with the earliest cause is to blame."""
+    """Pick the dump with the earliest cause. Towers share gradients, so several may dump."""
     ranked = []
     for file in update:
         dump = file.read()
@@ -67,7 +75,7 @@ def to_blame(update: Sequence[DumpFile]) -> tuple[DumpFile, Dump, RootCause]:
         except Exception as error:  # Its checksums hold, but a field is not what we wrote.
             raise damaged(file.name, error) from error
         ranked.append((rank, (file, dump, origin)))
-    return min(ranked, key=lambda each: each[0])[1]
+    return min(ranked, key=lambda entry: entry[0])[1]
 
 
 def _finding(update: Sequence[DumpFile]) -> Finding:

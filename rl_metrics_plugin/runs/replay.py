@@ -13,16 +13,17 @@ from typing import Any
 
 import pyarrow.fs
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from rl_metrics_plugin.common.public import public
 from rl_metrics_plugin.diagnostics.forward_state import generators_restored, set_generator_states
-from rl_metrics_plugin.diagnostics.hooks import Shard, Shards, Tensors
+from rl_metrics_plugin.diagnostics.hooks import Models, Shard, Shards, UpdateHooks
 from rl_metrics_plugin.diagnostics.rules import sampler_crash
 from rl_metrics_plugin.diagnostics.update_monitor import distributions_unchecked
 from rl_metrics_plugin.dumps.format import Dump, DumpError
 
+from .dump_files import Location, find_dumps
 from .explain import to_blame
-from .find_dumps import Location, find
 from .tracer import Operation, Tracer
 
 _TRAINERS = {"bundled": "bundled", "rllib_new": "rllib.new_stack", "rllib_old": "rllib.old_stack"}
@@ -31,7 +32,7 @@ _TOLERANCE = 1e-3  # Relative. Another device, or other threads, round different
 
 @dataclass(frozen=True)
 class Replay:
-    """Print it. A `_reproduced` is None where the dump has nothing to compare with."""
+    """What a replay has found. A `_reproduced` is None if the dump has nothing to compare with."""
 
     loss: float
     loss_reproduced: bool | None
@@ -44,6 +45,7 @@ class Replay:
         return self.text
 
 
+@public
 def replay(
     path: Location,
     *,
@@ -51,16 +53,24 @@ def replay(
     debug: bool = False,
     filesystem: pyarrow.fs.FileSystem | None = None,
 ) -> Replay:
-    """`path` is a dump, or a trial, for its first non-finite update or else its first dump.
+    """Run a dump's update again on the CPU, and name the first operation that went non-finite.
 
-    RLlib's config and a custom model are code, which the dump holds as a pickle. `allow_pickle`
-    runs it, so use that only for a dump that you trust. `debug` opens pdb at the operation.
+    Args:
+        path: A dump or a trial. Given a trial, it picks the first dump with a non-finite value, or
+            else the earliest.
+        allow_pickle: Whether to load RLlib's config or a custom model, which the dump holds as a
+            pickle. That can run any code, so allow it only for a dump that you trust.
+        debug: Whether to open pdb at the operation.
+        filesystem: The pyarrow filesystem that `path` is on, if a URI cannot describe it.
+
+    Example:
+        >>> print(replay("results/my_experiment/my_trial").operation)  # doctest: +SKIP
     """
-    trials = find(path, filesystem)
+    trials = find_dumps(path, filesystem)
     if len(trials) > 1:
         raise DumpError(f"{path} holds {len(trials)} trials with dumps. Give one of them.")
     blamed = [to_blame(update)[:2] for update in trials[0].firsts]
-    file, dump = min(blamed, key=lambda each: math.isfinite(each[1].loss + each[1].grad_norm))
+    file, dump = min(blamed, key=lambda pair: math.isfinite(pair[1].loss + pair[1].grad_norm))
     if dump.trainer == sampler_crash.TRAINER:
         raise DumpError(f"{file.name} is of a sampler's crash, so it holds no update to replay.")
 
@@ -89,22 +99,19 @@ def replay(
 
 
 class _Finished(BaseException):
-    """Leaves the trainer's update before it clips. Its own handlers let this through."""
+    """Leaves the trainer's update before it clips. No `except Exception` of its catches this."""
 
 
-class _Recorder:
-    """The `UpdateHooks` of a replay."""
-
-    step = 0
+class _Recorder(UpdateHooks):
+    """Traces the forward and the backward pass, keeps their outcome, and then ends the update."""
 
     def __init__(self, dump: Dump, tracer: Tracer) -> None:
+        super().__init__()
         self._dump, self._tracer = dump, tracer
         self.shards: Iterable[Shard] = ()
 
     @contextmanager
-    def around_backward(
-        self, models: Callable[[], Iterable[nn.Module]], unfinished: Shards
-    ) -> Iterator[None]:
+    def around_backward(self, models: Models, unfinished: Shards) -> Iterator[None]:
         set_generator_states(self._dump.generators)
         with distributions_unchecked(), self._tracer.tracing(models()):
             yield
@@ -112,12 +119,6 @@ class _Recorder:
     def after_backward(self, shards: Shards) -> bool:
         self.shards = shards()
         raise _Finished
-
-    def before_optimizer_step(self, gradients: Callable[[], Mapping[str, Tensors]]) -> None:
-        """A replay ends before this."""
-
-    def after_optimizer_step(self) -> None:
-        """A replay ends before this."""
 
 
 def _run(dump: Dump, code: Callable[[], Any], tracer: Tracer) -> tuple[Shard, Operation | None]:
@@ -135,7 +136,7 @@ def _run(dump: Dump, code: Callable[[], Any], tracer: Tracer) -> tuple[Shard, Op
 
 def _compare(dump: Dump, shard: Shard, operation: Operation | None) -> Replay:
     loss = float(torch.as_tensor(shard.loss).detach())
-    gradients = {layer: each.detach().to_dense() for layer, each in shard.gradients.items()}
+    gradients = {layer: tensor.detach().to_dense() for layer, tensor in shard.gradients.items()}
     same_loss = same_gradients = None
     if dump.error:
         lines = [f"Loss: {loss:.7g}. In the run, a distribution refused its input before that."]
@@ -171,7 +172,7 @@ def _same(ours: Tensor | None, theirs: Tensor, noise: float = 1e-6) -> bool:
 
 
 def _largest(tensor: Tensor) -> float:
-    """Of the finite values."""
+    """Return the largest finite magnitude."""
     return float(tensor.nan_to_num(0, 0, 0).abs().max()) if tensor.numel() else 0.0
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rl_metrics_plugin.common.nested import count, mapping_at
+from rl_metrics_plugin.health.base import HealthFinding
 from rl_metrics_plugin.health.history import number
-from rl_metrics_plugin.health.runner import HealthFinding
 from rl_metrics_plugin.metrics.episodes import is_placeholder
 from rl_metrics_plugin.metrics.sources.rllib import layouts
 
@@ -19,6 +19,8 @@ _RETURNS = ("random", "untrained", "first", "best", "last")
 
 @dataclass
 class TrialReport:
+    """What `report` says of one trial. `--json` prints these fields."""
+
     trial: str
     results: int = 0
     steps: int | None = None
@@ -28,30 +30,39 @@ class TrialReport:
     rules: dict[str, int] = field(default_factory=dict)  # The firings of those that have fired.
     remarks: list[str] = field(default_factory=list)
     error: str | None = None
+    other_checks: dict[str, int] = field(default_factory=dict)  # The firings of those not run here.
 
-    def read(self, reading: TrialReader) -> None:
-        for result, findings in reading:
+    def read(self, reader: TrialReader) -> None:
+        for result in reader:
             self.results += 1
-            self.findings += findings
             if layouts.is_normalized(result):
                 self._add(result["rl"])
-        self.has_baseline = reading.monitor.has_baseline
+        self.findings = reader.findings
+        self.has_baseline = reader.monitor.health.history.baseline is not None
+        for check in reader.monitor.options.checks:
+            self.other_checks.pop(check.name, None)
 
     def _add(self, rl: dict[str, Any]) -> None:
         self.steps = count(rl.get("step", self.steps))
-        fired = {name: count(n) for name, n in mapping_at(rl, "health", "rules").items()}
-        self.rules = {name: n for name, n in fired.items() if n}
+        self.rules, self.other_checks = (
+            {
+                name: n
+                for name, value in mapping_at(rl, "health", kind).items()
+                if (n := count(value))
+            }
+            for kind in ("rules", "checks")
+        )
         sources = {name: mapping_at(rl, "step_zero", name) for name in ("random", "untrained")}
-        for name, figures in {**sources, "last": rl["sampling"]}.items():
-            if "return_mean" in figures and not is_placeholder(figures):
-                self.returns[name] = number(figures, "return_mean")
+        for name, metrics in {**sources, "last": rl["sampling"]}.items():
+            if "return_mean" in metrics and not is_placeholder(metrics):
+                self.returns[name] = number(metrics, "return_mean")
         if (last := self.returns.get("last")) is not None:
             self.returns.setdefault("first", last)
             best = self.returns.get("best", math.nan)
             self.returns["best"] = last if last > best or math.isnan(best) else best
 
     def plain(self) -> dict[str, Any]:
-        """For strict JSON: what is absent is null, and what is not finite is a string."""
+        """Return the fields for strict JSON: an absent return is null, and a NaN is a string."""
         returns = {k: v if math.isfinite(v) else str(v) for k, v in self.returns.items()}
         return {**dataclasses.asdict(self), "returns": {k: returns.get(k) for k in _RETURNS}}
 
@@ -71,6 +82,10 @@ class TrialReport:
         unplayed = "" if "random" in self.returns else " (no step zero was played)"
         health = [
             *(str(finding).replace("\n", "\n  ") for finding in self.findings),
+            *(
+                f"Check {k} fired in {n:,} results of the run."
+                for k, n in self.other_checks.items()
+            ),
             *(
                 f"Rule {k} fired {n:,} times. See rl-metrics explain."
                 for k, n in self.rules.items()

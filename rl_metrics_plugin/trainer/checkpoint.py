@@ -1,7 +1,6 @@
 """The checkpoint file: tensors and plain data, which `torch.load(weights_only=True)` reads."""
 
 import dataclasses
-import os
 import pickle
 import zipfile
 from pathlib import Path
@@ -9,23 +8,25 @@ from typing import Any
 
 import torch
 
+from rl_metrics_plugin.common.atomic import atomic_write
+
 from .config import ModelConfig
 from .envs.spaces import describe, rebuild
 from .models.model import Model, ModelSpec
 from .models.networks import activation_name
+from .stored_fields import MODEL_CONFIG
 
 FILE_NAME = "checkpoint.pt"
 FORMAT_VERSION = 1
 
 
 def write(folder: Path, contents: dict[str, Any]) -> None:
-    partial = folder / f"{FILE_NAME}.partial"
-    torch.save({"format_version": FORMAT_VERSION, **contents}, partial)
-    os.replace(partial, folder / FILE_NAME)
+    with atomic_write(folder / FILE_NAME) as partial, open(partial, "wb") as file:
+        torch.save({"format_version": FORMAT_VERSION, **contents}, file)
 
 
 def read(path: Path) -> dict[str, Any]:
-    """`path` is a checkpoint's folder, or its file."""
+    """Read and verify a checkpoint, given its folder or its file."""
     file = path if path.is_file() else path / FILE_NAME
     if not file.is_file():
         raise FileNotFoundError(f"{path} is no checkpoint of this trainer: it has no {FILE_NAME}.")
@@ -52,13 +53,13 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def check_fit(saved: dict[str, Any], model: Model) -> None:
-    """Raise before a policy is loaded, so that a failed restore leaves the trainer as it was."""
+    """Raise unless a saved policy fits `model`, so that a failed restore changes nothing."""
 
     def form(weights: dict[str, torch.Tensor], config: ModelConfig) -> dict[str, object]:
         shapes = {name: tuple(tensor.shape) for name, tensor in weights.items()}
         return {**shapes, "fcnet_activation": activation_name(model.observations.leaves, config)}
 
-    theirs = form(saved["model"], ModelConfig(**saved["spec"]["config"]))
+    theirs = form(saved["model"], ModelConfig(**MODEL_CONFIG.read(saved["spec"]["config"])))
     ours = form(model.state_dict(), model.spec.config)
     for name in sorted(theirs.keys() | ours.keys()):
         if theirs.get(name) != ours.get(name):
@@ -70,13 +71,13 @@ def check_fit(saved: dict[str, Any], model: Model) -> None:
 
 
 def describe_model(spec: ModelSpec) -> dict[str, Any]:
-    """A custom model is code, so only its name is kept."""
+    """Describe a model as plain data. A custom model is code, so only its name is kept."""
     custom = spec.config.custom_model
     built_in = dataclasses.replace(spec.config, custom_model=None, custom_model_config=None)
     return {
         "observation_space": describe(spec.observation_space),
         "action_space": describe(spec.action_space),
-        "config": dataclasses.asdict(built_in),
+        "config": MODEL_CONFIG.write(built_in),
         "custom_model": None
         if custom is None
         else getattr(custom, "__name__", type(custom).__name__),
@@ -85,9 +86,10 @@ def describe_model(spec: ModelSpec) -> dict[str, Any]:
 
 
 def rebuild_model(description: dict[str, Any], **custom: Any) -> ModelSpec:
+    """Invert `describe_model`. `custom` has the two settings of a custom model, if any."""
     return ModelSpec(
         rebuild(description["observation_space"]),
         rebuild(description["action_space"]),
-        ModelConfig(**{**description["config"], **custom}),
+        ModelConfig(**{**MODEL_CONFIG.read(description["config"]), **custom}),
         description["scale_observations"],
     )

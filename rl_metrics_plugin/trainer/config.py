@@ -9,20 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from .settings import (
-    ConfigError,
+from rl_metrics_plugin.common.validate import (
     ExpectedError,
     flag,
     instance,
-    keys_of,
     number,
     one_of,
-    parse,
-    schedule,
+    optional,
     sequence,
-    setting,
     whole,
 )
+
+from .settings import ConfigError, keys_of, parse, schedule, setting
 
 Schedule = tuple[tuple[float, float], ...]
 
@@ -201,9 +199,7 @@ class Config:
     decay: float = setting(0.99, _SHARE, "RMSprop's decay of its mean square")
     momentum: float = setting(0.0, _SHARE, "RMSprop's momentum")
     epsilon: float = setting(0.1, _POSITIVE, "RMSprop's epsilon")
-    grad_clip: float | None = setting(
-        40.0, lambda v: v if v is None else _POSITIVE(v), "`None` does not clip"
-    )
+    grad_clip: float | None = setting(40.0, optional(_POSITIVE), "`None` does not clip")
     grad_clip_by: str = setting(
         "global_norm",
         one_of("global_norm", "norm", "value"),

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from rl_metrics_plugin.common.public import public
+
 from . import checkpoint as checkpoints
 from .models.model import Model
 
@@ -26,7 +28,7 @@ class Policy:
         self._state = self._model.initial_state(1)
 
     def act(self, observation: Any, *, explore: bool = False) -> Any:
-        """The most likely action, or with `explore` one that is drawn as in training."""
+        """Return the most likely action, or with `explore` one that is drawn as in training."""
         observations, distribution = self._model.observations, self._model.distribution
         leaves = observations.flatten(observation)
         for leaf, space in zip(leaves, observations.leaves, strict=True):
@@ -38,6 +40,7 @@ class Policy:
         return distribution.to_env(actions)[0]
 
 
+@public
 def load_policy(
     checkpoint: Any,
     *,
@@ -46,10 +49,19 @@ def load_policy(
     custom_model: Any = None,
     custom_model_config: Mapping[str, Any] | None = None,
 ) -> Policy:
-    """Load from a path, a `tune.Checkpoint`, or what `save()` returned. `seed` is for `explore`.
+    """Load a policy that the bundled IMPALA or APPO has trained, to act with it. It needs no Ray.
 
-    Of several policies, `policy_id` names one.
-    A checkpoint holds no code, so a policy with a custom model needs that model again.
+    Args:
+        checkpoint: A path, a `tune.Checkpoint`, or what the trainer's `save()` returned.
+        policy_id: The policy to load, if the checkpoint has several.
+        seed: Seeds the actions that `act(observation, explore=True)` draws.
+        custom_model: The class of a custom model, since a checkpoint holds no code.
+        custom_model_config: The keyword arguments of that class.
+
+    Example:
+        >>> trainer = APPO(config={"env": "CartPole-v1", "num_workers": 0})
+        >>> policy = load_policy(trainer.save("checkpoint"))
+        >>> action = policy.act(policy.observation_space.sample())
     """
     checkpoint = getattr(checkpoint, "checkpoint", checkpoint)
     is_path = not hasattr(checkpoint, "as_directory")  # A Checkpoint passes for a PathLike.

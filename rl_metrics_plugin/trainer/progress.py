@@ -4,26 +4,28 @@ import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
-
-import numpy as np
 
 from rl_metrics_plugin.metrics.episodes import Episode, EpisodeMetrics, no_episodes, summarize
 from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY, STATS, LearnerInfoBuilder, reduce
+from rl_metrics_plugin.metrics.reduce import combine, reduction_by_prefix
 from rl_metrics_plugin.metrics.sources.rllib import learners
 
 from .learning.learner import UpdateStats
 from .sampling.sampler import Sample
+from .stored_fields import EPISODE, PROGRESS
 
 RECENT_EPISODES = 100
 
 
 @dataclass
 class Iteration:
+    """What has happened so far in one call of `train()`."""
+
     start: float = field(default_factory=time.perf_counter)
     sampled_steps: int = 0
-    trained_steps: float = 0  # Each step once, however many passes or replays it gets.
+    trained_steps: float = 0  # Each step once, however many epochs or replays it gets.
     learner_wait_s: float = 0.0
     sampler_busy_s: float = 0.0
     sampler_idle_s: float = 0.0
@@ -49,35 +51,29 @@ class Iteration:
         return builder.finalize()
 
     def towers(self) -> dict[str, dict[str, Any]]:
-        """Each one's own figures, over the updates in which it had a valid step."""
+        """Return each tower's own metrics, over the updates in which it had a valid step."""
         updates: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
         for policy, towers in self.updates:
             for number, stats in enumerate(towers):
                 if len(towers) > 1 and stats.valid_steps:
                     updates[policy][str(number)].append(stats.read())
         return {
-            policy: {number: _vocabulary({STATS: reduce(own)}) for number, own in towers.items()}
+            policy: {number: _vocabulary({STATS: reduce(rows)}) for number, rows in towers.items()}
             for policy, towers in updates.items()
         }
 
 
 def over_towers(towers: Sequence[UpdateStats]) -> dict[str, float]:
-    """One update's figures, with each tower weighted by its valid steps."""
-    having = [each for each in towers if each.valid_steps]
-    if len(having) <= 1:
-        return (having or towers)[0].read()
-    figures, steps = [each.read() for each in having], [each.valid_steps for each in having]
-
-    def mean(values: list[float]) -> float:
-        if len(set(values)) == 1:  # A setting is kept to the last bit.
-            return values[0]
-        return sum(value * n for value, n in zip(values, steps, strict=True)) / sum(steps)
-
-    columns = {name: [own[name] for own in figures] for name in figures[0]}
-    pooled = {k: float(np.max(v)) if k.startswith("max_") else mean(v) for k, v in columns.items()}
+    """Return one update's metrics, with each tower weighted by its valid steps."""
+    active = [tower for tower in towers if tower.valid_steps]
+    if len(active) <= 1:
+        return (active or towers)[0].read()
+    stats, steps = [tower.read() for tower in active], [tower.valid_steps for tower in active]
+    columns = {name: [tower[name] for tower in stats] for name in stats[0]}
+    pooled = {name: combine(reduction_by_prefix(name), v, steps) for name, v in columns.items()}
     for of in ("vf_error", "vf_target"):  # The variance within towers, and that between them.
-        shifts = [own - pooled[f"{of}_mean"] for own in columns[f"{of}_mean"]]
-        pooled[f"{of}_var"] += mean([shift * shift for shift in shifts])
+        shifts = [mean - pooled[f"{of}_mean"] for mean in columns[f"{of}_mean"]]
+        pooled[f"{of}_var"] += combine("mean", [shift * shift for shift in shifts], steps)
     variance = pooled["vf_target_var"]
     return {
         **pooled,
@@ -85,12 +81,12 @@ def over_towers(towers: Sequence[UpdateStats]) -> dict[str, float]:
     }
 
 
-def with_all(policies: Sequence[str], figures: EpisodeMetrics) -> EpisodeMetrics:
-    """Tune aborts on a missing metric, so each named policy has its keys from the start."""
+def with_all_policies(policies: Sequence[str], metrics: EpisodeMetrics) -> EpisodeMetrics:
+    """Give each named policy its keys from the start, since Tune aborts on a missing metric."""
     if list(policies) == [DEFAULT_POLICY]:
-        return dict(figures)
+        return dict(metrics)
     none = dict.fromkeys(("return_mean", "return_min", "return_max"), math.nan)
-    return {**figures, "policies": {p: figures.get("policies", {}).get(p, none) for p in policies}}
+    return {**metrics, "policies": {p: metrics.get("policies", {}).get(p, none) for p in policies}}
 
 
 def _vocabulary(entry: Mapping[str, Any]) -> dict[str, float]:
@@ -99,6 +95,8 @@ def _vocabulary(entry: Mapping[str, Any]) -> dict[str, float]:
 
 @dataclass
 class Progress:
+    """The counts and the recent episodes of a whole run. A checkpoint holds them."""
+
     steps: int = 0
     episodes: int = 0
     recent: deque[Episode] = field(default_factory=lambda: deque(maxlen=RECENT_EPISODES))
@@ -120,12 +118,14 @@ class Progress:
 
     def result(self, iteration: Iteration, policies: Sequence[str]) -> dict[str, Any]:
         info = iteration.learner_info()
-        sampling = with_all(policies, {**summarize(self.recent), "episodes": self.episodes})
+        sampling = with_all_policies(
+            policies, {**summarize(self.recent), "episodes": self.episodes}
+        )
         towers = iteration.towers()
         rl = {
             "step": self.steps,
             "sampling": sampling,
-            "learner": {p: _vocabulary(own) for p, own in info.items()},
+            "learner": {p: _vocabulary(entry) for p, entry in info.items()},
             **({"towers": towers} if towers else {}),
             "health": {"sampler_restarts": self.sampler_restarts},
             "throughput": iteration.throughput(),
@@ -140,10 +140,11 @@ class Progress:
         }
 
     def state(self) -> dict[str, Any]:
-        recent = [astuple(episode) for episode in self.recent]
-        return {**vars(self), "recent": recent}
+        recent = [tuple(EPISODE.write(episode).values()) for episode in self.recent]
+        return {**PROGRESS.write(self), "recent": recent}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Progress":
-        recent = deque((Episode(*each) for each in state["recent"]), maxlen=RECENT_EPISODES)
-        return cls(**{**state, "recent": recent})
+        rows = (dict(zip(EPISODE.attributes, row, strict=False)) for row in state["recent"])
+        recent = deque((Episode(**EPISODE.read(row)) for row in rows), maxlen=RECENT_EPISODES)
+        return cls(**PROGRESS.read({**state, "recent": recent}))

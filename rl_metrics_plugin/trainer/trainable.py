@@ -7,25 +7,27 @@ import ray
 from ray import tune
 
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.integrations.tune import internals
+from rl_metrics_plugin.common.public import public
 
-from . import checkpoint
+from . import checkpoint, tune_internals
 from .config import APPOConfig, Config, parse_config, settings_without_effect
 from .distributed import resources
 from .envs.gym import EnvSource, find_spec
 from .loop import TrainingLoop
-from .progress import with_all
+from .progress import with_all_policies
 
 _driver_faults = Faults()
 
 
 class Trainer(tune.Trainable):
+    """What `IMPALA` and `APPO` share: it answers Tune's calls with a `TrainingLoop`."""
+
     _algorithm: ClassVar[str]
     _config_class: ClassVar[type[Config]]
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
-        """Tune calls this on the driver, so a wrong setting fails before any actor starts."""
+        """Ask for a trial's resources. This runs on the driver, so a wrong setting fails early."""
         parsed = parse_config(cls._config_class, config)
         if ray.is_initialized() and (problem := resources.missing_gpus(parsed)):
             _driver_faults.report(f"{problem} Until the cluster has grown, the trial waits.")
@@ -53,11 +55,11 @@ class Trainer(tune.Trainable):
                     " had ended. Unfinished episodes do not count."
                 )
             latest = self._loop.progress.evaluation
-            result["rl"]["evaluation"] = with_all(list(self._loop.models), latest)
+            result["rl"]["evaluation"] = with_all_policies(list(self._loop.models), latest)
         return result
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
-        own = {"algorithm": self._algorithm, "clock": internals.clock_of(self)}
+        own = {"algorithm": self._algorithm, "clock": tune_internals.clock_of(self)}
         checkpoint.write(Path(checkpoint_dir), {**own, **self._loop.state()})
 
     def load_checkpoint(self, checkpoint_dir: Any) -> None:
@@ -66,7 +68,7 @@ class Trainer(tune.Trainable):
             raise ValueError(f"{checkpoint_dir} is of {saved['algorithm']}, not {self._algorithm}.")
         self._loop.load_state(saved)
         if self.iteration == 0:  # Given only a path, Tune does not know how far the run was.
-            internals.set_clock(self, saved["clock"])
+            tune_internals.set_clock(self, saved["clock"])
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.cleanup()
@@ -78,16 +80,38 @@ class Trainer(tune.Trainable):
         self._loop.close()
 
 
+@public
 class IMPALA(Trainer):
-    """IMPALA (Espeholt et al. 2018), for a Tuner or as `IMPALA(config={...}).train()`."""
+    """Trains with IMPALA (Espeholt et al. 2018), under a Tuner or in a loop of your own.
+
+    Args:
+        config: The settings, under RLlib's names. Only `env` is required. The manual's page on
+            settings lists them.
+
+    Example:
+        >>> trainer = IMPALA(config={"env": "CartPole-v1", "num_workers": 0})
+        >>> result = trainer.train()
+        >>> trainer.stop()
+    """
 
     _name = "rl_metrics_IMPALA"  # Tune registers a class by name, and RLlib has this one's.
     _algorithm = "IMPALA"
     _config_class = Config
 
 
+@public
 class APPO(Trainer):
-    """APPO (IMPACT, Luo et al. 2020), for a Tuner or as `APPO(config={...}).train()`."""
+    """Trains with APPO (IMPACT, Luo et al. 2020), under a Tuner or in a loop of your own.
+
+    Args:
+        config: The settings, under RLlib's names. Only `env` is required. The manual's page on
+            settings lists them.
+
+    Example:
+        >>> from ray import tune
+        >>> run = tune.RunConfig(stop={"rl/step": 100_000}, callbacks=default_callbacks())
+        >>> tuner = tune.Tuner(APPO, param_space={"env": "CartPole-v1"}, run_config=run)
+    """
 
     _name = "rl_metrics_APPO"
     _algorithm = "APPO"
@@ -95,7 +119,8 @@ class APPO(Trainer):
 
 
 def env_source(config: Config) -> EnvSource:
+    """Resolve the `env` setting. A name from `tune.register_env` goes before a gymnasium id."""
     creator = config.env
     if isinstance(creator, str):
-        creator = internals.registered_env(creator) or find_spec(creator)
+        creator = tune_internals.registered_env(creator) or find_spec(creator)
     return EnvSource(creator, config.env_config or {})

@@ -4,12 +4,12 @@ import math
 
 import torch
 from pyarrow.fs import LocalFileSystem
+from rl_metrics_plugin.diagnostics.options import GradientOptions, Options, RuleLimits
+from rl_metrics_plugin.diagnostics.setup import LearnerSetup
 from torch import nn
 
 from rl_metrics_plugin import DEFAULT_RULES
 from rl_metrics_plugin.diagnostics.hooks import ReplayContext, Shard
-from rl_metrics_plugin.diagnostics.options import GradientOptions, Options, RuleLimits
-from rl_metrics_plugin.diagnostics.setup import LearnerSetup
 from rl_metrics_plugin.diagnostics.update_monitor import UpdateMonitor
 from rl_metrics_plugin.dumps.store import DumpStore
 

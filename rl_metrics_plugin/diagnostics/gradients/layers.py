@@ -13,7 +13,7 @@ _ROW = 5 + BUCKETS
 
 
 class LayerSnapshot:
-    """Make it before clipping, and call `stepped` after the step. Only `read` transfers."""
+    """Summarizes each layer. Make it before clipping. Only `read` transfers."""
 
     def __init__(self, weights: Tensors, gradients: Tensors) -> None:
         self._weights = [weights[layer] for layer in gradients]
@@ -28,23 +28,21 @@ class LayerSnapshot:
             row.append((now - before).double().norm()[None])
         self._weights, self._before = [], []
 
-    def read(self) -> tuple[dict[str, dict[str, float]], dict[tuple[str, str], Histogram]]:
-        """Each layer's figures, and its histograms by layer and name."""
-        figures, histograms = {}, {}
+    def read(self) -> dict[str, dict[str, float | Histogram]]:
+        """Return each layer's metrics and histograms."""
+        layers: dict[str, dict[str, float | Histogram]] = {}
         rows = [torch.cat(row) for row in self._rows.values()]
         numbers = torch.stack([row.to(rows[0].device) for row in rows]).tolist()
         for layer, row in zip(self._rows, numbers, strict=True):
             gradient, weight, change = row[:_ROW], row[_ROW:-1], row[-1]
-            figures[layer] = {"gradient_norm": gradient[0], "weight_norm": weight[0]}
+            layers[layer] = {"gradient_norm": gradient[0], "weight_norm": weight[0]}
             if weight[0] != 0:  # A bias starts at 0, and nothing is relative to that.
-                figures[layer]["update_ratio"] = change / weight[0]
-            for name, (_, low, high, sum_, squares, *counts) in (
-                ("gradient", gradient),
-                ("weight", weight),
-            ):
+                layers[layer]["update_ratio"] = change / weight[0]
+            for name, summary in (("gradient", gradient), ("weight", weight)):
+                _, low, high, sum_, squares, *counts = summary
                 if any(counts):
-                    histograms[layer, name] = Histogram(low, high, sum_, squares, counts)
-        return figures, histograms
+                    layers[layer][name] = Histogram(low, high, sum_, squares, counts)
+        return layers
 
 
 def _summary(tensor: Tensor) -> Tensor:

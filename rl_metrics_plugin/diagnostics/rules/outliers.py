@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 FACTOR = 1000
 FIRST_LIMIT = 1e15  # For a value that has no history yet.
-COLLAPSED_LOG_STD = -6  # A deviation of 0.0025, where policies start at about 1.
 
 
 class OutlierDetector:

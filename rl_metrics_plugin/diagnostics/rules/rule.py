@@ -1,42 +1,35 @@
-"""Rules, and the update that they see."""
+"""Rules, the default ones, and the limits on what they may do."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any, Literal, get_args
 
-if TYPE_CHECKING:
-    from torch import Tensor, nn
+from rl_metrics_plugin.common.public import public
+from rl_metrics_plugin.common.validate import check_arguments, seconds, whole
 
-
-@dataclass(frozen=True)
-class Update:
-    """One tower's share of one policy's update, after the backward pass and before clipping.
-
-    `batch` and `gradients` hand out copies, and hold only while the rule runs. `model` is the one
-    that trains: read it, and leave it as it is.
-    """
-
-    step: int  # Environment steps sampled so far.
-    number: int  # 1 for the first update since the run started or was restored.
-    policy: str
-    tower: int
-    loss: float
-    terms: Mapping[str, float]  # Under the names of `rl/learner`, else the trainer's own.
-    grad_norm: float
-    non_finite: tuple[str, ...]  # Of "batch/<column>", "weights", "loss" and "gradients".
-    outliers: tuple[str, ...]  # The same names, for what is far from usual, and "log_std".
-    batch: Mapping[str, Any] = field(repr=False)
-    gradients: Mapping[str, "Tensor"] = field(repr=False)
-    model: "nn.Module" = field(repr=False)
-
+from ..update import Update
 
 Named = Literal["warn", "dump", "skip", "stop", "debug"]
 Action = Named | Callable[[Update], object]
 
 
+@public
 @dataclass(frozen=True, init=False)
 class Rule:
-    """If `when(update)` is true, do each of `do`: named actions, or callables of the update."""
+    """A condition that is tested on every update, and what to do when it holds.
+
+    Args:
+        name: Names the rule in warnings and dumps. `rl/health/rules/<name>` counts its firings.
+        when: A function of the `Update`. It runs in the learner, after the backward pass and before
+            clipping, once for each policy and tower.
+        do: An action or several: `"warn"`, `"dump"`, `"skip"`, `"stop"`, `"debug"`, or a function
+            of the `Update`.
+
+    Example:
+        >>> skip = Rule("non_finite", when=lambda update: update.non_finite, do=("warn", "skip"))
+        >>> callbacks = [*default_callbacks(), DebugHooks([skip])]
+    """
 
     name: str
     when: Callable[[Update], object]
@@ -64,12 +57,24 @@ class Rule:
         vars(self).update(name=name, when=when, do=tuple(actions))
 
 
-def _is_non_finite(update: Update) -> bool:
-    return bool(update.non_finite)
+# A function of ours would put its module's name into every pickle of these.
+DEFAULT_RULES = (
+    Rule("non_finite", attrgetter("non_finite")),
+    Rule("outlier", attrgetter("outliers")),
+)
 
 
-def _has_outlier(update: Update) -> bool:
-    return bool(update.outliers)
+@dataclass(frozen=True)
+class RuleLimits:
+    """The options of `DebugHooks`, which documents them."""
 
+    cooldown_s: float = 60
+    max_dumps: int = 10
+    max_dump_bytes: int = 2**30
+    debug_timeout_s: float = 300
 
-DEFAULT_RULES = (Rule("non_finite", _is_non_finite), Rule("outlier", _has_outlier))
+    def __post_init__(self) -> None:
+        times = {"cooldown_s": seconds(above_zero=False), "debug_timeout_s": seconds()}
+        check_arguments(
+            "DebugHooks", vars(self), max_dumps=whole(1), max_dump_bytes=whole(0), **times
+        )

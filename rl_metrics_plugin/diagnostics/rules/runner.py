@@ -8,22 +8,28 @@ from collections.abc import Callable
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.dumps.format import Dump
 from rl_metrics_plugin.dumps.root_cause import describe, root_causes
+from rl_metrics_plugin.dumps.store import DumpStore
 from rl_metrics_plugin.metrics.artifacts import Note
 
-from ..setup import LearnerSetup
-from .rule import Rule, Update
+from ..messages import LearnerSetup
+from ..update import Update
+from .rule import Rule
 
 Debugger = Callable[[Update, float], None]  # Offers one on the update, for so many seconds.
 
 _MAX_NOTES = 100  # Per iteration.
 
 
+def keep_dump(setup: LearnerSetup, dump: Dump) -> str:
+    """Write a dump to the run's storage, and return a line that says what became of it."""
+    return DumpStore(*setup.storage, setup.limits.max_dumps, setup.limits.max_dump_bytes).keep(dump)
+
+
 class RuleRunner:
     def __init__(self, setup: LearnerSetup, debugger: Debugger, faults: Faults) -> None:
-        options = setup.options
-        self.firings = {rule.name: 0 for rule in options.rules}
+        self.firings = {rule.name: 0 for rule in setup.rules}
         self.stop_reason: str | None = None
-        self._rules, self._limits = options.rules, options.limits
+        self._rules, self._limits = setup.rules, setup.limits
         self._setup, self._debugger, self._faults = setup, debugger, faults
         self._lock = threading.Lock()  # IMPALA and APPO update in a thread of their own.
         self._notes: list[Note] = []
@@ -72,7 +78,7 @@ class RuleRunner:
             with self._faults.guard("The origin of a fault is not named"):
                 text = describe(dump, next(root_causes(dump))[1])
             if asked & {"dump", "debug"}:
-                text += "\n" + self._setup.keep(dump)
+                text += "\n" + keep_dump(self._setup, dump)
         if "stop" in asked:
             self.stop_reason = self.stop_reason or text
             text += "\nThe trial stops."

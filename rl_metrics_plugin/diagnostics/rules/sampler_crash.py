@@ -6,11 +6,12 @@ import time
 from torch import nn
 
 from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.dumps.columns import Columns
 from rl_metrics_plugin.dumps.format import Dump
 from rl_metrics_plugin.dumps.root_cause import describe, root_causes
 
-from ..hooks import Columns
-from ..setup import LearnerSetup
+from ..messages import LearnerSetup
+from .runner import keep_dump
 
 TRAINER = "sampler"
 
@@ -18,7 +19,6 @@ TRAINER = "sampler"
 def report_crash(
     setup: LearnerSetup,
     error: Exception,
-    *,
     policy: str,
     sampler: int,
     step: int,
@@ -40,7 +40,7 @@ def report_crash(
     )
     origin = next(root_causes(dump))[1]
     if origin.kind in ("input", "weights"):
-        faults, text = Faults(setup.name), describe(dump, origin)
+        faults, text = Faults(setup.run_name), describe(dump, origin)
         with faults.guard("A sampler has crashed, and leaves no dump"):
-            text += "\n" + setup.keep(dump) if setup.options.may("dump") else ""
+            text += "\n" + keep_dump(setup, dump) if setup.may("dump") else ""
         faults.tell(text)

@@ -1,7 +1,6 @@
 """Keeps the last observations of each env runner, on either API stack, for the case of a crash."""
 
 import functools
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -9,28 +8,30 @@ from typing import Any
 import ray
 
 from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.diagnostics.messages import LearnerSetup
 from rl_metrics_plugin.diagnostics.rules.rule import Rule
 from rl_metrics_plugin.diagnostics.rules.sampler_crash import report_crash
-from rl_metrics_plugin.diagnostics.setup import LearnerSetup
 from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
 
-from ..patches import Patches
+from ..patches import Call, Patches, kept
 
 _ATTRIBUTE = "_rl_metrics_watch"
 
 
 class WatchedEnvRunners:
+    """The env runners of one algorithm. One that raises on a NaN says so, and leaves a dump."""
+
     def __init__(self, group: Any, setup: LearnerSetup) -> None:
-        # No rule runs in a sampler, and the user's may not be fit to pickle.
-        actions = [action for action in ("warn", "dump") if setup.options.may(action)]
+        # No rule runs in a sampler, and the user's rules and diagnostics may not pickle.
+        actions = [action for action in ("warn", "dump") if setup.may(action)]
         rules = tuple(Rule(action, bool, action) for action in actions)  # type: ignore[arg-type]
         self._group = group
-        self._setup = replace(setup, options=replace(setup.options, rules=rules))
+        self._setup = replace(setup, rules=rules, diagnostics=(), states={})
         self._restarts: int | None = None
 
     def refresh(self) -> None:
-        """RLlib restarts a runner that has crashed, and the new one is not watched yet."""
-        if self._group is not None and self._setup.options.may("warn", "dump"):
+        """Watch the runners anew whenever RLlib has replaced one that crashed."""
+        if self._group is not None and self._setup.may("warn", "dump"):
             restarts = self._group.num_remote_worker_restarts()
             if restarts != self._restarts:
                 self._restarts = restarts
@@ -49,12 +50,13 @@ class WatchedEnvRunners:
 
 
 def _install(runner: Any, setup: LearnerSetup | None) -> None:
-    """It must not raise: RLlib would restart the runner."""
+    """Watch a runner, or stop to if `setup` is None. An error would make RLlib restart it."""
     with Faults().guard("A sampler that crashes of a NaN will not say so"):
-        if earlier := vars(runner).pop(_ATTRIBUTE, None):
+        if earlier := kept(runner, _ATTRIBUTE):
             earlier.close()
         if setup is not None:
-            vars(runner)[_ATTRIBUTE] = patches = Patches()
+            patches = Patches()
+            patches.keep(runner, _ATTRIBUTE, patches)
             if hasattr(runner, "policy_map"):
                 _watch_policies(runner, setup, patches)
             elif getattr(runner, "module", None) is not None and hasattr(runner, "_sample"):
@@ -62,13 +64,16 @@ def _install(runner: Any, setup: LearnerSetup | None) -> None:
 
 
 def _watch_policies(worker: Any, setup: LearnerSetup, patches: Patches) -> None:
-    def act(name: Any, policy: Any, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Watch the old stack, on which a policy raises as it computes its actions."""
+
+    def act(name: Any, policy: Any, call: Call) -> Any:
         try:
-            return compute(*args, **kwargs)
+            return call.run()
         except Exception as error:
-            with suppress(Exception):  # The error to see is RLlib's.
-                batch, step = kwargs.get("input_dict") or args[0], int(policy.global_timestep)
-                _report(setup, error, worker, name, step, policy.model, batch)
+            with suppress(Exception):  # The user must see RLlib's error, and no other.
+                batch, step = call.argument(0, "input_dict"), int(policy.global_timestep)
+                sampler = worker.worker_index or 0
+                report_crash(setup, error, str(name), sampler, step, policy.model, batch["obs"])
             raise
 
     for name, policy in worker.policy_map.cache.items():
@@ -77,44 +82,25 @@ def _watch_policies(worker: Any, setup: LearnerSetup, patches: Patches) -> None:
 
 
 def _watch_module(runner: Any, setup: LearnerSetup, patches: Patches) -> None:
-    """Here it is a connector after the forward pass that raises."""
+    """Watch the new stack, on which a connector raises after the module's forward pass."""
     last: dict[str, Any] = {}
 
-    def forward(explore: Callable[..., Any], batch: Any, **kwargs: Any) -> Any:
-        last.update(batch=batch, step=kwargs.get("t", 0))
-        return explore(batch, **kwargs)
+    def forward(call: Call) -> Any:
+        last.update(batch=call.argument(0, "batch"), step=call.kwargs.get("t", 0))
+        return call.run()
 
-    def sample(roll_out: Callable[..., Any], **kwargs: Any) -> Any:
+    def sample(call: Call) -> Any:
         try:
-            return roll_out(**kwargs)
+            return call.run()
         except Exception as error:
-            with suppress(Exception):  # The error to see is RLlib's.
-                several = runner.config.is_multi_agent
-                batches = last["batch"] if several else {DEFAULT_POLICY: last["batch"]}
+            with suppress(Exception):  # The user must see RLlib's error, and no other.
+                is_multi_agent, sampler = runner.config.is_multi_agent, runner.worker_index or 0
+                batches = last["batch"] if is_multi_agent else {DEFAULT_POLICY: last["batch"]}
                 for name, batch in batches.items():
-                    module = runner.module[name] if several else runner.module
-                    _report(setup, error, runner, name, int(last["step"]), module, batch)
+                    module = runner.module[name] if is_multi_agent else runner.module
+                    step = int(last["step"])
+                    report_crash(setup, error, str(name), sampler, step, module, batch["obs"])
             raise
 
     patches.wrap(runner.module, {"forward_exploration": forward})
     patches.wrap(runner, {"_sample": sample})
-
-
-def _report(
-    setup: LearnerSetup,
-    error: Exception,
-    runner: Any,
-    policy: Any,
-    step: int,
-    model: Any,
-    batch: Any,
-) -> None:
-    report_crash(
-        setup,
-        error,
-        policy=str(policy),
-        sampler=runner.worker_index or 0,
-        step=step,
-        model=model,
-        observations=batch["obs"],
-    )

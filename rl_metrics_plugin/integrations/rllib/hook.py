@@ -2,16 +2,25 @@
 
 from typing import Any
 
-from rl_metrics_plugin.core.monitor import RunMonitor, monitor_of, set_monitor
+from rl_metrics_plugin.common.public import public
+
+from ..monitors import monitor_of
 
 
+@public
 def on_train_result(*, algorithm: Any, result: dict[str, Any], **kwargs: Any) -> None:
-    """Add the result keys in place: `config.callbacks(on_train_result=on_train_result)`.
+    """Add the normalized keys to a result of RLlib's, in place.
 
-    The config then names this package, so loading a checkpoint needs it. `NormalizeStats` and
-    `attach` leave the config alone.
+    A config with this hook names this package, so loading its checkpoints needs the package too.
+    `NormalizeStats` and `attach` leave the config alone.
+
+    Args:
+        algorithm: The algorithm that has trained. RLlib passes it.
+        result: The result of that iteration.
+        **kwargs: RLlib's other arguments, which are not used.
+
+    Example:
+        >>> from ray.rllib.algorithms.ppo import PPOConfig
+        >>> config = PPOConfig().callbacks(on_train_result=on_train_result)
     """
-    pipeline = monitor_of(algorithm) or RunMonitor()
-    if hasattr(algorithm, "__dict__"):
-        set_monitor(algorithm, pipeline)
-    pipeline.process(algorithm, result)
+    monitor_of(algorithm).process(result, algorithm)

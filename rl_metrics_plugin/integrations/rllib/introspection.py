@@ -1,4 +1,4 @@
-"""What dumps need from RLlib, on either API stack."""
+"""Reads RLlib's batches, losses and coefficients, on either API stack."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -6,35 +6,40 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-from ray import cloudpickle
+import torch
 from torch import Tensor, nn
 
 _LABELS = {"episode": "eps_id", "step": "t"}
 
 
 def columns_of(batch: Mapping[str, Any]) -> dict[str, Any]:
-    """Past a `SampleBatch`'s own access, which converts each column and notes it as used."""
+    """Return the raw columns. Reading a `SampleBatch` would convert them and mark them as used."""
     return dict(dict.items(batch)) if isinstance(batch, dict) else dict(batch)
 
 
 def labels_of(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the columns that say where each row came from."""
     return {label: columns[key] for label, key in _LABELS.items() if key in columns}
 
 
 def log_std_of(outputs: Any, distribution: Any) -> Tensor | None:
+    """Return the log standard deviations in a Gaussian policy's outputs, or None for another."""
     kind = getattr(distribution, "func", distribution)  # The old stack's is a `partial`.
     is_gaussian = "Gaussian" in getattr(kind, "__name__", "")
     return outputs.chunk(2, -1)[1] if is_gaussian and isinstance(outputs, Tensor) else None
 
 
-def pickled(code: object) -> bytes | None:
-    with suppress(Exception):  # Without it, a dump can still be explained.
-        return bytes(cloudpickle.dumps(code))
-    return None
+def real_steps(columns: Mapping[str, Any]) -> Any:
+    """Return the mask of the rows that are real steps, or None if a batch has no other rows."""
+    if "loss_mask" in columns or (lengths := columns.get("seq_lens")) is None or not len(lengths):
+        return columns.get("loss_mask")
+    lengths = torch.as_tensor(lengths)  # The old stack pads sequences, and lays them end to end.
+    steps = torch.arange(len(columns["rewards"]) // len(lengths), device=lengths.device)
+    return (steps < lengths[:, None]).ravel()
 
 
 def coefficients_of(owner: Any) -> dict[tuple[Any, ...], Any]:
-    """The numbers and tensors that a learner or policy keeps in public attributes, by path.
+    """Return the numbers and tensors in a learner's or a policy's public attributes, by path.
 
     That is where losses find their KL and entropy coefficients, and SAC its temperature.
     """
@@ -65,10 +70,13 @@ def set_coefficients(owner: Any, coefficients: Mapping[tuple[Any, ...], Any]) ->
 
 
 def forget_td_errors(td_errors: Iterable[Any]) -> None:
-    """After a skip. As replay priorities, a NaN would crash the buffer, and 1e30 never leave."""
-    for each in td_errors:
-        if isinstance(each, Tensor):
-            each.detach().zero_()
+    """Zero the TD errors of a skipped update, which would become replay priorities.
+
+    A NaN would crash the replay buffer, and a step with a priority of 1e30 would never leave it.
+    """
+    for errors in td_errors:
+        if isinstance(errors, Tensor):
+            errors.detach().zero_()
 
 
 def is_number(value: Any) -> bool:
@@ -79,7 +87,7 @@ def is_number(value: Any) -> bool:
 
 
 def as_number(value: Any) -> Tensor | float:
-    """A tensor stays on its device."""
+    """Return a single number as a float, or as a 0-d tensor that stays on its device."""
     if isinstance(value, Tensor):
         return value.reshape(()) if value.ndim else value
     return float(np.asarray(value).item())

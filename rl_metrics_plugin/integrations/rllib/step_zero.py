@@ -15,7 +15,7 @@ _BUILDING = ("on_environment_created", "on_sub_environment_created", "on_create_
 
 
 def throwaway_config(algorithm: Any) -> Any:
-    """The algorithm's config, for one local runner with one environment and no side effects."""
+    """Copy the config for one local runner that has one environment and no side effects."""
     config = algorithm.config.copy(copy_frozen=False)
     if config.framework_str != "torch":
         raise NotImplementedError("only PyTorch policies can be played without changing the run")
@@ -46,7 +46,7 @@ def _building_callbacks(classes: Any) -> type:
     class BuildingCallbacks(RLlibCallback):  # type: ignore[misc]
         def __init__(self) -> None:
             super().__init__()
-            users = [each() for each in (classes if isinstance(classes, list) else [classes])]
+            users = [kind() for kind in (classes if isinstance(classes, list) else [classes])]
             for name in _BUILDING:
                 setattr(self, name, _call_each(users, name))
 
@@ -62,7 +62,7 @@ def _call_each(users: list[Any], name: str) -> Any:
 
 
 def refuse_shared(env: Any, live_envs: Iterable[Any]) -> None:
-    """Playing, or even closing, the environment that trains would change the run."""
+    """Raise if `env` is one that trains. Stepping it, or even closing it, would change the run."""
     if any(_unwrapped(env) is _unwrapped(live) for live in live_envs):
         raise RuntimeError("the environment's creator returns the same object on every call")
 

@@ -1,107 +1,89 @@
-"""The Tune callbacks that work inside the trial. Each only hands its options to the pipeline."""
+"""The Tune callbacks that work inside the trial."""
 
-import functools
 from collections.abc import Iterable
-from concurrent.futures import Future
-from contextlib import suppress
-from typing import Any
 
-from ray.exceptions import RayActorError
-from ray.tune import Callback
-from ray.tune.experiment import Trial
+from rl_metrics_plugin.common.public import public
+from rl_metrics_plugin.common.validate import check_arguments, optional, whole
+from rl_metrics_plugin.core.options import StepZeroOptions
+from rl_metrics_plugin.core.requests import Feature
+from rl_metrics_plugin.diagnostics.rules.rule import DEFAULT_RULES, Rule, RuleLimits
+from rl_metrics_plugin.health.checks import built_in_checks
 
-from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.common.nested import mapping_at, unflatten
-from rl_metrics_plugin.core.monitor import RunMonitor
-from rl_metrics_plugin.core.step_zero import StepZeroOptions
-from rl_metrics_plugin.diagnostics.options import GradientOptions, RuleLimits
-from rl_metrics_plugin.diagnostics.rules.rule import DEFAULT_RULES, Rule
-from rl_metrics_plugin.health.runner import HealthOptions
-from rl_metrics_plugin.metrics.sources.rllib.normalize import added_keys
-
-from . import in_trial, internals, side_channel
-
-_NOT_REACHED = (
-    "The trial cannot be reached, so it has no step zero, and stop conditions and schedulers will"
-    " not see the rl/ keys. Install this package on every node, or use the on_train_result hook"
-)
-_faults = Faults()  # One warning serves all trials: they fail for the same reason.
+from .base import TrialCallback, records_options
 
 
-class TrialCallback(Callback):
-    def _configure(self, pipeline: RunMonitor) -> None:
-        """Set this callback's options. Runs in the trial's process."""
-
-    def on_trial_start(
-        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
-    ) -> None:
-        with _faults.guard(_NOT_REACHED):
-            saved = internals.checkpoint_result(trial)
-            register = functools.partial(
-                in_trial.register,
-                name=str(trial),
-                previous=None if saved is None else mapping_at(unflatten(saved), "rl"),
-                configure=self._configure,
-            )
-            # Waiting here would hold up every other trial.
-            internals.call_in_trial(trial, register).future().add_done_callback(_check)
-
-    def on_trial_result(
-        self, iteration: int, trials: list[Trial], trial: Trial, result: dict[str, Any], **info: Any
-    ) -> None:
-        side_channel.receive(trial, result)
-        if "rl" not in result:  # The trial was not reached. Later callbacks still get the keys.
-            with _faults.guard("A result is not normalized"):
-                result.update(added_keys(result, _faults))
-
-
-def _check(registered: "Future[None]") -> None:
-    with _faults.guard(_NOT_REACHED), suppress(RayActorError):  # Tune reports a dead actor.
-        registered.result()
-
-
+@public
 class NormalizeStats(TrialCallback):
-    """Adds the result keys inside the trial, so that `stop` and schedulers see them."""
+    """Adds the `rl/` keys to each result inside the trial, so that `stop` and schedulers see them.
 
+    Every other callback that works inside the trial does this too.
 
-class StepZero(TrialCallback):
-    """Plays the untrained policy, and a uniformly random one, before the first update.
-
-    Each plays until `episodes` have ended, or for `max_steps` or `timeout_s` seconds if that
-    comes first. `seed` seeds the environment and the actions; the run's own seed is untouched.
+    Example:
+        >>> from ray import tune
+        >>> run = tune.RunConfig(stop={"rl/step": 100_000}, callbacks=[NormalizeStats()])
     """
 
+
+@public
+class StepZero(TrialCallback):
+    """Evaluates the untrained policy, and a uniformly random one, before the first update.
+
+    Args:
+        episodes: How many episodes each of the two policies plays.
+        max_steps: Each policy stops after this many steps, even if it has fewer episodes.
+        timeout_s: Each policy stops after this many seconds, even if it has fewer episodes.
+        seed: Seeds the environment and the actions. The run's own seed is untouched.
+
+    Example:
+        >>> callbacks = [*default_callbacks(), StepZero(episodes=3)]
+    """
+
+    _feature = "step_zero"
+
+    @records_options
     def __init__(
         self, episodes: int = 10, *, max_steps: int = 20_000, timeout_s: float = 30, seed: int = 0
     ) -> None:
-        self._options = StepZeroOptions(episodes, max_steps, timeout_s, seed)
-
-    def _configure(self, pipeline: RunMonitor) -> None:
-        pipeline.step_zero = pipeline.step_zero or self._options
+        StepZeroOptions(episodes, max_steps, timeout_s, seed)  # It raises if one is not valid.
 
 
+@public
 class GradientSnapshots(TrialCallback):
-    """Gradient norms and clipping, over every update of an iteration.
+    """Measures gradient norms and clipping on every update, and each layer now and then.
 
-    Each layer's figures and histograms come from the first update of every `layer_interval`-th
-    iteration, the first included. `None` leaves them out.
+    Args:
+        layer_interval: Each layer's metrics and histograms come from the first update of one
+            iteration in this many, starting with the first. None leaves them out.
+
+    Example:
+        >>> callbacks = [*default_callbacks(), GradientSnapshots(layer_interval=1)]
     """
 
-    def __init__(self, layer_interval: int | None = GradientOptions.layer_interval) -> None:
-        self._options = GradientOptions(layer_interval)
+    _feature = "gradients"
 
-    def _configure(self, pipeline: RunMonitor) -> None:
-        pipeline.probing.options = pipeline.probing.options.with_gradients(self._options)
+    @records_options
+    def __init__(self, layer_interval: int | None = 10) -> None:
+        check_arguments("GradientSnapshots", locals(), layer_interval=optional(whole(1)))
 
 
+@public
 class DebugHooks(TrialCallback):
-    """Runs `rules` in each learner, on each update, before the optimizers step.
+    """Runs rules in each learner, on each update, before the optimizers step.
 
-    A rule warns, dumps or debugs at most once in `cooldown_s` seconds. A trial keeps at most
-    `max_dumps` dumps and `max_dump_bytes`, and always its first. A debugger that is left alone
-    for `debug_timeout_s` seconds lets training go on.
+    Args:
+        rules: The rules. They join those of other `DebugHooks` in the list, and a rule with the
+            name of a default one takes its place.
+        cooldown_s: A rule warns, dumps or opens a debugger at most once in this many seconds.
+        max_dumps: The most dumps that a trial keeps. The first of each rule is always kept.
+        max_dump_bytes: The most bytes that a trial's dumps take, with the same exception.
+        debug_timeout_s: A debugger that is left alone for this many seconds lets training go on.
+
+    Example:
+        >>> stop = Rule("huge_loss", when=lambda update: update.loss > 1e6, do=("dump", "stop"))
+        >>> callbacks = [*default_callbacks(), DebugHooks([stop], max_dumps=3)]
     """
 
+    @records_options
     def __init__(
         self,
         rules: Iterable[Rule] = DEFAULT_RULES,
@@ -114,28 +96,34 @@ class DebugHooks(TrialCallback):
         if not isinstance(rules, Iterable) or isinstance(rules, str):
             raise TypeError(f"rules must be a list of Rule objects, not {rules!r}")
         self._rules = tuple(rules)
-        names: set[str] = set()
-        for rule in self._rules:
+        for index, rule in enumerate(self._rules):
             if not isinstance(rule, Rule):
                 raise TypeError(f"rules must be Rule(name, when, do) objects, not {rule!r}")
-            if rule.name in names:
+            if any(earlier.name == rule.name for earlier in self._rules[:index]):
                 raise ValueError(f"Two rules are named {rule.name!r}, and would share one count")
-            names.add(rule.name)
-        self._limits = RuleLimits(cooldown_s, max_dumps, max_dump_bytes, debug_timeout_s)
+        RuleLimits(cooldown_s, max_dumps, max_dump_bytes, debug_timeout_s)  # It validates them.
 
-    def _configure(self, pipeline: RunMonitor) -> None:
-        pipeline.probing.options = pipeline.probing.options.with_rules(self._rules, self._limits)
+    def _request(self) -> Feature:
+        return Feature("rules", self._given, rules=self._rules)
 
 
+@public
 class HealthChecks(TrialCallback):
-    """Diagnoses trends across iterations, and says once what it saw and what to try.
+    """Runs the built-in health checks on each result. Each says once what it saw and what to try.
 
-    Each keyword names a check and sets its threshold: `HealthChecks(kl_spike=1.0)`. The checks in
-    `ignore` do not run.
+    Args:
+        ignore: The names of the checks to leave out.
+        **thresholds: Each keyword names a check, and sets its threshold.
+
+    Example:
+        >>> callbacks = [*default_callbacks(), HealthChecks(ignore=["frozen_layer"], kl_spike=1.0)]
     """
 
     def __init__(self, *, ignore: Iterable[str] = (), **thresholds: float) -> None:
-        self._options = HealthOptions.checked(ignore, thresholds)
+        if not isinstance(ignore, Iterable) or isinstance(ignore, str):
+            raise TypeError(f"HealthChecks: ignore must be a list of names, not {ignore!r}")
+        self._ignored, self._given = tuple(ignore), thresholds
+        built_in_checks(self._ignored, thresholds)  # It raises if one is not valid.
 
-    def _configure(self, pipeline: RunMonitor) -> None:
-        pipeline.health = (pipeline.health or self._options).merged(self._options)
+    def _request(self) -> Feature:
+        return Feature("health", self._given, ignored_checks=self._ignored)

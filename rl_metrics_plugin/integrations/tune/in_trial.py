@@ -1,80 +1,96 @@
-"""What runs inside a trial's actor to put the pipeline in the way of its results.
+"""Runs inside a trial's actor, and passes each of the trial's results through its monitor.
 
 Stoppers, schedulers and searchers see a result before any Tune callback does, so the keys that
 they need have to be added here.
 """
 
 import functools
+import time
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from typing import Any
 
 from ray.tune import Trainable
 
-from rl_metrics_plugin.core.monitor import RunMonitor, monitor_of, set_monitor
+from rl_metrics_plugin.core.monitor import RunMonitor
+from rl_metrics_plugin.core.requests import Request, resolve
 
 from ..detect import adapter_for
+from ..patches import Call, Patches
 from . import internals, side_channel
 
-_trial: Trainable | None = None  # An actor's process hosts one trainable.
+
+class _WatchedTrial:
+    """Collects the callbacks' requests, and starts to watch once the trial makes its first step."""
+
+    def __init__(self, trainable: Trainable, name: str, state: Mapping[str, Any] | None) -> None:
+        self.trainable, self.monitor, self.patches = trainable, RunMonitor(name), Patches()
+        self.requests: list[Request] = []
+        self.has_started = False
+        if state is not None:
+            self.monitor.load_state_dict(state)
+        with self.monitor.faults.guard("Updates are not watched"):
+            self.monitor.storage = internals.storage_of(trainable)
+        self.wrap(trainable, self.patches)
+
+    def wrap(self, trainer: Trainable, patches: Patches) -> None:
+        """Watch the trial's trainable, or an algorithm that the trainable trains."""
+        wrappers = {"step": self._step, "log_result": self._log_result}
+        patches.wrap(trainer, {name: functools.partial(w, trainer) for name, w in wrappers.items()})
+
+    def _step(self, trainer: Trainable, call: Call) -> Any:
+        adapter = None
+        with self.monitor.faults.guard("Results are only normalized"):
+            if not self.has_started:
+                self.has_started = True
+                self.monitor.options = resolve(self.requests, self.monitor.faults)
+            self.monitor.before_iteration(adapter := adapter_for(trainer))
+        start, result = time.time(), call.run()
+        if adapter and isinstance(result, dict):  # Tune would count step zero as training time.
+            result.setdefault("time_this_iter_s", time.time() - start)
+        return result
+
+    def _log_result(self, trainer: Trainable, call: Call) -> None:
+        """Process a finished result. RLlib's `log_result` then runs the user's callbacks on it."""
+        self.monitor.process(result := call.argument(0, "result"), trainer)
+        call.run()
+        if trainer is self.trainable:
+            side_channel.send(result, self.monitor)
+
+
+_trial: _WatchedTrial | None = None  # An actor's process hosts one trial at a time.
 
 
 def register(
-    trainable: Trainable,
-    *,
-    name: str,
-    previous: Mapping[str, Any] | None,
-    configure: Callable[[RunMonitor], None],
+    name: str, state: Mapping[str, Any] | None, request: Request, trainable: Trainable
 ) -> None:
-    """Hand one callback's options to the trial's pipeline, which the first callback creates."""
-    pipeline = monitor_of(trainable)
-    if pipeline is None or pipeline.has_run or pipeline.name != name:  # Actors can be reused.
-        if pipeline is not None:
-            pipeline.probing.close()
-        pipeline = RunMonitor(name)
-        if previous is not None:
-            pipeline.resume(previous)
-        with pipeline.faults.guard("Updates are not watched"):
-            pipeline.probing.storage = internals.storage_of(trainable)
-        _watch(trainable, pipeline, is_trial=True)
-        if adapter_for(trainable) is None:
-            _watch_inner_trainers(trainable)
-    configure(pipeline)
-    pipeline.before_training(trainable)
-
-
-def _watch(trainable: Trainable, pipeline: RunMonitor, *, is_trial: bool) -> None:
-    """`log_result` gets each finished result, and is where RLlib runs the user's callbacks."""
-
-    def step() -> Any:
-        pipeline.before_iteration(trainable)
-        return type(trainable).step(trainable)
-
-    def log_result(result: dict[str, Any]) -> None:
-        pipeline.process(trainable, result)
-        type(trainable).log_result(trainable, result)
-        if is_trial:
-            side_channel.send(result, pipeline.probing.take_artifacts())
-
-    set_monitor(trainable, pipeline)
-    vars(trainable).update(step=step, log_result=log_result)
-
-
-def _watch_inner_trainers(trial: Trainable) -> None:
-    """A function or a wrapper class builds its algorithm itself, and we meet it as it trains."""
+    """Add one callback's request to the trial's monitor, which the first callback creates."""
     global _trial
-    patched, _trial = _trial is not None, trial
-    if patched:
-        return
-    train: Callable[[Trainable], Any] = Trainable.train
+    if _trial is None or _trial.has_started or _trial.monitor.name != name:
+        if _trial is not None:  # Tune is reusing this actor.
+            _trial.monitor.learners.close()
+            _trial.patches.close()
+        _trial = _WatchedTrial(trainable, name, state)
+        if adapter_for(trainable) is None:
+            _watch_inner_trainers()
+    _trial.requests.append(request)
+
+
+@functools.cache
+def _watch_inner_trainers() -> None:
+    """Watch any algorithm that a function or a wrapper class builds, whenever it trains.
+
+    Such an algorithm does not exist yet, so this one class has to be patched, in this actor alone.
+    """
+    train: Callable[..., Any] = Trainable.train
 
     @functools.wraps(train)
-    def watched_train(trainer: Trainable) -> Any:
-        pipeline = monitor_of(_trial)
-        if pipeline is not None and trainer is not _trial:
-            with pipeline.faults.guard("The trial's inner trainer is not watched"):
-                if adapter_for(trainer) is not None:
-                    _watch(trainer, pipeline, is_trial=False)
-                    pipeline.before_training(trainer)
-        return train(trainer)
+    def watched_train(trainer: Trainable, *args: Any, **kwargs: Any) -> Any:
+        with closing(Patches()) as patches:
+            if _trial is not None and trainer is not _trial.trainable:
+                with _trial.monitor.faults.guard("The trial's inner trainer is not watched"):
+                    if adapter_for(trainer) is not None:
+                        _trial.wrap(trainer, patches)
+            return train(trainer, *args, **kwargs)
 
-    Trainable.train = watched_train  # type: ignore[method-assign]
+    Trainable.train = watched_train  # type: ignore[method-assign,assignment]

@@ -1,4 +1,4 @@
-"""Every use of Tune's private parts. Each raises `AttributeError` if its part has gone."""
+"""The private parts of Tune that the callbacks use. Each caller guards against a missing one."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
@@ -6,6 +6,8 @@ from typing import Any
 
 import pyarrow.fs
 import ray
+
+from rl_metrics_plugin.common.atomic import atomic_write
 
 
 def call_in_trial(trial: Any, function: Callable[[Any], None]) -> "ray.ObjectRef[None]":
@@ -18,7 +20,7 @@ def call_in_trial(trial: Any, function: Callable[[Any], None]) -> "ray.ObjectRef
 
 
 def checkpoint_result(trial: Any) -> Mapping[str, Any] | None:
-    """The result saved with the checkpoint that a trial starts from; None without a checkpoint.
+    """Return the result saved with the checkpoint that a trial starts from, or None without one.
 
     For a PBT clone it is the donor's, flattened.
     """
@@ -35,30 +37,10 @@ def fetch_from_storage(trial: Any, wanted: Callable[[str], object]) -> None:
         if wanted(name) and not (staging / name).exists():
             staging.mkdir(parents=True, exist_ok=True)
             # Tune syncs this folder back, so half a copy must never bear the real name.
-            partial = staging / ".fetching"
-            pyarrow.fs.copy_files(stored.path, str(partial), source_filesystem=filesystem)
-            partial.rename(staging / name)
+            with atomic_write(staging / name) as partial:
+                pyarrow.fs.copy_files(stored.path, partial, source_filesystem=filesystem)
 
 
 def storage_of(trainable: Any) -> tuple[pyarrow.fs.FileSystem, str]:
-    """In a trial's actor: where its files last. Those in its `logdir` are lost in a crash."""
+    """Return a trial's storage, from inside the trial. A crash would lose files in `logdir`."""
     return trainable._storage.storage_filesystem, str(trainable._storage.trial_fs_path)
-
-
-def registered_env(name: str) -> Callable[..., Any] | None:
-    """The creator given to `tune.register_env` under `name`, if any."""
-    from ray.tune.registry import ENV_CREATOR, _global_registry
-
-    if not _global_registry.contains(ENV_CREATOR, name):
-        return None
-    creator: Callable[..., Any] = _global_registry.get(ENV_CREATOR, name)
-    return creator
-
-
-def clock_of(trainable: Any) -> tuple[int, float]:
-    """A trainable's iteration and total time."""
-    return int(trainable._iteration), float(trainable._time_total)
-
-
-def set_clock(trainable: Any, clock: tuple[int, float]) -> None:
-    trainable._iteration, trainable._time_total = clock

@@ -1,85 +1,93 @@
-"""The Tune logger that takes the stock TensorBoard logger's place."""
+"""The Tune loggers that take the place of the stock ones. They run on the driver."""
 
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from ray.tune.experiment import Trial
-from ray.tune.logger import TBXLoggerCallback
+from ray.tune.logger import CSVLoggerCallback, TBXLoggerCallback
 
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.common.nested import mapping_at, unflatten
+from rl_metrics_plugin.common.public import public
+from rl_metrics_plugin.common.validate import check_arguments, flag
+from rl_metrics_plugin.loggers import progress_csv
+from rl_metrics_plugin.loggers.progress_csv import ProgressWriter
 from rl_metrics_plugin.loggers.tensorboard.event_file import EVENT_FILE
 from rl_metrics_plugin.loggers.tensorboard.writer import TensorBoardWriter
-from rl_metrics_plugin.metrics.artifacts import Artifacts
-from rl_metrics_plugin.metrics.sources.rllib.history import RunNormalizer
-from rl_metrics_plugin.metrics.sources.rllib.normalize import normalize
 
 from . import internals, side_channel
-from .on_driver import state_of
+from .base import FeatureCallback, records_options
+from .on_driver import logs_of
+
+_STEPS_TWICE = "If this trial was restored, some steps may show twice"
+_faults = Faults()
 
 
-class TensorBoardLogger(TBXLoggerCallback):
-    """Writes the `rl` vocabulary against environment steps, a dashboard, and HParams.
+@public
+class TensorBoardLogger(TBXLoggerCallback, FeatureCallback):
+    """Writes the `rl/` metrics against environment steps, with a dashboard and HParams.
 
-    `stock_tags=False` leaves out the `ray/tune/...` tags of RL results.
+    Args:
+        stock_tags: If false, the `ray/tune/...` tags of RL results are left out.
+
+    Example:
+        >>> callbacks = [*default_callbacks(), TensorBoardLogger(stock_tags=False)]
     """
 
+    _feature = "tensorboard"
+
+    @records_options
     def __init__(self, *, stock_tags: bool = True) -> None:
-        if not isinstance(stock_tags, bool):
-            raise TypeError(f"stock_tags must be True or False, not {stock_tags!r}")
-        self._stock_tags = stock_tags
+        check_arguments("TensorBoardLogger", locals(), stock_tags=flag)
 
     def log_trial_start(self, trial: Trial) -> None:
         with _faults.guard("A trial is not logged to TensorBoard"):
-            self._log_of(trial).start(trial)
+            (logs := logs_of(trial)).start(trial, self._request())
+            if (writer := logs.find(TensorBoardWriter)) is None:
+                with logs.faults.guard(_STEPS_TWICE):
+                    internals.fetch_from_storage(trial, EVENT_FILE.match)
+                writer = TensorBoardWriter(Path(str(trial.local_path)), logs.faults)
+                logs.monitor.loggers.append(writer)
+            checkpoint = None
+            with logs.faults.guard(_STEPS_TWICE):
+                checkpoint = side_channel.result_at_checkpoint(trial)
+            writer.start(trial.evaluated_params or {}, checkpoint or {})
 
     def log_trial_result(self, iteration: int, trial: Trial, result: dict[str, Any]) -> None:
         with _faults.guard("A result is not logged to TensorBoard"):
-            side_channel.receive(trial, result)
-            if trial not in _logs:
-                self._log_of(trial).start(trial)
-            _logs[trial].write(result, side_channel.take(trial))
+            if (logs := logs_of(trial)).find(TensorBoardWriter) is None:
+                self.log_trial_start(trial)
+            logs.receive(result)
+            if writer := logs.find(TensorBoardWriter):
+                options = logs.monitor.options
+                writer.stock_tags, writer.declared = options.stock_tags, options.declared
+                logs.write(writer, result, normalized=True)
 
     def log_trial_end(self, trial: Trial, failed: bool = False) -> None:
-        if log := _logs.pop(trial, None):
-            log.writer.end(failed=failed)
-
-    def _log_of(self, trial: Trial) -> "_TrialLog":
-        if trial not in _logs:
-            _logs[trial] = _TrialLog(trial, stock_tags=self._stock_tags)
-        return _logs[trial]
-
-    def _writer_for(self, folder: Path, faults: Faults) -> TensorBoardWriter:
-        return TensorBoardWriter(folder, faults, stock_tags=self._stock_tags)
+        if writer := logs_of(trial).remove(TensorBoardWriter):
+            writer.end(failed=failed)
 
 
-class _TrialLog:
-    def __init__(self, trial: Trial, *, stock_tags: bool) -> None:
-        self._state = state_of(trial)
-        self._faults = self._state.faults
-        self._history = RunNormalizer(self._faults)
-        with self._faults.guard("If this trial was restored, some steps may show twice"):
-            internals.fetch_from_storage(trial, EVENT_FILE.match)
-        self.writer = TensorBoardWriter(
-            Path(str(trial.local_path)), self._faults, stock_tags=stock_tags
-        )
+@public
+class CSVLogger(CSVLoggerCallback):
+    """Writes Tune's `progress.csv`. Unlike in Tune's, a key that appears late gets its column.
 
-    def start(self, trial: Trial) -> None:
-        checkpoint = {}
-        with self._faults.guard("If this trial was restored, some steps may show twice"):
-            checkpoint = normalize(unflatten(internals.checkpoint_result(trial) or {}))
-        self._history = RunNormalizer(self._faults, mapping_at(checkpoint, "rl"))
-        self.writer.start(trial.evaluated_params or {}, checkpoint)
+    Example:
+        >>> callbacks = [NormalizeStats(), CSVLogger()]
+    """
 
-    def write(self, result: dict[str, Any], artifacts: Artifacts | None) -> None:
-        if not self._state.should_log("events", result):
-            return
-        added = {}  # Stays empty if the trial normalized the result.
-        with self._faults.guard("A result is not normalized"):
-            added = self._history.added_keys(result)
-        self.writer.write({**result, **added}, artifacts)
+    def __init__(self) -> None:
+        """Hold no open file, unlike Tune's own logger."""
 
+    def log_trial_result(self, iteration: int, trial: Trial, result: dict[str, Any]) -> None:
+        logs = logs_of(trial)
+        with logs.faults.guard(f"A result is missing from {progress_csv.NAME}"):
+            logs.receive(result)
+            if (writer := logs.find(ProgressWriter)) is None:
+                # If this fails, nothing is written: a new file would replace the stored one.
+                internals.fetch_from_storage(trial, lambda name: name == progress_csv.NAME)
+                writer = ProgressWriter(Path(str(trial.local_path)), logs.faults)
+                logs.monitor.loggers.append(writer)
+            logs.write(writer, result, normalized=False)
 
-_logs: "WeakKeyDictionary[Trial, _TrialLog]" = WeakKeyDictionary()
-_faults = Faults()
+    def log_trial_end(self, trial: Trial, failed: bool = False) -> None:
+        logs_of(trial).remove(ProgressWriter)

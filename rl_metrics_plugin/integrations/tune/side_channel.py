@@ -1,28 +1,51 @@
-"""Carries histograms and notes from a trial to the driver, under a key that no log sees."""
+"""Carries artifacts and the monitor's state from a trial to the driver, under keys no log sees.
 
+Tune keeps a result with each checkpoint, in the experiment's own state. That is how the monitor's
+state gets back to a restored trial, or to a PBT clone, without being in the user's checkpoint.
+"""
+
+import json
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from ray.tune.experiment import Trial
 
+from rl_metrics_plugin.common.extension import to_plain
+from rl_metrics_plugin.common.nested import mapping_at, unflatten
+from rl_metrics_plugin.core.monitor import RunMonitor
 from rl_metrics_plugin.metrics.artifacts import Artifacts
+from rl_metrics_plugin.metrics.sources.rllib.normalize import normalize
 
-_KEY = "_rl_metrics_extras"
+from . import internals
 
-_arrived: "WeakKeyDictionary[Trial, Artifacts]" = WeakKeyDictionary()
-
-
-def send(result: dict[str, Any], artifacts: Artifacts) -> None:
-    if artifacts.histograms or artifacts.notes:
-        result[_KEY] = artifacts.plain()
+_ARTIFACTS, _STATE = "_rl_metrics_extras", "_rl_metrics_state"
 
 
-def receive(trial: Trial, result: dict[str, Any]) -> None:
-    """Each of our callbacks calls this first."""
-    if plain := result.pop(_KEY, None):
-        _arrived[trial] = Artifacts.from_plain(plain)
-        plain.clear()  # Ray 2.44 gives callbacks a shallow copy, and keeps the original.
+def send(result: dict[str, Any], monitor: RunMonitor) -> None:
+    if (artifacts := monitor.take_artifacts()).histograms or artifacts.notes:
+        result[_ARTIFACTS] = artifacts.plain()
+    result[_STATE] = "{}"
+    with monitor.faults.guard("If this run is restored, it will go on without its history"):
+        result[_STATE] = json.dumps(monitor.state_dict(), default=to_plain)  # PBT flattens dicts.
 
 
-def take(trial: Trial) -> Artifacts | None:
-    return _arrived.pop(trial, None)
+def receive(result: dict[str, Any]) -> Artifacts | None:
+    """Take the keys out of a result. Return its artifacts, or None if no monitor has sent it."""
+    if result.pop(_STATE, None) is None:
+        return None
+    plain = result.pop(_ARTIFACTS, None) or [[], []]
+    artifacts = Artifacts.from_plain(plain)
+    plain.clear()  # Ray 2.44 gives callbacks a shallow copy, and keeps the original.
+    return artifacts
+
+
+def result_at_checkpoint(trial: Trial) -> dict[str, Any] | None:
+    """Return the normalized result of the checkpoint that a trial starts from, if there is one."""
+    saved = internals.checkpoint_result(trial)
+    return None if saved is None else normalize(unflatten(saved))
+
+
+def state_at_checkpoint(trial: Trial) -> dict[str, Any] | None:
+    """Return the monitor's state at that checkpoint. Release 0.1.0 saved only the result."""
+    if (result := result_at_checkpoint(trial)) is None:
+        return None
+    return {"rl": mapping_at(result, "rl"), **json.loads(result.get(_STATE, "{}"))}

@@ -26,11 +26,12 @@ class Axis:
         faults: Faults,
         prefix: str,
         owns: Callable[[str], bool],
+        describe: Callable[[str], str] = lambda tag: "",
     ) -> None:
         self.tags = Tags(prefix)
         self.last: int | None = None
         self._folder, self._file, self._faults, self._owns = folder, file, faults, owns
-        self._encoder = Encoder(self.tags, faults)
+        self._encoder = Encoder(self.tags, faults, describe)
         self._restarted = False
 
     def load(self) -> None:

@@ -7,34 +7,16 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.layout_pb2 import Layout
 
 from rl_metrics_plugin.common.nested import mapping_at
+from rl_metrics_plugin.metrics import schema
 
 from .summaries import fill_string
 
 GLANCE = "at_a_glance"  # TensorBoard sorts by name, and opens the first group.
 
-# Regular expressions over tags. They hold no policy id, so no text of a user's needs escaping,
-# and a policy that joins late is shown too.
-CHARTS = {
-    "Is it learning, and is it healthy?": {
-        "Return": "(sampling(/policies/.+)?|evaluation|step_zero/random)/return_mean",
-        "Warnings (see the Text tab)": "at_a_glance/2_warnings",
-        "Episode length": "(sampling|evaluation)/length_mean",
-    },
-    "Learner": {
-        "Total loss": "learner/.+/total_loss(_sum)?",
-        "Policy loss": "learner/.+/policy_loss(_sum)?",
-        "Value loss": "learner/.+/(value_loss|value_loss_sum|q_loss|critic_loss)",
-        "Entropy": "learner/.+/entropy(_sum)?",
-        "KL": "learner/.+/kl",
-        "Explained variance": "learner/.+/explained_variance",
-        "Gradient norm": "gradients/[^/]+/norm_(before|after)_clip_mean",
-        "Updates clipped": "gradients/[^/]+/clipped_fraction",
-    },
-    "Speed": {
-        "Steps per second": "throughput/(sampled|trained)_steps_per_s",
-        "Policy lag": "learner/.+/policy_lag",
-    },
-}
+_FIRST, _WARNINGS = "Is it learning, and is it healthy?", "Warnings (see the Text tab)"
+# The table of metrics says which chart a metric is in. A chart that is not here is under "Learner".
+_CATEGORIES = dict.fromkeys(("Return", _WARNINGS, "Episode length"), _FIRST)
+_CATEGORIES |= dict.fromkeys(("Steps per second", "Policy lag"), "Speed")
 
 
 def with_glance(figures: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,12 +28,24 @@ def with_glance(figures: Mapping[str, Any]) -> dict[str, Any]:
     return {GLANCE: glance, **figures}
 
 
-def dashboard_event() -> Event:
+def dashboard_event(declared: schema.Declared) -> Event:
+    """Lay out the Custom Scalars tab. Its patterns hold no policy id, so late policies show too."""
+    charts: dict[str, dict[str, list[str]]] = {
+        _FIRST: {"Return": [], _WARNINGS: [f"{GLANCE}/2_warnings"]}
+    }
+    for group in (*schema.GROUPS, *declared):
+        for metric in group.metrics:
+            pattern = schema.pattern(f"{group.path}/{metric.name}").pattern
+            if group.path.startswith("diagnostics/"):
+                charts.setdefault("Diagnostics", {})[metric.name] = [pattern]
+            elif isinstance(metric, schema.Charted) and group.on_dashboard:
+                category = charts.setdefault(_CATEGORIES.get(metric.chart, "Learner"), {})
+                category.setdefault(metric.chart, []).append(pattern)
     layout = Layout()
-    for title, charts in CHARTS.items():
-        category = layout.category.add(title=title)
-        for name, pattern in charts.items():
-            category.chart.add(title=name).multiline.tag.append(f"^{pattern}$")
+    for title, category in charts.items():
+        added = layout.category.add(title=title).chart
+        for name, patterns in category.items():
+            added.add(title=name).multiline.tag.append(f"^({'|'.join(patterns)})$")
     event = Event()
     value = event.summary.value.add(tag="custom_scalars__config__")
     fill_string(value, "custom_scalars", layout.SerializeToString())

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,6 @@ from rl_metrics_plugin.common.nested import Array, KeyPath
 from rl_metrics_plugin.metrics.artifacts import Histogram
 
 from . import pictures, summaries
-from .descriptions import description_of
 from .leaves import Leaf, show
 from .tags import HISTOGRAM, IMAGE, MAX_TAGS, SCALAR, TEXT, Tags
 
@@ -24,8 +23,8 @@ _NON_FINITE = "non_finite"
 
 
 class Encoder:
-    def __init__(self, tags: Tags, faults: Faults) -> None:
-        self._tags = tags
+    def __init__(self, tags: Tags, faults: Faults, describe: Callable[[str], str]) -> None:
+        self._tags, self._describe = tags, describe
         self._faults = faults
         self._texts: dict[KeyPath, str] = {}
         # Nearly every leaf is a number under a known tag. Its message ends in the number's four
@@ -107,6 +106,6 @@ class Encoder:
         value = values.add(tag=tag.name, node_name=tag.owner or None)
         if tag.name not in self._described:  # Readers keep the metadata of a tag's first point.
             self._described.add(tag.name)
-            if description := description_of(tag.name):
+            if description := self._describe(tag.name):
                 summaries.describe(value, kind, description)
         return value

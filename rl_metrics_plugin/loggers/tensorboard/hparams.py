@@ -4,7 +4,7 @@ There is no experiment record: TensorBoard would take one run's and hide the oth
 From the start records alone it builds their union, while the runs are still going.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.plugin_hparams_pb2 import HParamsPluginData
 from tensorboardX.proto.types_pb2 import DT_FLOAT
 
-from rl_metrics_plugin.common.nested import MAX_DEPTH, NUMBERS, is_mapping, to_float
+from rl_metrics_plugin.common.nested import NUMBERS, flatten, to_float
 
 from .summaries import encodable
 
@@ -21,7 +21,7 @@ from .summaries import encodable
 def start_event(hparams: Mapping[Any, Any], now: float) -> Event:
     data = HParamsPluginData()
     data.session_start_info.start_time_secs = now
-    for name, value in flatten(hparams):
+    for name, value in flatten(hparams).items():
         cell = data.session_start_info.hparams[encodable(name)]
         if isinstance(value, bool | np.bool_):
             cell.bool_value = bool(value)
@@ -37,14 +37,6 @@ def end_event(now: float, *, failed: bool) -> Event:
     data.session_end_info.status = STATUS_FAILURE if failed else STATUS_SUCCESS
     data.session_end_info.end_time_secs = now
     return _event("session_end_info", data)
-
-
-def flatten(tree: Mapping[Any, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if is_mapping(value) and value and len(path) < MAX_DEPTH:
-            yield from flatten(value, (*path, str(key)))
-        else:
-            yield "/".join((*path, str(key))), value
 
 
 def _is_exact_as_double(value: Any) -> bool:

@@ -11,14 +11,15 @@ from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.nested import count, mapping_at, unflatten
 from rl_metrics_plugin.metrics.artifacts import Artifacts
 from rl_metrics_plugin.metrics.episodes import is_placeholder, no_episodes
+from rl_metrics_plugin.metrics.schema import SECTIONS, Declared
 from rl_metrics_plugin.metrics.sources.rllib import layouts, reported
 from rl_metrics_plugin.metrics.sources.rllib.episodes import has_new_evaluation
 from rl_metrics_plugin.metrics.sources.rllib.layouts import Result
-from rl_metrics_plugin.metrics.sources.rllib.names import SECTIONS
 
 from . import hparams
 from .axis import Axis
 from .dashboard import GLANCE, dashboard_event, with_glance
+from .descriptions import description_of
 from .event_file import EventFile
 from .leaves import Leaf, leaves
 from .tags import STOCK_PREFIX
@@ -31,17 +32,20 @@ _FAILED = "TensorBoard will miss some of this run"
 class TensorBoardWriter:
     """No method raises: a fault is reported to `faults`, and the next result is tried anew."""
 
+    name = "TensorBoard"
+
     def __init__(
         self,
         folder: Path,
         faults: Faults,
         *,
         stock_tags: bool = True,
+        declared: Declared = (),
         file: EventFile | None = None,
     ) -> None:
-        self._faults, self._stock_tags = faults, stock_tags
+        self._faults, self.stock_tags, self.declared = faults, stock_tags, declared
         self._file = file or EventFile(folder)
-        self._rl = Axis(folder, self._file, faults, "", _is_vocabulary)
+        self._rl = Axis(folder, self._file, faults, "", _is_vocabulary, self._describe)
         self._stock = Axis(folder, self._file, faults, STOCK_PREFIX, _is_stock)
         self._unwritten: list[Event] = []  # Records that are made once wait here for the disk.
         self._has_dashboard = self._has_hparams = False
@@ -81,13 +85,13 @@ class TensorBoardWriter:
                 self.start_over()
             self._just_started = False
             if rl and not self._has_dashboard:
-                self._unwritten.append(dashboard_event())
+                self._unwritten.append(dashboard_event(self.declared))
                 self._has_dashboard = True
             self._flush()
         if rl:
             with self._faults.guard(_FAILED):
                 self._write_vocabulary(result, rl, artifacts or Artifacts())
-        if self._stock_tags or not rl:
+        if self.stock_tags or not rl:
             with self._faults.guard(_FAILED):
                 self._write_stock(result, rl)
 
@@ -105,6 +109,9 @@ class TensorBoardWriter:
         for player, figures in mapping_at(rl, "step_zero").items():
             rl["step_zero"][player] = {**no_episodes(), **figures}
         return {**rl, "step": step}
+
+    def _describe(self, tag: str) -> str:
+        return description_of(tag, self.declared)
 
     def _flush(self) -> None:
         self._file.append(self._unwritten)

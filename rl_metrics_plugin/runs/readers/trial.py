@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.common.nested import mapping_at
-from rl_metrics_plugin.health.runner import HealthCheckRunner, HealthFinding, HealthOptions
-from rl_metrics_plugin.metrics.sources.rllib import layouts
-from rl_metrics_plugin.metrics.sources.rllib.history import RunNormalizer
+from rl_metrics_plugin.common.nested import mapping_at, with_value
+from rl_metrics_plugin.core.monitor import RunMonitor
+from rl_metrics_plugin.core.options import Options
+from rl_metrics_plugin.health.base import HealthFinding
+from rl_metrics_plugin.health.checks import BUILT_IN
 
 from ..discover import StoredTrial
 from . import json_lines, spreadsheet
@@ -18,39 +18,35 @@ PASSES = 2  # Over each file: the first finds the results that a restore has tak
 
 
 class TrialReader:
-    """Iterate once, for each normalized result and its new diagnoses. One is held at a time."""
+    """Passes a stored trial's results through a monitor, one at a time. Iterate over it once."""
 
     def __init__(
-        self, trial: StoredTrial, options: HealthOptions, advance: Callable[[int], None]
+        self, trial: StoredTrial, options: Options, advance: Callable[[int], None]
     ) -> None:
-        self.faults = Faults(trial.name)
-        self.monitor = HealthCheckRunner(self.faults)
-        self._trial, self._options = trial, options
+        self.findings: list[HealthFinding] = []
+        self.monitor = RunMonitor(
+            trial.name, is_with_trainer=False, on_finding=self.findings.append
+        )
+        self.monitor.options, self._trial = options, trial
         self._sources = [ResultFile(file, advance) for file in trial.files]
 
     @property
     def remarks(self) -> list[str]:
         return [remark for source in self._sources for remark in source.remarks]
 
-    def __iter__(self) -> Iterator[tuple[dict[str, Any], list[HealthFinding]]]:
-        history, config = RunNormalizer(self.faults), self._trial.config()
-        previous: dict[str, Any] = {}
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        config, built_in = self._trial.config(), {check.name for check in BUILT_IN}
         for result in self._results():
             result.setdefault("config", config)
-            if previous and result.get("iterations_since_restore") == 1:
-                history = RunNormalizer(self.faults, previous)
-            diagnoses: list[HealthFinding] = []
-            with self.faults.guard("A result is not normalized"):
-                result.update(history.added_keys(result))
-                if layouts.is_normalized(result):
-                    previous = result["rl"]
-                    counts, diagnoses = self.monitor.add(result, self._options)
-                    health = {**mapping_at(previous, "health"), "checks": counts}
-                    result["rl"] = {**previous, "health": health}
-            yield result, diagnoses
+            # The built-in checks are run anew. The counts of a user's own stay as they were stored.
+            if stored := mapping_at(result, "rl", "health", "checks"):
+                counts = {name: n for name, n in stored.items() if name not in built_in}
+                result = with_value(result, ("rl", "health", "checks"), counts)
+            self.monitor.process(result)
+            yield result
 
     def _results(self) -> Iterator[dict[str, Any]]:
-        """Those of the first file that has any."""
+        """Return the results of the first file that has any."""
         for source in self._sources:
             if kept := kept_lines(_rows(source), source):
                 return (result for line, result in _rows(source) if line in kept)

@@ -22,20 +22,20 @@ _NOT_ANSWERING = (
 
 
 class TowerPool(Protocol):
-    """Each `function` gets a tower, and then the arguments."""
+    """Calls functions on the towers. Each `function` gets a tower, and then the arguments."""
 
     timeout_s: float | None
 
     def each(self, function: Callable[..., T], *arguments: Any) -> list[T]: ...
 
     def first(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Of tower 0 alone."""
+        """Call `function` on tower 0 alone."""
 
     def promise(self, function: Callable[[Tower], Any]) -> Any:
-        """As `first`, but it may return a reference, which `actors.fetch` resolves."""
+        """Call `function` on tower 0. The result may be a reference, for `actors.fetch`."""
 
     def send(self, function: Callable[..., None], arguments: Sequence[tuple[Any, ...]]) -> None:
-        """Each tower gets its own arguments, and none is waited for."""
+        """Call `function` on each tower with that tower's own arguments, and do not wait."""
 
     def close(self) -> None: ...
 
@@ -49,6 +49,8 @@ def _device(config: Config) -> torch.device:
 
 
 class LocalTowerPool:
+    """Runs the only tower in this process."""
+
     timeout_s: float | None = None
 
     def __init__(self, spec: TowerSpec) -> None:
@@ -88,7 +90,7 @@ class TowerActor:
 
 
 class RemoteTowerPool:
-    """If one fails, the others would wait for ever. So all are ended, and the call raises."""
+    """Runs each tower in an actor. If one fails, all are ended: the rest would wait for ever."""
 
     def __init__(self, spec: TowerSpec) -> None:
         config = spec.config
@@ -100,12 +102,12 @@ class RemoteTowerPool:
         self._actors: list[actors.Actor] = [actor.remote() for _ in range(config.num_towers)]
         address: Any = self._actors[0].listen.remote(config.num_towers)
         self._starting: list[Any] = [
-            each.start.remote(spec, rank, address) for rank, each in enumerate(self._actors)
+            tower.start.remote(spec, rank, address) for rank, tower in enumerate(self._actors)
         ]
 
     def each(self, function: Callable[..., T], *arguments: Any) -> list[T]:
         self._be_ready()
-        return self._get([each.apply.remote(function, *arguments) for each in self._actors])
+        return self._get([actor.apply.remote(function, *arguments) for actor in self._actors])
 
     def first(self, function: Callable[..., T], *arguments: Any) -> T:
         self._be_ready()
@@ -118,12 +120,12 @@ class RemoteTowerPool:
 
     def send(self, function: Callable[..., None], arguments: Sequence[tuple[Any, ...]]) -> None:
         self._be_ready()
-        for actor, own in zip(self._actors, arguments, strict=True):
+        for actor, tower_arguments in zip(self._actors, arguments, strict=True):
             # Ray would log the error of a call that nobody reads. The next `each` raises it.
-            actor.apply.options(num_returns=0).remote(function, *own)
+            actor.apply.options(num_returns=0).remote(function, *tower_arguments)
 
     def _be_ready(self) -> None:
-        """Not in the constructor, so that towers and samplers start side by side."""
+        """Wait for the towers to start. The constructor does not, so that samplers start too."""
         if self._failure is not None:
             raise self._failure
         if self._starting:
@@ -142,8 +144,8 @@ class RemoteTowerPool:
                 raise self._fail(noticed or TimeoutError(message))
             try:
                 results[ready[0]] = ray.get(ready[0])
-            except PeerLostError as error:
-                noticed = noticed or error
+            except PeerLostError as error:  # Tune pickles errors, so raise none of a private class.
+                noticed = noticed or RuntimeError(str(error))
             except ray.exceptions.RayActorError as error:
                 died = RuntimeError(f"Tower {calls.index(ready[0])} has died. {error}")
                 raise self._fail(died) from error

@@ -8,6 +8,7 @@ import tree
 from torch import Tensor
 
 from rl_metrics_plugin.common.nested import Array
+from rl_metrics_plugin.diagnostics.hooks import UpdateHooks
 
 from ..config import APPOConfig, Config
 from ..data.device_loader import DeviceLoader, Loaded
@@ -21,22 +22,32 @@ from .learner import AppoLearner, ImpalaLearner, UpdateStats
 
 @dataclass(frozen=True)
 class TowerSpec:
+    """All that is needed to build a tower, in this process or in an actor."""
+
     models: Mapping[str, ModelSpec]  # By policy.
     config: Config
-    seed: int  # The same on all towers, which so begin with the same weights.
+    seed: int  # The same on all towers, so that they begin with the same weights.
 
 
 class Tower:
+    """Holds the learners on one device, and its shard of each batch that has been loaded there."""
+
     def __init__(self, spec: TowerSpec, group: Collectives, fetch: Fetch) -> None:
         kind = AppoLearner if isinstance(spec.config, APPOConfig) else ImpalaLearner
-        self.group = group
+        self.group, self.hooks = group, UpdateHooks()
         self.learners = {
-            policy: kind(model, spec.config, group, spec.seed + index)
+            policy: kind(model, spec.config, group, spec.seed + index, policy)
             for index, (policy, model) in enumerate(spec.models.items())
         }
         self._fetch = fetch
         self._loader = DeviceLoader(group.device, ahead=spec.config.num_gpus > 0)
         self._stacks: dict[int, tuple[str, Callable[[], Loaded]]] = {}
+
+    def set_hooks(self, hooks: UpdateHooks) -> None:
+        """Have the learners of all policies call `hooks` in each update."""
+        self.hooks = hooks
+        for learner in self.learners.values():
+            learner.hooks = hooks
 
     def load(self, number: int, policy: str, shard: Sequence[FragmentSlice]) -> None:
         """Start to load this tower's shard of a batch. The shard may be empty."""
@@ -63,7 +74,7 @@ class Tower:
         }
 
     def state(self) -> dict[str, dict[str, Any]]:
-        """On the CPU, for a process that may have no GPU."""
+        """Return each learner's state on the CPU, since the caller's process may have no GPU."""
         states = {policy: learner.state() for policy, learner in self.learners.items()}
         return dict(tree.map_structure(lambda x: x.cpu() if isinstance(x, Tensor) else x, states))
 

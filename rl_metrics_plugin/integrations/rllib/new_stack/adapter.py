@@ -1,4 +1,4 @@
-"""Finds the learners, and plays step zero."""
+"""Watches the learners of an algorithm on the new stack, and rolls out its step zero."""
 
 import copy
 import sys
@@ -8,35 +8,37 @@ from typing import Any
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
-from rl_metrics_plugin.core.adapter import EpisodeCollector, RandomActions, WatchedLearners
-from rl_metrics_plugin.diagnostics.setup import LearnerSetup
+from rl_metrics_plugin.core.adapter import (
+    EpisodeCollector,
+    RandomActions,
+    TrainerAdapter,
+    WatchedLearners,
+)
+from rl_metrics_plugin.diagnostics.messages import LearnerSetup
 from rl_metrics_plugin.metrics.episodes import Episode
 
 from ..step_zero import refuse_shared, throwaway_config
 from .learner_group import WatchedLearnerGroup
 
 
-class NewStack:
-    def __init__(self, algorithm: Any) -> None:
-        self._algorithm = algorithm
-
+class NewStackAdapter(TrainerAdapter):
     def steps_sampled(self) -> int:
         key = ("env_runners", "num_env_steps_sampled_lifetime")
-        return int(self._algorithm.metrics.peek(key, default=0))
+        return int(self.trainer.metrics.peek(key, default=0))
 
     def watch(self, setup: LearnerSetup) -> WatchedLearners:
-        return WatchedLearnerGroup(self._algorithm, setup)
+        return WatchedLearnerGroup(self.trainer, setup)
 
-    def play(self, collector: EpisodeCollector, *, seed: int, random_actions: bool) -> None:
-        config = throwaway_config(self._algorithm)
+    def roll_out(self, collector: EpisodeCollector, *, seed: int, random_actions: bool) -> None:
+        config = throwaway_config(self.trainer)
         config.gym_env_vectorize_mode = _in_process(config.gym_env_vectorize_mode)
         config.callbacks_on_episode_end = lambda *, episode, **_: collector.add(_finished(episode))
         runner = _runner_class(config)(config=config, worker_index=0)
-        live = self._algorithm.env_runner
+        live = self.trainer.env_runner
         for env in _sub_envs(runner):
             refuse_shared(env, _sub_envs(live))
         try:
-            state = {"rl_module": self._algorithm.learner_group.get_weights()}
+            state = {"rl_module": self.trainer.learner_group.get_weights()}
             if live is not None:
                 state |= live.get_state(
                     components=["env_to_module_connector", "module_to_env_connector"]
@@ -58,7 +60,7 @@ def _runner_class(config: Any) -> Any:
 
 
 def _in_process(mode: Any) -> Any:
-    """One environment needs no subprocess. An environment's own vector form is kept."""
+    """Return the vectorize mode without subprocesses. An environment's own vector form is kept."""
     return "sync" if str(getattr(mode, "value", mode)).lower() == "async" else mode
 
 
@@ -68,7 +70,7 @@ def _sub_envs(runner: Any) -> list[Any]:
 
 
 def _intercept_steps(runner: Any, collector: EpisodeCollector, random_seed: int | None) -> None:
-    """Count steps, and given a seed swap the actions at the last moment, past any connector."""
+    """Count each step. Given a seed, swap in random actions after all connectors have run."""
     env, step = runner.env, runner.env.step
     multi_agent = runner.config.is_multi_agent
     space_of = _sub_envs(runner)[0].unwrapped.get_action_space if multi_agent else None
@@ -86,8 +88,8 @@ def _intercept_steps(runner: Any, collector: EpisodeCollector, random_seed: int 
 
 
 def _finished(episode: Any) -> Episode:
-    """As on this stack's own curves, a policy's return is the sum over its agents."""
+    """Convert an episode. As on this stack's curves, a policy's return sums over its agents."""
     returns: Counter[str] = Counter()
-    for own in getattr(episode, "agent_episodes", {}).values():
-        returns[str(own.module_id)] += own.get_return()
+    for agent in getattr(episode, "agent_episodes", {}).values():
+        returns[str(agent.module_id)] += agent.get_return()
     return Episode(float(episode.get_return()), len(episode), list(returns.items()))

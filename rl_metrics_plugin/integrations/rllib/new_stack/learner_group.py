@@ -1,4 +1,4 @@
-"""Puts a probe into each learner of a group, and fetches their reports."""
+"""Puts an `UpdateMonitor` into each learner of a group, and fetches their reports."""
 
 import functools
 from datetime import timedelta
@@ -8,11 +8,12 @@ import ray
 import torch
 import torch.distributed as dist
 
-from rl_metrics_plugin.diagnostics.report import LearnerReport
-from rl_metrics_plugin.diagnostics.setup import LearnerSetup
+from rl_metrics_plugin.core.adapter import WatchedLearners
+from rl_metrics_plugin.diagnostics.messages import LearnerReport, LearnerSetup
 from rl_metrics_plugin.diagnostics.update_monitor import UpdateMonitor
 
 from ...debugger import offer_debugger
+from ...patches import kept
 from ..env_runners import WatchedEnvRunners
 from .wrappers import LearnerWrappers
 
@@ -22,7 +23,7 @@ _TIMEOUT_S = 120
 _AGREE_TIMEOUT = timedelta(seconds=120)
 
 
-class WatchedLearnerGroup:
+class WatchedLearnerGroup(WatchedLearners):
     def __init__(self, algorithm: Any, setup: LearnerSetup) -> None:
         self._group = group = algorithm.learner_group
         self._samplers = WatchedEnvRunners(algorithm.env_runner_group, setup)
@@ -34,7 +35,7 @@ class WatchedLearnerGroup:
             raise
 
     def refresh(self) -> None:
-        """A learner's probe meets new modules by itself."""
+        """Watch new env runners. A learner's wrappers notice new modules by themselves."""
         self._samplers.refresh()
 
     def reports(self) -> list[tuple[int, LearnerReport]]:
@@ -56,43 +57,41 @@ class WatchedLearnerGroup:
                 actor.apply.remote(_remove)
 
     def _in_each(self, function: Any) -> None:
-        """Not `foreach_learner`: after an error in there, RLlib takes the learner for dead."""
+        """Call `function` in each learner. After an error, `foreach_learner` would drop it."""
         if self._group.is_local:
             function(self._group._learner)
         else:
-            ray.get([each.apply.remote(function) for each in self._actors], timeout=_TIMEOUT_S)
+            ray.get([actor.apply.remote(function) for actor in self._actors], timeout=_TIMEOUT_S)
 
 
 def _install(learner: Any, setup: LearnerSetup) -> None:
     _remove(learner)
-    several = learner.config.num_learners > 1
-    if several and setup.options.may("skip", "stop"):
+    has_peers = learner.config.num_learners > 1
+    if has_peers and setup.may("skip", "stop"):
         # A group of our own: if the learners ever miss each other here, it times out.
         group = dist.new_group(backend="gloo", timeout=_AGREE_TIMEOUT)
-        probe = UpdateMonitor(setup, offer_debugger, functools.partial(_highest, group))
+        monitor = UpdateMonitor(setup, offer_debugger, functools.partial(_highest, group))
     else:
-        probe = UpdateMonitor(setup, offer_debugger)
-    vars(learner)[_ATTRIBUTE] = (
-        probe,
-        LearnerWrappers(learner, probe, dist.get_rank() if several else 0),
-    )
+        monitor = UpdateMonitor(setup, offer_debugger)
+    patches = LearnerWrappers(learner, monitor, dist.get_rank() if has_peers else 0).patches
+    patches.keep(learner, _ATTRIBUTE, (monitor, patches))
 
 
-def _highest(group: Any, own: int) -> int:
-    number = torch.tensor([own])
-    dist.all_reduce(number, dist.ReduceOp.MAX, group)
-    return int(number)
+def _highest(group: Any, number: int) -> int:
+    highest = torch.tensor([number])
+    dist.all_reduce(highest, dist.ReduceOp.MAX, group)
+    return int(highest)
 
 
 def _ping(learner: Any) -> None:
-    """Returns once the calls before it have."""
+    """Do nothing. The call returns once the learner has finished the calls before it."""
 
 
 def _report(learner: Any) -> LearnerReport:
-    report: LearnerReport = vars(learner)[_ATTRIBUTE][0].report()
+    report: LearnerReport = kept(learner, _ATTRIBUTE)[0].report()
     return report
 
 
 def _remove(learner: Any) -> None:
-    if installed := getattr(learner, "__dict__", {}).pop(_ATTRIBUTE, None):
+    if installed := kept(learner, _ATTRIBUTE):
         installed[1].close()

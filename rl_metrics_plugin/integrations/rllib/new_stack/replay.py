@@ -12,7 +12,7 @@ from ..introspection import set_coefficients
 from .wrappers import LearnerWrappers
 
 
-def run_update(dump: Dump, watcher: UpdateHooks, code: Callable[[], Any]) -> None:
+def run_update(dump: Dump, hooks: UpdateHooks, code: Callable[[], Any]) -> None:
     learner_class, config, module_spec = code()
     config = config.copy(copy_frozen=False)
     # With a seed, RLlib would switch this process to deterministic algorithms.
@@ -23,7 +23,7 @@ def run_update(dump: Dump, watcher: UpdateHooks, code: Callable[[], Any]) -> Non
         for policy, weights in {**state["other_weights"], state["policy"]: dump.weights}.items():
             learner.module[policy].load_state_dict(weights)
         set_coefficients(learner, state["coefficients"])
-        LearnerWrappers(learner, watcher, dump.tower)
+        LearnerWrappers(learner, hooks, dump.tower)
         batches = {**state["other_batches"], state["policy"]: dump.batch}
         learner._update({policy: SampleBatch(batches[policy]) for policy in state["order"]})
     finally:
@@ -31,7 +31,7 @@ def run_update(dump: Dump, watcher: UpdateHooks, code: Callable[[], Any]) -> Non
 
 
 def _end_thread(learner: Any) -> None:
-    """That of IMPALA and APPO."""
+    """End the thread that the learners of IMPALA and APPO start."""
     if hasattr(learner, "shutdown"):
         learner.shutdown()
     elif hasattr(learner, "_learner_thread"):

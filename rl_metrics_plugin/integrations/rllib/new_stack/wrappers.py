@@ -1,4 +1,4 @@
-"""Shows a watcher each update of one learner."""
+"""Makes a learner of the new stack call the update hooks."""
 
 import functools
 import math
@@ -8,11 +8,12 @@ from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 from torch import Tensor, nn
 
 from rl_metrics_plugin.diagnostics.hooks import ReplayContext, Shard, Tensors, UpdateHooks
 
-from ...patches import Patches
+from ...patches import Call, Patches
 from .. import introspection as rllib
 
 TRAINER = "rllib_new"
@@ -21,102 +22,108 @@ Gradients = Mapping[Any, Tensor | None]  # By parameter.
 
 
 class LearnerWrappers:
-    def __init__(self, learner: Any, watcher: UpdateHooks, tower: int = 0) -> None:
+    """Wraps the methods of an update. Called outside an update, each of them runs as it is."""
+
+    def __init__(self, learner: Any, hooks: UpdateHooks, tower: int = 0) -> None:
         if getattr(learner, "_grad_scalers", None) is not None:
             raise NotImplementedError("with torch_grad_scaler_class, gradients are not to scale")
         if getattr(learner, "_torch_compile_complete_update", False):
             raise NotImplementedError("the whole update is compiled; compile only forward_train")
-        self._learner, self._watcher, self._tower = learner, watcher, tower
+        self._learner, self._hooks, self._tower = learner, hooks, tower
         self._layers: dict[Any, tuple[nn.Module, Tensors]] = {}
         self._train_batch: Callable[[], Any] = lambda: None
-        self._updating: threading.Thread | None = None
         self._clips_as_stock = all(
             getattr(getattr(learner, name), "__qualname__", "") == f"Learner.{name}"
             for name in ("postprocess_gradients", "postprocess_gradients_for_module")
         )
-        self._forget()
-        self._patches = Patches()
-        self._patches.wrap(
+        self._forget_update()
+        self.patches = Patches()
+        self.patches.wrap(
             learner,
             {
-                "_set_slicing_by_batch_id": self._meet_train_batch,
-                "before_gradient_based_update": self._meet_step,
+                "before_gradient_based_update": self._note_step,
                 "_update": self._update,
                 "compute_losses": self._compute_losses,
                 "postprocess_gradients": self._postprocess_gradients,
                 "apply_gradients": self._apply_gradients,
             },
         )
+        with hooks.faults.guard("Dumps will not say which episode a bad value came from"):
+            self.patches.wrap(learner, {"_set_slicing_by_batch_id": self._note_train_batch})
 
-    def close(self) -> None:
-        self._patches.close()
-
-    def _forget(self) -> None:
+    def _forget_update(self) -> None:
+        self._thread: int | None = None  # The one that is in an update.
         self._batch: Mapping[Any, Any] = {}
         self._outputs: Mapping[Any, Any] = {}
         self._losses: Mapping[Any, Tensor] = {}
         self._terms: dict[Any, dict[str, Any]] = {}
         self._td_errors: list[Any] = []
         self._unclipped: Gradients = {}
-        self._allowed = True
+        self._may_step = True
 
-    def _meet_train_batch(self, prepare: Callable[..., Any], batch: Any, *, value: bool) -> Any:
-        """This sees the batch before it is cut into minibatches."""
-        if value:
-            self._train_batch = weakref.ref(batch)
-        return prepare(batch, value=value)
+    def _note_train_batch(self, call: Call) -> Any:
+        """Remember the train batch, which passes here before it is cut into minibatches."""
+        if call.argument(1, "value"):
+            with suppress(TypeError):  # A plain dict takes no weak reference, and has no labels.
+                self._train_batch = weakref.ref(call.argument(0, "batch"))
+        return call.run()
 
-    def _meet_step(self, before: Callable[..., None], *, timesteps: Mapping[str, Any]) -> None:
+    def _note_step(self, call: Call) -> Any:
         with suppress(KeyError, TypeError, ValueError):  # Offline algorithms sample nothing.
-            self._watcher.step = int(timesteps["num_env_steps_sampled_lifetime"])
-        before(timesteps=timesteps)
+            self._hooks.step = int(call.argument(0, "timesteps")["num_env_steps_sampled_lifetime"])
+        return call.run()
 
-    def _update(self, update: Callable[..., Any], batch: Mapping[Any, Any]) -> Any:
-        self._batch, self._updating = batch, threading.current_thread()
+    def _update(self, call: Call) -> Any:
+        self._batch = batch = call.argument(0, "batch")
+        self._thread = threading.get_ident()
         try:
-            with self._watcher.around_backward(lambda: map(self._model, batch), self._unfinished):
-                return update(batch)
+            with self._hooks.around_backward(lambda: map(self._model, batch), self._unfinished):
+                return call.run()
         finally:
-            self._updating = None
-            self._forget()
+            self._forget_update()
 
-    def _compute_losses(self, compute: Callable[..., Any], *, fwd_out: Any, batch: Any) -> Any:
-        """A loss returns only its total. Its terms go to the metrics, which skip NaN."""
-        self._outputs = fwd_out
+    def _compute_losses(self, call: Call) -> Any:
+        """Catch the terms of the loss on their way to RLlib's metrics, which would skip a NaN."""
+        if self._thread != threading.get_ident():
+            return call.run()
+        self._outputs = call.argument(0, "fwd_out")
         with closing(Patches()) as patches:
-            patches.wrap(self._learner.metrics, {"log_value": self._log_value})
-            self._losses = compute(fwd_out=fwd_out, batch=batch)
+            with self._hooks.faults.guard("The terms of the loss are not seen"):
+                patches.wrap(self._learner.metrics, {"log_value": self._log_value})
+            self._losses = call.run()
         return self._losses
 
-    def _log_value(self, log: Callable[..., None], key: Any, value: Any, **kwargs: Any) -> None:
+    def _log_value(self, call: Call) -> Any:
+        key, value = call.argument(0, "key"), call.argument(1, "value")
         is_term = isinstance(key, tuple) and len(key) == 2 and isinstance(key[1], str)
-        if is_term and threading.current_thread() is self._updating:
+        if is_term and self._thread == threading.get_ident():
             if key[1] == "td_error":
                 self._td_errors.append(value)
             elif rllib.is_number(value):
                 self._terms.setdefault(key[0], {})[key[1]] = rllib.as_number(value)
-        log(key, value, **kwargs)
+        return call.run()
 
-    def _postprocess_gradients(self, clip: Callable[..., Any], gradients: Gradients) -> Any:
-        if self._updating:  # Otherwise the user's own code calls it, and there is no batch.
-            self._unclipped = gradients
-            self._allowed = self._watcher.after_backward(
-                lambda: list(map(self._shard, self._policies()))
+    def _postprocess_gradients(self, call: Call) -> Any:
+        if self._thread == threading.get_ident():
+            self._unclipped = call.argument(0, "gradients_dict")
+            self._may_step = self._hooks.after_backward(
+                lambda: [*map(self._shard, self._policies())]
             )
-        return clip(gradients)
+        return call.run()
 
-    def _apply_gradients(self, apply: Callable[..., None], gradients: Gradients) -> None:
+    def _apply_gradients(self, call: Call) -> Any:
         def by_policy() -> dict[str, Tensors]:
             # With `log_gradients` and no clip RLlib passes none on, and steps with those it has.
-            applied = {**self._unclipped, **gradients}
-            return {str(each): self._by_layer(each, applied) for each in self._policies()}
+            applied = {**self._unclipped, **call.argument(0, "gradients_dict")}
+            return {str(policy): self._by_layer(policy, applied) for policy in self._policies()}
 
-        self._watcher.before_optimizer_step(by_policy)
-        if self._allowed:
-            apply(gradients)
-        else:
-            rllib.forget_td_errors(self._td_errors)
-        self._watcher.after_optimizer_step()
+        if self._thread != threading.get_ident():
+            return call.run()
+        self._hooks.before_optimizer_step(by_policy)
+        returned = call.run() if self._may_step else None
+        rllib.forget_td_errors(() if self._may_step else self._td_errors)
+        self._hooks.after_optimizer_step()
+        return returned
 
     def _policies(self) -> list[Any]:
         return [policy for policy in self._losses if policy in self._batch]
@@ -126,14 +133,14 @@ class LearnerWrappers:
         return model
 
     def _weights(self, policy: Any) -> Tensors:
-        """All that the policy's optimizers train. What is outside the model has their name."""
+        """Return all that a policy's optimizers train. What is not in the model has their name."""
         model = self._model(policy)
         if self._layers.get(policy, (None,))[0] is not model:
             trained = {
-                weights: name if len(own) == 1 else f"{name}.{index}"
+                weights: name if len(members) == 1 else f"{name}.{index}"
                 for name, optimizer in self._learner.get_optimizers_for_module(policy)
-                for own in [[p for group in optimizer.param_groups for p in group["params"]]]
-                for index, weights in enumerate(own)
+                for members in [[p for group in optimizer.param_groups for p in group["params"]]]
+                for index, weights in enumerate(members)
             }
             inside = {name: p for name, p in model.named_parameters() if trained.pop(p, None)}
             self._layers[policy] = model, inside | {name: p for p, name in trained.items()}
@@ -141,10 +148,10 @@ class LearnerWrappers:
 
     def _by_layer(self, policy: Any, gradients: Gradients) -> Tensors:
         weights = self._weights(policy).items()
-        return {name: found for name, each in weights if (found := gradients.get(each)) is not None}
+        return {name: found for name, p in weights if (found := gradients.get(p)) is not None}
 
     def _unfinished(self) -> list[Shard]:
-        """Of several policies, those before the one that raised have logged their terms."""
+        """Describe the policy whose loss has raised. The policies before it have logged terms."""
         unlogged = [policy for policy in self._batch if policy not in self._terms]
         return list(map(self._shard, unlogged[:1] if self._outputs else unlogged))
 
@@ -152,11 +159,12 @@ class LearnerWrappers:
         loss = rllib.as_number(self._losses.get(policy, math.nan))
         model, outputs = self._model(policy), self._outputs.get(policy, {})
         distribution = getattr(model, "action_dist_cls", None)
+        columns = rllib.columns_of(self._batch[policy])
         return Shard(
             policy=str(policy),
             tower=self._tower,
             model=model,
-            batch=rllib.columns_of(self._batch[policy]),
+            batch=columns,
             loss=loss,
             terms={**self._terms.get(policy, {}), "total_loss": loss},
             weights=self._weights(policy),
@@ -164,6 +172,7 @@ class LearnerWrappers:
             replay_context=functools.partial(self._replay_context, policy),
             log_std=rllib.log_std_of(outputs.get("action_dist_inputs"), distribution),
             unclipped_below=self._clip_of(policy),
+            valid=functools.partial(rllib.real_steps, columns),
         )
 
     def _clip_of(self, policy: Any) -> float:
@@ -191,14 +200,10 @@ class LearnerWrappers:
             trainer=TRAINER,
             optimizers={k: v.state_dict() for k, v in learner.get_optimizers_for_module(policy)},
             state=state,
-            code=rllib.pickled((type(learner), learner.config, _module_spec(learner))),
+            # The spec is of the modules as they are now, since some may have been added.
+            code=(type(learner), learner.config, MultiRLModuleSpec.from_module(learner.module)),
             labels=rllib.labels_of(self._batch[policy]),
             train_batch=train_batch,
             train_batch_labels=rllib.labels_of(train_batch),
             sharing_towers=max(learner.config.num_learners, 1),
         )
-
-
-def _module_spec(learner: Any) -> Any:
-    """Of the modules that it has now: some may have been added since it was built."""
-    return type(learner._module_spec).from_module(learner.module)

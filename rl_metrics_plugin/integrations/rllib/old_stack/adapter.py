@@ -1,4 +1,4 @@
-"""Finds the learners, and plays step zero."""
+"""Watches the policies of an algorithm on the old stack, and rolls out its step zero."""
 
 import copy
 from collections.abc import Callable
@@ -7,9 +7,13 @@ from typing import Any
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.evaluation import rollout_worker
 
-from rl_metrics_plugin.core.adapter import EpisodeCollector, RandomActions, WatchedLearners
-from rl_metrics_plugin.diagnostics.report import LearnerReport
-from rl_metrics_plugin.diagnostics.setup import LearnerSetup
+from rl_metrics_plugin.core.adapter import (
+    EpisodeCollector,
+    RandomActions,
+    TrainerAdapter,
+    WatchedLearners,
+)
+from rl_metrics_plugin.diagnostics.messages import LearnerReport, LearnerSetup
 from rl_metrics_plugin.diagnostics.update_monitor import UpdateMonitor
 from rl_metrics_plugin.metrics.episodes import Episode
 
@@ -19,20 +23,17 @@ from ..step_zero import refuse_shared, throwaway_config
 from .wrappers import PolicyWrappers
 
 
-class OldStack:
-    def __init__(self, algorithm: Any) -> None:
-        self._algorithm = algorithm
-
+class OldStackAdapter(TrainerAdapter):
     def steps_sampled(self) -> int:
-        return int(self._algorithm._counters.get("num_env_steps_sampled", 0))
+        return int(self.trainer._counters.get("num_env_steps_sampled", 0))
 
     def watch(self, setup: LearnerSetup) -> WatchedLearners:
-        if self._algorithm.config.framework_str != "torch":
+        if self.trainer.config.framework_str != "torch":
             raise NotImplementedError("only PyTorch policies can be watched as they update")
-        return _Probes(self._algorithm, setup, self.steps_sampled)
+        return _WatchedPolicies(self.trainer, setup, self.steps_sampled)
 
-    def play(self, collector: EpisodeCollector, *, seed: int, random_actions: bool) -> None:
-        live = self._algorithm.env_runner
+    def roll_out(self, collector: EpisodeCollector, *, seed: int, random_actions: bool) -> None:
+        live = self.trainer.env_runner
         worker = self._throwaway_worker()
         try:
             worker.set_weights(copy.deepcopy(live.get_weights()))
@@ -46,7 +47,7 @@ class OldStack:
             worker.stop()
 
     def _throwaway_worker(self) -> Any:
-        algorithm = self._algorithm
+        algorithm = self.trainer
         config = throwaway_config(algorithm)
 
         def create_env(context: Any) -> Any:
@@ -65,39 +66,39 @@ class OldStack:
             rollout_worker._global_worker = registered  # Each new worker takes this place.
 
 
-class _Probes:
-    """All towers of this stack live in the algorithm's process, so one probe sees them all."""
+class _WatchedPolicies(WatchedLearners):
+    """All towers of this stack live in the algorithm's process, so one monitor sees them all."""
 
     def __init__(self, algorithm: Any, setup: LearnerSetup, step: Callable[[], int]) -> None:
         self._policy_map, self._step = algorithm.env_runner.policy_map, step
-        self._probe = UpdateMonitor(setup, offer_debugger)
+        self._monitor = UpdateMonitor(setup, offer_debugger)
         self._samplers = WatchedEnvRunners(algorithm.env_runner_group, setup)
-        self._watches: dict[Any, PolicyWrappers] = {}
+        self._wrapped: dict[Any, PolicyWrappers] = {}
 
     def refresh(self) -> None:
         # Only those in memory: asking for another would load it, and put one of these aside.
         policies = dict(self._policy_map.cache)
-        for name, watch in list(self._watches.items()):
-            if policies.get(name) is not watch.policy:
-                self._watches.pop(name).close()
-        for name in policies.keys() - self._watches.keys():
+        for name, wrappers in list(self._wrapped.items()):
+            if policies.get(name) is not wrappers.policy:
+                self._wrapped.pop(name).patches.close()
+        for name in policies.keys() - self._wrapped.keys():
             if getattr(policies[name], "_optimizers", None):  # A scripted policy has none.
-                self._watches[name] = PolicyWrappers(
-                    str(name), policies[name], self._probe, self._step
+                self._wrapped[name] = PolicyWrappers(
+                    str(name), policies[name], self._monitor, self._step
                 )
         self._samplers.refresh()
 
     def reports(self) -> list[tuple[int, LearnerReport]]:
-        return [(0, self._probe.report())]
+        return [(0, self._monitor.report())]
 
     def close(self) -> None:
         self._samplers.close()
-        while self._watches:
-            self._watches.popitem()[1].close()
+        while self._wrapped:
+            self._wrapped.popitem()[1].patches.close()
 
 
 def _intercept_steps(worker: Any, collector: EpisodeCollector, random_seed: int | None) -> None:
-    """Count steps, and given a seed swap the actions at the last moment, past any connector."""
+    """Count each step. Given a seed, swap in random actions after all connectors have run."""
     send = worker.async_env.send_actions
     random = RandomActions(lambda agent: _action_space(worker, agent), random_seed or 0)
 
@@ -118,6 +119,6 @@ def _action_space(worker: Any, agent: Any) -> Any:
 
 
 def _finished(metrics: Any) -> Episode:
-    """As on this stack's own curves, each agent of a policy counts as one return."""
-    returns = [(str(policy), own) for (_, policy), own in metrics.agent_rewards.items()]
+    """Convert an episode. As on this stack's curves, each agent of a policy gives one return."""
+    returns = [(str(policy), total) for (_, policy), total in metrics.agent_rewards.items()]
     return Episode(float(metrics.episode_reward), metrics.episode_length, returns)

@@ -41,7 +41,8 @@ class RunNormalizer:
             return
         before = count(self._previous.get("step"))
         sampled = layouts.first_count(result, layouts.STEPS_THIS_ITERATION["sampled"])
-        if self._just_restored and before and sampled is not None:
+        just_restored = self._just_restored or result.get("iterations_since_restore") == 1
+        if just_restored and before and sampled is not None:
             excess = rl["step"] - before - sampled
             self._steps_counted_twice = excess if excess > 0 and excess % before == 0 else 0
         rl["step"] -= self._steps_counted_twice

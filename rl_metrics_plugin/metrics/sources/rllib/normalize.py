@@ -5,6 +5,7 @@ from typing import Any
 
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.nested import is_mapping, mapping_at, scalar
+from rl_metrics_plugin.common.public import public
 
 from . import episodes, layouts, learners
 from .layouts import Result
@@ -12,6 +13,7 @@ from .layouts import Result
 _process_faults = Faults()
 
 
+@public
 def normalize(result: Result) -> dict[str, Any]:
     """A new result that has all of `result`, and `rl` and `info/learner/<policy>/learner_stats`.
 

@@ -1,0 +1,49 @@
+"""The table that `train` prints at its end."""
+
+import re
+from collections.abc import Iterable
+
+from ray import tune
+
+from rl_metrics_plugin.integrations.tune.console import format_return
+from rl_metrics_plugin.metrics.typed import Baselines, Metrics
+
+
+def summary(results: Iterable[tune.Result]) -> str:
+    rows = [("trial", "status", "steps", "seconds", "random", "untrained", "return")]
+    errors = []
+    for index, result in enumerate(results):
+        last = result.metrics or {}
+        metrics, name = Metrics.from_result(last), last.get("experiment_tag", str(index))
+        before = metrics.step_zero or Baselines()
+        rows.append(
+            (
+                name,
+                status(result),
+                f"{metrics.step or 0:,}",
+                f"{last.get('time_total_s', 0):.0f}",
+                format_return(before.random),
+                format_return(before.untrained),
+                format_return(metrics.sampling),
+            )
+        )
+        if result.error:
+            errors += [
+                "",
+                f"Trial {name}: {_cause(result.error)}",
+                f"Traceback: {result.path}/error.txt",
+            ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join([*lines, *errors])
+
+
+def _cause(error: BaseException) -> str:
+    """Return the last lines of the original traceback, which Ray prints as part of its error."""
+    return re.split(r"^ .*\n", str(error).strip(), flags=re.MULTILINE)[-1]
+
+
+def status(result: tune.Result) -> str:
+    if result.error:
+        return "failed"
+    return "done" if (result.metrics or {}).get("done") else "interrupted"

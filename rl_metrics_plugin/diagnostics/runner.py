@@ -1,0 +1,163 @@
+"""Runs the diagnostics on one learner's updates, and reduces what they return."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl_metrics_plugin.common.extension import RunningCopy
+from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.common.nested import KeyPath, is_mapping, scalar
+from rl_metrics_plugin.metrics.artifacts import Histogram
+from rl_metrics_plugin.metrics.reduce import Reducer
+from rl_metrics_plugin.metrics.schema import Metric, pattern
+
+from .base import Diagnostic
+from .hooks import Tensors
+from .inspection import UpdateInspection
+from .messages import LearnerReport, LearnerSetup
+from .tensors import LayerTensors, read
+from .update import Update
+
+_MARGIN = 0.99  # For a clip that rounds differently, or adds an epsilon to the norm.
+
+
+class _RunningDiagnostic(RunningCopy[Diagnostic]):
+    """One diagnostic's copy for one policy on one tower, with its values of this iteration."""
+
+    def __init__(self, original: Diagnostic, policy: str, saved: Any, faults: Faults) -> None:
+        super().__init__(original, saved, faults)
+        self.prefix = original._section, policy
+        self.metrics: dict[KeyPath, Metric] = {}  # For each key that it has returned.
+        self.start_iteration()
+
+    def start_iteration(self) -> None:
+        self.reducer = Reducer(lambda key: self.metrics[key].over_updates)
+        self.histograms: dict[KeyPath, Histogram] = {}
+
+    def call(self, hook: str, *update: Update) -> dict[KeyPath, Tensor | float]:
+        """Run a hook, and return its valid values. Tensors stay on their device."""
+        values: dict[KeyPath, Tensor | float] = {}
+        with self._faults.guard(f"{self.label}.{hook} has failed, so its metrics are left out"):
+            if (returned := getattr(self.instance, hook)(*update)) is None:
+                return values
+            if not is_mapping(returned):
+                raise TypeError(
+                    f"it must return a dict of metrics, not a {type(returned).__name__}"
+                )
+            for key, value in _leaves(returned):
+                if key not in self.metrics and not self._is_declared(key):
+                    self._refuse(key, f"it is not declared in {self.label}.metrics")
+                elif type(value) in (float, int):
+                    values[key] = value
+                elif isinstance(value, Histogram):
+                    self.histograms[(*self.prefix, *key)] = value
+                elif isinstance(value, Tensor) and value.numel() == 1:
+                    values[key] = value.reshape(()).to(torch.float64, copy=True)
+                elif (number := scalar(value)) is not None:
+                    values[key] = number
+                elif value is not None:
+                    self._refuse(key, f"it must be one number, not {value!r:.60}")
+        return values
+
+    def _is_declared(self, key: KeyPath) -> bool:
+        for metric in self.instance.metrics:
+            if pattern(metric.name).fullmatch("/".join(key)):
+                self.metrics.setdefault(key, metric)
+        return key in self.metrics
+
+    def _refuse(self, key: KeyPath, reason: str) -> None:
+        message = f"The metric {'/'.join(key)!r} of {self.label} is left out: {reason}."
+        self._faults.report(message, key=(self.label, key))
+
+
+def _leaves(values: Mapping[Any, Any], path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Yield each value with its key. Slashes nest a top-level name, and are kept in a layer's."""
+    for name, value in values.items():
+        key = (*path, str(name)) if path else tuple(str(name).split("/"))
+        yield from _leaves(value, key) if is_mapping(value) else [(key, value)]
+
+
+class DiagnosticRunner:
+    """Calls each diagnostic's hooks. The tensors that they return join the next transfer."""
+
+    def __init__(self, setup: LearnerSetup, faults: Faults) -> None:
+        self._setup, self._faults = setup, faults
+        self._running: dict[str, _RunningDiagnostic] = {}  # These keys name the saved states.
+        self._unread: list[tuple[_RunningDiagnostic, dict[KeyPath, Tensor | float]]] = []
+        self._updates: dict[bool, list[Update]] = {}  # What diagnostics see, by their `per_tower`.
+        self._unclipped: set[str] = set()  # The policies whose gradients the clip leaves alone.
+
+    def read(self, groups: Sequence[Mapping[Any, Tensor | float]]) -> list[dict[Any, float]]:
+        """Bring `groups` to the host, together with what the hooks have returned since."""
+        unread, self._unread = self._unread, []
+        numbers = read([*(values for _, values in unread), *groups])
+        for (running, _), values in zip(unread, numbers, strict=False):
+            running.reducer.add(values)
+        return numbers[len(unread) :]
+
+    def after_backward(self, inspections: Sequence[UpdateInspection]) -> None:
+        updates = [inspection.update for inspection in inspections]
+        self._updates = {
+            True: [each.update for each in inspections if not each.shard.is_empty],
+            False: [_over_towers(update, updates) for update in updates if update.tower == 0],
+        }
+        self._unclipped = {
+            each.shard.policy
+            for each in inspections
+            if each.update.grad_norm < _MARGIN * each.shard.unclipped_below
+        }
+        self._call("after_backward")
+
+    def before_optimizer_step(self, gradients: Callable[[], Mapping[str, Tensors]]) -> None:
+        for updates in self._updates.values():
+            for index, update in enumerate(updates):
+                if update.policy not in self._unclipped:
+                    updates[index] = replace(
+                        update, gradients=LayerTensors(gradients()[update.policy])
+                    )
+        self._call("before_optimizer_step")
+
+    def after_optimizer_step(self) -> None:
+        self._call("after_optimizer_step")
+        self._updates = {}
+
+    def _call(self, hook: str) -> None:
+        for original in self._setup.diagnostics:
+            name = f"{type(original).__name__}/{original.metrics[0].name}"
+            for update in self._updates.get(bool(original.per_tower), ()):
+                key = f"{name}/{update.policy}/{update.tower}"
+                if key not in self._running:
+                    saved = self._setup.states.get(key)
+                    self._running[key] = _RunningDiagnostic(
+                        original, update.policy, saved, self._faults
+                    )
+                if values := self._running[key].call(hook, update):
+                    self._unread.append((self._running[key], values))
+
+    def finish_iteration(self, report: LearnerReport) -> None:
+        """Add the iteration's metrics and histograms to `report`, and each diagnostic's state."""
+        self._unread += [(each, each.call("after_iteration")) for each in self._running.values()]
+        self.read([])
+        for name, running in self._running.items():
+            for key, value in running.reducer.result().items():
+                how = running.metrics[key].over_towers or "mean"
+                report.metrics.setdefault((*running.prefix, *key), (how, []))[1].append(value)
+            report.artifacts.histograms.update(running.histograms)
+            report.states[name] = running.changed_state()
+            running.start_iteration()
+
+
+def _over_towers(first: Update, updates: Sequence[Update]) -> Update:
+    """Give the first tower's update the mean gradients. Only RLlib's old stack has yet to do so."""
+    towers = [update.gradients for update in updates if update.policy == first.policy]
+    if len(towers) == 1:
+        return first
+    means = {
+        layer: torch.stack([tower[layer].to(gradient.device) for tower in towers]).mean(0)
+        for layer, gradient in first.gradients.items()
+    }
+    gradients = LayerTensors(means)
+    return replace(first, gradients=gradients, grad_norm=gradients.global_norm())

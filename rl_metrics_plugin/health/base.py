@@ -1,0 +1,125 @@
+"""The base class of health checks, what a check reads, and what it finds."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rl_metrics_plugin.common.extension import Extension
+from rl_metrics_plugin.common.nested import is_nan, mapping_at
+from rl_metrics_plugin.common.public import public
+from rl_metrics_plugin.common.validate import check_arguments, flag, instance, whole
+from rl_metrics_plugin.metrics.episodes import is_placeholder
+from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
+
+from .history import RunHistory
+
+
+class CannotEvaluateError(KeyError):
+    """A result lacks what a check needs. The argument, if there is one, is the missing key."""
+
+
+@dataclass(frozen=True)
+class ResultView:
+    """One result, as a health check reads it: `result["rl/sampling/return_mean"]`.
+
+    The keys are those of Tune's stop conditions. In a key, `<policy>` stands for `policy`.
+    """
+
+    _result: Mapping[str, Any]
+    _history: RunHistory  # It includes this result. Only the built-in checks read it.
+    policy: str | None = None
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """Return the value at `key`, or `default` if it is absent or no episode has ended yet."""
+        *parents, name = (self.policy if part == "<policy>" else part for part in key.split("/"))
+        holder = mapping_at(self._result, *parents)
+        value = holder.get(name, self._result.get(key))
+        return default if value is None or (is_nan(value) and is_placeholder(holder)) else value
+
+    def __getitem__(self, key: str) -> Any:
+        """Return the value at `key`. If it is absent, the check is left out for this result."""
+        if (value := self.get(key)) is None:
+            raise CannotEvaluateError(key)
+        return value
+
+    def __contains__(self, key: str) -> bool:
+        return self.get(key) is not None
+
+
+@public
+class HealthCheck(Extension):
+    """Reads each result of a run, and says when something is wrong. Subclass it to add a check.
+
+    Put an instance into the list of callbacks. The first time that the check fires, its finding
+    goes to the log and to TensorBoard, which also shows the first paragraph of the subclass's
+    docstring. `rl/health/checks/<name>` counts the results in which it fires. Each run works on its
+    own copy, whose attributes survive a restore (see `state_dict`).
+
+    Attributes:
+        name: The name in messages and keys. The default is the class's name in snake case. A check
+            with the name of a built-in one takes its place.
+        advice: What to try, as a sentence. It is printed under the finding.
+        patience: The check fires once this many results in a row have shown the problem.
+        per_policy: If true, each policy gets its own copy, and `result.policy` is its id.
+
+    Example:
+        >>> class EpisodesTooLong(HealthCheck):
+        ...     advice = "Check that the goal can be reached."
+        ...     def evaluate(self, result):
+        ...         length = result["rl/sampling/length_mean"]
+        ...         return f"Episodes last {length:.0f} steps" if length > 990 else None
+        >>> callbacks = [*default_callbacks(), EpisodesTooLong()]
+    """
+
+    name: str = ""
+    advice: str = ""
+    patience: int = 1
+    per_policy: bool = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        snake_case = re.sub("(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", cls.__name__)
+        cls.name = vars(cls).get("name", snake_case.lower())
+
+    def evaluate(self, result: ResultView) -> str | None:
+        """Return a sentence that says what is wrong in `result`, or None if nothing is.
+
+        Args:
+            result: `result[key]` gives the value under one of Tune's keys. If the result lacks it,
+                as before the first episode has ended, this result counts neither for the check nor
+                against it. `result.get(key, default)` gives a default instead.
+        """
+        raise NotImplementedError
+
+
+def validate_check(check: HealthCheck) -> None:
+    """Raise if a check could never work, so that the mistake shows before training starts."""
+    label, text = type(check).__name__, instance(str, "a string")
+    validators = {"name": text, "advice": text, "patience": whole(1), "per_policy": flag}
+    check_arguments(label, {name: getattr(check, name) for name in validators}, **validators)
+    if type(check).evaluate is HealthCheck.evaluate:
+        raise TypeError(f"{label} needs a method evaluate(self, result)")
+    if not check.name or "/" in check.name:
+        raise ValueError(f"{label}: the name {check.name!r} cannot be one part of a result key")
+
+
+def meaning_of(check: HealthCheck) -> str:
+    """Return the first paragraph of a check's docstring, which says what the check looks for."""
+    return " ".join((type(check).__doc__ or check.name).partition("\n\n")[0].split()).rstrip(".")
+
+
+@dataclass(frozen=True)
+class HealthFinding:
+    """What a check has seen, the first time that it fired. `report --json` prints these fields."""
+
+    check: str
+    policy: str | None
+    step: int
+    seen: str
+    advice: str
+
+    def __str__(self) -> str:
+        whose = "" if self.policy in (None, DEFAULT_POLICY) else f" of policy {self.policy}"
+        text = f"Check {self.check}{whose}, at step {self.step:,}: {self.seen}\n{self.advice}"
+        return text.rstrip()

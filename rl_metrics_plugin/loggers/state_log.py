@@ -1,0 +1,46 @@
+"""Keeps a monitor's state in a run's folder, for runs that have no Tune to keep it.
+
+The state may not go into the user's checkpoint. So it is logged after every result, and a restored
+run looks up the line that belongs to its checkpoint.
+"""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rl_metrics_plugin.common.atomic import atomic_write
+from rl_metrics_plugin.common.extension import to_plain
+
+STATES = "rl_metrics_state.jsonl"
+CONFIG = "rl_metrics_config.json"  # Some checks read the config, and `progress.csv` has none.
+
+
+class StateLog:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._has_config = folder, False
+
+    def append(self, state: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with (self._folder / STATES).open("a") as file:
+            file.write(f"\n{json.dumps(state, default=to_plain)}")  # A torn line spoils no other.
+        if not self._has_config:
+            self._has_config = True
+            with atomic_write(self._folder / CONFIG) as partial:
+                Path(partial).write_text(json.dumps(config, default=repr, skipkeys=True))
+
+    def find(self, step: int) -> dict[str, Any] | None:
+        """Return the latest state that was logged at `step`, or else the latest before it."""
+        exact = earlier = None
+        with suppress(FileNotFoundError), (self._folder / STATES).open("rb") as file:
+            for line in file:
+                with suppress(ValueError, KeyError):
+                    logged_at = (state := json.loads(line))["rl"]["step"]
+                    exact = state if logged_at == step else exact
+                    earlier = state if logged_at < step else earlier
+        return exact or earlier
+
+    def start_over(self) -> None:
+        """Forget an earlier run in this folder, whose states the new one must not take."""
+        (self._folder / STATES).unlink(missing_ok=True)

@@ -1,0 +1,84 @@
+"""Describes a learner's update to its hooks. None of this runs unless the learner is watched."""
+
+import functools
+import math
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from rl_metrics_plugin.diagnostics.hooks import ReplayContext, Shard, Tensors
+
+from .. import checkpoint, stored_fields
+from ..config import APPOConfig
+from ..data.fragment import Fragment
+from ..models.distributions import Gaussian
+
+if TYPE_CHECKING:
+    from .learner import ImpalaLearner
+
+TRAINER = "bundled"
+
+
+def describe_shard(
+    learner: "ImpalaLearner",
+    batch: Fragment[Tensor],
+    arguments: tuple[Any, ...],
+    stats: Mapping[str, Any],
+    gradients: Tensors,
+) -> Shard:
+    """Describe this tower's share of an update. `arguments` are the others of `backward`."""
+    model, outputs = learner.model, learner.latest_outputs
+    observations = model.observations.unflatten(batch.observations)
+    is_gaussian = isinstance(model.distribution, Gaussian)
+    return Shard(
+        policy=learner.policy,
+        tower=learner.group.rank,
+        model=model,
+        batch={"obs": observations, **stored_fields.COLUMNS.write(batch)},
+        loss=stats.get("total_loss", 0.0),  # A shard with no valid step adds nothing.
+        terms=stats,
+        weights=learner.weights,
+        gradients=gradients,
+        replay_context=functools.partial(_replay_context, learner, batch, arguments),
+        log_std=outputs.chunk(2, -1)[1] if is_gaussian and outputs is not None else None,
+        unclipped_below=learner.config.grad_clip or math.inf,
+        valid=lambda: batch.valid,
+        is_empty=not stats,
+    )
+
+
+def _replay_context(
+    learner: "ImpalaLearner", batch: Fragment[Tensor], arguments: tuple[Any, ...]
+) -> ReplayContext:
+    spec, is_appo = learner.model.spec, isinstance(learner.config, APPOConfig)
+    settings = stored_fields.APPO_SETTINGS if is_appo else stored_fields.IMPALA_SETTINGS
+    custom = {name: getattr(spec.config, name) for name in ("custom_model", "custom_model_config")}
+    state = {
+        "is_appo": is_appo,
+        "config": settings.write(learner.config),
+        "spec": checkpoint.describe_model(spec),
+        "learner": {**learner.state(), "model": None, "optimizer": {}},
+        "arguments": arguments,
+    }
+    return ReplayContext(
+        trainer=TRAINER,
+        optimizers={"default": learner.optimizer.state_dict()},
+        state=state,
+        code=spec.config.custom_model and SimpleNamespace(**custom),
+        labels=_labels(batch),
+        sharing_towers=learner.group.size,
+    )
+
+
+def _labels(batch: Fragment[Tensor]) -> dict[str, Tensor]:
+    """Say where each row came from, as [T + 1, B]. Step 0 acts on the first observation."""
+    sampler, environment, before = batch.source
+    steps = torch.cat([before[None], before + batch.valid.cumsum(0)])
+    return {
+        "sampler": sampler.expand_as(steps),
+        "environment": environment.expand_as(steps),
+        "step": steps,
+    }
