@@ -13,10 +13,10 @@ from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.sac import SACConfig
 
+from examples.broken_runs import BROKEN
 from rl_metrics_plugin import attach
 from rl_metrics_plugin.cli.document import Document
 from rl_metrics_plugin.cli.experiments import read_experiments
-from tests.health.broken import BROKEN
 
 SEEDS = (0, 1, 2)
 EXAMPLES = Path(__file__).parents[1] / "examples"

@@ -4,11 +4,11 @@ import pytest
 import torch
 from ray import tune
 
+from examples.broken_runs import BROKEN
 from rl_metrics_plugin import APPO, HealthChecks, check_train_results, default_callbacks
 from rl_metrics_plugin.health.checks import CHECKS
 from tests.board import Run
 from tests.experiments import Results, fit
-from tests.health.broken import BROKEN
 from tests.planted import model_of, watched
 from tests.trainer.probes import SMALL
 

@@ -1,4 +1,7 @@
-"""For each check, a real run that is broken on purpose. The health benchmark runs these too."""
+"""For each health check, a real run that is broken on purpose, so that the check fires.
+
+The tests and the health benchmark both run these.
+"""
 
 import math
 import time
@@ -8,8 +11,6 @@ from dataclasses import dataclass
 import gymnasium as gym
 
 from rl_metrics_plugin import IMPALA
-from tests.experiments import multi_agent_ppo, ppo
-from tests.trainer.probes import Chain, towers
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,43 @@ def impala(what, iterations, **settings):
 
 def rllib(what, iterations, configure):
     return Case(f"RLlib PPO, {what}", lambda: configure().build_algo(), iterations, True)
+
+
+def ppo(stack):
+    """A tiny PPO on RLlib's "new" or "old" API stack."""
+    from ray.rllib.algorithms.ppo import PPOConfig  # The bundled trainer's cases need no RLlib.
+
+    new, model = stack == "new", {"fcnet_hiddens": [16]}
+    config = PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0)
+    config.api_stack(enable_rl_module_and_learner=new, enable_env_runner_and_connector_v2=new)
+    config.training(train_batch_size=64, minibatch_size=32, num_epochs=1).debugging(seed=1)
+    return config.rl_module(model_config=model) if new else config.training(model=model)
+
+
+def ppo_with_no_policy_to_train():
+    from ray.rllib.env.multi_agent_env import make_multi_agent
+
+    config = ppo("old").environment(make_multi_agent("CartPole-v1"), env_config={"num_agents": 2})
+    return config.multi_agent(
+        policies={"p0", "p1"},
+        policy_mapping_fn=lambda agent, *_, **__: f"p{agent}",
+        policies_to_train=lambda *_: False,
+    )
+
+
+class NanReward(gym.Env):
+    """Each episode has one step, whose reward is NaN."""
+
+    observation_space = action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, config):
+        pass
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 1, math.nan, True, False, {}
 
 
 class Slow(gym.Wrapper):
@@ -55,9 +93,7 @@ TINY = {"num_envs_per_worker": 2, "rollout_fragment_length": 8, "train_batch_siz
 WIDE = {"num_envs_per_worker": 1024, "train_batch_size": 32768, "model": {"fcnet_hiddens": [4]}}
 
 BROKEN = {
-    "nan_or_inf": impala(
-        "a NaN reward", 1, env=Chain, env_config={"rewards": [math.nan]}, num_envs_per_worker=128
-    ),
+    "nan_or_inf": impala("a NaN reward", 1, env=NanReward, num_envs_per_worker=128),
     "entropy_collapsed": impala("`lr=1`", 10, lr=1, entropy_coeff=0),
     "kl_spike": impala("`lr=0.3` and 8 passes", 3, lr=0.3, num_sgd_iter=8),
     "critic_not_learning": impala(
@@ -77,11 +113,7 @@ BROKEN = {
     "learner_starved": impala(
         "50 ms per environment step", 12, env=Slow, min_sample_timesteps_per_iteration=1, **TINY
     ),
-    "learner_silent": rllib(
-        "no policy to train",
-        17,
-        lambda: multi_agent_ppo("old").multi_agent(policies_to_train=lambda *_: False),
-    ),
+    "learner_silent": rllib("no policy to train", 17, ppo_with_no_policy_to_train),
     "return_fell": impala(
         "`lr` jumps to 1 at step 60,000",
         52,
@@ -90,7 +122,7 @@ BROKEN = {
     ),
     "no_better_than_random": impala("`lr=0`", 66, lr=0, **WIDE),
     "towers_disagree": impala(
-        "one tower's rewards 100 times the other's", 6, env=uneven, **towers(2)
+        "one tower's rewards 100 times the other's", 6, env=uneven, num_gpus=2, _fake_gpus=True
     ),
     "skip_nan_gradients": rllib(
         "that setting", 1, lambda: ppo("new").framework(torch_skip_nan_gradients=True)
