@@ -3,17 +3,20 @@ BIN := .venv/bin
 OLDEST_RAY := 2.44.0
 BENCHMARKS ?= peers shares watching logger_cpu scaling memory learning sizing health
 
-.PHONY: demo test test-fast test-oldest lint format check-wheel benchmark
+.PHONY: demo test test-fast test-all test-oldest lint format check-wheel benchmark
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 -m "not matrix"
 
-# The tests that start no Ray.
 test-fast: .venv/installed
-	$(BIN)/pytest -m "not ray"
+	$(BIN)/pytest -n 2 -m "not (matrix or ray or slow)"
+
+test-all: .venv/installed
+	$(BIN)/pytest -n 2
+	PYTHON=$(PYTHON) bash .ci/check-wheel clean
 
 # Every test, on the oldest Ray that setup.cfg allows. Its RLlib pins a gymnasium too old for Atari.
 test-oldest: .venv-oldest/installed
@@ -30,14 +33,18 @@ format: .venv/installed
 	$(BIN)/ruff check --fix
 
 check-wheel: .venv/installed
-	PYTHON=$(PYTHON) bash .ci/check-wheel
+	bash .ci/check-wheel
 
 benchmark: .venv/installed .venv-sample-factory/installed
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
+# pip would compile bytecode on one core only, and also for the dependencies' own tests. Like
+# pip, this ignores the few files that are written for a newer Python.
 .venv/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[rllib,tensorboard,atari,pettingzoo,dev]"
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt \
+		-e ".[rllib,tensorboard,atari,pettingzoo,dev]"
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
 	touch $@
 
 .venv-oldest/installed: setup.cfg constraints.txt

@@ -1,5 +1,6 @@
 import logging
 import os
+import runpy
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,16 @@ from hypothesis import settings
 from examples.local_only import keep_ray_local
 
 keep_ray_local()
-# Ray's workers unpickle the environments and trainables that the tests define.
-os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
+TESTS = Path(__file__).parent
+os.environ.update(
+    # Ray's workers unpickle the environments and trainables that the tests define.
+    PYTHONPATH=os.pathsep.join([str(TESTS.parent), str(TESTS / "startup")]),
+    # The models are tiny and every core is busy, so a second thread would only spin.
+    OMP_NUM_THREADS="1",
+    # At Ray's default of 15, a worker that is starting gets almost no CPU beside a busy test.
+    RAY_worker_niceness="0",
+)
+runpy.run_path(str(TESTS / "startup/sitecustomize.py"))  # This process has started without it.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -24,6 +33,7 @@ def cluster():
     ray.shutdown()
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
     for item in items:
         if "cluster" in item.fixturenames:

@@ -22,7 +22,8 @@ def on_stack(config, stack, **model):
     config.api_stack(enable_rl_module_and_learner=new, enable_env_runner_and_connector_v2=new)
     model = {"fcnet_hiddens": [16], **model}
     config = config.rl_module(model_config=model) if new else config.training(model=model)
-    return config.env_runners(num_env_runners=0).debugging(seed=1)
+    # `stop()` would wait up to 0.7 seconds for the thread that samples the system's usage.
+    return config.env_runners(num_env_runners=0).debugging(seed=1, log_sys_usage=False)
 
 
 def ppo(stack, env="CartPole-v1", **model):

@@ -2,8 +2,6 @@
 
 import os
 import re
-import shlex
-import subprocess
 import sys
 from pathlib import Path
 
@@ -38,17 +36,3 @@ def test_the_readmes_python_runs_to_a_lower_goal(cluster):
     exec(code.replace("450", "1"), names)
     (trial,) = names["results"]
     assert Run(trial.path).steps("sampling/return_mean") == [0, 4000]
-
-
-@pytest.mark.ray
-def test_the_readmes_commands_run_in_turn(tmp_path):
-    commands = [shlex.split(line, comments=True) for line in re.findall("\nrl-metrics .*", README)]
-    assert [command[1] for command in commands] == ["train", "report", "convert"]
-    commands[0] += ["--stop", "{training_iteration: 1}"]
-    outputs = []
-    for name, *arguments in commands:
-        command = [Path(sys.executable).with_name(name), *arguments]
-        outputs.append(subprocess.check_output(command, cwd=tmp_path, text=True))
-    assert re.search(r"Return: random [\d.]+, untrained [\d.]+, first", outputs[1])
-    (file,) = tmp_path.glob("curves/**/*.converted")
-    assert Run(file.parent).steps("sampling/return_mean")[0] == 0

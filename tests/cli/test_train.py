@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -13,7 +14,9 @@ from tests.board import Run
 
 pytestmark = pytest.mark.ray
 
-COMMAND = [str(Path(sys.executable).with_name("rl-metrics")), "train"]
+README = (Path(__file__).parents[2] / "README.md").read_text()
+PROGRAM = str(Path(sys.executable).with_name("rl-metrics"))
+COMMAND = [PROGRAM, "train"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
 
 # Training cannot end before the test lets it: the return is 0 until the file `go` exists.
@@ -45,13 +48,39 @@ gate:
 """
 
 
-def test_it_needs_no_file_and_ends_with_a_summary_and_the_tensorboard_command(tmp_path):
-    options = ["--run", "APPO", "--env", "CartPole-v1", "--stop", "{training_iteration: 2}"]
-    finished = subprocess.run([*COMMAND, *options], cwd=tmp_path, **PIPES)
-    assert finished.returncode == 0, finished.stdout
-    assert re.search(r"^step +[\d,]+ +return +[\d.]+", finished.stdout, re.MULTILINE)
-    assert re.search(r"^0 +done +2\d,\d{3}", finished.stdout, re.MULTILINE)
-    assert f"tensorboard --logdir {tmp_path}/results/APPO_CartPole-v1\n" in finished.stdout
+@pytest.fixture(scope="module")
+def readme_run(tmp_path_factory):
+    """Runs the README's commands in turn. Gives their folder, and what each verb printed."""
+    folder, printed = tmp_path_factory.mktemp("readme"), {}
+    commands = [shlex.split(line, comments=True) for line in re.findall("\nrl-metrics .*", README)]
+    assert [command[1] for command in commands] == ["train", "report", "convert"]
+    commands[0] += ["--stop", "{training_iteration: 2}"]
+    for _, verb, *options in commands:
+        finished = subprocess.run([PROGRAM, verb, *options], cwd=folder, **PIPES)
+        assert finished.returncode == 0, finished.stdout
+        printed[verb] = finished.stdout
+    return folder, printed
+
+
+@pytest.mark.xdist_group("readme_run")
+def test_it_needs_no_file_and_ends_with_a_summary_and_the_tensorboard_command(readme_run):
+    folder, printed = readme_run
+    assert re.search(r"^step +[\d,]+ +return +[\d.]+", printed["train"], re.MULTILINE)
+    assert re.search(r"^0 +done +2\d,\d{3}", printed["train"], re.MULTILINE)
+    assert f"tensorboard --logdir {folder}/results/APPO_CartPole-v1\n" in printed["train"]
+
+
+@pytest.mark.xdist_group("readme_run")
+def test_the_readmes_report_gives_that_runs_return_beside_its_baselines(readme_run):
+    _, printed = readme_run
+    assert re.search(r"Return: random [\d.]+, untrained [\d.]+, first", printed["report"])
+
+
+@pytest.mark.xdist_group("readme_run")
+def test_the_readmes_convert_gives_that_run_a_curve_from_step_zero(readme_run):
+    folder, _ = readme_run
+    (file,) = folder.glob("curves/**/*.converted")
+    assert Run(file.parent).steps("sampling/return_mean")[0] == 0
 
 
 def test_it_resumes_after_ctrl_c_and_each_step_shows_once(tmp_path):

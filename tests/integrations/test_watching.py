@@ -30,6 +30,7 @@ from rl_metrics_plugin import (
 from tests import planted
 from tests.board import Run
 from tests.experiments import STACKS, multi_agent_ppo, ppo, weights
+from tests.marks import matrix
 from tests.planted import KINDS, build, dumps, model_of, optimizers_of, state_of, watched
 from tests.trainer.probes import SMALL
 
@@ -50,7 +51,7 @@ def train_until(trainer, condition):
 
 
 @pytest.mark.parametrize("stack", STACKS)
-@pytest.mark.parametrize("name", ["PPO", "IMPALA", "APPO", "DQN", "SAC"])
+@pytest.mark.parametrize("name", ["PPO", "IMPALA", matrix("APPO"), "DQN", matrix("SAC")])
 def test_a_healthy_run_has_figures_fires_nothing_and_replays(tmp_path, name, stack, warned):
     rules = [*DEFAULT_RULES, Rule("sixth", lambda u: u.number == 6, "dump")]
     config = planted.algorithm(name, stack)
@@ -75,7 +76,12 @@ def test_a_healthy_run_has_figures_fires_nothing_and_replays(tmp_path, name, sta
 
 @pytest.mark.parametrize(
     ("name", "stack", "resources"),
-    [("SAC", "new", {}), ("SAC", "old", {}), ("DQN", "new", {}), ("PPO", "old", TWO_TOWERS)],
+    [
+        matrix("SAC", "new", {}),
+        matrix("SAC", "old", {}),
+        ("DQN", "new", {}),
+        ("PPO", "old", TWO_TOWERS),
+    ],
 )
 def test_watching_leaves_the_weights_bit_identical(tmp_path, name, stack, resources):
     """With a dump in every update, which touches the most."""
@@ -288,7 +294,7 @@ def test_with_skip_a_run_with_one_poisoned_batch_goes_on_to_learn(tmp_path, kind
     assert health["skipped_updates"] == health["non_finite_updates"] > 0
 
 
-@pytest.mark.parametrize("name", ["DQN", "SAC"])
+@pytest.mark.parametrize("name", ["DQN", matrix("SAC")])
 def test_a_skipped_nan_stays_out_of_the_replay_priorities(tmp_path, name):
     fault = {"at": 20, "reward": math.nan, "id": "CartPole-v1" if name == "DQN" else "Pendulum-v1"}
     config = planted.algorithm(name, "new", planted.Faulty).environment(env_config=fault)

@@ -43,6 +43,7 @@ def test_so_has_each_figure_of_rllibs(name):
     assert [tag for tag in recorded.flat(rl) if not description_of(tag)] == ["step"]
 
 
+@pytest.mark.slow
 def test_the_first_screen_says_if_it_is_learning_and_if_it_is_healthy(logdir):
     with chromium() as page, serve(logdir, load_fast=True) as server:
         server.wait(lambda: len(server.points("run", "at_a_glance/2_warnings")) == 3)

@@ -18,7 +18,7 @@ def blame(trainer, folder):
         train_until_dump(trainer, folder)
     finding = explain(folder)[0]
     again = replay(finding.dump, allow_pickle=True)
-    assert False not in (again.loss_reproduced, again.gradients_reproduced), again
+    assert (again.loss_reproduced, again.gradients_reproduced) == (True, True), again
     return finding, again
 
 

@@ -125,6 +125,7 @@ def test_a_loaded_policy_explores_only_when_asked_and_checks_its_input(saved):
         policy.act(observation[None])
 
 
+@pytest.mark.slow
 def test_a_policy_acts_without_ray_and_the_trainer_runs_without_rllib_or_a_cluster(saved):
     code = f"""if True:
         import sys

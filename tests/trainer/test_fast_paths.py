@@ -68,6 +68,7 @@ def test_the_order_of_channels_in_memory_changes_no_feature():
     torch.testing.assert_close(encoder(images), expected)
 
 
+@pytest.mark.slow
 def test_training_does_not_import_pytorchs_compiler():
     script = (
         "import sys, rl_metrics_plugin as p;"

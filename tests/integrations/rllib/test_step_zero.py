@@ -18,6 +18,7 @@ from ray.rllib.connectors.env_to_module import MeanStdFilter
 from rl_metrics_plugin import StepZero, attach, check_train_results
 from rl_metrics_plugin.core import step_zero
 from tests.experiments import STACKS, Counting, multi_agent_ppo, on_stack, ppo, weights
+from tests.marks import matrix
 
 pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.parametrize("stack", STACKS)]
 
@@ -59,7 +60,7 @@ def continuous(stack):
 
 
 @pytest.mark.parametrize(
-    "configure", [lstm_with_filter, multi_agent_ppo, evaluated_by_workers, continuous]
+    "configure", [lstm_with_filter, multi_agent_ppo, matrix(evaluated_by_workers), continuous]
 )
 def test_a_seeded_run_ends_with_the_same_bits_with_and_without_it(
     stack, configure, tmp_path, warned

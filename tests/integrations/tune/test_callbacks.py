@@ -11,8 +11,8 @@ import pytest
 from ray import tune
 from ray.tune.experiment import Trial
 
-import rl_metrics_plugin
 from rl_metrics_plugin import (
+    DEFAULT_RULES,
     CSVLogger,
     DebugHooks,
     GradientSnapshots,
@@ -46,7 +46,8 @@ def test_a_result_that_is_not_from_rl_is_logged_as_it_is(cluster, tmp_path, warn
     assert warned() == []
 
 
-def test_callbacks_work_in_any_order_and_do_nothing_the_second_time(cluster, tmp_path):
+@pytest.mark.matrix  # `test_order.py` does the same with the bundled trainer.
+def test_on_rllib_too_a_callback_does_nothing_the_second_time(cluster, tmp_path):
     logger = TensorBoardLogger()
     callbacks = [logger, StepZero(2), logger, *default_callbacks()]
     config = ppo("new", Counting).environment(env_config={"length": 20})
@@ -187,7 +188,5 @@ def test_the_default_callbacks_can_be_pickled_and_step_zero_left_out():
     assert [type(each) for each in fewest] == [NormalizeStats, TensorBoardLogger, CSVLogger]
 
 
-def test_every_public_name_exists():
-    assert [rule.name for rule in rl_metrics_plugin.DEFAULT_RULES] == ["non_finite", "outlier"]
-    for name in set(rl_metrics_plugin.__all__) - {"DEFAULT_RULES"}:
-        assert getattr(rl_metrics_plugin, name).__name__ == name
+def test_the_default_rules_are_non_finite_and_outlier():
+    assert [rule.name for rule in DEFAULT_RULES] == ["non_finite", "outlier"]

@@ -3,6 +3,7 @@
 import math
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 from ray import tune
@@ -26,6 +27,7 @@ from tests.experiments import (
     ppo,
     weights,
 )
+from tests.marks import matrix
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -55,33 +57,62 @@ class UsersCallbacks(RLlibCallback):
         result["seen_by_user"] = result.get("rl", {}).get("step", -1)
 
 
-@pytest.mark.parametrize("stack", STACKS)
-def test_ppo_gives_curves_from_zero_and_is_not_changed_by_it(stack, tmp_path):
-    config = ppo(stack).callbacks(UsersCallbacks)
+class TwinRuns(NamedTuple):
+    watched: tune.Result
+    unwatched: tune.Result
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(each, marks=pytest.mark.xdist_group(f"{each}_ppo")) for each in STACKS],
+)
+def ppo_runs(request, cluster, tmp_path_factory):
+    """One seeded PPO with the default callbacks, and the same without them."""
+    folder = tmp_path_factory.mktemp("ppo")
+    config = ppo(request.param).callbacks(UsersCallbacks).debugging(log_sys_usage=True)
     config.evaluation(evaluation_interval=2, evaluation_duration=1)
     options = {
         "stop": {"training_iteration": 5},
         "checkpoint_config": tune.CheckpointConfig(checkpoint_at_end=True),
     }
     metric = tune.TuneConfig(metric="rl/evaluation/return_mean", mode="max")
-    (watched,) = fit("PPO", config, tmp_path / "a", tune_config=metric, **options)
-    (unwatched,) = fit("PPO", config, tmp_path / "b", callbacks=[], **options)
+    (watched,) = fit("PPO", config, folder / "a", tune_config=metric, **options)
+    (unwatched,) = fit("PPO", config, folder / "b", callbacks=[], **options)
+    return TwinRuns(watched, unwatched)
 
-    run = checked_run(watched)
+
+def test_ppo_has_curves_from_step_zero_that_show_its_results(ppo_runs):
+    run = checked_run(ppo_runs.watched)
     assert run.steps("learner/default_policy/entropy") == [64, 128, 192, 256, 320]
-    assert run.points("evaluation/episodes") == [(128, 1), (256, 2)]
-    assert run.values("ray/tune/seen_by_user") == [64, 128, 192, 256, 320]
-    stock = Run(unwatched.path)
+
+
+def test_an_evaluation_is_plotted_at_its_own_step(ppo_runs):
+    assert Run(ppo_runs.watched.path).points("evaluation/episodes") == [(128, 1), (256, 2)]
+
+
+def test_the_users_rllib_callbacks_see_the_rl_keys(ppo_runs):
+    assert Run(ppo_runs.watched.path).values("ray/tune/seen_by_user") == [64, 128, 192, 256, 320]
+
+
+def test_each_of_tunes_own_tags_keeps_its_steps(ppo_runs):
+    run, stock = Run(ppo_runs.watched.path), Run(ppo_runs.unwatched.path)
+    assert STOCK_RETURN in stock.tags()
     for tag in stock.tags():
         if "/perf/" not in tag:  # Tune samples those on a timer.
             assert [s for s in run.steps(tag) if s] == stock.steps(tag), tag
 
+
+def test_watching_leaves_ppos_weights_bit_identical(ppo_runs):
     final = []
-    for trial in (watched, unwatched):
+    for trial in ppo_runs:
         algorithm = Algorithm.from_checkpoint(trial.checkpoint.path)
         final.append(weights(algorithm))
         algorithm.stop()
     assert final[0] == final[1]
+
+
+def test_neither_the_checkpoint_nor_the_config_names_this_package(ppo_runs):
+    watched = ppo_runs.watched
     for file in [*Path(watched.checkpoint.path).rglob("*.*"), Path(watched.path, "params.pkl")]:
         assert b"rl_metrics_plugin" not in file.read_bytes(), file
 
@@ -101,8 +132,8 @@ def test_multi_agent_ppo_has_curves_for_each_policy(tmp_path):
     ("config", "stack", "name"),
     [
         (IMPALAConfig().resources(num_gpus=2, _fake_gpus=True), "old", "value_loss_sum"),
-        (APPOConfig().training(use_kl_loss=True), "old", "kl"),
-        (APPOConfig().training(use_kl_loss=True), "new", "kl"),
+        matrix(APPOConfig().training(use_kl_loss=True), "old", "kl"),
+        matrix(APPOConfig().training(use_kl_loss=True), "new", "kl"),
     ],
     ids=["IMPALA on two towers", "old APPO", "new APPO"],
 )
@@ -121,7 +152,7 @@ def long_episodes(stack):
     return ppo(stack, Counting).environment(env_config={"length": tune.grid_search([100, 70])})
 
 
-@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("stack", ["new", matrix("old")])
 def test_stop_metric_and_asha_use_one_key_though_no_episode_ends_at_first(stack, tmp_path):
     scheduler = ASHAScheduler(grace_period=2, reduction_factor=2)
     config = tune.TuneConfig(metric=RETURN, mode="max", scheduler=scheduler)
@@ -136,7 +167,7 @@ def test_stop_metric_and_asha_use_one_key_though_no_episode_ends_at_first(stack,
     checked_run(grid.get_best_result())
 
 
-@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("stack", ["new", matrix("old")])
 def test_a_pbt_clone_takes_its_donors_step_zero_and_keeps_its_own_curve(stack, tmp_path):
     scheduler = PopulationBasedTraining(
         time_attr="training_iteration",
@@ -166,7 +197,7 @@ class Crashing(PPO):
         return super().step()
 
 
-@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("stack", [matrix("new"), "old"])
 def test_after_tuner_restore_each_step_shows_once_and_step_zero_stays(stack, tmp_path):
     crash = tmp_path / "crash"
     crash.touch()

@@ -11,6 +11,7 @@ from ray.tune.schedulers import PopulationBasedTraining
 from rl_metrics_plugin import APPO, IMPALA, attach, check_train_results, load_policy
 from tests.board import Run
 from tests.experiments import fit, logged, on_stack
+from tests.marks import matrix
 from tests.trainer.probes import SMALL, Chain, stats, trainer, weights
 
 
@@ -98,7 +99,7 @@ def test_a_misspelt_key_fails_a_tuner_before_any_actor_starts(cluster, tmp_path)
         fit(IMPALA, {**SMALL, "gama": 0.9}, tmp_path, callbacks=[MustNotStart()])
 
 
-@pytest.mark.parametrize("reuse_actors", [False, True])
+@pytest.mark.parametrize("reuse_actors", [matrix(False), True])
 def test_pbt_changes_the_learning_rate_of_a_clone(cluster, tmp_path, reuse_actors):
     scheduler = PopulationBasedTraining(
         time_attr="training_iteration",

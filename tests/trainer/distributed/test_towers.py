@@ -11,6 +11,7 @@ from torch import nn
 
 from rl_metrics_plugin import APPO, IMPALA, DebugHooks, Rule, attach, check_train_results
 from rl_metrics_plugin.trainer.learning.tower import Tower
+from tests.marks import matrix
 from tests.trainer.crews import COMINGS_AND_GOINGS
 from tests.trainer.probes import SMALL, Chain, stats, towers, trainer
 
@@ -201,7 +202,7 @@ def test_gpus_that_are_not_there_are_refused_and_under_a_tuner_warned_of(warned)
     assert "the trial waits" in warned()[0]
 
 
-@pytest.mark.parametrize(("kind", "config"), [(IMPALA, {}), (APPO, {"use_kl_loss": True})])
+@pytest.mark.parametrize(("kind", "config"), [(IMPALA, {}), matrix(APPO, {"use_kl_loss": True})])
 def test_two_towers_with_an_lstm_learn_cartpole(kind, config):
     config = {
         **config,
