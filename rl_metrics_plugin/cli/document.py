@@ -1,4 +1,4 @@
-"""Reads YAML, and remembers where each key stands so that errors can name the place."""
+"""Reads YAML, and remembers each key's line so that errors can name the place."""
 
 import re
 from dataclasses import dataclass, field
@@ -15,11 +15,11 @@ Keys = tuple[str, ...]
 
 
 class InputError(Exception):
-    """What the user gave cannot be used. The message is one line that names the place."""
+    """Signals that the user's input cannot be used. The message is one line naming the place."""
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.1 wants a dot and a sign in a float, and so takes `5e-4` for text."""
+    """Reads `5e-4` as a float. YAML 1.1 needs a dot and a sign, and would read it as text."""
 
 
 _Loader.add_implicit_resolver(
@@ -31,12 +31,15 @@ _Loader.add_implicit_resolver(
 
 @dataclass(frozen=True)
 class Document:
+    """Holds parsed experiments, and the line or command-line option that each key came from."""
+
     data: Any
     places: dict[Keys, str] = field(default_factory=dict)
     folder: Path = Path()  # Where to look for a module that an `env` names.
 
     @classmethod
     def from_file(cls, path: Path) -> "Document":
+        """Read an experiment file, or raise `InputError`."""
         try:
             with path.open("rb") as file:
                 text = file.read(MAX_BYTES + 1)
@@ -52,6 +55,7 @@ class Document:
     def from_options(
         cls, *, run: str, env: str, config: str | None, stop: str | None
     ) -> "Document":
+        """Build one experiment from command-line options. `config` and `stop` are YAML."""
         name = re.sub(r"[^\w.-]", "_", f"{run}_{env}")
         experiment = {"run": run, "env": env}
         for key, text in (("config", config), ("stop", stop)):
@@ -63,19 +67,23 @@ class Document:
         return cls({name: experiment}, {(): "train", **places})
 
     def error(self, keys: Keys, problem: str) -> InputError:
+        """Return an error that names the place of `keys`, or of their nearest known parent."""
         while keys not in self.places:
             keys = keys[:-1]
         return InputError(f"{self.places[keys]}: {problem}")
 
 
 def _load(text: bytes, source: str) -> tuple[Any, dict[Keys, int]]:
-    """Given bytes, PyYAML tells UTF-8 from UTF-16, and skips a byte order mark."""
+    """Parse YAML, and return its data and the line of each key.
+
+    The text is passed as bytes, so that PyYAML tells UTF-8 from UTF-16 and skips a byte order mark.
+    """
     try:
         loader = _Loader(text)
         root = loader.get_single_node()
         if root is None:
             return None, {}
-        lines = _lines(root, source)
+        lines = _key_lines(root, source)
         return loader.construct_document(root), lines
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
@@ -88,8 +96,11 @@ def _load(text: bytes, source: str) -> tuple[Any, dict[Keys, int]]:
         raise InputError(f"{source}: a value cannot be read: {error}") from None
 
 
-def _lines(root: yaml.Node, source: str) -> dict[Keys, int]:
-    """Also refuses a repeated key, of which YAML would keep the last, and endless aliases."""
+def _key_lines(root: yaml.Node, source: str) -> dict[Keys, int]:
+    """Return the line number of each key.
+
+    Refuse endless aliases, and a repeated key, of which YAML would silently keep the last.
+    """
     lines: dict[Keys, int] = {}
     pending: list[tuple[Keys, yaml.Node]] = [((), root)]
     for _ in range(MAX_VALUES):

@@ -1,4 +1,4 @@
-"""Turns a fault into one warning and a count, so that watching never ends a run."""
+"""Turns a fault in this package into one warning and a count, so monitoring never ends a run."""
 
 import logging
 from collections.abc import Hashable
@@ -29,22 +29,26 @@ class Faults:
             self.tell("further faults are counted without a warning.")
 
     def report_error(self, consequence: str, error: Exception) -> None:
-        """Report an exception, with what it costs the user."""
+        """Report an exception. `consequence` says what the user loses because of it."""
         cause = f"{type(error).__name__}: {error}"
         self.report(f"{consequence}. Cause: {cause}", key=(consequence, type(error).__name__))
         log.debug("Traceback of the fault above", exc_info=error)
 
     def guard(self, consequence: str) -> "_Guard":
-        """Report an exception from the block, and carry on."""
+        """Return a context manager that reports an exception from its block, and suppresses it."""
         return _Guard(self, consequence)
 
     def tell(self, message: str) -> None:
-        """Warn of something that is no fault of ours."""
+        """Log a warning without counting a fault, as for a problem in the user's run."""
         log.warning("%s: %s", self._prefix, message)
 
 
 class _Guard:
-    """Each update passes several, and `contextmanager` builds a generator for each."""
+    """Reports and suppresses an exception from its block.
+
+    This is a class for speed: each update enters several guards, and `contextmanager` would build a
+    generator for each.
+    """
 
     def __init__(self, faults: Faults, consequence: str) -> None:
         self._faults, self._consequence = faults, consequence

@@ -1,4 +1,4 @@
-"""Reads numbers out of whatever holds them, without importing PyTorch."""
+"""Reads numbers out of nested dicts, sequences, arrays and tensors, without importing PyTorch."""
 
 import math
 from collections import deque
@@ -20,12 +20,12 @@ MAX_KEYS = 20_000
 MAX_SEQUENCES = 100_000
 SEQUENCES = (list, tuple, deque)
 NUMBERS = (float, int, np.floating, np.integer, np.bool_, Real, Decimal)
-# What nearly every value of a result is. Looking a type up here is faster than `isinstance`.
+# The types of nearly all values in a result. A lookup here is faster than `isinstance`.
 PLAIN_NUMBERS = frozenset({float, np.float64, np.float32, np.int64, bool})
 
 
 class TooLargeError(ValueError):
-    """A value is nested past a limit, or contains itself."""
+    """Signals that a value is nested past a limit, or contains itself."""
 
 
 def is_mapping(value: object) -> bool:
@@ -34,7 +34,7 @@ def is_mapping(value: object) -> bool:
 
 
 def mapping_at(tree: Any, *path: Any) -> Mapping[Any, Any]:
-    """The mapping at `path`, or an empty one."""
+    """Return the mapping at `path`, or an empty mapping if there is none."""
     for key in path:
         if not (type(tree) is dict or is_mapping(tree)) or (tree := tree.get(key)) is None:
             return {}
@@ -48,6 +48,7 @@ def with_value(tree: Mapping[Any, Any], path: KeyPath, value: Any) -> dict[Any, 
 
 
 def to_float(number: Any) -> float:
+    """Convert `number` to a float, or to an infinity if it is too large for one."""
     try:
         return float(number)
     except OverflowError:
@@ -55,7 +56,7 @@ def to_float(number: Any) -> float:
 
 
 def to_array(value: Any) -> Array | None:
-    """A real-valued array or tensor as a NumPy array; None for anything else."""
+    """Convert a real-valued array or tensor to a NumPy array. Return None for anything else."""
     if isinstance(value, np.ma.MaskedArray):
         value = value.compressed()
     elif hasattr(value, "detach"):
@@ -70,9 +71,10 @@ def to_array(value: Any) -> Array | None:
 
 
 def all_numbers(value: Any) -> Array | None:
-    """The numbers in a number, array, tensor or ragged sequence, as one flat float64 array.
+    """Return the numbers in a number, array, tensor or ragged sequence as a flat float64 array.
 
-    None if it holds anything else. Raises `TooLargeError` past the limits above.
+    Return None if `value` holds anything else. Raise `TooLargeError` past `MAX_DEPTH` levels or
+    `MAX_SEQUENCES` sequences.
     """
     parts = []
     pending = [(value, 0)]
@@ -94,7 +96,7 @@ def all_numbers(value: Any) -> Array | None:
             elif dict in kinds or str in kinds:
                 return None
             else:
-                pending.extend((each, depth + 1) for each in reversed(item) if each is not None)
+                pending.extend((child, depth + 1) for child in reversed(item) if child is not None)
         elif (array := to_array(item)) is not None:
             parts.append(array.astype(np.float64).ravel())
         else:
@@ -110,7 +112,7 @@ def _floats(numbers: Any) -> Array:
 
 
 def scalar(value: Any) -> float | None:
-    """The one number that `value` holds; None if it holds none, or several."""
+    """Return the one number that `value` holds, or None if it holds none or several."""
     if value is None or type(value) is float:
         return value
     if isinstance(value, NUMBERS):
@@ -120,7 +122,7 @@ def scalar(value: Any) -> float | None:
 
 
 def count(value: Any) -> int | None:
-    """`value` as a step or episode count; None if it cannot be one."""
+    """Return `value` as a count of steps or episodes, or None if it cannot be one."""
     number = None if value is None else scalar(value)
     if number is None or not 0 <= number < 2**63:
         return None

@@ -1,4 +1,7 @@
-"""Plays the untrained and the random policy, and leaves no trace in the process."""
+"""Measures step zero: the returns of the untrained and of a random policy, before training.
+
+The rollouts leave no trace in the process, so they do not change the training that follows.
+"""
 
 import random
 import threading
@@ -13,22 +16,22 @@ from rl_metrics_plugin.metrics.episodes import EpisodeMetrics, summarize
 from .adapter import EpisodeCollector, StopRollout, TrainerAdapter
 from .options import StepZeroOptions
 
-_GRACE_S = 5  # How long past its time a step in progress, and closing the environment, may take.
+_GRACE_S = 5  # Seconds past the timeout allowed for finishing a step and closing the environment.
 
 
 def measure_baselines(
     adapter: TrainerAdapter, options: StepZeroOptions, faults: Faults
 ) -> dict[str, EpisodeMetrics]:
-    """The figures of `rl/step_zero`. After a fault, those that were measured before it."""
+    """Return the metrics of `rl/step_zero`. After a fault, return those measured before it."""
     baselines = {}
     with faults.guard("Step zero is left out (default_callbacks(step_zero=False) turns it off)"):
         cut_short = []
-        for player in ("untrained", "random"):
-            collector = _roll_out(adapter, options, random_actions=player == "random")
-            baselines[player] = summarize(collector.episodes)
+        for baseline in ("untrained", "random"):
+            collector = _roll_out(adapter, options, random_actions=baseline == "random")
+            baselines[baseline] = summarize(collector.episodes)
             if len(collector.episodes) < options.episodes:
                 cut_short.append(
-                    f"the {player} policy {len(collector.episodes)} in {collector.steps} steps"
+                    f"the {baseline} policy {len(collector.episodes)} in {collector.steps} steps"
                 )
         if cut_short:
             faults.report(
@@ -42,20 +45,23 @@ def measure_baselines(
 def _roll_out(
     adapter: TrainerAdapter, options: StepZeroOptions, *, random_actions: bool
 ) -> EpisodeCollector:
-    """In a thread, so that training can start even if the environment never returns."""
+    """Collect one baseline's episodes.
+
+    The rollout runs in a thread, so that training can start even if the environment never returns.
+    """
     seed = int(options.seed)
     collector = EpisodeCollector(options.episodes, options.max_steps, options.timeout_s)
     errors: list[BaseException] = []
 
-    def play() -> None:
+    def run_rollout() -> None:
         try:
             with suppress(StopRollout):
                 adapter.roll_out(collector, seed=seed, random_actions=random_actions)
         except BaseException as error:  # A simulator that is refused a port may call `exit`.
             errors.append(error)
 
-    thread = threading.Thread(target=play, name="step-zero", daemon=True)
-    with _own_generators(seed):
+    thread = threading.Thread(target=run_rollout, name="step-zero", daemon=True)
+    with _seeded_generators(seed):
         thread.start()
         thread.join(options.timeout_s + _GRACE_S)
     if thread.is_alive():
@@ -67,7 +73,7 @@ def _roll_out(
 
 
 @contextmanager
-def _own_generators(seed: int) -> Iterator[None]:
+def _seeded_generators(seed: int) -> Iterator[None]:
     """Seed the global generators of Python, NumPy and PyTorch, and put them back afterwards."""
     import torch
 

@@ -1,4 +1,4 @@
-"""What a forward pass changes by itself: random generators, and buffers such as running means."""
+"""Saves and restores what a forward pass changes: random generators and the model's buffers."""
 
 import random
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,15 +14,16 @@ _CHECK_INTERVAL = 100
 
 
 def generator_states() -> dict[str, Any]:
-    return {**_torch_states(), **_other_states()}
+    """Return the states of the global random generators of Python, NumPy and PyTorch."""
+    return {**_torch_states(), **_python_numpy_states()}
 
 
-def _other_states() -> dict[str, Any]:
+def _python_numpy_states() -> dict[str, Any]:
     return {"python": random.getstate(), "numpy": np.random.get_state()}
 
 
 def _torch_states() -> dict[str, Any]:
-    """Asking a GPU that is not in use would start CUDA."""
+    """Return PyTorch's generator states. Skip unused GPUs, since asking would start CUDA."""
     return {
         "torch": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
@@ -39,6 +40,7 @@ def set_generator_states(states: Mapping[str, Any]) -> None:
 
 @contextmanager
 def generators_restored() -> Iterator[None]:
+    """Put the global random generators back to their present states when the block ends."""
     states = generator_states()
     try:
         yield
@@ -47,10 +49,10 @@ def generators_restored() -> Iterator[None]:
 
 
 class Generators:
-    """Their states before each update.
+    """Saves the states of the random generators before each update.
 
-    Those of Python and NumPy are slow to copy, and few losses draw from them. So that is only
-    checked now and then, until one does.
+    The states of Python and NumPy are slow to copy, and few losses draw from them. So those two are
+    saved only every `_CHECK_INTERVAL` updates, until an update is seen to draw from one.
     """
 
     def __init__(self) -> None:
@@ -59,38 +61,42 @@ class Generators:
         self._draws_from_others = False
 
     def save(self) -> None:
+        """Save the states. Call this before the forward pass."""
         check = self._draws_from_others or self._updates % _CHECK_INTERVAL == 0
         self._saved = generator_states() if check else _torch_states()
         self._updates += 1
 
     def after_backward(self) -> None:
+        """Detect whether the update drew from Python's or NumPy's generator, if they were saved."""
         if "python" in self._saved and not self._draws_from_others:
-            now, saved = _other_states(), self._saved
+            now, saved = _python_numpy_states(), self._saved
             same = all(map(np.array_equal, now["numpy"], saved["numpy"]))
             self._draws_from_others = not same or now["python"] != saved["python"]
 
     def states(self) -> dict[str, Any]:
-        return {**_other_states(), **self._saved}
+        """Return the saved states, with the current state of any generator that was not saved."""
+        return {**_python_numpy_states(), **self._saved}
 
 
 class Buffers:
-    """Copies of the buffers of `models`, as they are now."""
+    """Holds copies of the buffers of `models`, such as running means, as they are now."""
 
     def __init__(self, models: Iterable[nn.Module]) -> None:
         places = [
             (model if inner is None else inner, name)
             for model in models
-            for inner, name in _places(model)
+            for inner, name in _buffer_places(model)
         ]
         self._saved = [(holder, name, getattr(holder, name).clone()) for holder, name in places]
 
     def restore(self) -> None:
+        """Copy the saved values back into the models."""
         for holder, name, saved in self._saved:
             holder.get_buffer(name).copy_(saved)
 
     @contextmanager
     def shown(self) -> Iterator[None]:
-        """Within the block, `state_dict()` holds the copies."""
+        """Swap the copies into the models during the block, so that `state_dict()` holds them."""
         current = [holder.get_buffer(name) for holder, name, _ in self._saved]
         try:
             for holder, name, saved in self._saved:
@@ -102,13 +108,16 @@ class Buffers:
 
 
 _Place = tuple[nn.Module | None, str]  # None is the model itself, which must stay collectable.
-_known: "WeakKeyDictionary[nn.Module, list[_Place]]" = WeakKeyDictionary()
+_places_by_model: "WeakKeyDictionary[nn.Module, list[_Place]]" = WeakKeyDictionary()
 
 
-def _places(model: nn.Module) -> list[_Place]:
-    """Kept, since walking a model is slow and most have no buffers."""
-    if (places := _known.get(model)) is None:
+def _buffer_places(model: nn.Module) -> list[_Place]:
+    """Return the submodule and name of each buffer in `model`.
+
+    The list is cached, since walking a model is slow and most models have no buffers.
+    """
+    if (places := _places_by_model.get(model)) is None:
         paths = [name.rpartition(".") for name, _ in model.named_buffers()]
         places = [(model.get_submodule(path) if path else None, name) for path, _, name in paths]
-        _known[model] = places
+        _places_by_model[model] = places
     return places

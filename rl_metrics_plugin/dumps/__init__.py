@@ -1,1 +1,1 @@
-"""Dumps: files that hold one update, from which a NaN can be explained and replayed."""
+"""Writes and reads dumps: files that hold one update, so a NaN can be explained and replayed."""

@@ -1,4 +1,4 @@
-"""Nested tensors, arrays and plain data as a zip file of `.npy` arrays and one JSON manifest.
+"""Stores nested tensors, arrays and plain data as a zip of `.npy` arrays and one JSON manifest.
 
 Neither writing nor reading pickles anything, and `numpy.load` opens the file too.
 """
@@ -20,7 +20,7 @@ MAX_MANIFEST_BYTES = 64 * 2**20
 
 
 class Archive:
-    """A tree on its way to a file. An object of any other kind is left out, as `None`."""
+    """Encodes a tree of tensors, arrays and plain data. Any other object is stored as `None`."""
 
     def __init__(self, tree: Mapping[str, Any]) -> None:
         self._arrays: dict[str, Array] = {}
@@ -28,7 +28,7 @@ class Archive:
 
     @property
     def size(self) -> int:
-        """At least the bytes of the file: each member has a header, and its name twice."""
+        """Return an upper bound on the file's bytes. A member has a header and its name twice."""
         members = {MANIFEST: len(self._manifest)} | {k: v.nbytes for k, v in self._arrays.items()}
         return sum(size + 2 * len(name) + 512 for name, size in members.items())
 
@@ -40,7 +40,7 @@ class Archive:
                     np.lib.format.write_array(member, array, allow_pickle=False)
 
     def _encode(self, value: Any, path: str) -> Any:
-        """What JSON lacks becomes `{"$kind": ...}`."""
+        """Return `value` as JSON data. A type that JSON lacks becomes `{"$kind": ...}`."""
         if isinstance(value, np.generic):
             value = value.item()
         if isinstance(value, float) and not math.isfinite(value):
@@ -67,6 +67,7 @@ class Archive:
         return None
 
     def _member(self, array: Array, path: str) -> str:
+        """Register `array` as a member of the zip, and return its unique file name."""
         stem = ascii(path[1:200])[1:-1].replace("\\", "_").replace("..", "_")
         name = f"{stem}.npy" if f"{stem}.npy" not in self._arrays else f"{len(self._arrays)}.npy"
         self._arrays[name] = array
@@ -74,10 +75,13 @@ class Archive:
 
 
 def read_archive(file: IO[bytes]) -> Any:
-    """Each member's checksum is verified. What a damaged file raises depends on the damage."""
+    """Return the tree that is stored in `file`, and verify each member's checksum.
+
+    The type of exception that a damaged file raises depends on the damage.
+    """
     with zipfile.ZipFile(file) as archive:
         if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
-            raise ValueError("it is compressed")  # So that it takes no more memory than disk.
+            raise ValueError("it is compressed")  # Reading must take no more memory than disk.
         if archive.getinfo(MANIFEST).file_size > MAX_MANIFEST_BYTES:
             raise ValueError(f"its manifest is over {MAX_MANIFEST_BYTES:,} bytes")
 

@@ -1,4 +1,4 @@
-"""The columns of a batch: how large their values are, and which row holds the worst one."""
+"""Measures how large the values in a batch's columns are, and finds the row with the worst one."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -13,13 +13,16 @@ from rl_metrics_plugin.common.nested import Array
 
 Columns = Mapping[str, Any]  # A batch: tensors or arrays, perhaps nested in dicts and tuples.
 
-# A healthy policy puts -inf, or float32's lowest value, here for an action that is masked. And a
-# narrow density has no upper bound. So only a NaN is a fault in these.
+# In these columns only a NaN is a fault. A healthy policy gives a masked action -inf or float32's
+# lowest value, and the density of a narrow distribution has no upper bound.
 UNBOUNDED = frozenset({"outputs", "action_dist_inputs", "q_values", "action_prob"})
 
 
 def float_columns(batch: Columns) -> dict[str, Tensor | Array]:
-    """By path, such as `obs/position`. Whole numbers cannot blow up, and `infos` feed no loss."""
+    """Return the floating-point columns by path, such as `obs/position`.
+
+    Integers cannot blow up and `infos` feed no loss, so both are left out.
+    """
     found: dict[str, Tensor | Array] = {}
     _add_float_leaves(found, "", (item for item in batch.items() if item[0] != "infos"))
     return found
@@ -39,7 +42,7 @@ def _add_float_leaves(found: dict[str, Tensor | Array], prefix: str, items: Iter
 
 
 def magnitudes(batch: Columns) -> dict[str, Tensor | float]:
-    """Each column's largest absolute value, or NaN if it holds one. Tensors stay on the device."""
+    """Return each column's largest absolute value, or NaN. Tensors stay on their device."""
     return {
         path: column.abs().max() if isinstance(column, Tensor) else float(np.abs(column).max())
         for path, column in float_columns(batch).items()
@@ -48,19 +51,19 @@ def magnitudes(batch: Columns) -> dict[str, Tensor | float]:
 
 @dataclass(frozen=True)
 class Suspect:
-    """The first value of a column that is not finite, or else its largest one."""
+    """Locates the first non-finite value of a column, or else its largest value."""
 
     column: str
     row: tuple[int, ...]
-    entry: tuple[int, ...]  # Within that row.
+    entry: tuple[int, ...]  # The index within that row.
     value: float
-    count: int  # Of values that are past the limit.
+    count: int  # How many values are not finite, or else how many are past the limit.
     size: int
     labels: dict[str, Any]  # Where the row came from.
 
 
 def suspects(batch: Columns, labels: Columns, limits: Mapping[str, float]) -> list[Suspect]:
-    """One for each column that holds a value which is not finite, or is past its limit."""
+    """Return a `Suspect` for each column with a value that is not finite or is past its limit."""
     found = []
     sources = {name: _array(label) for name, label in labels.items()}
     row_axes = max((source.ndim for source in sources.values()), default=1)
@@ -73,13 +76,13 @@ def suspects(batch: Columns, labels: Columns, limits: Mapping[str, float]) -> li
             worst = (broken if broken.any() else sizes).argmax()
             index = tuple(map(int, np.unravel_index(worst, values.shape)))
             row, entry = index[:row_axes], index[row_axes:]
-            known = {k: v[row].item() for k, v in sources.items() if _has(v, row)}
+            known = {k: v[row].item() for k, v in sources.items() if _has_row(v, row)}
             value = float(values[index])
             found.append(Suspect(path, row, entry, value, int(bad.sum()), values.size, known))
     return found
 
 
-def _has(source: Array, row: tuple[int, ...]) -> bool:
+def _has_row(source: Array, row: tuple[int, ...]) -> bool:
     return len(row) == source.ndim and all(np.less(row, source.shape))
 
 

@@ -1,4 +1,4 @@
-"""All that is known of one update. `docs/debugging.md` describes the format."""
+"""Defines what a dump records about one update. `docs/debugging.md` describes the format."""
 
 from dataclasses import dataclass, field
 from typing import IO, Any
@@ -20,12 +20,15 @@ STORED_SUSPECT = StoredFields("column row entry value count size labels")
 
 
 class DumpError(ValueError):
-    """A dump is damaged, or cannot be used as it was asked to be."""
+    """Signals that a dump is damaged, or cannot be used in the way that was asked for."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dump:
-    """Of a sampler's crash it has no more than the fields without a default."""
+    """Records one update: its batch, weights and gradients, and the state needed to replay it.
+
+    The dump of a sampler's crash has only the fields without a default.
+    """
 
     trainer: str
     written_at: float
@@ -43,7 +46,7 @@ class Dump:
     grad_norm: float = 0.0
     weight_norm: float = 0.0
     log_std: Tensor | None = None
-    limits: dict[str, float] = field(default_factory=dict)  # Above these, sizes are outliers.
+    limits: dict[str, float] = field(default_factory=dict)  # Larger magnitudes are outliers.
     history: list[dict[str, float]] = field(default_factory=list)  # Oldest first.
     labels: dict[str, Any] = field(default_factory=dict)
     train_batch_suspects: list[Suspect] = field(default_factory=list)
@@ -55,6 +58,7 @@ class Dump:
     code: bytes | None = None
 
     def archive(self) -> Archive:
+        """Encode the dump for writing, with the format's version."""
         suspects = {
             "train_batch_suspects": list(map(STORED_SUSPECT.write, self.train_batch_suspects))
         }
@@ -62,12 +66,13 @@ class Dump:
 
 
 def read_dump(file: IO[bytes], name: str) -> Dump:
+    """Read a dump from `file`, or raise a `DumpError` that refers to the file as `name`."""
     try:
         fields = read_archive(file)
         version = fields.pop("format_version")
         if version == FORMAT_VERSION:
             suspects = [
-                Suspect(**STORED_SUSPECT.read(each)) for each in fields.pop("train_batch_suspects")
+                Suspect(**STORED_SUSPECT.read(item)) for item in fields.pop("train_batch_suspects")
             ]
             return Dump(**STORED_DUMP.read(fields), train_batch_suspects=suspects)
     except Exception as error:
@@ -79,5 +84,6 @@ def read_dump(file: IO[bytes], name: str) -> Dump:
 
 
 def damaged(name: str, error: Exception) -> DumpError:
+    """Return the error to raise when reading the dump called `name` has failed with `error`."""
     cause = f"{type(error).__name__}: {error}"
     return DumpError(f"{name} is damaged, or is no dump of rl_metrics_plugin ({cause:.200}).")

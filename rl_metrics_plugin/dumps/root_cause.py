@@ -1,4 +1,8 @@
-"""Reads from a dump where a fault began. A fault flows downstream, so the checks go that way."""
+"""Works out from a dump where a fault began.
+
+A fault spreads downstream, from weights and inputs to the loss and then the gradients. So the
+detectors run in that order.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,10 +16,10 @@ from .format import Dump
 
 FROM_ENVIRONMENT = ("obs", "new_obs", "rewards")
 FROM_REWARDS = ("advantages", "value_targets", "discounted_returns")
-WEIGHT_JUMP = 3  # No sound step multiplies the norm of all weights by this.
-LARGE_INPUT = 1e6  # Even if the run began with such a value, and so finds it usual.
+WEIGHT_JUMP = 3  # No healthy optimizer step multiplies the norm of all weights by this.
+LARGE_INPUT = 1e6  # Suspect even if the run began with such inputs, so that they are no outliers.
 COLLAPSED_LOG_STD = -6  # A standard deviation of 0.0025, where policies start at about 1.
-LOW_LOG_STD = -3  # A deviation of 0.05.
+LOW_LOG_STD = -3  # A standard deviation of 0.05.
 
 _REPLAY = "`rl-metrics replay` on the dump names the operation."
 _ADVICE = {
@@ -26,8 +30,10 @@ _ADVICE = {
 
 @dataclass(frozen=True)
 class RootCause:
+    """Says where a fault began, and what to try."""
+
     kind: str
-    name: str  # Of the column, layer or loss term, if the kind has one.
+    name: str  # The column, layer or loss term to blame, if this kind of cause has one.
     finding: str
     advice: str
     row: tuple[int, ...] = ()
@@ -38,28 +44,33 @@ Detector = Callable[[Dump], RootCause | None]
 
 
 def root_causes(dump: Dump) -> Iterator[tuple[int, RootCause]]:
-    """What each check finds, with its rank. There is always one, and the first is to blame."""
-    for rank, check in enumerate(_CHECKS):
-        if origin := check(dump):
+    """Yield (rank, cause) for each detector that finds a cause.
+
+    There is always at least one cause, and the first is the one to blame.
+    """
+    for rank, detector in enumerate(_DETECTORS):
+        if origin := detector(dump):
             yield rank, origin
 
 
 def _step_too_large(dump: Dump) -> RootCause | None:
-    norms = [*(each["weight_norm"] for each in dump.history), dump.weight_norm]
+    """Blame the learning rate if the norm of the weights has jumped, or is an outlier."""
+    norms = [*(update["weight_norm"] for update in dump.history), dump.weight_norm]
     jumps = [(old, new) for old, new in pairwise(norms) if WEIGHT_JUMP * max(old, 1) < new]
     if jumps and math.isfinite(jumps[0][1]):
-        what = "One step took the norm of the weights from {:.3g} to {:.3g}".format(*jumps[0])
+        growth = "One step took the norm of the weights from {:.3g} to {:.3g}".format(*jumps[0])
     elif _is_outlier(dump, "weights", dump.weight_norm):
-        what = f"Its steps took the norm of the weights to {dump.weight_norm:.3g}"
+        growth = f"Its steps took the norm of the weights to {dump.weight_norm:.3g}"
     else:
         return None
-    rates = [group["lr"] for each in dump.optimizers.values() for group in each["param_groups"]]
+    rates = [group["lr"] for opt in dump.optimizers.values() for group in opt["param_groups"]]
     rate = f", at a learning rate of {max(map(float, rates)):g}" if rates else ""
-    finding = f"It began in the optimizer. {what}{rate}."
+    finding = f"It began in the optimizer. {growth}{rate}."
     return RootCause("learning_rate", "", finding, "Lower the learning rate.")
 
 
 def _broken_weights(dump: Dump) -> RootCause | None:
+    """Blame the first layer whose weights were not finite before this update."""
     for layer, weights in dump.weights.items():
         if not isinstance(weights, Tensor) or not weights.is_floating_point():
             continue
@@ -71,36 +82,40 @@ def _broken_weights(dump: Dump) -> RootCause | None:
     return None
 
 
-def _input(wanted: Callable[[str], bool], cap: float = math.inf) -> Detector:
+def _bad_input(wanted: Callable[[str], bool], cap: float = math.inf) -> Detector:
+    """Return a detector of bad values in the `wanted` columns. `cap` lowers the outlier limits."""
+
     def check(dump: Dump) -> RootCause | None:
         limits = {k.removeprefix("batch/"): min(limit, cap) for k, limit in dump.limits.items()}
-        found = [(each, "batch") for each in suspects(dump.batch, dump.labels, limits)]
-        found += [(each, "whole train batch") for each in dump.train_batch_suspects]
-        found = [each for each in found if wanted(_root(each[0]))]
-        return _blame(*min(found, key=lambda each: _order(each[0]))) if found else None
+        found = [(suspect, "batch") for suspect in suspects(dump.batch, dump.labels, limits)]
+        found += [(suspect, "whole train batch") for suspect in dump.train_batch_suspects]
+        found = [pair for pair in found if wanted(_top_column(pair[0]))]
+        return _blame(*min(found, key=lambda pair: _blame_order(pair[0]))) if found else None
 
     return check
 
 
-def _root(suspect: Suspect) -> str:
+def _top_column(suspect: Suspect) -> str:
     return suspect.column.partition("/")[0]
 
 
-def _order(suspect: Suspect) -> int:
+def _blame_order(suspect: Suspect) -> int:
+    """Rank columns from the environment first, then those computed from rewards, then the rest."""
     ranked = (*FROM_ENVIRONMENT, *FROM_REWARDS)
-    return ranked.index(_root(suspect)) if _root(suspect) in ranked else len(ranked)
+    return ranked.index(_top_column(suspect)) if _top_column(suspect) in ranked else len(ranked)
 
 
 def _blame(suspect: Suspect, batch: str) -> RootCause:
-    place = f"row {_index(suspect.row)} of the {batch}"
-    place += f", entry {_index(suspect.entry)}" if suspect.entry else ""
+    """Describe `suspect` as the root cause. `batch` names the batch that holds it."""
+    place = f"row {_format_index(suspect.row)} of the {batch}"
+    place += f", entry {_format_index(suspect.entry)}" if suspect.entry else ""
     finding = (
         f"It began in the input. Column {suspect.column} is {suspect.value:.3g} in {place}"
         f" ({suspect.count:,} of {suspect.size:,} values)."
     )
     if suspect.labels:
         finding += f"\nThat row is from {', '.join(f'{k} {v}' for k, v in suspect.labels.items())}."
-    root = _root(suspect).removeprefix("new_")
+    root = _top_column(suspect).removeprefix("new_")
     if root in FROM_REWARDS:
         advice = (
             "It is computed from rewards and value estimates. Check the rewards and observations"
@@ -112,11 +127,13 @@ def _blame(suspect: Suspect, batch: str) -> RootCause:
     return RootCause("input", suspect.column, finding, advice, suspect.row, source)
 
 
-def _index(index: tuple[int, ...]) -> str:
+def _format_index(index: tuple[int, ...]) -> str:
     return str(index[0] if len(index) == 1 else list(index))
 
 
 def _log_std_below(limit: float) -> Detector:
+    """Return a detector of a policy whose log standard deviation has fallen below `limit`."""
+
     def check(dump: Dump) -> RootCause | None:
         if dump.log_std is None or not (lowest := float(dump.log_std.min())) < limit:
             return None
@@ -131,6 +148,7 @@ def _log_std_below(limit: float) -> Detector:
 
 
 def _forward_pass(dump: Dump) -> RootCause | None:
+    """Blame a non-finite loss on its first non-finite term, or else on the forward pass."""
     if math.isfinite(dump.loss):
         return None
     advice = f"Look for a logarithm, root, division or exponential. {_REPLAY}"
@@ -147,7 +165,8 @@ def _forward_pass(dump: Dump) -> RootCause | None:
 
 
 def _backward_pass(dump: Dump) -> RootCause | None:
-    broken = [layer for layer, each in dump.gradients.items() if not each.isfinite().all()]
+    """Blame the layer nearest the output whose gradient is not finite."""
+    broken = [layer for layer, grad in dump.gradients.items() if not grad.isfinite().all()]
     if not broken:
         return None
     # The backward pass carries a fault towards the input, and gradients are listed from there.
@@ -161,11 +180,12 @@ def _backward_pass(dump: Dump) -> RootCause | None:
 
 
 def _large_loss(dump: Dump) -> RootCause | None:
+    """Blame the largest loss term if the loss is an outlier."""
     terms = _loss_terms(dump.terms)
     if not terms or not _is_outlier(dump, "loss", dump.loss):
         return None
     name = max(terms, key=lambda name: abs(terms[name]))
-    earlier = [each[name] for each in dump.history if name in each]
+    earlier = [update[name] for update in dump.history if name in update]
     finding = f"It began in the loss term {name}, which is {terms[name]:.3g}"
     finding += f" and was {earlier[-1]:.3g} in the update before." if earlier else "."
     advice = "Lower the learning rate or that term's weight. For a value loss, scale the rewards."
@@ -173,6 +193,7 @@ def _large_loss(dump: Dump) -> RootCause | None:
 
 
 def _large_gradient(dump: Dump) -> RootCause | None:
+    """Blame the layer with the largest gradient if the gradient norm is an outlier."""
     if not _is_outlier(dump, "gradients", dump.grad_norm):
         return None
     layer, norm = _largest_gradient(dump)
@@ -181,7 +202,8 @@ def _large_gradient(dump: Dump) -> RootCause | None:
     return RootCause("layer", layer.rpartition(".")[0] or layer, finding, advice)
 
 
-def _nothing(dump: Dump) -> RootCause:
+def _no_fault(dump: Dump) -> RootCause:
+    """Report that nothing is wrong, and name the largest loss term and gradient."""
     finding = "All is finite, and within this run's history."
     if terms := _loss_terms(dump.terms):
         name = max(terms, key=lambda name: abs(terms[name]))
@@ -198,7 +220,7 @@ def _is_outlier(dump: Dump, name: str, value: float) -> bool:
 
 
 def _loss_terms(terms: dict[str, float]) -> dict[str, float]:
-    """Those that add up to the loss, as far as a name tells."""
+    """Return the terms that add up to the loss, as far as their names tell."""
     return {
         name: value
         for name, value in terms.items()
@@ -209,37 +231,38 @@ def _loss_terms(terms: dict[str, float]) -> dict[str, float]:
 
 
 def _largest_gradient(dump: Dump) -> tuple[str, float]:
-    norms = {layer: float(each.double().norm()) for layer, each in dump.gradients.items()}
+    norms = {layer: float(grad.double().norm()) for layer, grad in dump.gradients.items()}
     return max(norms.items(), key=lambda item: item[1])
 
 
 def _given_a_spike(check: Detector) -> Detector:
-    """For what is suspect only together with an outlier in the loss or the gradients."""
+    """Return a detector that runs `check` only if the loss or the gradient norm is an outlier."""
 
     def checked(dump: Dump) -> RootCause | None:
         sizes = {"loss": dump.loss, "gradients": dump.grad_norm}
-        return check(dump) if any(_is_outlier(dump, *each) for each in sizes.items()) else None
+        return check(dump) if any(_is_outlier(dump, *item) for item in sizes.items()) else None
 
     return checked
 
 
-_CHECKS: tuple[Detector, ...] = (
+_DETECTORS: tuple[Detector, ...] = (
     _step_too_large,
     _broken_weights,
-    _input(lambda column: column in FROM_ENVIRONMENT),
+    _bad_input(lambda column: column in FROM_ENVIRONMENT),
     _log_std_below(COLLAPSED_LOG_STD),
-    _input(lambda column: column not in FROM_ENVIRONMENT),
+    _bad_input(lambda column: column not in FROM_ENVIRONMENT),
     _forward_pass,
     _backward_pass,
-    _given_a_spike(_input(lambda column: column in FROM_ENVIRONMENT, LARGE_INPUT)),
+    _given_a_spike(_bad_input(lambda column: column in FROM_ENVIRONMENT, LARGE_INPUT)),
     _given_a_spike(_log_std_below(LOW_LOG_STD)),
     _large_loss,
     _large_gradient,
-    _nothing,
+    _no_fault,
 )
 
 
 def describe(dump: Dump, origin: RootCause) -> str:
+    """Return the message for the user: what happened, where it began, and what to try."""
     return f"{_headline(dump)}\n{origin.finding}\nTry: {origin.advice}"
 
 
@@ -247,8 +270,8 @@ def _headline(dump: Dump) -> str:
     if not dump.rules:
         return f"Sampler {dump.tower} crashed near step {dump.step:,}, in policy {dump.policy}."
     rules = f"Rule{'s' * (len(dump.rules) > 1)} {', '.join(dump.rules)}"
-    figures = f"loss {dump.loss:.4g}, gradient norm {dump.grad_norm:.4g}"
+    metrics = f"loss {dump.loss:.4g}, gradient norm {dump.grad_norm:.4g}"
     return (
         f"{rules} fired at step {dump.step:,}, in update {dump.number:,} of policy {dump.policy}"
-        f" on tower {dump.tower}: {'the forward pass raised' if dump.error else figures}."
+        f" on tower {dump.tower}: {'the forward pass raised' if dump.error else metrics}."
     )

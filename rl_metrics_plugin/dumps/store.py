@@ -1,4 +1,4 @@
-"""A trial's `dumps/` folder, on any filesystem."""
+"""Manages a trial's `dumps/` folder, on any filesystem."""
 
 import re
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ DUMP_FILE = re.compile(r"step-(\d+)_update-(\d+)_(.*?_tower-\d+)_([\w+-]+)(\.\d+
 
 @dataclass(frozen=True)
 class DumpStore:
-    """The dumps of the run in `run_folder`. No dump is ever replaced or deleted."""
+    """Stores the dumps of the run in `run_folder`. No dump is ever replaced or deleted."""
 
     filesystem: pyarrow.fs.FileSystem
     run_folder: str
@@ -50,6 +50,7 @@ class DumpStore:
 
 
 def _stem(dump: Dump) -> str:
+    """Return the dump's file name without a suffix, in the form that `DUMP_FILE` parses."""
     policy, *rules = (
         re.sub(r"[^\w-]", "-", name, flags=re.ASCII)[:50] for name in (dump.policy, *dump.rules)
     )
@@ -58,14 +59,17 @@ def _stem(dump: Dump) -> str:
 
 
 def first_updates(names: Iterable[str]) -> list[list[str]]:
-    """In order, the updates in which a rule first left a dump, each with a dump for each tower."""
+    """Return the dumps of each update in which some rule left its first dump, oldest first.
+
+    Each inner list belongs to one update, and has one file name per tower.
+    """
     matches = [match for name in names if (match := DUMP_FILE.fullmatch(name))]
     matches.sort(key=lambda match: (int(match[1]), int(match[2]), match[5] or ""))
     rules: set[str] = set()
-    updates: dict[str, dict[str, str]] = {}  # By their number.
+    updates: dict[str, dict[str, str]] = {}  # File names by update, then by policy and tower.
     for match in matches:
-        if not rules.issuperset(own := match[4].split("+")):
-            rules.update(own)
+        if not rules.issuperset(fired := match[4].split("+")):
+            rules.update(fired)
             updates.setdefault(match[2], {})
     for match in matches:
         if match[2] in updates:

@@ -1,4 +1,4 @@
-"""Tune's `progress.csv`, with a header that grows."""
+"""Writes Tune's `progress.csv`, with a header that grows when new keys appear."""
 
 import csv
 import io
@@ -15,14 +15,18 @@ NAME = "progress.csv"
 
 
 class ProgressWriter:
-    """A kill leaves the old file or the new one. A torn row is dropped before the next."""
+    """Appends results to `progress.csv`, and survives being killed at any point.
+
+    A kill during a rewrite leaves either the old file or the new one. A half-written row is dropped
+    before the next row is appended.
+    """
 
     name = NAME
 
     def __init__(self, folder: Path, faults: Faults) -> None:
         self._path, self._faults = folder / NAME, faults
         self._columns: list[str] = []
-        self._size = -1  # As we left it. At any other, the file has to be read again.
+        self._size = -1  # The file's size after our last write. If it differs, reread the file.
 
     def write(self, result: Mapping[str, Any], artifacts: object = None) -> None:
         """Append a result as one row, without its config, as Tune does. A CSV has no artifacts."""
@@ -30,7 +34,7 @@ class ProgressWriter:
         self.append({key: value for key, value in row.items() if not is_mapping(value) or value})
 
     def append(self, row: Mapping[str, Any]) -> None:
-        """Hand `row` to the operating system, or raise `OSError`."""
+        """Write `row` without buffering it, adding any new columns, or raise `OSError`."""
         if self._size != (self._path.stat().st_size if self._path.exists() else 0):
             self._open()
         known = set(self._columns)
@@ -45,12 +49,13 @@ class ProgressWriter:
         self._size += len(data)
 
     def start_over(self) -> None:
-        """Another run takes the folder. The earlier one's rows move to a file of their own."""
+        """Move the earlier run's rows to a numbered file, because a new run takes the folder."""
         if self._path.exists():
             names = (self._path.with_suffix(f".{number}.csv") for number in itertools.count(1))
             self._path.rename(next(name for name in names if not name.exists()))
 
     def _open(self) -> None:
+        """Read the header, and cut off whatever follows the last complete row."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with self._path.open("a+b") as file:
             file.seek(0)
@@ -58,7 +63,7 @@ class ProgressWriter:
             header = next(records, b"")
             size = len(header) + sum(map(len, records))
             file.seek(size)
-            if b"\r\n" in (rest := file.read()):  # Tune's logger may have written on after a tear.
+            if b"\r\n" in (rest := file.read()):  # Tune's logger may have appended to a torn row.
                 with self._path.with_suffix(".torn").open("ab") as aside:
                     aside.write(rest)
                 self._faults.report(f"{NAME} has an open quote. All after it is in {aside.name}.")
@@ -67,6 +72,7 @@ class ProgressWriter:
         self._columns, self._size = names, size
 
     def _widen(self, new: list[str]) -> None:
+        """Rewrite the file atomically with the `new` columns, which are empty in earlier rows."""
         columns = [*self._columns, *new]
         with (
             atomic_write(self._path) as partial,
@@ -81,13 +87,14 @@ class ProgressWriter:
 
 
 def _record(cells: Iterable[Any]) -> bytes:
+    """Encode `cells` as one CSV row."""
     text = io.StringIO()
     csv.writer(text).writerow(cells)
     return text.getvalue().encode(errors="backslashreplace")
 
 
 def _records(file: BinaryIO) -> Iterator[bytes]:
-    """The whole ones. A line break between quotes is part of a cell."""
+    """Yield the complete rows of `file`. A line break between quotes is part of a cell."""
     lines, quotes = [], 0
     for line in file:
         lines.append(line)

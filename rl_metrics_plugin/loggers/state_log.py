@@ -1,6 +1,6 @@
-"""Keeps a monitor's state in a run's folder, for runs that have no Tune to keep it.
+"""Keeps a monitor's state in the run's folder, for runs that have no Tune to store it.
 
-The state may not go into the user's checkpoint. So it is logged after every result, and a restored
+The state must not go into the user's checkpoint. So it is logged after every result, and a restored
 run looks up the line that belongs to its checkpoint.
 """
 
@@ -18,10 +18,13 @@ CONFIG = "rl_metrics_config.json"  # Some checks read the config, and `progress.
 
 
 class StateLog:
+    """Logs one state per result as a line of JSON, and finds a state again by its step."""
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._has_config = folder, False
 
     def append(self, state: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+        """Log `state`. On the first call, also save `config`."""
         self._folder.mkdir(parents=True, exist_ok=True)
         with (self._folder / STATES).open("a") as file:
             file.write(f"\n{json.dumps(state, default=to_plain)}")  # A torn line spoils no other.
@@ -42,5 +45,5 @@ class StateLog:
         return exact or earlier
 
     def start_over(self) -> None:
-        """Forget an earlier run in this folder, whose states the new one must not take."""
+        """Delete the states of an earlier run in this folder, so the new run cannot load them."""
         (self._folder / STATES).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""What goes to TensorBoard beside a result, and into no other log: histograms and notes."""
+"""Holds the histograms and notes that go to TensorBoard with a result, and to no other log."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
@@ -12,7 +12,7 @@ _MAX_NOTES = 1000
 
 @dataclass(frozen=True)
 class Histogram:
-    """Values that were counted elsewhere, into `BUCKETS` equal buckets from `low` to `high`."""
+    """Holds values that are already counted into `BUCKETS` equal buckets from `low` to `high`."""
 
     low: float
     high: float
@@ -22,6 +22,8 @@ class Histogram:
 
 
 class Note(NamedTuple):
+    """Holds the text that a rule or health check wrote at an environment step."""
+
     name: str
     step: int
     text: str
@@ -29,31 +31,38 @@ class Note(NamedTuple):
 
 @dataclass
 class Artifacts:
-    """The histograms and notes that go with a result."""
+    """Holds the histograms and notes that go with one result."""
 
     histograms: dict[tuple[str, ...], Histogram] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
 
     def extend(self, newer: "Artifacts") -> None:
-        """Take in newer artifacts. A function trainable may train many times before it reports."""
+        """Merge in newer artifacts. A function trainable may train many times before it reports."""
         self.histograms |= newer.histograms
         self.notes = [*self.notes, *newer.notes][-_MAX_NOTES:]
 
     def plain(self) -> list[Any]:
-        """Tune keeps a result with each checkpoint, and that must load without this package."""
-        histograms = [[list(path), list(astuple(each))] for path, each in self.histograms.items()]
+        """Return the artifacts as plain lists.
+
+        Tune keeps a result with each checkpoint, and the checkpoint must load without this package.
+        """
+        histograms = [[list(path), list(astuple(hist))] for path, hist in self.histograms.items()]
         return [histograms, list(map(list, self.notes))]
 
     @classmethod
     def from_plain(cls, plain: Sequence[Any]) -> "Artifacts":
+        """Rebuild artifacts from the lists that `plain` returned."""
         histograms, notes = plain
         return cls(
-            {tuple(path): Histogram(*each) for path, each in histograms},
-            [Note(*each) for each in notes],
+            {tuple(path): Histogram(*values) for path, values in histograms},
+            [Note(*values) for values in notes],
         )
 
     def notes_by_step(self, first: int, last: int) -> Iterator[tuple[int, Mapping[KeyPath, str]]]:
-        """Within these steps, in order. A tag shows one text per step, so such notes are joined."""
+        """Return (step, texts by path) in order, with each step clamped to `first`..`last`.
+
+        A TensorBoard tag shows one text per step, so notes with the same name and step are joined.
+        """
         steps: dict[int, dict[KeyPath, str]] = {}
         for note in self.notes:
             texts = steps.setdefault(min(max(note.step, first), last), {})

@@ -16,31 +16,45 @@ from .sources.rllib.layouts import Result
 
 @public
 def check_train_results(result: Result) -> None:
-    """Raise `ValueError`, naming the path, unless `result` has the normalized shape."""
+    """Check that a result has the normalized shape, including a step count.
+
+    Args:
+        result: One iteration's result, such as `normalize` returns.
+
+    Raises:
+        ValueError: If the shape is wrong. The message names the path of the first wrong value.
+
+    Example:
+        >>> check_train_results(normalize({"episode_reward_mean": 21.5, "timesteps_total": 4000}))
+        >>> check_train_results({"episode_reward_mean": 21.5})
+        Traceback (most recent call last):
+        ValueError: Not a normalized result: rl is missing.
+    """
     rl = _dict(_dict(result, "the result").get("rl"), "rl")
-    _count(rl.get("step"), "rl/step")
-    for section, figures in rl.items():
+    _check_count(rl.get("step"), "rl/step")
+    for section, metrics in rl.items():
         if section in SECTIONS:
-            _numbers(_dict(figures, f"rl/{section}"), f"rl/{section}")
+            _check_numbers(_dict(metrics, f"rl/{section}"), f"rl/{section}")
         elif section != "step":
             _fail(f"rl/{section}", f"is not one of step, {', '.join(SECTIONS)}")
-    _episodes(rl.get("sampling"), "rl/sampling")
+    _check_episodes(rl.get("sampling"), "rl/sampling")
     if "evaluation" in rl:
-        _episodes(rl["evaluation"], "rl/evaluation")
-    for player, figures in rl.get("step_zero", {}).items():
-        _episodes(figures, f"rl/step_zero/{player}")
+        _check_episodes(rl["evaluation"], "rl/evaluation")
+    for baseline, metrics in rl.get("step_zero", {}).items():
+        _check_episodes(metrics, f"rl/step_zero/{baseline}")
     for section in POLICY_SECTIONS:
-        for policy, figures in rl.get(section, {}).items():
-            _dict(figures, f"rl/{section}/{policy}")
+        for policy, metrics in rl.get(section, {}).items():
+            _dict(metrics, f"rl/{section}/{policy}")
     for policy, towers in rl.get("towers", {}).items():
-        for number, figures in towers.items():
+        for number, metrics in towers.items():
             if not number.isdecimal():
                 _fail(f"rl/towers/{policy}/{number}", "is not a tower's number")
-            _dict(figures, f"rl/towers/{policy}/{number}")
-    _learner_stats(result, rl)
+            _dict(metrics, f"rl/towers/{policy}/{number}")
+    _check_learner_stats(result, rl)
 
 
-def _learner_stats(result: Result, rl: Mapping[str, Any]) -> None:
+def _check_learner_stats(result: Result, rl: Mapping[str, Any]) -> None:
+    """Check that `info/learner` holds every policy's stats, reduced over towers."""
     learner = _dict(_dict(result.get("info"), "info").get("learner"), "info/learner")
     policies = layouts.policies_in(learner)
     for policy in rl.get("learner", {}).keys() - set(map(str, policies)):
@@ -56,47 +70,50 @@ def _learner_stats(result: Result, rl: Mapping[str, Any]) -> None:
                 _number(stats[key], f"{path}/{STATS}/{key}")
 
 
-def _episodes(figures: Any, path: str) -> None:
-    mean = _number(_dict(figures, path).get("return_mean"), f"{path}/return_mean")
-    if "episodes" in figures:
-        _count(figures["episodes"], f"{path}/episodes")
-    if is_placeholder(figures) and not math.isnan(mean):
+def _check_episodes(metrics: Any, path: str) -> None:
+    mean = _number(_dict(metrics, path).get("return_mean"), f"{path}/return_mean")
+    if "episodes" in metrics:
+        _check_count(metrics["episodes"], f"{path}/episodes")
+    if is_placeholder(metrics) and not math.isnan(mean):
         _fail(f"{path}/return_mean", f"must be NaN while no episode has ended, not {mean}")
-    for policy, own in _dict(figures.get("policies", {}), f"{path}/policies").items():
-        _dict(own, f"{path}/policies/{policy}")
+    for policy, policy_metrics in _dict(metrics.get("policies", {}), f"{path}/policies").items():
+        _dict(policy_metrics, f"{path}/policies/{policy}")
 
 
-def _numbers(tree: Mapping[Any, Any], path: str, depth: int = 0) -> None:
+def _check_numbers(tree: Mapping[Any, Any], path: str, depth: int = 0) -> None:
+    """Check that every key in `tree` is a string, and that every leaf is a number."""
     if depth > MAX_DEPTH:
         _fail(path, f"is more than {MAX_DEPTH} levels deep")
     for key, value in tree.items():
         if not isinstance(key, str):
             _fail(f"{path}/{key}", f"needs a string key, not {type(key).__name__}")
         if is_mapping(value):
-            _numbers(value, f"{path}/{key}", depth + 1)
+            _check_numbers(value, f"{path}/{key}", depth + 1)
         else:
             _number(value, f"{path}/{key}")
 
 
 def _dict(value: Any, path: str) -> Mapping[Any, Any]:
+    """Return `value`, or raise if it is not a dict."""
     if not is_mapping(value):
-        _wrong(value, path, "a dict")
+        _fail_type(value, path, "a dict")
     return value  # type: ignore[no-any-return]
 
 
 def _number(value: Any, path: str) -> float:
+    """Return `value` as a float, or raise if it is not a number."""
     if not isinstance(value, NUMBERS):
-        _wrong(value, path, "a number")
+        _fail_type(value, path, "a number")
     return to_float(value)
 
 
-def _count(value: Any, path: str) -> None:
+def _check_count(value: Any, path: str) -> None:
     number = _number(value, path)
     if not (number >= 0 and number.is_integer()):
         _fail(path, f"must be a whole number of 0 or more, not {value}")
 
 
-def _wrong(value: Any, path: str, expected: str) -> NoReturn:
+def _fail_type(value: Any, path: str, expected: str) -> NoReturn:
     _fail(
         path, "is missing" if value is None else f"must be {expected}, not {type(value).__name__}"
     )

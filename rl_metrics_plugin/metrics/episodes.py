@@ -1,4 +1,4 @@
-"""Episode figures: `sampling/`, `evaluation/` and `step_zero/` share one shape."""
+"""Builds episode metrics, in the shape that `sampling/`, `evaluation/` and `step_zero/` share."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ STATISTICS = ("return_mean", "return_min", "return_max", "length_mean")
 
 @dataclass(frozen=True)
 class Episode:
-    """One finished episode. `policy_returns` may name a policy once for each of its agents."""
+    """Describes one finished episode. `policy_returns` may name a policy once for each agent."""
 
     total_return: float
     length: int
@@ -26,29 +26,33 @@ class Episode:
 
 
 def no_episodes() -> EpisodeMetrics:
-    """Tune aborts on a missing metric, so the keys are there before any episode has ended."""
+    """Return placeholder metrics for the time before any episode has ended.
+
+    Tune aborts on a missing metric, so the keys must exist from the first result on.
+    """
     return {**dict.fromkeys(STATISTICS, math.nan), "episodes": 0}
 
 
-def is_placeholder(figures: Mapping[str, Any]) -> bool:
-    """Whether the NaNs in `figures` stand for "no episode". A real episode has a length."""
-    return figures.get("episodes") == 0 or is_nan(figures.get("length_mean"))
+def is_placeholder(metrics: Mapping[str, Any]) -> bool:
+    """Return whether the NaNs in `metrics` mean "no episode". A real episode has a length."""
+    return metrics.get("episodes") == 0 or is_nan(metrics.get("length_mean"))
 
 
 def summarize(episodes: Sequence[Episode]) -> EpisodeMetrics:
+    """Return the statistics of returns and lengths over `episodes`, and of returns by policy."""
     if not episodes:
         return no_episodes()
     by_policy: dict[str, list[float]] = {}
     for episode in episodes:
         for policy, policy_return in episode.policy_returns:
             by_policy.setdefault(policy, []).append(policy_return)
-    figures: EpisodeMetrics = _returns([episode.total_return for episode in episodes])
-    figures["length_mean"] = float(np.mean([episode.length for episode in episodes]))
-    figures["episodes"] = len(episodes)
-    return with_policies(figures, {p: _returns(returns) for p, returns in by_policy.items()})
+    metrics: EpisodeMetrics = _return_stats([episode.total_return for episode in episodes])
+    metrics["length_mean"] = float(np.mean([episode.length for episode in episodes]))
+    metrics["episodes"] = len(episodes)
+    return with_policies(metrics, {p: _return_stats(returns) for p, returns in by_policy.items()})
 
 
-def _returns(returns: Sequence[float]) -> EpisodeMetrics:
+def _return_stats(returns: Sequence[float]) -> EpisodeMetrics:
     return {
         "return_mean": float(np.mean(returns)),
         "return_min": float(np.min(returns)),
@@ -56,6 +60,9 @@ def _returns(returns: Sequence[float]) -> EpisodeMetrics:
     }
 
 
-def with_policies(figures: EpisodeMetrics, policies: dict[str, EpisodeMetrics]) -> EpisodeMetrics:
-    """A lone default policy would only repeat the figures above it."""
-    return {**figures, "policies": policies} if policies.keys() - {DEFAULT_POLICY} else figures
+def with_policies(metrics: EpisodeMetrics, policies: dict[str, EpisodeMetrics]) -> EpisodeMetrics:
+    """Return `metrics` with the per-policy metrics under `policies`.
+
+    A lone default policy is left out, because it would only repeat the overall metrics.
+    """
+    return {**metrics, "policies": policies} if policies.keys() - {DEFAULT_POLICY} else metrics

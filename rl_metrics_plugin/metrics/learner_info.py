@@ -1,4 +1,8 @@
-"""Reduces a policy's fetches over towers and SGD passes."""
+"""Reduces a policy's fetches over towers and SGD steps.
+
+Fetches are the dict that a policy returns from learning on a batch. A tower is the copy of the
+model that trains on one device's share of that batch.
+"""
 
 import functools
 import math
@@ -37,7 +41,14 @@ class LearnerInfoBuilder:
     """Collects what policies return for their batches, and reduces it to one dict per policy.
 
     As in RLlib, `td_error` is concatenated, a `min_` or `max_` prefix takes the minimum or
-    maximum, and all else is averaged. Unlike in RLlib, a NaN is never skipped.
+    maximum, and everything else is averaged. Unlike in RLlib, a NaN is never skipped.
+
+    Example:
+        >>> builder = LearnerInfoBuilder()
+        >>> for loss in (1.0, 3.0):
+        ...     builder.add_learn_on_batch_results({"learner_stats": {"total_loss": loss}})
+        >>> builder.finalize()
+        {'default_policy': {'learner_stats': {'total_loss': 2.0}}}
     """
 
     def __init__(self) -> None:
@@ -46,36 +57,62 @@ class LearnerInfoBuilder:
     def add_learn_on_batch_results(
         self, fetches: Mapping[Any, Any], policy_id: Any = DEFAULT_POLICY
     ) -> None:
-        """Add one SGD pass of one policy, in any tower layout. `fetches` is left alone."""
+        """Add what one policy returned for one SGD step.
+
+        Args:
+            fetches: The dict from `learn_on_batch`, which is not modified. Stats of single towers
+                (the model's copies, one per device) go under `tower_<n>`, either inside or outside
+                `learner_stats`.
+            policy_id: The policy that was trained.
+
+        Example:
+            >>> builder = LearnerInfoBuilder()
+            >>> towers = {"tower_0": {"max_q": 1.0}, "tower_1": {"max_q": 5.0}}
+            >>> builder.add_learn_on_batch_results({"learner_stats": towers}, policy_id="red")
+            >>> builder.finalize()
+            {'red': {'learner_stats': {'max_q': 5.0}}}
+        """
         if not is_mapping(fetches):
             raise TypeError(f"fetches must be a dict, not {type(fetches).__name__}")
         reduced = reduce_towers(fetches)
         self._passes.setdefault(policy_id, []).append(reduced)
 
     def finalize(self) -> dict[Any, dict[Any, Any]]:
-        """`{policy_id: {"learner_stats": {...}, ...}}` over every pass added so far."""
+        """Reduce every SGD step that was added so far. The builder keeps those steps.
+
+        Returns:
+            `{policy_id: {"learner_stats": {...}, ...}}`, the shape of `result["info"]["learner"]`.
+
+        Example:
+            >>> builder = LearnerInfoBuilder()
+            >>> builder.add_learn_on_batch_results({"td_error": [0.5, -1.0]})
+            >>> builder.add_learn_on_batch_results({"td_error": [2.0]})
+            >>> builder.finalize()["default_policy"]["td_error"].tolist()
+            [0.5, -1.0, 2.0]
+        """
         return {policy: reduce(passes) for policy, passes in self._passes.items()}
 
 
 @functools.lru_cache(maxsize=4096)
 def tower_number(key: Hashable) -> int | None:
+    """Return `n` for a key `tower_<n>`, and None for any other key."""
     match = _TOWER.fullmatch(key) if isinstance(key, str) else None
     return int(match[1]) if match else None
 
 
 def towers_of(fetches: Mapping[Any, Any]) -> dict[int, dict[Any, Any]]:
-    """Each tower's own fetches, in numeric order, from outside or inside `learner_stats`."""
+    """Return each tower's fetches in numeric order, from outside or inside `learner_stats`."""
     towers: dict[int, dict[Any, Any]] = {}
     for holder in (fetches, mapping_at(fetches, STATS)):
         for key, value in holder.items():
             if (number := tower_number(key)) is not None and is_mapping(value):
-                own, known = without_towers(value), towers.get(number, {STATS: {}})
-                towers[number] = {**known, **own, STATS: {**known[STATS], **own[STATS]}}
+                tower, known = without_towers(value), towers.get(number, {STATS: {}})
+                towers[number] = {**known, **tower, STATS: {**known[STATS], **tower[STATS]}}
     return dict(sorted(towers.items()))
 
 
 def reduce_towers(fetches: Mapping[Any, Any]) -> dict[Any, Any]:
-    """One pass's fetches, with its towers reduced into `learner_stats`."""
+    """Return the fetches of one SGD step, with the towers' stats reduced into `learner_stats`."""
     _refuse_oversized(fetches)
     shared: dict[Any, Any] = reduce([without_towers(fetches)])
     towers = towers_of(fetches)
@@ -83,6 +120,7 @@ def reduce_towers(fetches: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def _refuse_oversized(fetches: Mapping[Any, Any]) -> None:
+    """Raise `TooLargeError` if `fetches` is too deep, has too many keys, or contains itself."""
     pending: list[tuple[KeyPath, Any]] = [((), fetches)]
     keys = 0
     while pending:
@@ -97,14 +135,14 @@ def _refuse_oversized(fetches: Mapping[Any, Any]) -> None:
 
 
 def without_towers(fetches: Mapping[Any, Any]) -> dict[Any, Any]:
-    """`fetches` less its towers, with the stats under `learner_stats` and `td_error` beside."""
+    """Return `fetches` without towers, with stats under `learner_stats` and `td_error` outside."""
 
-    def own(holder: Mapping[Any, Any]) -> dict[Any, Any]:
+    def drop_towers(holder: Mapping[Any, Any]) -> dict[Any, Any]:
         return {k: v for k, v in holder.items() if tower_number(k) is None or not is_mapping(v)}
 
-    rest = own(fetches)
+    rest = drop_towers(fetches)
     if is_mapping(rest.get(STATS)):
-        stats = own(rest[STATS])
+        stats = drop_towers(rest[STATS])
     elif len(rest) < len(fetches):  # Beside towers, loose values are fetches and not stats.
         stats = {}
     else:
@@ -118,21 +156,27 @@ _BESIDE_STATS = frozenset({STATS, PER_SAMPLE, "custom_metrics", "model"})
 
 
 def _overlay(towers: dict[Any, Any], shared: dict[Any, Any]) -> dict[Any, Any]:
-    """A value for the whole batch wins over the towers' one, unless that would hide a blow-up."""
+    """Merge the values for the whole batch over the values that were reduced from towers.
+
+    The value for the whole batch wins, unless it is empty or would hide a NaN or an infinity.
+    """
     merged = dict(towers)
     for key, value in shared.items():
-        below = merged.get(key)
-        if isinstance(value, dict) and isinstance(below, dict):
-            merged[key] = _overlay(below, value)
-        elif isinstance(below, float) and not math.isfinite(below):
+        from_towers = merged.get(key)
+        if isinstance(value, dict) and isinstance(from_towers, dict):
+            merged[key] = _overlay(from_towers, value)
+        elif isinstance(from_towers, float) and not math.isfinite(from_towers):
             continue
-        elif below is None or not (value is None or getattr(value, "size", 1) == 0):
+        elif from_towers is None or not (value is None or getattr(value, "size", 1) == 0):
             merged[key] = value
     return merged
 
 
 def reduce(values: Sequence[Any], path: KeyPath = ()) -> Any:
-    """Reduce what several towers or passes hold at `path`. Each may lack keys of the others."""
+    """Reduce the values that several towers or SGD steps hold at `path`.
+
+    Dicts are reduced key by key, and need not have the same keys.
+    """
     values = [value for value in values if value is not None]
     if not values:
         return None
@@ -155,7 +199,7 @@ def reduce(values: Sequence[Any], path: KeyPath = ()) -> Any:
 
 
 def _concatenate(values: Sequence[Any], flat: list[Array]) -> Array:
-    """Join along the sample axis, keeping the dtype and other axes where all parts share them."""
+    """Join arrays along the sample axis, keeping the dtype and other axes if all parts agree."""
     arrays = [np.atleast_1d(array) for value in values if (array := to_array(value)) is not None]
     alike = len(arrays) == len(values) and len({array.shape[1:] for array in arrays}) == 1
     return np.concatenate(arrays if alike else flat)

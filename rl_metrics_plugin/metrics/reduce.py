@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 Reduction = Literal["mean", "sum", "min", "max", "last"]
 
-_MAX_HELD = 16  # For each metric. That many values are folded into one.
+_MAX_HELD = 16  # When a metric has this many values, they are folded into one.
 
 
 def reduction_by_prefix(name: object) -> Reduction:
-    """RLlib's rule for learner stats: the mean, unless the name starts with `min_` or `max_`."""
+    """Return RLlib's reduction for a stat: the mean, unless it starts with `min_` or `max_`."""
     prefix = name[:4] if isinstance(name, str) else ""
     return "min" if prefix == "min_" else "max" if prefix == "max_" else "mean"
 
@@ -41,9 +41,10 @@ class Reducer:
     def __init__(self, reduction_of: Callable[[Any], Reduction] = reduction_by_prefix) -> None:
         self._reduction_of = reduction_of
         self._values: dict[Any, list[float]] = defaultdict(list)
-        self._folded: dict[Any, int] = defaultdict(int)  # Further values that the first stands for.
+        self._folded: dict[Any, int] = defaultdict(int)  # Extra values folded into the first.
 
     def add(self, metrics: Mapping[Any, float]) -> None:
+        """Add the metrics of one update."""
         for name, value in metrics.items():
             (held := self._values[name]).append(value)
             if len(held) == _MAX_HELD:
@@ -51,6 +52,7 @@ class Reducer:
                 self._folded[name] += _MAX_HELD - 1
 
     def result(self) -> dict[Any, float]:
+        """Return each metric, reduced over all updates so far."""
         return {name: self._reduce(name) for name in self._values}
 
     def _reduce(self, name: Any) -> float:

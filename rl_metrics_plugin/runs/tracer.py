@@ -1,7 +1,7 @@
 """Follows non-finite values through PyTorch's operations, back to the one that made them.
 
-Healthy code makes some on purpose, such as the -inf of a mask. So what counts is not the first one
-of all, but the first one that reaches the loss or a gradient.
+Healthy code makes some non-finite values on purpose, such as the -inf of a mask. So the value to
+blame is not the very first, but the first that reaches the loss or a gradient.
 """
 
 import re
@@ -24,19 +24,26 @@ _ANOMALY_LINE = re.compile(r'File "(.+)", line (\d+)')
 
 @dataclass(frozen=True)
 class Operation:
-    index: int  # Among all operations of the update.
+    """Describes a PyTorch operation that produced a non-finite value."""
+
+    index: int  # The position among all operations of the update.
     name: str
     layer: str  # Empty outside the model.
     location: str  # `file:line`. In the backward pass, that of the forward operation.
     backward: bool
-    inherited: bool  # It only read a value that was not finite in the dump already.
+    inherited: bool  # True if it only read a value that was already non-finite in the dump.
 
 
-# Gets the innermost frame outside PyTorch, and the operation's arguments and output.
+# Called with the innermost frame outside PyTorch, and the operation's arguments and output.
 Pause = Callable[[FrameType | None, tuple[Any, ...], Any], None]
 
 
 class Tracer(TorchDispatchMode):
+    """Records, for each non-finite tensor, the operation in which its values originated.
+
+    `pause_at` is the index of an operation, and a callback to run just after that operation.
+    """
+
     def __init__(self, pause_at: tuple[int, Pause] | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._pause_at = pause_at
@@ -47,32 +54,38 @@ class Tracer(TorchDispatchMode):
 
     @contextmanager
     def tracing(self, models: Iterable[nn.Module]) -> Iterator[None]:
+        """Trace the operations in the block, and attribute them to the layers of `models`."""
         with ExitStack() as stack:
             for model in models:
                 for name, module in model.named_modules():
                     enter, leave = self._hooks(name)
                     stack.enter_context(module.register_forward_pre_hook(enter))
                     stack.enter_context(module.register_forward_hook(leave))
-            # For the forward traceback that it keeps with each node of the graph.
+            # Anomaly mode keeps the forward traceback with each node of the graph.
             stack.enter_context(torch.autograd.set_detect_anomaly(True, check_nan=False))
             with self:
                 yield
 
     def _hooks(self, name: str) -> tuple[Callable[..., None], Callable[..., None]]:
+        """Return the two forward hooks that track entering and leaving the layer `name`."""
+
         def enter(module: nn.Module, inputs: Any) -> None:
-            _label(inputs, self._layers[-1])
+            _label_nodes(inputs, self._layers[-1])
             self._layers.append(name)
 
         def leave(module: nn.Module, inputs: Any, outputs: Any) -> None:
-            _label(outputs, self._layers.pop())
+            _label_nodes(outputs, self._layers.pop())
 
         return enter, leave
 
     def origin_of(self, tensors: Iterable[Any]) -> Operation | None:
-        """A NaN is surely a fault, so its origin goes before that of an infinity."""
-        broken = [each for each in tensors if _is_broken(each)]
-        for wanted in ([each for each in broken if each.isnan().any()], broken):
-            if found := [self._origins[key] for key in map(_key, wanted) if key in self._origins]:
+        """Return the earliest operation that made any of `tensors` non-finite, or None.
+
+        A NaN is certainly a fault, so its origin takes precedence over that of an infinity.
+        """
+        broken = [tensor for tensor in tensors if _is_non_finite(tensor)]
+        for wanted in ([tensor for tensor in broken if tensor.isnan().any()], broken):
+            if found := [self._origins[at] for at in map(_address, wanted) if at in self._origins]:
                 return min(found, key=lambda operation: operation.index)
         return None
 
@@ -85,32 +98,34 @@ class Tracer(TorchDispatchMode):
             self._constants.append(output)
         if not func.is_view and "empty" not in func.__name__:
             for tensor in _tensors(output):
-                if _is_broken(tensor):
+                if _is_non_finite(tensor):
                     origin = origin or self._operation(index, func, inherited)
-                    self._origins[_key(tensor)] = origin
-                elif not any(tensor is each for each in inputs):  # New, perhaps in used memory.
-                    self._origins.pop(_key(tensor), None)
+                    self._origins[_address(tensor)] = origin
+                elif not any(tensor is arg for arg in inputs):  # New, perhaps in reused memory.
+                    self._origins.pop(_address(tensor), None)
         if self._pause_at and self._pause_at[0] == index:
-            self._pause_at[1](None if _node() else _user_frame(), args, output)
+            self._pause_at[1](None if _running_node() else _user_frame(), args, output)
         return output
 
     def _is_from_dump(self, tensor: Tensor) -> bool:
-        return _is_broken(tensor) and _key(tensor) not in map(_key, self._constants)
+        """Return whether `tensor` is non-finite, and is not a constant that the code created."""
+        return _is_non_finite(tensor) and _address(tensor) not in map(_address, self._constants)
 
     def _operation(self, index: int, func: Any, inherited: bool) -> Operation:
-        name, node = str(func.overloadpacket.__name__), _node()
+        """Describe the running operation, with its layer and its line in the user's code."""
+        name, node = str(func.overloadpacket.__name__), _running_node()
         if node is None:
             frame = _user_frame()
             location = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
             return Operation(index, name, self._layers[-1], location, False, inherited)
         lines = map(_ANOMALY_LINE.search, reversed(node.metadata.get("traceback_", [])))
-        places = (f"{line[1]}:{line[2]}" for line in lines if line and _is_users(line[1]))
+        places = (f"{line[1]}:{line[2]}" for line in lines if line and _is_user_file(line[1]))
         layer = node.metadata.get("layer", "")
         return Operation(index, node.name(), layer, next(places, ""), True, inherited)
 
 
-def _label(outputs: Any, layer: str) -> None:
-    """Give the nodes of the graph that have no layer yet this one."""
+def _label_nodes(outputs: Any, layer: str) -> None:
+    """Assign `layer` to the autograd nodes behind `outputs` that have no layer yet."""
     nodes: list[Any] = [tensor.grad_fn for tensor in _tensors(outputs)]
     while nodes:
         node = nodes.pop()
@@ -119,19 +134,20 @@ def _label(outputs: Any, layer: str) -> None:
             nodes += [parent for parent, _ in node.next_functions]
 
 
-def _node() -> Any:
-    """The node of the graph whose backward pass is running, if any."""
+def _running_node() -> Any:
+    """Return the autograd node whose backward pass is running, or None."""
     return torch._C._current_autograd_node()
 
 
 def _user_frame() -> FrameType | None:
+    """Return the innermost stack frame outside PyTorch and this module."""
     frame: FrameType | None = sys._getframe()
-    while frame and not _is_users(frame.f_code.co_filename):
+    while frame and not _is_user_file(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
 
 
-def _is_users(file: str) -> bool:
+def _is_user_file(file: str) -> bool:
     return not file.startswith(_TORCH) and file != __file__
 
 
@@ -139,10 +155,11 @@ def _tensors(nested: Any) -> list[Tensor]:
     return [leaf for leaf in tree.flatten(nested) if isinstance(leaf, Tensor)]
 
 
-def _is_broken(value: Any) -> bool:
+def _is_non_finite(value: Any) -> bool:
     is_float = isinstance(value, Tensor) and value.is_floating_point() and not value.is_sparse
     return is_float and not value.isfinite().all()
 
 
-def _key(tensor: Tensor) -> int:
+def _address(tensor: Tensor) -> int:
+    """Return the address of the tensor's storage, which its views share, or 0 if it is sparse."""
     return 0 if tensor.is_sparse else int(tensor.untyped_storage().data_ptr())

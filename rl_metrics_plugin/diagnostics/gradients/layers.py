@@ -1,4 +1,4 @@
-"""A snapshot of each layer of one policy, in one update."""
+"""Takes a snapshot of each layer's weights and gradients, for one policy in one update."""
 
 import math
 
@@ -9,21 +9,25 @@ from rl_metrics_plugin.metrics.artifacts import BUCKETS, Histogram
 
 from ..hooks import Tensors
 
-_ROW = 5 + BUCKETS
+_ROW = 5 + BUCKETS  # The length of what `_summary` returns.
 
 
 class LayerSnapshot:
-    """Summarizes each layer. Make it before clipping. Only `read` transfers."""
+    """Summarizes each layer's weights and gradients.
+
+    Create the snapshot before clipping. Only `read` transfers data from the device.
+    """
 
     def __init__(self, weights: Tensors, gradients: Tensors) -> None:
         self._weights = [weights[layer] for layer in gradients]
-        self._before = [each.clone() for each in self._weights]
+        self._before = [weight.clone() for weight in self._weights]
         self._rows = {
             layer: [_summary(gradient), _summary(weights[layer])]
             for layer, gradient in gradients.items()
         }
 
     def after_optimizer_step(self) -> None:
+        """Record how far the optimizer has moved each layer's weights."""
         for row, now, before in zip(self._rows.values(), self._weights, self._before, strict=True):
             row.append((now - before).double().norm()[None])
         self._weights, self._before = [], []
@@ -46,7 +50,10 @@ class LayerSnapshot:
 
 
 def _summary(tensor: Tensor) -> Tensor:
-    """The norm; then, of the finite values, the range, sum, sum of squares and bucket counts."""
+    """Return [norm, min, max, sum, sum of squares, *bucket counts] of `tensor`.
+
+    All but the norm cover only the finite values.
+    """
     values = tensor.to_dense().double().ravel()
     finite = values.isfinite()
     low, high = values.where(finite, math.inf).min(), values.where(finite, -math.inf).max()

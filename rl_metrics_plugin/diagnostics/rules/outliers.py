@@ -7,11 +7,14 @@ FIRST_LIMIT = 1e15  # For a value that has no history yet.
 
 
 class OutlierDetector:
-    """Keeps a level for each name: the largest size so far, and at least 1.
+    """Sets the limits above which a magnitude, such as a loss or a gradient norm, is an outlier.
+
+    Each name has a level: its largest magnitude so far, and at least 1. The limit is `FACTOR` times
+    that level.
 
     A level grows no faster than the square of the number of updates. So any exponential growth
-    stands out in the end, however small each of its steps. Outliers that keep coming become usual:
-    each batch with one doubles the level.
+    stands out in the end, however small each of its steps. Outliers that keep coming become normal,
+    because each batch with an outlier doubles the level.
     """
 
     def __init__(self) -> None:
@@ -21,12 +24,12 @@ class OutlierDetector:
         self._doubled_at: dict[str, int] = {}
 
     def limits(self, sizes: Mapping[str, float]) -> dict[str, float]:
-        """Above these, the next sizes are outliers."""
+        """Return, for each name in `sizes`, the limit above which its next value is an outlier."""
         levels = self._levels
         return {name: FACTOR * levels[name] if name in levels else FIRST_LIMIT for name in sizes}
 
     def add(self, sizes: Mapping[str, float], step: int) -> None:
-        """All passes over one batch have the same `step`."""
+        """Record one update's magnitudes. All updates on one batch have the same `step`."""
         self._updates += 1
         growth = (1 + 1 / self._updates) ** 2
         for name, size in sizes.items():

@@ -1,4 +1,4 @@
-"""Rules, the default ones, and the limits on what they may do."""
+"""Defines `Rule`, the default rules, and the limits on what rules may do."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -57,7 +57,7 @@ class Rule:
         vars(self).update(name=name, when=when, do=tuple(actions))
 
 
-# A function of ours would put its module's name into every pickle of these.
+# These use `attrgetter`, since a function of ours would put its module's name into their pickles.
 DEFAULT_RULES = (
     Rule("non_finite", attrgetter("non_finite")),
     Rule("outlier", attrgetter("outliers")),
@@ -66,7 +66,7 @@ DEFAULT_RULES = (
 
 @dataclass(frozen=True)
 class RuleLimits:
-    """The options of `DebugHooks`, which documents them."""
+    """Holds and validates the options of `DebugHooks`, which documents them."""
 
     cooldown_s: float = 60
     max_dumps: int = 10

@@ -1,4 +1,4 @@
-"""Runs the rules on an update, and does what those that fire ask for."""
+"""Tests the rules on an update, and carries out the actions of the rules that fire."""
 
 import math
 import threading
@@ -15,7 +15,7 @@ from ..messages import LearnerSetup
 from ..update import Update
 from .rule import Rule
 
-Debugger = Callable[[Update, float], None]  # Offers one on the update, for so many seconds.
+Debugger = Callable[[Update, float], None]  # Offers a debugger, with a timeout in seconds.
 
 _MAX_NOTES = 100  # Per iteration.
 
@@ -26,6 +26,8 @@ def keep_dump(setup: LearnerSetup, dump: Dump) -> str:
 
 
 class RuleRunner:
+    """Runs the rules in one learner, and keeps their firing counts, cooldowns and notes."""
+
     def __init__(self, setup: LearnerSetup, debugger: Debugger, faults: Faults) -> None:
         self.firings = {rule.name: 0 for rule in setup.rules}
         self.stop_reason: str | None = None
@@ -33,10 +35,11 @@ class RuleRunner:
         self._setup, self._debugger, self._faults = setup, debugger, faults
         self._lock = threading.Lock()  # IMPALA and APPO update in a thread of their own.
         self._notes: list[Note] = []
-        self._unnoted: dict[str, tuple[int, int]] = {}  # By rule: the firings, and the last step.
+        self._unnoted: dict[str, tuple[int, int]] = {}  # By rule: (firings, last step).
         self._quiet_until: dict[tuple[str, str, int], float] = {}
 
     def fired(self, update: Update) -> list[Rule]:
+        """Return the rules whose condition holds for `update`, and count their firings."""
         fired = []
         for rule in self._rules:
             try:
@@ -48,17 +51,20 @@ class RuleRunner:
         return fired
 
     def act(self, update: Update, rules: list[Rule], dump: Callable[[list[str]], Dump]) -> None:
-        """Everything but `skip`. A rule that is cooling down only has its callables called."""
+        """Carry out every action of `rules` except `skip`.
+
+        A rule that is cooling down runs only its callable actions, unless it asks to `stop`.
+        """
         now, place = time.monotonic(), (update.policy, update.tower)
-        loud = [
+        to_announce = [
             rule
             for rule in rules
             if "stop" in rule.do or now >= self._quiet_until.get((rule.name, *place), -math.inf)
         ]
-        if loud:
-            self._announce(update, loud, dump)
+        if to_announce:
+            self._announce(update, to_announce, dump)
         for rule in rules:
-            if rule in loud:
+            if rule in to_announce:
                 until = time.monotonic() + self._limits.cooldown_s
                 self._quiet_until[(rule.name, *place)] = until
             else:
@@ -68,23 +74,24 @@ class RuleRunner:
                     action(update)
 
     def _announce(
-        self, update: Update, rules: list[Rule], gather: Callable[[list[str]], Dump]
+        self, update: Update, rules: list[Rule], make_dump: Callable[[list[str]], Dump]
     ) -> None:
+        """Describe the firing in a note. Dump, warn, stop or offer a debugger as the rules ask."""
         names = [rule.name for rule in rules]
-        asked = {action for rule in rules for action in rule.do if isinstance(action, str)}
+        actions = {action for rule in rules for action in rule.do if isinstance(action, str)}
         text = f"Rule {', '.join(names)} fired at step {update.step:,} on tower {update.tower}."
         with self._faults.guard("A rule has fired, and leaves no dump"):
-            dump = gather(names)
+            dump = make_dump(names)
             with self._faults.guard("The origin of a fault is not named"):
                 text = describe(dump, next(root_causes(dump))[1])
-            if asked & {"dump", "debug"}:
+            if actions & {"dump", "debug"}:
                 text += "\n" + keep_dump(self._setup, dump)
-        if "stop" in asked:
+        if "stop" in actions:
             self.stop_reason = self.stop_reason or text
             text += "\nThe trial stops."
-        elif "skip" in asked:
+        elif "skip" in actions:
             text += "\nThe update is skipped."
-        if asked & {"warn", "stop", "debug"}:
+        if actions & {"warn", "stop", "debug"}:
             self._faults.tell(text)
         for name in names:
             with self._lock:
@@ -92,15 +99,17 @@ class RuleRunner:
                     self._notes.append(Note(name, update.step, text))
             if not has_room:
                 self._count_unnoted(name, update.step)
-        if "debug" in asked:
+        if "debug" in actions:
             with self._faults.guard("No debugger is offered"):
                 self._debugger(update, self._limits.debug_timeout_s)
 
     def _count_unnoted(self, name: str, step: int) -> None:
+        """Count a firing that gets no note of its own."""
         with self._lock:
             self._unnoted[name] = self._unnoted.get(name, (0, 0))[0] + 1, step
 
     def take_notes(self) -> list[Note]:
+        """Return and clear the notes, adding one per rule for the firings that got no note."""
         with self._lock:
             notes, self._notes = self._notes, []
             unnoted, self._unnoted = self._unnoted, {}

@@ -1,4 +1,7 @@
-"""A NaN observation makes RLlib's policies raise as they act, so no learner ever sees it."""
+"""Explains a sampler's crash from its last observations and its weights.
+
+A NaN observation makes RLlib's policies raise as they act, so no learner ever sees it.
+"""
 
 import math
 import time

@@ -1,4 +1,4 @@
-"""One x-axis of a run: its tags, and how far it has come."""
+"""Tracks one x-axis of a run: the tags that are plotted against it, and its last step."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -17,7 +17,11 @@ from .tags import Tags
 
 
 class Axis:
-    """Steps on an axis never fall, because TensorBoard would erase the points in between."""
+    """Writes points against one x-axis.
+
+    `owns` tells which stored tags belong to this axis. Steps never decrease, because TensorBoard
+    would erase the points in between.
+    """
 
     def __init__(
         self,
@@ -35,26 +39,30 @@ class Axis:
         self._restarted = False
 
     def load(self) -> None:
-        """Carry on from the files that are in the folder already."""
-        past = self.past(math.inf)
-        for _, value in past.kept.values():
+        """Take over the tags and the last step from the event files already in the folder."""
+        points = self.past(math.inf)
+        for _, value in points.kept.values():
             self.tags.remember(value)
-        self.last = past.last_step
+        self.last = points.last_step
 
     def past(self, up_to: float) -> WrittenPoints:
+        """Read each tag's last point up to step `up_to` from the event files."""
         return read_written_points(self._folder, self._owns, up_to)
 
     def restart(self, step: int | None) -> None:
-        """The run goes on from `step`; if that is unknown, from just before its next result."""
+        """Continue the run from `step`, and erase any later points.
+
+        If `step` is None, the run continues from just before its next result.
+        """
         self._restarted = True
         self._encoder.forget_texts()
         if step is not None and self.last is not None and step < self.last:
-            past = self.past(step)
-            self._file.append(rewind_events(past))
-            self.last = past.last_step
+            points = self.past(step)
+            self._file.append(rewind_events(points))
+            self.last = points.last_step
 
     def place(self, step: int | None) -> int:
-        """Where a result that reports `step` goes."""
+        """Return the step at which to plot a result that reports `step`."""
         if step is not None and self._restarted:
             self.restart(step - 1)
             self._restarted = False
@@ -67,6 +75,7 @@ class Axis:
         return (self.last or 0) + 1
 
     def write(self, step: int, leaves: Iterable[tuple[nested.KeyPath, Leaf]]) -> None:
+        """Write `leaves` as one event at `step`, or raise `OSError`."""
         event: Event = self._encoder.event(step, leaves)
         if not event.summary.value:
             return

@@ -1,4 +1,4 @@
-"""What TensorBoard shows first: two charts at a glance, and the Custom Scalars tab."""
+"""Lays out what TensorBoard shows first: two summary charts, and the Custom Scalars tab."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,13 +19,13 @@ _CATEGORIES = dict.fromkeys(("Return", _WARNINGS, "Episode length"), _FIRST)
 _CATEGORIES |= dict.fromkeys(("Steps per second", "Policy lag"), "Speed")
 
 
-def with_glance(figures: Mapping[str, Any]) -> dict[str, Any]:
-    """`figures` are those of the vocabulary that are to be plotted."""
-    glance = {"1_return": mapping_at(figures, "sampling").get("return_mean")}
-    counts = [mapping_at(figures, "health", kind) for kind in ("checks", "rules")]
+def with_glance(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the `metrics` to plot, plus two summary values: the return and a warning count."""
+    glance = {"1_return": mapping_at(metrics, "sampling").get("return_mean")}
+    counts = [mapping_at(metrics, "health", kind) for kind in ("checks", "rules")]
     if any(counts):
-        glance["2_warnings"] = sum(bool(n) for own in counts for n in own.values())
-    return {GLANCE: glance, **figures}
+        glance["2_warnings"] = sum(bool(n) for by_name in counts for n in by_name.values())
+    return {GLANCE: glance, **metrics}
 
 
 def dashboard_event(declared: schema.Declared) -> Event:

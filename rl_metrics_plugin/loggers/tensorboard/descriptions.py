@@ -1,4 +1,4 @@
-"""The text that TensorBoard shows behind the info icon of each of our charts."""
+"""Provides the text that TensorBoard shows behind the info icon of each of our charts."""
 
 import html
 import re

@@ -23,16 +23,19 @@ _NON_FINITE = "non_finite"
 
 
 class Encoder:
+    """Encodes numbers, arrays and texts as summaries. A text is written only when it changes."""
+
     def __init__(self, tags: Tags, faults: Faults, describe: Callable[[str], str]) -> None:
         self._tags, self._describe = tags, describe
         self._faults = faults
         self._texts: dict[KeyPath, str] = {}
         # Nearly every leaf is a number under a known tag. Its message ends in the number's four
-        # bytes, and all before them is kept here, which is much faster than building it anew.
+        # bytes. Caching the bytes before those is much faster than building each message anew.
         self._heads: dict[KeyPath, bytes] = {}
         self._described: set[str] = set()
 
     def event(self, step: int, leaves: Iterable[tuple[KeyPath, Leaf]]) -> Event:
+        """Return one event that holds `leaves`. A leaf that fails is reported and left out."""
         encoded, others = [], []
         heads, pack = self._heads, _FLOAT32.pack
         for path, leaf in leaves:
@@ -54,23 +57,24 @@ class Encoder:
         return event
 
     def forget_texts(self) -> None:
-        """Write each text and description again: its last copy may be gone."""
+        """Have each text and description written again, since its last copy may be gone."""
         for remembered in (self._texts, self._heads, self._described):
             remembered.clear()
 
     def _add(self, values: Any, path: KeyPath, leaf: Leaf) -> None:
+        """Add `leaf` to `values` as a text, histogram, scalar or image, according to its type."""
         if isinstance(leaf, str):
-            if self._texts.get(path) != leaf and (value := self._new(values, path, TEXT)):
+            if self._texts.get(path) != leaf and (value := self._new_value(values, path, TEXT)):
                 summaries.fill_text(value, leaf)
                 self._texts[path] = leaf
         elif isinstance(leaf, Histogram):
-            if value := self._new(values, path, HISTOGRAM):
+            if value := self._new_value(values, path, HISTOGRAM):
                 summaries.fill_counted(value.histo, leaf)
         elif not isinstance(leaf, np.ndarray):
             self._add_scalar(values, path, leaf)
         elif (frames := pictures.as_frames(leaf)) is None:
             self._add_histogram(values, path, leaf)
-        elif value := self._new(values, path, IMAGE):
+        elif value := self._new_value(values, path, IMAGE):
             pictures.fill_image(value.image, frames)
 
     def _add_scalar(self, values: Any, path: KeyPath, number: float) -> None:
@@ -80,24 +84,25 @@ class Encoder:
             )
             self._faults.report(message, key=(path, "range"))
             number = math.copysign(math.inf, number)
-        if value := self._new(values, path, SCALAR):
+        if value := self._new_value(values, path, SCALAR):
             value.simple_value = number
             if not value.node_name:
                 bare = Summary(value=[Summary.Value(tag=value.tag, simple_value=number)])
                 self._heads[path] = bare.SerializeToString()[: -_FLOAT32.size]
 
     def _add_histogram(self, values: Any, path: KeyPath, array: Array) -> None:
-        """A histogram has no bucket for NaN or infinity, so those are counted beside it."""
+        """Add a histogram of the finite values, and a count of the others, which fit no bucket."""
         finite = numbers = array.astype(np.float64).ravel()
         numbers.sort()  # NaN goes last, so the two ends tell whether all is finite.
         if not (math.isfinite(numbers[0]) and math.isfinite(numbers[-1])):
             finite = numbers[np.isfinite(numbers)]
-        if finite.size and (value := self._new(values, path, HISTOGRAM)):
+        if finite.size and (value := self._new_value(values, path, HISTOGRAM)):
             summaries.fill_histogram(value.histo, finite)
         if finite.size < numbers.size or self._tags.known((*path, _NON_FINITE), SCALAR):
             self._add_scalar(values, (*path, _NON_FINITE), numbers.size - finite.size)
 
-    def _new(self, values: Any, path: KeyPath, kind: str) -> Any:
+    def _new_value(self, values: Any, path: KeyPath, kind: str) -> Any:
+        """Add an empty summary under the tag of `path` and return it, or None past `MAX_TAGS`."""
         tag = self._tags.assign(path, kind)
         if tag is None:
             message = f"{show(path)} and all newer keys are not written: over {MAX_TAGS:,} tags."

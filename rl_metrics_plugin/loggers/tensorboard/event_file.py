@@ -23,7 +23,11 @@ _CHECKSUM = struct.Struct("<I")
 
 
 class EventFile:
-    """`clock` dates the events that have no time. `writer` ends the name, or else the host does."""
+    """Appends events to one file in `folder`, and starts a new file if that one is damaged.
+
+    `clock` dates the events that have no time. The file's name ends in `writer`, or by default in
+    the host name.
+    """
 
     def __init__(
         self, folder: Path, *, clock: Callable[[], float] = time.time, writer: str = ""
@@ -34,7 +38,7 @@ class EventFile:
         self._size = 0
 
     def append(self, events: Iterable[Event]) -> None:
-        """Hand `events` to the operating system, or raise `OSError`."""
+        """Write `events` without buffering them, or raise `OSError`."""
         now = self.clock()
         data = b"".join(_record(event, now) for event in events)
         if not data:
@@ -51,7 +55,10 @@ class EventFile:
         self._size += len(data)
 
     def _create(self) -> Path:
-        """Readers take files in the order of their names, whatever the clocks say."""
+        """Create an event file whose name sorts after all others in the folder.
+
+        Readers take files in the order of their names, whatever the clocks say.
+        """
         self._folder.mkdir(parents=True, exist_ok=True)
         taken = [seconds for seconds, _ in event_files(self._folder)]
         seconds = max(int(self.clock()), max(taken, default=0) + 1)
@@ -62,7 +69,7 @@ class EventFile:
 
 
 def read_events(folder: Path) -> Iterator[Event]:
-    """The events of all files in `folder`, oldest first. A file ends at a damaged record."""
+    """Yield the events of all files in `folder`, oldest first. A damaged record ends its file."""
     for _, path in event_files(folder):
         with path.open("rb") as file:
             while len(header := file.read(_HEADER.size)) == _HEADER.size:
@@ -76,6 +83,7 @@ def read_events(folder: Path) -> Iterator[Event]:
 
 
 def event_files(folder: Path) -> list[tuple[int, Path]]:
+    """Return (timestamp in the name, path) for each event file in `folder`, oldest first."""
     names = os.listdir(folder) if folder.is_dir() else []
     matches = (EVENT_FILE.match(name) for name in names)
     return sorted((int(match[1]), folder / match.string) for match in matches if match)
@@ -89,6 +97,7 @@ def _size_of(path: Path) -> int | None:
 
 
 def _record(event: Event, now: float) -> bytes:
+    """Encode `event` as a TFRecord, and date it `now` if it has no time."""
     event.wall_time = event.wall_time or now
     data: bytes = event.SerializeToString()
     header = _HEADER.pack(len(data), _checksum(struct.pack("<Q", len(data))))
@@ -96,6 +105,6 @@ def _record(event: Event, now: float) -> bytes:
 
 
 def _checksum(data: bytes) -> int:
-    """The masked CRC32C of the TFRecord format."""
+    """Return the masked CRC32C of the TFRecord format."""
     crc = crc32c(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF

@@ -1,7 +1,8 @@
-"""Records for TensorBoard's HParams tab.
+"""Builds the records for TensorBoard's HParams tab.
 
-There is no experiment record: TensorBoard would take one run's and hide the other runs' columns.
-From the start records alone it builds their union, while the runs are still going.
+No experiment record is written, because TensorBoard would use one run's record and hide the other
+runs' columns. Given only start records, it shows every run's columns, even while the runs are
+going.
 """
 
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ from .summaries import encodable
 
 
 def start_event(hparams: Mapping[Any, Any], now: float) -> Event:
+    """Return the event that records a run's hyperparameters and start time."""
     data = HParamsPluginData()
     data.session_start_info.start_time_secs = now
     for name, value in flatten(hparams).items():
@@ -33,6 +35,7 @@ def start_event(hparams: Mapping[Any, Any], now: float) -> Event:
 
 
 def end_event(now: float, *, failed: bool) -> Event:
+    """Return the event that records when a run ended, and whether it failed."""
     data = HParamsPluginData()
     data.session_end_info.status = STATUS_FAILURE if failed else STATUS_SUCCESS
     data.session_end_info.end_time_secs = now
@@ -40,7 +43,10 @@ def end_event(now: float, *, failed: bool) -> Event:
 
 
 def _is_exact_as_double(value: Any) -> bool:
-    """The tab's JSON holds neither NaN, nor infinity, nor a seed of more than 53 bits."""
+    """Return whether the tab can show `value` as a number.
+
+    The tab's JSON cannot hold NaN, infinity, or an integer of more than 53 bits, such as a seed.
+    """
     limit = 2**53 if isinstance(value, int | np.integer) else np.inf
     return isinstance(value, NUMBERS) and abs(to_float(value)) < limit
 

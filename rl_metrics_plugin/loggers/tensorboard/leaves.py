@@ -1,4 +1,4 @@
-"""Walks a result within limits, and gives each value as a number, an array or a text."""
+"""Walks a result within size limits, and converts each value to a number, an array or a text."""
 
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -28,12 +28,16 @@ _LEAVES = (float, np.ndarray, str)
 
 
 def show(path: KeyPath) -> str:
-    """A path for a warning: on one line, and short whatever its keys are."""
+    """Format a path for a warning: on one line, and short whatever its keys are."""
     return repr("/".join(map(str, path))[:200])
 
 
 def leaves(tree: Mapping[Any, Any], faults: Faults) -> list[tuple[KeyPath, Leaf]]:
-    """Breadth first, so that one oversized part cannot use up the keys of those above it."""
+    """Return (path, leaf) for each value in `tree` that TensorBoard can show.
+
+    The walk is breadth first, so that one oversized branch cannot use up the key limit before the
+    levels above it are read.
+    """
     pending: deque[tuple[KeyPath, Any, tuple[int, ...]]] = deque([((), tree, ())])
     keys_left = MAX_KEYS
     found: list[tuple[KeyPath, Leaf]] = []
@@ -73,7 +77,7 @@ def leaves(tree: Mapping[Any, Any], faults: Faults) -> list[tuple[KeyPath, Leaf]
 
 
 def _leaf(path: KeyPath, value: Any, faults: Faults) -> Any:
-    """A leaf, or a branch to walk further, or None if there is nothing to write."""
+    """Convert `value` to a leaf, or to a branch to walk further, or to None if it is unusable."""
     if isinstance(value, str) or is_mapping(value):
         return value
     try:
@@ -95,7 +99,10 @@ def _leaf(path: KeyPath, value: Any, faults: Faults) -> Any:
 
 
 def _sequence(items: Any) -> Any:
-    """Numbers are one histogram, even a single one: a list of episodes grows."""
+    """Convert a sequence to one text or one array, or else return it as a branch to walk.
+
+    Numbers become a histogram even if there is only one, because a list of episodes will grow.
+    """
     if not items:
         return None
     if isinstance(items[0], str) and all(isinstance(item, str) for item in items):

@@ -15,9 +15,10 @@ _CHANNELS = (1, 3, 4)
 
 
 def as_frames(array: Array) -> Array | None:
-    """A picture, a batch of pictures or a batch of videos as uint8 [N, T, H, W, C], else None.
+    """Return a picture, or a batch of pictures or videos, as uint8 [N, T, H, W, C].
 
-    Channels may come first, as Tune's logger wants them, or last, as environments render them.
+    Return None for any other array. Channels may come first, as Tune's logger wants them, or last,
+    as environments render them.
     """
     if not 3 <= array.ndim <= 5:
         return None
@@ -55,6 +56,7 @@ def fill_image(image: Any, frames: Array) -> None:
 
 
 def _grid(frames: Array) -> Array:
+    """Tile frames [N, T, H, W, C] into one video [T, rows * H, columns * W, C]."""
     n, t, height, width, channels = frames.shape
     columns = min(n, 8)
     rows = math.ceil(n / columns)

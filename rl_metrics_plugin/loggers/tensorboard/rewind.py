@@ -1,10 +1,11 @@
-"""Takes back the points that a run wrote after the checkpoint from which it is restored.
+"""Erases the points that a run wrote after the checkpoint from which it is restored.
 
-The usual marker, `SessionLog.START`, does not serve: the Rust reader ignores it, and the Python
-reader applies its one step to every tag, whereas ours lie on two x-axes. What both can do is to
-drop a tag's points from a step on when that step arrives again. The Rust reader always does so,
-and the Python reader does in a file of version 1. So each tag's last point that stays is written
-once more, between two events that switch the file's version to 1 and back.
+The usual marker, `SessionLog.START`, does not work here. TensorBoard's Rust reader ignores it, and
+the Python reader applies its one step to every tag, whereas our tags lie on two x-axes.
+
+Both readers can drop a tag's points from a step on, when that step arrives again. The Rust reader
+always does so, and the Python reader does in a file of version 1. So each tag's last surviving
+point is written again, between two events that switch the file's version to 1 and back.
 """
 
 import time
@@ -20,10 +21,10 @@ from .event_file import FILE_VERSION, read_events
 
 @dataclass
 class WrittenPoints:
-    """What the files of a run hold on one x-axis, seen from a step."""
+    """Describes the points that a run's files hold on one x-axis, split at a given step."""
 
     kept: dict[str, tuple[Event, Any]]  # Each tag's last point up to that step.
-    beyond: set[str]  # The tags that go on past it.
+    beyond: set[str]  # The tags that have points after that step.
 
     @property
     def last_step(self) -> int | None:
@@ -33,13 +34,14 @@ class WrittenPoints:
 def read_written_points(
     folder: Path, on_axis: Callable[[str], bool], up_to: float
 ) -> WrittenPoints:
+    """Read the points of the tags that `on_axis` accepts, and split them at step `up_to`."""
     kept: dict[str, tuple[Event, Any]] = {}
     last_steps: dict[str, int] = {}
     for event in read_events(folder):
         step = event.step
         for value in event.summary.value:
             tag = value.tag
-            if value.WhichOneof("value") is None:  # An earlier rewind took back the whole tag.
+            if value.WhichOneof("value") is None:  # An earlier rewind erased the whole tag.
                 kept.pop(tag, None)
                 last_steps.pop(tag, None)
                 continue
@@ -52,18 +54,19 @@ def read_written_points(
     )
 
 
-def rewind_events(past: WrittenPoints) -> list[Event]:
-    if not past.beyond:
+def rewind_events(points: WrittenPoints) -> list[Event]:
+    """Return the events that make TensorBoard drop every point after the kept ones."""
+    if not points.beyond:
         return []
     now = time.time()
     by_step: dict[int, Event] = {}
-    for tag in sorted(past.beyond):
-        if tag in past.kept:
-            event, value = past.kept[tag]
-            again = by_step.setdefault(
+    for tag in sorted(points.beyond):
+        if tag in points.kept:
+            event, value = points.kept[tag]
+            repeat = by_step.setdefault(
                 event.step, Event(wall_time=event.wall_time, step=event.step)
             )
-            again.summary.value.append(value)
+            repeat.summary.value.append(value)
         else:
             by_step.setdefault(0, Event(wall_time=now)).summary.value.add(tag=tag)
     # The Python reader drops points only at an event whose step is below that of the one before.

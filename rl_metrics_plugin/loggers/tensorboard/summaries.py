@@ -10,7 +10,7 @@ from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.metrics.artifacts import BUCKETS, Histogram
 
 _EDGES = np.linspace(0, 1, BUCKETS + 1)[1:]
-_WEIGHTS = np.stack([1 - _EDGES, _EDGES], axis=1)  # Of the lowest and highest value in each edge.
+_WEIGHTS = np.stack([1 - _EDGES, _EDGES], axis=1)  # Bucket edges are `_WEIGHTS @ (low, high)`.
 
 # By kind of tag: its plugin, and the field `data_class`, which tensorboardX's message lacks.
 # Without that field the default reader replaces the metadata of a scalar or a histogram.
@@ -18,6 +18,7 @@ _PLUGINS = {"scalar": ("scalars", b"\x20\x01"), "histogram": ("histograms", b"\x
 
 
 def describe(value: Any, kind: str, description: str) -> None:
+    """Attach a chart's description to `value`, in a form that TensorBoard's readers keep."""
     value.metadata.summary_description = description
     if kind in _PLUGINS:
         value.metadata.plugin_data.plugin_name, data_class = _PLUGINS[kind]
@@ -25,6 +26,7 @@ def describe(value: Any, kind: str, description: str) -> None:
 
 
 def fill_counted(histogram: Any, counted: Histogram) -> None:
+    """Fill a histogram message from values that are already counted into buckets."""
     low, high, counts = counted.low, counted.high, counted.counts
     histogram.sum, histogram.sum_squares = counted.sum, counted.sum_squares
     histogram.min, histogram.max, histogram.num = low, high, sum(counts)
@@ -33,7 +35,7 @@ def fill_counted(histogram: Any, counted: Histogram) -> None:
 
 
 def fill_histogram(histogram: Any, values: Array) -> None:
-    """`values` are float64, finite, sorted, and at least one."""
+    """Fill a histogram message from `values`: float64, finite, sorted and not empty."""
     low, high = float(values[0]), float(values[-1])
     with np.errstate(over="ignore", invalid="ignore"):
         histogram.sum, histogram.sum_squares = values.sum(), values @ values
@@ -46,17 +48,21 @@ def fill_histogram(histogram: Any, values: Array) -> None:
 
 
 def fill_text(value: Any, text: str) -> None:
-    """TensorBoard renders Markdown and some HTML, but leaves an indented block as it is."""
+    """Fill `value` with `text`, indented so that TensorBoard renders no Markdown or HTML in it."""
     block = "\n".join(f"    {line}" for line in text.splitlines())
     fill_string(value, "text", encodable(block).encode())
 
 
 def fill_string(value: Any, plugin: str, data: bytes) -> None:
+    """Fill `value` with a string tensor for the TensorBoard plugin named `plugin`."""
     value.metadata.plugin_data.plugin_name = plugin
     value.tensor.dtype = DT_STRING
     value.tensor.string_val.append(data)
 
 
 def encodable(text: str) -> str:
-    """Protocol buffers refuse lone surrogates, which Python makes of undecodable file names."""
+    """Escape lone surrogates, which protocol buffers refuse.
+
+    Python produces them for file names that it cannot decode.
+    """
     return text.encode(errors="backslashreplace").decode()

@@ -18,6 +18,8 @@ _KINDS = {"simple_value": SCALAR, "histo": HISTOGRAM, "image": IMAGE}
 
 
 class Tag(NamedTuple):
+    """Holds a tag's name, and the key that owns the name."""
+
     name: str
     # Empty if the name spells out the key. Otherwise the key, which is stored with each value in
     # the otherwise unused field `node_name`, so that a restored run hands out the same names.
@@ -25,7 +27,7 @@ class Tag(NamedTuple):
 
 
 class Tags:
-    """The tags on one x-axis. With `STOCK_PREFIX`, they are spelled as Tune's logger does."""
+    """Assigns the tags on one x-axis. With `STOCK_PREFIX`, they are spelled as by Tune's logger."""
 
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
@@ -41,14 +43,18 @@ class Tags:
         self._owners.setdefault(value.tag, (value.node_name, kind))
 
     def known(self, path: KeyPath, kind: str) -> Tag | None:
+        """Return the tag that was already assigned to this key and kind, or None."""
         return self._tags.get((path, kind))
 
     def is_plain(self, path: KeyPath) -> bool:
-        """Whether the tag spells out `path` exactly. Such keys have first call on a name."""
+        """Return whether the tag spells out `path` exactly. Such keys get their names first."""
         return _is_plain(self._prefix, path)
 
     def assign(self, path: KeyPath, kind: str) -> Tag | None:
-        """The tag for a key and kind; None once there are `MAX_TAGS`."""
+        """Return the tag for a key and kind, or None if a new tag would exceed `MAX_TAGS`.
+
+        A name that another key or kind has taken gets a suffix.
+        """
         if known := self.known(path, kind):
             return known
         if len(self._tags) >= MAX_TAGS:
@@ -65,6 +71,7 @@ class Tags:
 
 
 def _spell(prefix: str, path: KeyPath) -> str:
+    """Join `path` into a name. With a prefix, replace the characters that tensorboardX would."""
     name = "/".join(map(str, path))
     return _REPLACED_BY_TENSORBOARDX.sub("_", name) if prefix else encodable(name)
 

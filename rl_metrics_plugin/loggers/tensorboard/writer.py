@@ -1,4 +1,8 @@
-"""Writes one run's results: the vocabulary against environment steps, and Tune's stock tags."""
+"""Writes one run's results to TensorBoard.
+
+The metrics under `rl` are plotted against environment steps. The stock tags, which Tune's own
+logger would write under `ray/tune/`, have an x-axis of their own.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -30,7 +34,10 @@ _FAILED = "TensorBoard will miss some of this run"
 
 
 class TensorBoardWriter:
-    """No method raises: a fault is reported to `faults`, and the next result is tried anew."""
+    """Writes one run's results to event files in `folder`.
+
+    No method raises. A fault is reported to `faults`, and the next result is tried afresh.
+    """
 
     name = "TensorBoard"
 
@@ -45,9 +52,9 @@ class TensorBoardWriter:
     ) -> None:
         self._faults, self.stock_tags, self.declared = faults, stock_tags, declared
         self._file = file or EventFile(folder)
-        self._rl = Axis(folder, self._file, faults, "", _is_vocabulary, self._describe)
+        self._rl = Axis(folder, self._file, faults, "", _is_rl_metric, self._describe)
         self._stock = Axis(folder, self._file, faults, STOCK_PREFIX, _is_stock)
-        self._unwritten: list[Event] = []  # Records that are made once wait here for the disk.
+        self._unwritten: list[Event] = []  # One-off records, kept until a write succeeds.
         self._has_dashboard = self._has_hparams = False
         self._just_started = False
         self._evaluation = ""
@@ -56,7 +63,7 @@ class TensorBoardWriter:
             self._stock.load()
 
     def start(self, params: Mapping[Any, Any], checkpoint: Result) -> None:
-        """The run starts, or starts again. `checkpoint` is the result it resumes from, or {}."""
+        """Start or resume the run. `checkpoint` is the result that it resumes from, or {}."""
         self._just_started = True
         with self._faults.guard(_FAILED):
             if params and not self._has_hparams:
@@ -69,7 +76,7 @@ class TensorBoardWriter:
             self._flush()
 
     def start_over(self) -> bool:
-        """Take back every point, and tell whether there were any."""
+        """Erase every point of the run, and return whether there were any."""
         had_points = self._rl.last is not None or self._stock.last is not None
         with self._faults.guard(_FAILED):
             self._rl.restart(-1)
@@ -80,7 +87,7 @@ class TensorBoardWriter:
         """Write a normalized result, or one that is not from RL."""
         rl = result["rl"] if layouts.is_normalized(result) else {}
         with self._faults.guard(_FAILED):
-            # A trial that is retried with no checkpoint has played a new step zero.
+            # A trial that is retried with no checkpoint has measured step zero again.
             if self._just_started and result.get("training_iteration") == 1 and "step_zero" in rl:
                 self.start_over()
             self._just_started = False
@@ -90,24 +97,25 @@ class TensorBoardWriter:
             self._flush()
         if rl:
             with self._faults.guard(_FAILED):
-                self._write_vocabulary(result, rl, artifacts or Artifacts())
+                self._write_rl_metrics(result, rl, artifacts or Artifacts())
         if self.stock_tags or not rl:
             with self._faults.guard(_FAILED):
                 self._write_stock(result, rl)
 
     def end(self, *, failed: bool) -> None:
+        """Record in the HParams tab that the run has ended."""
         with self._faults.guard(_FAILED):
             if self._has_hparams:
                 self._unwritten.append(hparams.end_event(self._file.clock(), failed=failed))
             self._flush()
 
     def recall(self, step: int) -> dict[str, Any]:
-        """The vocabulary as it was last written up to `step`, in TensorBoard's 32 bits."""
-        past = self._rl.past(step)
-        flat = {tag: value.simple_value for tag, (_, value) in past.kept.items()}
+        """Return the `rl` metrics as last written up to `step`, in TensorBoard's 32-bit floats."""
+        points = self._rl.past(step)
+        flat = {tag: value.simple_value for tag, (_, value) in points.kept.items()}
         rl = unflatten({t: int(v) if t.endswith("/episodes") else v for t, v in flat.items()})
-        for player, figures in mapping_at(rl, "step_zero").items():
-            rl["step_zero"][player] = {**no_episodes(), **figures}
+        for baseline, metrics in mapping_at(rl, "step_zero").items():
+            rl["step_zero"][baseline] = {**no_episodes(), **metrics}
         return {**rl, "step": step}
 
     def _describe(self, tag: str) -> str:
@@ -117,9 +125,10 @@ class TensorBoardWriter:
         self._file.append(self._unwritten)
         self._unwritten.clear()
 
-    def _write_vocabulary(
+    def _write_rl_metrics(
         self, result: Result, rl: Mapping[str, Any], artifacts: Artifacts
     ) -> None:
+        """Write the `rl` metrics and the artifacts. A repeated evaluation is plotted only once."""
         step = count(rl.get("step"))
         if step is None and not self._rl.last:
             self._faults.report(
@@ -133,19 +142,20 @@ class TensorBoardWriter:
         # A note at the last result's step would erase one that is there.
         for at, texts in artifacts.notes_by_step((self._rl.last or 0) + 1, step):
             self._rl.write(at, texts.items())
-        figures = {k: v for k, v in rl.items() if k not in ("step", "step_zero", "evaluation")}
-        figures["sampling"] = _plottable(rl["sampling"])
-        if step == 0:  # Nothing was sampled, and this point of the curves is step zero's.
-            figures.update(sampling={}, throughput={}, health={})
+        metrics = {k: v for k, v in rl.items() if k not in ("step", "step_zero", "evaluation")}
+        metrics["sampling"] = _plottable(rl["sampling"])
+        if step == 0:  # Nothing was sampled, and the untrained policy holds this point.
+            metrics.update(sampling={}, throughput={}, health={})
         evaluation = _fingerprint(mapping_at(rl, "evaluation"))
         uncounted = "evaluation" in rl and "episodes" not in rl["evaluation"]
         if evaluation != self._evaluation or (uncounted and has_new_evaluation(result)):
-            figures["evaluation"] = _plottable(mapping_at(rl, "evaluation"), with_count=False)
-        scalars = leaves(with_glance(figures), self._faults)
+            metrics["evaluation"] = _plottable(mapping_at(rl, "evaluation"), with_count=False)
+        scalars = leaves(with_glance(metrics), self._faults)
         self._rl.write(step, [*scalars, *artifacts.histograms.items()])
         self._evaluation = evaluation
 
     def _write_stock(self, result: Result, rl: Mapping[str, Any]) -> None:
+        """Write the stock tags. Episode curves start with the untrained policy at step 0."""
         step = self._stock_step(result)
         if step is None and count(result.get("timesteps_total")) == 0:
             step = (self._stock.last or 0) + 1  # Nothing is sampled yet: that is no fault.
@@ -157,7 +167,11 @@ class TensorBoardWriter:
         self._stock.write(step, self._stock_leaves(result))
 
     def _stock_step(self, result: Result) -> int | None:
-        """Tune's rule, except that a run which has reported `timesteps_total` stays with it."""
+        """Return the step for the stock tags: `timesteps_total`, or else the iteration.
+
+        This is Tune's rule, except that a run which has once reported `timesteps_total` never falls
+        back to the iteration.
+        """
         if timesteps := count(result.get("timesteps_total")):
             return timesteps
         if f"{STOCK_PREFIX}timesteps_total" in self._stock.tags:
@@ -165,12 +179,13 @@ class TensorBoardWriter:
         return count(result.get("training_iteration"))
 
     def _stock_leaves(self, result: Result) -> list[tuple[nested.KeyPath, Leaf]]:
-        own = reported.without_added_keys(result)
-        for key in _NOT_PLOTTED.intersection(own):
-            del own[key]
+        """Return the values that Tune's logger would plot, without RLlib's filler NaNs."""
+        original = reported.without_added_keys(result)
+        for key in _NOT_PLOTTED.intersection(original):
+            del original[key]
         return [
             (path, leaf)
-            for path, leaf in leaves(own, self._faults)
+            for path, leaf in leaves(original, self._faults)
             if not (type(leaf) is float and leaf != leaf and reported.is_filler_nan(result, path))
         ]
 
@@ -179,26 +194,30 @@ def _is_stock(tag: str) -> bool:
     return tag.startswith(STOCK_PREFIX)
 
 
-def _is_vocabulary(tag: str) -> bool:
+def _is_rl_metric(tag: str) -> bool:
     return tag.partition("/")[0] in (*SECTIONS, GLANCE)
 
 
-def _plottable(figures: Mapping[str, Any], *, with_count: bool = True) -> dict[str, Any]:
-    """`figures` less the NaNs that stand for "no episode". Of those, a count of 0 may stay."""
-    if is_placeholder(figures):
-        return {"episodes": figures.get("episodes")} if with_count else {}
-    if "policies" not in figures:
-        return dict(figures)
-    policies = {p: _plottable(own, with_count=False) for p, own in figures["policies"].items()}
-    return {**figures, "policies": policies}
+def _plottable(metrics: Mapping[str, Any], *, with_count: bool = True) -> dict[str, Any]:
+    """Return `metrics` without the NaNs that mean "no episode".
+
+    With `with_count`, the episode count of 0 stays.
+    """
+    if is_placeholder(metrics):
+        return {"episodes": metrics.get("episodes")} if with_count else {}
+    if "policies" not in metrics:
+        return dict(metrics)
+    policies = {p: _plottable(stats, with_count=False) for p, stats in metrics["policies"].items()}
+    return {**metrics, "policies": policies}
 
 
 def _at_step_zero(step_zero: Mapping[str, Any]) -> dict[str, Any]:
-    players = {player: _plottable(figures) for player, figures in step_zero.items()}
+    """Return the metrics to plot at step 0, where the untrained policy starts the curves."""
+    baselines = {baseline: _plottable(metrics) for baseline, metrics in step_zero.items()}
     # These episodes are not the run's, so its count starts at 0.
-    return {"step_zero": players, "sampling": {**players.get("untrained", {}), "episodes": 0}}
+    return {"step_zero": baselines, "sampling": {**baselines.get("untrained", {}), "episodes": 0}}
 
 
 def _fingerprint(evaluation: Mapping[str, Any]) -> str:
-    """Differs between two evaluations, and stays the same while results repeat one."""
+    """Return a text that differs between evaluations, and is equal while results repeat one."""
     return repr([nested.scalar(evaluation.get(key)) for key in ("episodes", "return_mean")])

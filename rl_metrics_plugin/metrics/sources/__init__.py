@@ -1,1 +1,1 @@
-"""One package for each library whose results can be normalized."""
+"""Holds one package for each library whose results can be normalized."""

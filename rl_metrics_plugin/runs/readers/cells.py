@@ -6,7 +6,7 @@ from typing import Any
 
 from rl_metrics_plugin.metrics.sources.rllib.layouts import TUNES_TEXTS
 
-# These stay as they are. A trial's id or tag may well look like a number.
+# The values of these keys are never converted. A trial's id or tag may well look like a number.
 TEXT_KEYS = TUNES_TEXTS | {"config", "stop_reason"}
 
 NUMBER = re.compile(
@@ -24,15 +24,16 @@ _WORDS = {"null": math.nan, "true": True, "false": False, "none": None}
 
 
 def revived(value: Any) -> Any:
-    """A result or a part of one, as it was before it was stored. Other text stays text."""
+    """Return a stored result, or part of one, with its numbers restored. Other text stays text."""
     if isinstance(value, dict):
         return {k: v if k in TEXT_KEYS else revived(v) for k, v in value.items()}
     if isinstance(value, list):
-        return [each if type(each) is float else revived(each) for each in value]
+        return [item if type(item) is float else revived(item) for item in value]
     return from_text(value) if isinstance(value, str) else value
 
 
 def from_text(text: str) -> Any:
+    """Parse `text` as a number, a list of numbers, a bool or None, or else return it unchanged."""
     bare = text.strip()
     if NUMBER.fullmatch(bare):
         return int(bare) if _WHOLE.fullmatch(bare) else float(bare)

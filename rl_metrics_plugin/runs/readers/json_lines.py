@@ -1,4 +1,4 @@
-"""Reads `result.json`: one result per line."""
+"""Reads `result.json`, which holds one result per line."""
 
 import json
 from contextlib import suppress
@@ -9,16 +9,17 @@ from .result_file import ResultFile, Rows
 
 
 def read(source: ResultFile) -> Rows:
+    """Yield (line number, result) for each readable line, and add a remark for each other line."""
     any_whole, damaged, first_error = False, 0, None
     for number, line in enumerate(source.lines(), 1):
         if not line.strip():
             continue
         try:
-            result = _result(line)
+            result = _parse_result(line)
         except (ValueError, RecursionError) as error:
             cause = f"it is torn, or not one JSON object ({getattr(error, 'msg', error)})"
             damaged, first_error = damaged + 1, first_error or source.error(number, cause)
-            if not (result := _appended(line)):
+            if not (result := _result_after_tear(line)):
                 source.remark(number, f"{cause}, and is left out")
                 continue
             source.remark(number, "a torn result is left out, before the one that follows it")
@@ -29,16 +30,19 @@ def read(source: ResultFile) -> Rows:
         raise first_error
 
 
-def _result(line: str) -> dict[str, Any]:
+def _parse_result(line: str) -> dict[str, Any]:
     if not isinstance(result := revived(json.loads(line)), dict):
         raise ValueError(f"found a {type(result).__name__}")
     return result
 
 
-def _appended(line: str) -> dict[str, Any]:
-    """A restored trial writes on after a torn line, and its result opens with the same key."""
+def _result_after_tear(line: str) -> dict[str, Any]:
+    """Return the complete result that follows a half-written one in `line`, or {}.
+
+    A restored trial appends directly to the torn line, and its result opens with the same key.
+    """
     start = line.rfind(line.partition(":")[0] + ":")
     with suppress(ValueError, RecursionError):
-        if start > 0 and "training_iteration" in (result := _result(line[start:])):
+        if start > 0 and "training_iteration" in (result := _parse_result(line[start:])):
             return result
     return {}

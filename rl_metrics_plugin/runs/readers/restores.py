@@ -1,4 +1,4 @@
-"""Tells which stored results count. After a restore a run goes over some steps again."""
+"""Decides which stored results count, since a restored run repeats some of its steps."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,9 @@ from rl_metrics_plugin.metrics.sources.rllib import layouts
 from .result_file import ResultFile, Rows
 
 
-class _Place(NamedTuple):
+class _Position(NamedTuple):
+    """Locates a result in its file and in the run."""
+
     line: int
     iteration: int | None
     step: int | None
@@ -16,15 +18,18 @@ class _Place(NamedTuple):
 
 
 def kept_lines(rows: Rows, source: ResultFile) -> set[int]:
-    """Where two results cover the same part of the run, the later one counts."""
-    kept: list[_Place] = []
+    """Return the line numbers of the results that count.
+
+    Where two results cover the same part of the run, the later one counts.
+    """
+    kept: list[_Position] = []
     for line, result in rows:
         step = count(mapping_at(result, "rl").get("step"))
         step = layouts.first_count(result, layouts.STEPS) if step is None else step
         iteration, time = count(result.get("training_iteration")), count(result.get("timestamp"))
-        place = _Place(line, iteration, step, time or 0)
-        if replaced := _replaced(kept, place):
-            if step is None and kept[-1].step is not None:  # It only says that the run is done.
+        place = _Position(line, iteration, step, time or 0)
+        if replaced := _count_replaced(kept, place):
+            if step is None and kept[-1].step is not None:  # This result only marks the end.
                 continue
             if not source.is_json and 0 < place.time < kept[-1].time:
                 raise source.error(line, "the rows are out of order. Sort them by timestamp")
@@ -35,12 +40,12 @@ def kept_lines(rows: Rows, source: ResultFile) -> set[int]:
     return {place.line for place in kept}
 
 
-def _replaced(kept: list[_Place], new: _Place) -> int:
-    """How many of the last results `new` takes the place of."""
-    # A function trainable may count its iterations anew, and go on with its steps.
+def _count_replaced(kept: list[_Position], new: _Position) -> int:
+    """Return how many results at the end of `kept` are replaced by `new`."""
+    # A function trainable may restart its iteration count while its step count continues.
     counts_anew = new.iteration == 1 and all((new.step or 0) > (p.step or 0) for p in kept[:2])
 
-    def is_replaced(old: _Place) -> bool:
+    def is_replaced(old: _Position) -> bool:
         if new.iteration is not None and old.iteration is not None and not counts_anew:
             return old.iteration >= new.iteration
         if new.step is None or old.step is None:

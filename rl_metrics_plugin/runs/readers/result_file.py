@@ -1,4 +1,4 @@
-"""A file of stored results, and what is said about it."""
+"""Reads the lines of a file of stored results, and collects remarks about damaged lines."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -8,26 +8,29 @@ from typing import Any
 MAX_LINE = 2**28  # Characters. Past this, a file holds something other than results.
 MAX_REMARKS = 20
 
-Rows = Iterator[tuple[int, dict[str, Any]]]  # Each result, with its line.
+Rows = Iterator[tuple[int, dict[str, Any]]]  # Each result, with its line number.
 
 
 class StoredError(ValueError):
-    """Stored results cannot be read. The message names the file, the line and the cause."""
+    """Signals that stored results cannot be read. The message names the file, line and cause."""
 
 
 @dataclass
 class ResultFile:
+    """Reads one file of results. `advance` gets the length of each line, to show progress."""
+
     path: Path
     advance: Callable[[int], None] = lambda characters: None
-    remarks: dict[str, None] = field(default_factory=dict)  # Reading twice adds none.
-    line: int = 0  # The last one read.
-    has_line_break: bool = True  # That one.
+    remarks: dict[str, None] = field(default_factory=dict)  # Ordered set: a reread adds nothing.
+    line: int = 0  # The number of the last line read.
+    has_line_break: bool = True  # Whether that line ended in a line break.
 
     @property
     def is_json(self) -> bool:
         return self.path.suffix.lower() in (".json", ".jsonl")
 
     def lines(self) -> Iterator[str]:
+        """Yield the file's lines. Raise `StoredError` for overlong lines or text such as UTF-16."""
         with self.path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
                 if len(line) == MAX_LINE:
@@ -36,12 +39,14 @@ class ResultFile:
                     raise self.error(number, "it is not UTF-8 text. Save the file as UTF-8")
                 self.line, self.has_line_break = number, line.endswith(("\n", "\r"))
                 self.advance(len(line))
-                yield line.replace("\0", "")  # A crash can leave a run of them.
+                yield line.replace("\0", "")  # A crash can leave a run of NUL characters.
 
     def error(self, line: int, cause: str) -> StoredError:
+        """Return an error that names this file, the line and the cause."""
         return StoredError(f"{self.path}, line {line}: {cause}.")
 
     def remark(self, line: int, text: str) -> None:
+        """Record a problem that does not stop the reading, up to `MAX_REMARKS` of them."""
         remark = f"{self.path}, line {line}: {text}."
         if len(self.remarks) < MAX_REMARKS or remark in self.remarks:
             self.remarks[remark] = None

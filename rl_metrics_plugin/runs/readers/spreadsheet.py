@@ -15,12 +15,12 @@ from .cells import TEXT_KEYS, from_text
 from .result_file import MAX_LINE, ResultFile, Rows
 
 _KNOWN_COLUMNS = {"training_iteration", *("/".join(path) for path in layouts.STEPS)}
-_FIGURES = names.LEARNER_SOURCES.union(
+_METRIC_KEYS = names.LEARNER_SOURCES.union(
     ["time_this_iter_s"], *(row.sources for row in names.EPISODES)
 )
 _DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 20  # Lines. A title may stand above it.
-_FIRST_ROWS = 100  # They tell the decimal mark, and which columns hold numbers.
+_HEADER_WITHIN = 20  # Lines to search, since a title may stand above the header.
+_FIRST_ROWS = 100  # These rows decide the decimal mark, and which columns hold numbers.
 
 _PLAIN = str.maketrans({"\N{MINUS SIGN}": "-"})
 _SPACES = "[ '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]"
@@ -33,11 +33,12 @@ _NUMBERS = {
     for mark, other in (".,", ",.")
 }
 
-Cells = dict[str, str]  # By column. Empty ones are left out.
+Cells = dict[str, str]  # One row's text by column, without the empty cells.
 
 
 def read(source: ResultFile) -> Rows:
-    with _long_cells(source):
+    """Yield (line number, result) for each usable row, and add a remark for what is left out."""
+    with _allow_long_cells(source):
         if (header := _find_header(source)) is None:
             return
         rows = _rows(source, *header)
@@ -47,7 +48,7 @@ def read(source: ResultFile) -> Rows:
             column
             for _, flat in _values(source, first, mark)
             for column, value in flat.items()
-            if type(value) in (int, float) or column.rpartition("/")[2] in _FIGURES
+            if type(value) in (int, float) or column.rpartition("/")[2] in _METRIC_KEYS
         }
         for line, flat in _values(source, itertools.chain(first, rows), mark):
             for column in [c for c in flat if c in numeric and isinstance(flat[c], str)]:
@@ -60,13 +61,14 @@ def read(source: ResultFile) -> Rows:
 
 
 def _values(source: ResultFile, rows: Iterable[tuple[int, Cells]], mark: str | None) -> Rows:
+    """Yield each row with its cells parsed, using `mark` as the decimal mark."""
     for line, cells in rows:
         yield line, {c: _value(source, line, c, text, mark) for c, text in cells.items()}
 
 
 @contextmanager
-def _long_cells(source: ResultFile) -> Iterator[None]:
-    """A cell may hold a long list of episodes."""
+def _allow_long_cells(source: ResultFile) -> Iterator[None]:
+    """Raise the `csv` module's limit on a cell, which may hold a long list of episodes."""
     before = csv.field_size_limit(MAX_LINE)
     try:
         yield
@@ -77,7 +79,7 @@ def _long_cells(source: ResultFile) -> Iterator[None]:
 
 
 def _find_header(source: ResultFile) -> tuple[int, str] | None:
-    """Its line, and the delimiter. None for an empty file."""
+    """Return the header's line number and the delimiter, or None for an empty file."""
     lines = list(itertools.islice(source.lines(), _HEADER_WITHIN))
     for (number, line), delimiter in itertools.product(enumerate(lines, 1), _DELIMITERS):
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
@@ -93,13 +95,14 @@ def _is_header(cells: list[str]) -> bool:
 
 
 def _rows(source: ResultFile, header_line: int, delimiter: str) -> Iterator[tuple[int, Cells]]:
+    """Yield (line number, cells) for each row that fits the latest header."""
     columns: list[str] = []
-    width = 0  # Less the unnamed columns at the end, which a spreadsheet may add.
+    width = 0  # Excludes the unnamed columns at the end, which a spreadsheet may add.
     lines = itertools.islice(source.lines(), header_line - 1, None)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     for row in reader:
         line, cells = source.line, [cell.strip() for cell in row]
-        if _is_header(cells):  # Some releases write it again after a restore.
+        if _is_header(cells):  # Some releases repeat the header after a restore.
             columns, width = cells, max(n for n, name in enumerate(cells, 1) if name)
             name, uses = Counter(filter(None, cells)).most_common(1)[0]
             if uses > 1:
@@ -119,7 +122,7 @@ def _rows(source: ResultFile, header_line: int, delimiter: str) -> Iterator[tupl
 
 
 def _readings(text: str) -> dict[str, str]:
-    """By decimal mark, as Python spells the number."""
+    """Map each decimal mark with which `text` is a number to that number in Python's spelling."""
     text = text.translate(_PLAIN)
     return {
         mark: re.sub(rf"[^-+0-9eE{mark}]", "", text).replace(",", ".")
@@ -129,7 +132,7 @@ def _readings(text: str) -> dict[str, str]:
 
 
 def _decimal_mark(rows: list[Cells], delimiter: str) -> str | None:
-    """The one that the numbers with a single reading agree on."""
+    """Return the decimal mark on which all unambiguous numbers agree, or None."""
     texts = (text for cells in rows for column, text in cells.items() if column not in TEXT_KEYS)
     marks = {mark for found in map(_readings, texts) if len(found) == 1 for mark in found}
     if not marks and not any("," in text for cells in rows for text in cells.values()):
@@ -138,6 +141,7 @@ def _decimal_mark(rows: list[Cells], delimiter: str) -> str | None:
 
 
 def _value(source: ResultFile, line: int, column: str, text: str, mark: str | None) -> Any:
+    """Parse one cell. Raise if its number is ambiguous and the file has no single decimal mark."""
     if column in TEXT_KEYS:
         return text
     if mark == "." and not isinstance(value := from_text(text), str):

@@ -14,12 +14,13 @@ _RLLIB_WINDOW = 100
 
 
 def sampling(result: Result) -> EpisodeMetrics:
+    """Return the metrics of the training episodes in `result`."""
     block = layouts.episode_block(result)
     return _read(block, _lifetime_episodes(result, block), result)
 
 
 def evaluation(result: Result) -> EpisodeMetrics | None:
-    """None unless the result has an evaluation, or its config asks for one."""
+    """Return the evaluation metrics, or None if there are none and the config asks for none."""
     block = layouts.episode_block(layouts.evaluation_of(result))
     if not block and not evaluation_interval(result):
         return None
@@ -31,7 +32,11 @@ def evaluation_interval(result: Result) -> int | None:
 
 
 def has_new_evaluation(result: Result) -> bool | None:
-    """None if only its figures can tell: the new stack repeats its last evaluation."""
+    """Return whether an evaluation ran in this iteration.
+
+    Return None if only a comparison of metrics can tell, since RLlib's new API stack repeats its
+    last evaluation.
+    """
     block = layouts.episode_block(layouts.evaluation_of(result))
     interval, iteration = evaluation_interval(result), count(result.get("training_iteration"))
     if block and interval and iteration:
@@ -40,7 +45,7 @@ def has_new_evaluation(result: Result) -> bool | None:
 
 
 def has_bare_return(block: Mapping[str, Any]) -> bool:
-    """Whether a trainer reports a return with no length or count that could qualify it."""
+    """Return whether `block` has a return, but no length or count to show that episodes ended."""
     qualified = "episode_len_mean" in block or episodes_this_iteration(block) is not None
     return not qualified and any(key in block for key in names.EPISODES[0].sources)
 
@@ -50,6 +55,7 @@ def episodes_this_iteration(block: Mapping[str, Any]) -> int | None:
 
 
 def _lifetime_episodes(result: Result, block: Mapping[str, Any]) -> int | None:
+    """Return how many episodes have ended so far, or None if the result does not tell."""
     for reported in (block.get("num_episodes_lifetime"), result.get("num_episodes_lifetime")):
         if (total := count(reported)) is not None:
             return total
@@ -68,25 +74,29 @@ def _lifetime_episodes(result: Result, block: Mapping[str, Any]) -> int | None:
 
 
 def _read(block: Mapping[str, Any], lifetime: int | None, result: Result) -> EpisodeMetrics:
-    figures: EpisodeMetrics = {}
+    """Translate a block of episode metrics to our names, or return placeholders if none ended."""
+    metrics: EpisodeMetrics = {}
     for row in names.EPISODES:
         for source in row.sources:
             if source in block and (value := scalar(block[source])) is not None:
-                figures.setdefault(str(row.name), value)
-    no_return = math.isnan(figures.get("return_mean", math.nan))
-    no_length = math.isnan(figures.get("length_mean", 0.0 if lifetime else math.nan))
+                metrics.setdefault(str(row.name), value)
+    no_return = math.isnan(metrics.get("return_mean", math.nan))
+    no_length = math.isnan(metrics.get("length_mean", 0.0 if lifetime else math.nan))
     policies = {name: _no_policy_episodes() for name in _configured_policies(result)}
-    if "return_mean" not in figures or (no_return and no_length):
-        figures = {**no_episodes(), "episodes": lifetime or 0}
+    if "return_mean" not in metrics or (no_return and no_length):
+        metrics = {**no_episodes(), "episodes": lifetime or 0}
     else:
         policies.update(_read_policies(block, real_nan=no_return))
         if lifetime:
-            figures["episodes"] = lifetime
-    return with_policies(figures, policies)
+            metrics["episodes"] = lifetime
+    return with_policies(metrics, policies)
 
 
 def _read_policies(block: Mapping[str, Any], *, real_nan: bool) -> dict[str, EpisodeMetrics]:
-    """A policy's NaN is real only if it made the episodes' return NaN too."""
+    """Return each policy's episode metrics.
+
+    A policy's NaN is real only if it made the overall return NaN too, which `real_nan` says.
+    """
     policies: dict[str, EpisodeMetrics] = {}
     for row in names.POLICY_EPISODES:
         for source in row.sources:

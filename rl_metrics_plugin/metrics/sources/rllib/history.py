@@ -1,4 +1,4 @@
-"""Normalizes the results of one run in order, mending what one result alone cannot tell."""
+"""Normalizes a run's results in order, using earlier results to correct each new one."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,10 @@ from .normalize import added_keys
 
 
 class RunNormalizer:
-    """`previous` is the `rl` of the result from which the run was restored, if it was."""
+    """Normalizes the successive results of one run.
+
+    For a restored run, `previous` is the `rl` dict of the checkpoint's result.
+    """
 
     def __init__(self, faults: Faults, previous: Mapping[str, Any] | None = None) -> None:
         self._faults = faults
@@ -23,20 +26,20 @@ class RunNormalizer:
         self._steps_counted_twice = 0
 
     def added_keys(self, result: Result) -> dict[str, Any]:
-        """As `normalize.added_keys`, for the run's next result."""
+        """Return what `normalize.added_keys` does for the run's next result, with corrections."""
         added = added_keys(result, self._faults)
         if rl := added.get("rl"):
-            if result.get("training_iteration") == 1:  # It started again, checkpoint or not.
+            if result.get("training_iteration") == 1:  # The run restarted, checkpoint or not.
                 self._previous, self._steps_counted_twice = {}, 0
-            self._mend_step(rl, result)
+            self._correct_step(rl, result)
             rl["sampling"] = self._sampling(rl["sampling"], result)
             if evaluation := self._evaluation(rl.get("evaluation"), result):
                 rl["evaluation"] = evaluation
             self._previous, self._just_restored = rl, False
         return added
 
-    def _mend_step(self, rl: dict[str, Any], result: Result) -> None:
-        """After a restore, Ray 2.44's new stack counts the checkpoint's steps a second time."""
+    def _correct_step(self, rl: dict[str, Any], result: Result) -> None:
+        """Subtract the checkpoint's steps, which Ray 2.44's new stack recounts after a restore."""
         if "step" not in rl:
             return
         before = count(self._previous.get("step"))
@@ -47,32 +50,38 @@ class RunNormalizer:
             self._steps_counted_twice = excess if excess > 0 and excess % before == 0 else 0
         rl["step"] -= self._steps_counted_twice
 
-    def _sampling(self, figures: EpisodeMetrics, result: Result) -> EpisodeMetrics:
+    def _sampling(self, metrics: EpisodeMetrics, result: Result) -> EpisodeMetrics:
+        """Return the sampling metrics, with gaps filled from the previous result."""
         before, block = mapping_at(self._previous, "sampling"), layouts.episode_block(result)
-        if is_placeholder(figures):
+        if is_placeholder(metrics):
             if not before or is_placeholder(before):
-                return figures
-            if episodes.has_bare_return(block):  # With episodes behind it, this NaN is real.
-                return {"return_mean": figures["return_mean"]}
+                return metrics
+            if episodes.has_bare_return(block):  # Episodes ended earlier, so this NaN is real.
+                return {"return_mean": metrics["return_mean"]}
             # Recent releases report NaN for an iteration in which no episode ended.
             return dict(before)
         new = episodes.episodes_this_iteration(block)
-        if "episodes" not in figures and "episodes" in before and new is not None:
-            figures["episodes"] = int(before["episodes"]) + new
-        return _keep_policies(figures, before)
+        if "episodes" not in metrics and "episodes" in before and new is not None:
+            metrics["episodes"] = int(before["episodes"]) + new
+        return _keep_policies(metrics, before)
 
-    def _evaluation(self, figures: EpisodeMetrics | None, result: Result) -> EpisodeMetrics | None:
-        """The old stack drops the last evaluation; the new one repeats it, and miscounts."""
+    def _evaluation(self, metrics: EpisodeMetrics | None, result: Result) -> EpisodeMetrics | None:
+        """Return the latest evaluation, with a running count of its episodes.
+
+        Between evaluations the old API stack drops the last one. The new stack repeats it, and
+        miscounts its episodes.
+        """
         before = mapping_at(self._previous, "evaluation")
-        if figures is None or is_placeholder(figures) or not _is_new(figures, before, result):
-            return dict(before) or figures
+        if metrics is None or is_placeholder(metrics) or not _is_new(metrics, before, result):
+            return dict(before) or metrics
         block = layouts.episode_block(layouts.evaluation_of(result))
         if new := episodes.episodes_this_iteration(block):
-            figures["episodes"] = int(before.get("episodes", 0)) + new
-        return _keep_policies(figures, before)
+            metrics["episodes"] = int(before.get("episodes", 0)) + new
+        return _keep_policies(metrics, before)
 
 
 def _is_new(evaluation: Mapping[Any, Any], before: Mapping[Any, Any], result: Result) -> bool:
+    """Return whether `evaluation` is new, and not a repeat of `before`."""
     if not before or is_placeholder(before):
         return True
     if (known := episodes.has_new_evaluation(result)) is not None:
@@ -80,10 +89,10 @@ def _is_new(evaluation: Mapping[Any, Any], before: Mapping[Any, Any], result: Re
     return any(repr(evaluation.get(row.name)) != repr(before.get(row.name)) for row in EPISODES)
 
 
-def _keep_policies(figures: EpisodeMetrics, before: Mapping[str, Any]) -> EpisodeMetrics:
-    """A policy that ended no episode in this iteration keeps its last figures."""
-    policies = dict(mapping_at(figures, "policies"))
+def _keep_policies(metrics: EpisodeMetrics, before: Mapping[str, Any]) -> EpisodeMetrics:
+    """Carry over the last metrics of each policy that ended no episode in this iteration."""
+    policies = dict(mapping_at(metrics, "policies"))
     for policy, last in mapping_at(before, "policies").items():
         if policy not in policies or is_placeholder(policies[policy]):
             policies[policy] = last
-    return {**figures, "policies": policies} if policies else figures
+    return {**metrics, "policies": policies} if policies else metrics

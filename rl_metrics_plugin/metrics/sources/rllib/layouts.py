@@ -1,4 +1,4 @@
-"""Where each RLlib release puts things. A new layout is a new entry in these tables."""
+"""Lists where each RLlib release puts its metrics. To support a new layout, extend the tables."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from .names import LEARNER_SOURCES
 
 Result = Mapping[str, Any]
 
-# In each table the first entry that a result has wins.
+# In each table, the first entry that is found in a result wins.
 STEPS = (
     # First, because the old stack fills the others with agent steps under `count_steps_by`.
     ("num_env_steps_sampled",),
@@ -44,11 +44,12 @@ _RL_KEYS = frozenset(
 
 
 def is_rl(result: Result) -> bool:
+    """Return whether `result` comes from an RL trainer, judging by its keys."""
     return (
         not _RL_KEYS.isdisjoint(result)
         or is_normalized(result)
         or bool(_first_dict(result, EPISODE_BLOCKS))
-        or any(not LEARNER_SOURCES.isdisjoint(own) for own in new_stack_policies(result).values())
+        or any(not LEARNER_SOURCES.isdisjoint(s) for s in new_stack_policies(result).values())
         or bool(mapping_at(result, "info", "learner"))
     )
 
@@ -58,7 +59,10 @@ def is_normalized(result: Result) -> bool:
 
 
 def nested(result: Result) -> Result:
-    """Schedulers, and rows of `progress.csv`, hold a result with its keys joined by `/`."""
+    """Return `result` as nested dicts.
+
+    Tune's schedulers, and the rows of `progress.csv`, hold a result with its keys joined by `/`.
+    """
     if _first_dict(result, (*EPISODE_BLOCKS, "info")):
         return result
     is_flat = any(type(key) is str and key.startswith(_FLAT_PREFIXES) for key in result)
@@ -69,6 +73,7 @@ _FLAT_PREFIXES = tuple(f"{key}/" for key in (*EPISODE_BLOCKS, *NEW_STACK_LEARNER
 
 
 def first_count(result: Result, paths: tuple[KeyPath, ...]) -> int | None:
+    """Return the first valid count at any of `paths`, or None."""
     for *parents, key in paths:
         holder = mapping_at(result, *parents) if parents else result
         if key in holder and (found := count(holder[key])) is not None:
@@ -77,7 +82,7 @@ def first_count(result: Result, paths: tuple[KeyPath, ...]) -> int | None:
 
 
 def episode_block(result: Result) -> Mapping[str, Any]:
-    """The dict that holds the episode figures of a result, or of its evaluation."""
+    """Return the dict that holds the episode metrics of a result, or of an evaluation."""
     return _first_dict(result, EPISODE_BLOCKS) or result
 
 
@@ -86,6 +91,7 @@ def evaluation_of(result: Result) -> Mapping[str, Any]:
 
 
 def _first_dict(result: Result, keys: tuple[str, ...]) -> Mapping[Any, Any]:
+    """Return the first non-empty dict under any of `keys`, or an empty dict."""
     for key in keys:
         if key in result and (found := mapping_at(result, key)):
             return found
@@ -93,7 +99,7 @@ def _first_dict(result: Result, keys: tuple[str, ...]) -> Mapping[Any, Any]:
 
 
 def policies_in(learners: Mapping[Any, Any]) -> dict[Any, Mapping[Any, Any]]:
-    """The entries of a `learners` or `info/learner` dict that are policies."""
+    """Return the entries of a `learners` or `info/learner` dict that are policies."""
     if not learners:
         return {}
     entries = {key: value for key, value in learners.items() if key not in BOOKKEEPING}
@@ -103,7 +109,7 @@ def policies_in(learners: Mapping[Any, Any]) -> dict[Any, Mapping[Any, Any]]:
 
 
 def lacks_policy_id(learners: Mapping[Any, Any]) -> bool:
-    """Early releases put a lone policy's fetches where the policy ids belong."""
+    """Return whether one policy's stats stand where policy ids belong, as in early releases."""
     return any(
         key == STATS
         or tower_number(key) is not None

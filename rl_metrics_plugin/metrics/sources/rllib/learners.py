@@ -1,4 +1,4 @@
-"""Finds each policy's stats in a result, and reads them by the table of names."""
+"""Finds each policy's stats in a result, and translates them with the tables in `names.py`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -29,24 +29,24 @@ _NEVER_NAN = (
 
 
 def is_idle(entry: Mapping[Any, Any]) -> bool:
-    """Whether a new-stack policy had no update in this iteration, so that its NaNs are filler."""
+    """Return whether a new-stack policy had no update this iteration, so its NaNs are filler."""
     trained = scalar(entry.get("num_module_steps_trained"))
     return trained is not None and not trained > 0
 
 
 def is_filler(entry: Mapping[Any, Any], key: object) -> bool:
-    """Whether a NaN under `key` of a new-stack policy means "nothing logged"."""
+    """Return whether a NaN under `key` of a new-stack policy means "nothing was logged"."""
     return (isinstance(key, str) and key.endswith(_NEVER_NAN)) or is_idle(entry)
 
 
 def from_new_stack(entry: Mapping[Any, Any]) -> dict[Any, Any]:
-    """A policy's entry under `learners`, in the shape of one under `info/learner`."""
+    """Convert a policy's entry under `learners` to the shape of an entry under `info/learner`."""
     logged = {k: v for k, v in entry.items() if not (is_nan(v) and is_filler(entry, k))}
     return _reduced(logged)
 
 
 def from_old_stack(entry: Mapping[Any, Any]) -> dict[Any, Any]:
-    """A policy's entry under `info/learner`, with all that it had, and full `learner_stats`."""
+    """Return a policy's `info/learner` entry, with nothing lost and `learner_stats` filled in."""
     reduced = _reduced(entry)
     kept = {k: v for k, v in entry.items() if k not in reduced or not is_mapping(v) or v}
     if any(map(_is_tower, mapping_at(entry, STATS))):
@@ -55,19 +55,20 @@ def from_old_stack(entry: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def _reduced(entry: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Return `entry` with its stats under `learner_stats`, reduced over any towers."""
     reported = without_towers(entry)
-    own = {key: _tidied(key, value) for key, value in reported[STATS].items()}
+    stats = {key: _tidied(key, value) for key, value in reported[STATS].items()}
     if not towers_of(entry):
-        return {**reported, STATS: own}
+        return {**reported, STATS: stats}
     reduced = reduce_towers(entry)
     unreduced = {
-        key: value for key, value in own.items() if hasattr(value, "__len__") and len(value)
+        key: value for key, value in stats.items() if hasattr(value, "__len__") and len(value)
     }
     return {**reduced, STATS: {**reduced[STATS], **unreduced}}
 
 
 def _tidied(key: Any, value: Any) -> Any:
-    """A lone number is unwrapped. Several are reduced only for a figure that we know."""
+    """Unwrap a single number. Reduce several numbers only if `key` is a known metric."""
     if type(value) is dict or isinstance(value, NUMBERS):
         return value
     if key in names.LEARNER_SOURCES:
@@ -84,7 +85,10 @@ def _is_tower(key: Any) -> bool:
 
 
 def vocabulary(entry: Mapping[Any, Any], result: Result) -> dict[str, dict[str, Any]]:
-    """One policy's `learner`, `gradients` and `towers` sections. `entry` has `learner_stats`."""
+    """Return one policy's `learner`, `gradients` and `towers` sections, under our metric names.
+
+    `entry` must have `learner_stats`.
+    """
     stats = _loose_and_stats(entry)
     circumstances = _circumstances(stats, result)
     towers = {
@@ -101,25 +105,27 @@ def vocabulary(entry: Mapping[Any, Any], result: Result) -> dict[str, dict[str, 
 
 
 def _loose_and_stats(entry: Mapping[Any, Any]) -> dict[Any, Any]:
-    """The old stack keeps a few figures, such as the policy lag, beside `learner_stats`."""
+    """Merge `learner_stats` with the metrics that the old stack keeps outside, like policy lag."""
     return {**entry, **entry[STATS]}
 
 
 def _translate(
     table: tuple[SourceKeys, ...], stats: Mapping[Any, Any], circumstances: set[When]
 ) -> dict[str, float]:
-    figures: dict[str, float] = {}
+    """Rename `stats` by the rows of `table` that apply in these circumstances."""
+    metrics: dict[str, float] = {}
     decided = set()
     for row in table:
         for source in row.sources:
             if source in stats and source not in decided and row.when in circumstances:
                 decided.add(source)
                 if row.name and (value := scalar(stats[source])) is not None:
-                    figures.setdefault(row.name, value)
-    return figures
+                    metrics.setdefault(row.name, value)
+    return metrics
 
 
 def _circumstances(stats: Mapping[Any, Any], result: Result) -> set[When]:
+    """Detect the algorithm, release and settings that decide what RLlib's keys mean."""
     config = mapping_at(result, "config")
     is_appo = (
         not stats.keys().isdisjoint({"mean_IS", "kl", "KL_Coeff"})
@@ -145,7 +151,10 @@ def _circumstances(stats: Mapping[Any, Any], result: Result) -> set[When]:
 def _when_norm_is_measured(
     stats: Mapping[Any, Any], result: Result, config: Mapping[str, Any]
 ) -> set[When]:
-    """Empty if the result does not say: the norm then keeps RLlib's name alone."""
+    """Return whether RLlib measured the gradient norm before or after clipping.
+
+    The set is empty if the result does not tell. The norm then appears under RLlib's name only.
+    """
     if "grad_clip" in config and config["grad_clip"] is None:
         return {When.NORM_BEFORE}
     if "grad_gnorm" not in stats:

@@ -1,6 +1,6 @@
 """Maps RLlib's keys to the names of our metrics, whose meanings are in `metrics/schema.py`.
 
-`docs/metrics.md` prints these rows, and a test keeps the two alike.
+`docs/metrics.md` prints these rows, and a test checks that the page matches them.
 """
 
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from enum import Enum
 
 
 class When(Enum):
-    """A circumstance that decides what a source key means. `learners.py` detects them."""
+    """Names a circumstance that decides what an RLlib key means. `learners.py` detects each."""
 
     ALWAYS = ""
     SUMS = "old-stack IMPALA, A2C and A3C"
@@ -23,9 +23,9 @@ class When(Enum):
 
 @dataclass(frozen=True)
 class SourceKeys:
-    """One reading of some source keys. The first row that applies to a key decides it."""
+    """Maps some of RLlib's keys to one metric. The first row that applies to a key wins."""
 
-    name: str | None  # None: the key holds no figure of the vocabulary in this circumstance.
+    name: str | None  # None if the keys hold none of our metrics in this circumstance.
     sources: tuple[str, ...]
     when: When = When.ALWAYS
 

@@ -1,4 +1,4 @@
-"""One result of any layout in, the same result with the normalized keys out."""
+"""Adds the normalized keys to one result of any RLlib layout."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,10 +15,21 @@ _process_faults = Faults()
 
 @public
 def normalize(result: Result) -> dict[str, Any]:
-    """A new result that has all of `result`, and `rl` and `info/learner/<policy>/learner_stats`.
+    """Return a copy of a result that also has its metrics under the same names for every trainer.
 
-    The input is left alone, though unchanged parts are shared with it. A result that is not from
-    RL, or is normalized already, comes back as it was.
+    The added keys are `rl` and `info/learner/<policy>/learner_stats`. A result that is not from
+    RL, or is already normalized, comes back unchanged.
+
+    Args:
+        result: One iteration's result, in the layout of any RLlib release. It is not modified,
+            but the copy shares its unchanged parts.
+
+    Example:
+        >>> result = normalize({"episode_reward_mean": 21.5, "timesteps_total": 4000})
+        >>> result["rl"]
+        {'step': 4000, 'sampling': {'return_mean': 21.5}}
+        >>> result["episode_reward_mean"]
+        21.5
     """
     if not is_mapping(result):
         raise TypeError(f"a result must be a dict, not {type(result).__name__}")
@@ -26,7 +37,7 @@ def normalize(result: Result) -> dict[str, Any]:
 
 
 def added_keys(result: Result, faults: Faults) -> dict[str, Any]:
-    """The top-level keys that normalizing sets: `rl` and `info`, or nothing."""
+    """Return the top-level keys that normalizing sets: `rl` and `info`, or none."""
     if layouts.is_normalized(result):
         return {}
     result = layouts.nested(result)
@@ -64,13 +75,14 @@ def _add_learners(result: Result, rl: dict[str, Any], faults: Faults) -> dict[An
         for policy, reported in policies.items():
             with faults.guard(f"The learner stats of policy {policy!r} are not normalized"):
                 entries[policy] = read(reported)
-                for section, figures in learners.vocabulary(entries[policy], result).items():
-                    if figures:
-                        rl[section] = {**mapping_at(rl, section), str(policy): figures}
+                for section, metrics in learners.vocabulary(entries[policy], result).items():
+                    if metrics:
+                        rl[section] = {**mapping_at(rl, section), str(policy): metrics}
     return entries
 
 
 def _throughput(result: Result) -> Mapping[str, float]:
+    """Return the steps sampled and trained on per second, as far as the result tells."""
     seconds = scalar(result.get("time_this_iter_s"))
     if seconds is None or not seconds > 0:
         return {}

@@ -1,4 +1,4 @@
-"""A result as its trainer reported it: what Tune's stock logger would have been given."""
+"""Recovers a result as its trainer reported it, which is what Tune's own logger would receive."""
 
 import re
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from ...learner_info import DEFAULT_POLICY, STATS, towers_of
 from . import layouts, learners, names
 from .layouts import Result
 
-# Paths of RLlib's own, at which a NaN means that nothing was measured or no episode ended.
+# RLlib's own paths at which a NaN means that nothing was measured or no episode ended.
 _BLOCK = "(({})/)?(({})/)?".format("|".join(layouts.EVALUATIONS), "|".join(layouts.EPISODE_BLOCKS))
 _UNMEASURED = re.compile(
     rf"{_BLOCK}(timers|perf|sampler_perf|connector_metrics|\w+_connector|info/learner_queue)/"
@@ -20,14 +20,14 @@ _UNMEASURED = re.compile(
     r"|time_between_sampling|weights_seq_no|env_runner_state_server_pull)(/|$)"
     r"|num_env_steps_\w+_throughput\w*$"
 )
-_EPISODE_FIGURE = re.compile(
+_EPISODE_METRIC = re.compile(
     rf"{_BLOCK}((agent_|module_)?episode_(returns?|reward|len|duration_sec)|policy_reward)"
     rf"_(mean|min|max)(/|$)|{_BLOCK}agent_steps/"
 )
 
 
 def without_added_keys(result: Result) -> dict[str, Any]:
-    """`result` less `rl`, and less the `learner_stats` that are copies of other keys."""
+    """Return `result` without `rl`, and without the `learner_stats` that copy other keys."""
     if not layouts.is_normalized(result):
         return dict(result)
     reported = {key: value for key, value in result.items() if key != "rl"}
@@ -36,23 +36,24 @@ def without_added_keys(result: Result) -> dict[str, Any]:
         if layouts.lacks_policy_id(learner):
             copied.add(DEFAULT_POLICY)
         policies = layouts.old_stack_policies(result)
-        own = {
+        entries = {
             key: _without_copies(entry) if key in policies else entry
             for key, entry in learner.items()
             if key not in copied
         }
-        reported["info"] = {**result["info"], "learner": own}
+        reported["info"] = {**result["info"], "learner": entries}
     return reported
 
 
 def _without_copies(entry: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Drop the `learner_stats` whose keys also appear in `entry` itself or in its towers."""
     copies = set(entry).union(*(tower[STATS] for tower in towers_of(entry).values()))
     stats = {key: value for key, value in mapping_at(entry, STATS).items() if key not in copies}
     return {**entry, STATS: stats}
 
 
 def is_filler_nan(result: Result, path: KeyPath) -> bool:
-    """Whether the NaN at `path` is RLlib's way of saying that it has no value there."""
+    """Return whether the NaN at `path` is RLlib's way of saying that it has no value there."""
     if not layouts.is_normalized(result):
         return False
     joined = "/".join(map(str, path))
@@ -61,17 +62,17 @@ def is_filler_nan(result: Result, path: KeyPath) -> bool:
     if path[0] in layouts.NEW_STACK_LEARNERS and len(path) > 2:
         entry = mapping_at(result, *path[:2])
         return path[1] in layouts.BOOKKEEPING or learners.is_filler(entry, path[2])
-    if _EPISODE_FIGURE.match(joined):
+    if _EPISODE_METRIC.match(joined):
         # The NaN is real if it made the return of real episodes NaN.
-        figures = mapping_at(
+        metrics = mapping_at(
             result, "rl", "evaluation" if path[0] in layouts.EVALUATIONS else "sampling"
         )
-        return is_placeholder(figures) or not is_nan(figures.get("return_mean"))
+        return is_placeholder(metrics) or not is_nan(metrics.get("return_mean"))
     return False
 
 
 def episode_paths(result: Result) -> dict[KeyPath, str]:
-    """Where the trainer reports its sampled episodes, and our name for each figure."""
+    """Map each path at which the trainer reports a sampled episode metric to our name for it."""
     found = {
         (*block, source): str(row.name)
         for block in (*zip(layouts.EPISODE_BLOCKS), ())

@@ -1,4 +1,4 @@
-"""Mends a normalized result with each tower's stats, as they were before RLlib averaged them."""
+"""Corrects a normalized result with each tower's stats, captured before RLlib averaged them."""
 
 import math
 from collections.abc import Mapping
@@ -15,7 +15,10 @@ StatsByTower = Mapping[int, Mapping[str, float]]
 
 
 def with_towers(result: Result, policies: Mapping[str, StatsByTower]) -> dict[str, Any]:
-    """New `rl` and `info` for `result`, or nothing if it has no place for learner stats."""
+    """Return new `rl` and `info` dicts for `result` that include the towers' stats.
+
+    Return an empty dict if the result has no place for learner stats.
+    """
     if not is_mapping(mapping_at(result, "info").get("learner")):
         return {}
     rl, entries = dict(result["rl"]), dict(result["info"]["learner"])
@@ -25,15 +28,15 @@ def with_towers(result: Result, policies: Mapping[str, StatsByTower]) -> dict[st
         fetches = {f"tower_{number}": {STATS: stats} for number, stats in towers.items()}
         builder = LearnerInfoBuilder()
         builder.add_learn_on_batch_results(fetches, key)
-        # With one tower nothing was averaged away, except for a NaN among its SGD passes.
-        mended = {
+        # With one tower nothing was averaged away, except for a NaN among its SGD steps.
+        corrected = {
             name: value
             for name, value in builder.finalize()[key][STATS].items()
             if not math.isfinite(value) or (len(towers) > 1 and name in LEARNER_SOURCES)
         }
-        if mended:
+        if corrected:
             entry = mapping_at(entries, key)
-            entries[key] = {**entry, STATS: {**mapping_at(entry, STATS), **mended}}
+            entries[key] = {**entry, STATS: {**mapping_at(entry, STATS), **corrected}}
             sections = learners.vocabulary({**entries[key], **fetches}, result)
             for section in ("learner", "towers"):
                 if sections[section]:
