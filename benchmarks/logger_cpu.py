@@ -5,11 +5,13 @@ so that the stock logger's background threads count.
 """
 
 import itertools
+import json
 import statistics
 import tempfile
 import time
-from functools import partial
+from pathlib import Path
 
+import numpy as np
 import ray
 from ray.train._internal.storage import StorageContext
 from ray.tune.experiment import Trial
@@ -17,15 +19,24 @@ from ray.tune.logger import TBXLoggerCallback
 
 from rl_metrics_plugin import TensorBoardLogger
 from rl_metrics_plugin.core.monitor import RunMonitor
-from tests import recorded
+from rl_metrics_plugin.integrations.tune import side_channel
 
+RECORDINGS = Path(__file__).parents[1] / "tests/recordings"
 RESULTS_PER_ROUND = 100
 ROUNDS = 3
 
 
-def a_long_run(name):
-    """The recording over and over, with its counters going on."""
-    for i, result in zip(range(1, RESULTS_PER_ROUND + 1), itertools.cycle(recorded.results(name))):
+def with_numpy(value):
+    """Give a recorded array or NumPy number its type back, since that affects its cost."""
+    numbers = value.get("__ndarray__", value.get("__npscalar__"))
+    return (
+        value.get("__tuple__", value) if numbers is None else np.array(numbers, value["dtype"])[()]
+    )
+
+
+def a_long_run(results):
+    """Yield the recording over and over, with its counters going on."""
+    for i, result in zip(range(1, RESULTS_PER_ROUND + 1), itertools.cycle(results)):
         counters = ("timesteps_total", "num_env_steps_sampled", "num_env_steps_sampled_lifetime")
         yield {
             **result,
@@ -46,19 +57,28 @@ def cpu_ms(logger, results, folder, normalize):
     return 1000 * (time.process_time() - start) / len(results)
 
 
+def process_in_trial(monitor):
+    def process(result):
+        monitor.process(result)
+        side_channel.send(result, monitor)
+
+    return process
+
+
 def main():
     ray.init(num_cpus=1, include_dashboard=False)  # A trial's staging folder is in Ray's session.
     rows = []
     print(f"{'recording':44} stock ms  ours ms  ratio")
     with tempfile.TemporaryDirectory() as folder:
-        for name in recorded.names("train_result"):
-            results = list(a_long_run(name))
+        for file in sorted(RECORDINGS.glob("*.json")):
+            recording = json.loads(file.read_text(), object_hook=with_numpy)
+            if recording["kind"] != "train_result":
+                continue
+            name, results = file.stem, list(a_long_run(recording["payloads"]))
             rounds = [
                 (
                     cpu_ms(TBXLoggerCallback(), results, folder, lambda result: None),
-                    cpu_ms(
-                        TensorBoardLogger(), results, folder, partial(RunMonitor().process, None)
-                    ),
+                    cpu_ms(TensorBoardLogger(), results, folder, process_in_trial(RunMonitor())),
                 )
                 for _ in range(ROUNDS)
             ]

@@ -13,6 +13,8 @@ from ray.tune.experiment import Trial
 
 from rl_metrics_plugin import CSVLogger, HealthChecks, TensorBoardLogger
 from rl_metrics_plugin.core.monitor import RunMonitor
+from rl_metrics_plugin.core.requests import resolve
+from rl_metrics_plugin.integrations.tune import side_channel
 
 SMALL = {"keys": 1000, "towers": 8, "policies": 10, "trials": 10}
 RESULTS, ROUNDS = 20, 3
@@ -32,16 +34,17 @@ def result(iteration: int, keys: int = 0, towers: int = 1, policies: int = 1) ->
 
 def cpu_seconds(folder: str, trials: int = 1, **sizes: int) -> float:
     storage, loggers = StorageContext(folder, "scaling"), [TensorBoardLogger(), CSVLogger()]
-    pipelines = {Trial("PPO", stub=True, storage=storage): RunMonitor() for _ in range(trials)}
-    for trial, pipeline in pipelines.items():
+    monitors = {Trial("PPO", stub=True, storage=storage): RunMonitor() for _ in range(trials)}
+    for trial, monitor in monitors.items():
         trial.init_local_path()
-        HealthChecks()._configure(pipeline)
+        monitor.options = resolve([HealthChecks()._request()])
     start = time.process_time()
     for iteration in range(1, RESULTS + 1):
-        for trial, pipeline in pipelines.items():
-            pipeline.process(None, own := result(iteration, **sizes))
+        for trial, monitor in monitors.items():
+            monitor.process(processed := result(iteration, **sizes))
+            side_channel.send(processed, monitor)
             for logger in loggers:
-                logger.log_trial_result(iteration, trial, own)
+                logger.log_trial_result(iteration, trial, processed)
     return time.process_time() - start
 
 

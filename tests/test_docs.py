@@ -4,38 +4,57 @@ from pathlib import Path
 
 import pytest
 
-from rl_metrics_plugin.health.checks import CHECKS
+from rl_metrics_plugin.health.base import meaning_of
+from rl_metrics_plugin.health.checks import BUILT_IN
+from rl_metrics_plugin.metrics import schema
 from rl_metrics_plugin.metrics.sources.rllib import names
 from rl_metrics_plugin.trainer.config import APPOConfig, Config, ModelConfig
 from rl_metrics_plugin.trainer.settings import keys_of
 
 ROOT = Path(__file__).parents[1]
+TABLES = ["EPISODES", "POLICY_EPISODES", "LEARNER", "GRADIENTS"]
 
 
 def markdown_rows(table):
     for row in table:
         name = f"`{row.name}`" if row.name else "none"
         sources = ", ".join(f"`{source}`" for source in row.sources)
-        yield f"| {name} | {sources} | {row.when.value} | {row.meaning} |"
+        yield f"| {name} | {sources} | {row.when.value} |"
 
 
-@pytest.mark.parametrize("table", ["EPISODES", "POLICY_EPISODES", "LEARNER", "GRADIENTS"])
-def test_the_metrics_page_has_the_table_of_names(table):
+@pytest.mark.parametrize("table", TABLES)
+def test_the_page_on_rllibs_keys_has_the_table_of_names(table):
     rows = "\n".join(markdown_rows(getattr(names, table)))
+    assert f"--- |\n{rows}\n\n" in (ROOT / "docs/rllib-keys.md").read_text()
+
+
+def metric_rows(table):
+    return (f"| `{metric.name}` | {metric.meaning} |" for metric in table)
+
+
+@pytest.mark.parametrize("table", dict.fromkeys(filter(None, (g.metrics for g in schema.GROUPS))))
+def test_the_metrics_page_has_every_metric_with_its_meaning(table):
+    rows = "\n".join(metric_rows(table))
     assert f"--- |\n{rows}\n\n" in (ROOT / "docs/metrics.md").read_text()
 
 
+@pytest.mark.parametrize("table", TABLES)
+def test_each_of_rllibs_keys_maps_to_a_metric_of_the_schema(table):
+    described = {metric.name for metric in getattr(schema, table)}
+    assert {row.name for row in getattr(names, table)} - described <= {None}
+
+
 def check_rows():
-    for check in CHECKS:
-        threshold = "" if check.threshold is None else f"{check.threshold:,}"
-        yield f"| `{check.name}` | {check.sign} | {threshold} | {check.patience} |"
+    for check in BUILT_IN:
+        threshold = f"{check.threshold:,}" if hasattr(check, "threshold") else ""
+        yield f"| `{check.name}` | {meaning_of(check())} | {threshold} | {check.patience} |"
 
 
 def test_the_health_page_has_each_check_with_its_reasoning_and_its_broken_run():
     page, rows = (ROOT / "docs/health.md").read_text(), "\n".join(check_rows())
     assert f"--- |\n{rows}\n\n" in page
     for section in page.partition("## Why these thresholds")[2].split("## On real runs"):
-        assert [check.name for check in CHECKS if f"`{check.name}`" not in section] == []
+        assert [check.name for check in BUILT_IN if f"`{check.name}`" not in section] == []
 
 
 @pytest.mark.parametrize(
@@ -60,11 +79,25 @@ def test_the_settings_page_has_every_setting_with_its_default(kind):
     assert f"--- |\n{rows}\n" in (ROOT / "docs/settings.md").read_text()
 
 
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
 def test_the_trainer_pages_python_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/trainer.md").read_text(), re.DOTALL)
     names = {}
-    for block in blocks[1:]:  # The first is a Tuner, which other tests run.
+    for block in python_blocks("trainer.md")[1:]:  # The first is a Tuner, which other tests run.
         exec(block, names)
     assert names["action"] in (0, 1)
     assert names["result"]["timesteps_total"] >= 10_000
+
+
+def test_the_extending_pages_python_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for block in python_blocks("extending.md"):
+        exec(block, names)
+    assert capsys.readouterr().out == "{'rewarded': 1.0, 'top_reward': 1.0}\n"
+    with names["attach"](names["trainer"], logdir="runs/rewards", callbacks=names["callbacks"]):
+        health = names["trainer"].train()["rl"]["health"]
+    assert (health["checks"]["rewards_vanished"], health["plugin_faults"]) == (0, 0)

@@ -8,9 +8,12 @@ from pathlib import Path
 import pytest
 from ray.tune.search.variant_generator import generate_variants
 
+from examples import custom_diagnostic, custom_health_check
+from rl_metrics_plugin import APPO
 from rl_metrics_plugin.cli.document import Document
 from rl_metrics_plugin.cli.experiments import read_experiments
 from tests.board import Run
+from tests.marks import matrix
 
 ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text()
@@ -36,3 +39,20 @@ def test_the_readmes_python_runs_to_a_lower_goal(cluster):
     exec(code.replace("450", "1"), names)
     (trial,) = names["results"]
     assert Run(trial.path).steps("sampling/return_mean") == [0, 4000]
+
+
+@pytest.mark.parametrize("example", [custom_diagnostic, custom_health_check])
+def test_an_extension_takes_under_30_lines(example):
+    assert len(Path(example.__file__).read_text().splitlines()) < 30
+
+
+@pytest.mark.parametrize("trainer", [matrix("PPO"), APPO])
+def test_the_example_diagnostic_reaches_tensorboard(cluster, trainer):
+    run = Run(custom_diagnostic.train(trainer).path)
+    assert run.values("diagnostics/default_policy/push_right") == [pytest.approx(0.5, abs=0.1)]
+
+
+@pytest.mark.parametrize("trainer", [matrix("PPO"), matrix(APPO)])
+def test_the_example_health_check_fires(cluster, trainer):
+    (note,) = Run(custom_health_check.train(trainer).path).values("health/notes/short_episodes")
+    assert b"Episodes last only" in note

@@ -1,35 +1,38 @@
-"""A probe on a training loop of a few lines, whose gradients are chosen by the test."""
+"""An update monitor on a training loop of a few lines, whose gradients are chosen by the test."""
 
 import math
 
 import torch
 from pyarrow.fs import LocalFileSystem
-from rl_metrics_plugin.diagnostics.options import GradientOptions, Options, RuleLimits
-from rl_metrics_plugin.diagnostics.setup import LearnerSetup
 from torch import nn
 
 from rl_metrics_plugin import DEFAULT_RULES
+from rl_metrics_plugin.common.nested import unflatten
+from rl_metrics_plugin.diagnostics.gradients.collector import GradientStatsCollector
 from rl_metrics_plugin.diagnostics.hooks import ReplayContext, Shard
+from rl_metrics_plugin.diagnostics.messages import LearnerSetup
+from rl_metrics_plugin.diagnostics.rules.rule import RuleLimits
 from rl_metrics_plugin.diagnostics.update_monitor import UpdateMonitor
-from rl_metrics_plugin.dumps.store import DumpStore
 
 
 class Bench:
     """The loss is the sum of weights times slopes, so the gradients are the slopes."""
 
-    def __init__(self, folder, rules=DEFAULT_RULES, *, clip=None, interval=10, **limits):
+    def __init__(
+        self, folder, rules=DEFAULT_RULES, *, clip=None, interval=10, diagnostics=(), **limits
+    ):
         self.model = nn.ParameterDict({"a": torch.tensor([1.0, 0.0]), "b": torch.tensor([0.0])})
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1, momentum=0.5)
         self.clip = clip or (lambda parameters: None)
-        options = Options(GradientOptions(interval), tuple(rules), RuleLimits(**limits))
-        if not isinstance(folder, DumpStore):
-            folder = DumpStore(LocalFileSystem(), f"{folder}/dumps")
-        self.probe = UpdateMonitor(LearnerSetup("", options, folder), debugger=None)
+        storage = folder if isinstance(folder, tuple) else (LocalFileSystem(), str(folder))
+        diagnostics = GradientStatsCollector(interval), *diagnostics
+        setup = LearnerSetup("", storage, diagnostics, tuple(rules), RuleLimits(**limits))
+        self.monitor = UpdateMonitor(setup, debugger=None)
 
     def update(self, a=(3.0, 4.0), b=(0.0,), *, batch=None, terms=None, loss=None, tower=0):
-        probe, weights = self.probe, dict(self.model.named_parameters())
-        probe.step += 10
-        with probe.around_backward(lambda: [self.model], list):
+        monitor, weights = self.monitor, dict(self.model.named_parameters())
+        monitor.step += 10
+        with monitor.around_backward(lambda: [self.model], list):
             self.optimizer.zero_grad()
             total = weights["a"] @ torch.tensor(a) + weights["b"] @ torch.tensor(b)
             total.backward()
@@ -45,16 +48,21 @@ class Bench:
             gradients=gradients,
             replay_context=lambda: ReplayContext("bench", {"sgd": self.optimizer.state_dict()}, {}),
         )
-        allowed = probe.after_backward(lambda: [shard])
+        allowed = monitor.after_backward(lambda: [shard])
         self.clip(list(weights.values()))
-        probe.before_optimizer_step(lambda: {"p": gradients})
+        monitor.before_optimizer_step(lambda: {"p": gradients})
         if allowed:
             self.optimizer.step()
-        probe.after_optimizer_step()
+        monitor.after_optimizer_step()
         return allowed
 
     def poison(self, **arguments):
         return self.update(batch={"rewards": torch.tensor([1, math.nan])}, **arguments)
 
     def gradients(self):
-        return self.probe.report().gradients["p"]
+        return self.metrics()["gradients"]["p"]
+
+    def metrics(self):
+        """End an iteration, and return its metrics as they would be nested under `rl`."""
+        metrics = self.monitor.report().metrics
+        return unflatten({"/".join(path): value for path, (_, (value,)) in metrics.items()})

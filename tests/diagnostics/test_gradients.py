@@ -47,33 +47,33 @@ def test_every_update_counts_for_each_way_of_clipping(tmp_path, kind, after):
     bench = Bench(tmp_path, clip=CLIPS[kind])
     bench.update([3.0, 4.0], [12.0])
     bench.update([0.3, 0.4])
-    figures = bench.gradients()
-    assert figures["norm_before_clip_mean"] == pytest.approx((13 + 0.5) / 2)
-    assert figures["norm_after_clip_mean"] == pytest.approx((after + 0.5) / 2)
-    assert (figures["norm_before_clip_max"], figures["norm_after_clip_max"]) == pytest.approx(
+    metrics = bench.gradients()
+    assert metrics["norm_before_clip_mean"] == pytest.approx((13 + 0.5) / 2)
+    assert metrics["norm_after_clip_mean"] == pytest.approx((after + 0.5) / 2)
+    assert (metrics["norm_before_clip_max"], metrics["norm_after_clip_max"]) == pytest.approx(
         (13, after)
     )
-    assert figures["clipped_fraction"] == (0 if kind == "none" else 0.5)
-    assert bench.probe.report().gradients == {}  # The next iteration starts with nothing.
+    assert metrics["clipped_fraction"] == (0 if kind == "none" else 0.5)
+    assert bench.metrics() == {}  # The next iteration starts with nothing.
 
 
 def test_no_mean_or_maximum_hides_a_nan(tmp_path):
     bench = Bench(tmp_path, rules=())
     for slopes in ([3.0, 4.0], [math.nan, math.inf], [3.0, 4.0]):
         bench.update(slopes)
-    figures = bench.gradients()
-    assert all(math.isnan(value) for name, value in figures.items() if name.startswith("norm"))
-    assert figures["non_finite_count"] == 1
+    metrics = bench.gradients()
+    assert all(math.isnan(value) for name, value in metrics.items() if name.startswith("norm"))
+    assert metrics["non_finite_count"] == 1
 
 
 def test_finite_gradients_have_a_finite_norm_where_float32_overflows(tmp_path):
     bench = Bench(tmp_path, rules=())
     bench.update([3e30, 4e30])
-    figures = bench.gradients()
-    assert [figures[f"norm_{when}_clip_max"] for when in ("before", "after")] == pytest.approx(
+    metrics = bench.gradients()
+    assert [metrics[f"norm_{when}_clip_max"] for when in ("before", "after")] == pytest.approx(
         [5e30] * 2
     )
-    assert figures["non_finite_count"] == figures["clipped_fraction"] == 0
+    assert metrics["non_finite_count"] == metrics["clipped_fraction"] == 0
 
 
 def test_layers_come_from_the_first_update_of_every_nth_iteration(tmp_path):
@@ -83,7 +83,7 @@ def test_layers_come_from_the_first_update_of_every_nth_iteration(tmp_path):
         bench.update([3.0, 4.0])
         bench.update([30.0, 40.0])
         iterations.append(bench.gradients())
-    assert [i for i, figures in enumerate(iterations) if "layers" in figures] == [0, 3, 6]
+    assert [i for i, metrics in enumerate(iterations) if "layers" in metrics] == [0, 3, 6]
     layers = iterations[0]["layers"]
     assert layers["a"] == pytest.approx({"gradient_norm": 5, "weight_norm": 1, "update_ratio": 0.1})
     assert layers["b"] == {"gradient_norm": 0, "weight_norm": 0}
@@ -94,7 +94,7 @@ def test_a_histogram_holds_the_finite_values(values):
     tensor = torch.tensor(values)
     snapshot = LayerSnapshot({"w": tensor}, {"w": tensor})
     snapshot.after_optimizer_step()
-    histogram = snapshot.read()[1].get(("w", "gradient"))
+    histogram = snapshot.read()["w"].get("gradient")
     finite = np.array([value for value in values if math.isfinite(value)])
     if not finite.size:
         assert histogram is None
@@ -109,19 +109,19 @@ def test_a_histogram_counts_as_numpy_does():
     snapshot = LayerSnapshot({"w": tensor}, {"w": tensor})
     snapshot.after_optimizer_step()
     expected, _ = np.histogram(tensor.double().numpy(), 30)
-    assert snapshot.read()[1]["w", "weight"].counts == expected.tolist()
+    assert snapshot.read()["w"]["weight"].counts == expected.tolist()
 
 
 @given(st.lists(st.dictionaries(st.sampled_from(["x", "min_x", "max_x"]), st.floats(width=32))))
 def test_the_running_reduction_agrees_with_the_builder(updates):
     reduction, builder = Reducer(), LearnerInfoBuilder()
     builder.add_learn_on_batch_results({"learner_stats": {}})
-    for figures in updates:
-        reduction.add(figures)
-        builder.add_learn_on_batch_results({"learner_stats": figures})
+    for metrics in updates:
+        reduction.add(metrics)
+        builder.add_learn_on_batch_results({"learner_stats": metrics})
     scale = max((abs(x) for each in updates for x in each.values() if math.isfinite(x)), default=0)
     expected = builder.finalize()["default_policy"]["learner_stats"]
-    assert reduction.figures() == pytest.approx(expected, abs=1e-12 * scale, nan_ok=True)
+    assert reduction.result() == pytest.approx(expected, abs=1e-12 * scale, nan_ok=True)
 
 
 class Transfers(TorchFunctionMode):

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from rl_metrics_plugin import DEFAULT_RULES, DebugHooks, GradientSnapshots, Rule, default_callbacks
-from rl_metrics_plugin.core.monitor import RunMonitor
+from rl_metrics_plugin import DebugHooks, Rule, default_callbacks
 from rl_metrics_plugin.diagnostics.rules.outliers import OutlierDetector
 from tests.diagnostics.bench import Bench
 from tests.planted import dumps, state_of
@@ -43,7 +42,7 @@ def test_a_rule_cannot_change_the_update(tmp_path):
     bench = Bench(tmp_path, [Rule("vandal", vandal)])
     batch = {"rewards": torch.ones(1), "obs": {"position": np.ones(1)}}
     bench.update(batch=batch)
-    assert bench.probe.report().faults == 0
+    assert bench.monitor.report().faults == 0
     assert bench.model["a"].tolist() == pytest.approx([0.7, -0.4])
     assert batch["rewards"].item() == batch["obs"]["position"].item() == 1
 
@@ -55,24 +54,24 @@ def test_skip_leaves_weights_and_momentum_and_is_not_rate_limited(tmp_path):
     assert [bench.update([30.0, 40.0]) for _ in range(3)] == [False] * 3
     assert state_of(bench.model, [bench.optimizer]) == before
     assert bench.update()
-    report = bench.probe.report()
-    assert (report.skipped_updates, report.firings) == (3, {"big": 3})
+    report = bench.monitor.report()
+    assert (report.counts["skipped_updates",], report.counts["rules", "big"]) == (3, 3)
 
 
 def test_after_stop_no_update_is_applied(tmp_path):
     bench = Bench(tmp_path, [Rule("second", lambda u: u.number == 2, "stop")])
     assert [bench.update() for _ in range(4)] == [True, False, False, False]
-    assert bench.probe.report().stop_reason.startswith("Rule second fired at step 20,")
+    assert bench.monitor.report().stop_reason.startswith("Rule second fired at step 20,")
 
 
 def test_repeated_firings_cost_one_warning_and_one_dump_and_are_all_counted(tmp_path, warned):
     bench = Bench(tmp_path)
     for _ in range(20):
         bench.poison()
-    report = bench.probe.report()
+    report = bench.monitor.report()
     assert len(warned()) == len(dumps(tmp_path)) == 1
-    assert report.firings == {"non_finite": 20, "outlier": 0}
-    first, rest = report.notes
+    assert (report.counts["rules", "non_finite"], report.counts["rules", "outlier"]) == (20, 0)
+    first, rest = report.artifacts.notes
     assert first.step == 10
     assert "Column rewards is nan in row 1" in first.text
     assert rest == ("non_finite", 200, "Rule non_finite fired again up to step 200. Firings: 19.")
@@ -84,7 +83,7 @@ def test_without_a_cooldown_each_firing_warns(tmp_path, warned):
         bench.update()
     assert len(warned()) == 150
     assert not dumps(tmp_path)
-    assert bench.probe.report().notes[-1].text.endswith("Firings: 50.")
+    assert bench.monitor.report().artifacts.notes[-1].text.endswith("Firings: 50.")
 
 
 def test_a_rule_that_raises_costs_one_warning_and_the_others_run(tmp_path, warned):
@@ -97,7 +96,7 @@ def test_a_rule_that_raises_costs_one_warning_and_the_others_run(tmp_path, warne
     assert "'reward' is not among ['rewards']" in typo
     assert "rule 'fails'" in fails
     assert "ZeroDivisionError" in fails
-    assert bench.probe.report().faults == 4
+    assert bench.monitor.report().faults == 4
 
 
 @pytest.mark.parametrize(
@@ -163,15 +162,3 @@ def test_slow_exponential_growth_stands_out_and_a_new_level_becomes_usual():
 def test_a_wrong_argument_raises_at_construction(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
-
-
-@pytest.mark.parametrize("order", [1, -1])
-def test_what_a_user_sets_wins_over_the_defaults_in_any_order(order):
-    mine = Rule("non_finite", always, "skip")
-    callbacks = [DebugHooks(), GradientSnapshots(), DebugHooks([mine], max_dumps=3)]
-    pipeline = RunMonitor()
-    for callback in [*callbacks, GradientSnapshots(layer_interval=None)][::order] * 2:
-        callback._configure(pipeline)
-    options = pipeline.probing.options
-    assert set(options.rules) == {mine, DEFAULT_RULES[1]}
-    assert (options.limits.max_dumps, options.gradients.layer_interval) == (3, None)

@@ -16,7 +16,6 @@ from pyarrow.fs import FSSpecHandler, PyFileSystem
 
 from rl_metrics_plugin import DEFAULT_RULES, Rule, explain
 from rl_metrics_plugin.dumps.archive import Archive, read_archive
-from rl_metrics_plugin.dumps.store import DumpStore
 from tests.diagnostics.bench import Bench
 from tests.planted import dumps
 
@@ -171,7 +170,7 @@ class Memory(MemoryFileSystem):
 def test_any_filesystem_serves_and_a_failed_write_leaves_nothing(tmp_path, warned):
     memory, trial = Memory(), f"/{tmp_path.name}/trial"
     filesystem = PyFileSystem(FSSpecHandler(memory))
-    bench = Bench(DumpStore(filesystem, f"{trial}/dumps"), cooldown_s=0)
+    bench = Bench((filesystem, trial), cooldown_s=0)
     memory.is_full = True
     assert bench.poison()
     assert memory.ls(f"{trial}/dumps") == []

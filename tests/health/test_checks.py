@@ -6,21 +6,23 @@ from hypothesis import strategies as st
 
 from rl_metrics_plugin import HealthChecks, normalize
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.health.runner import HealthCheckRunner, HealthOptions
+from rl_metrics_plugin.health.checks import built_in_checks
+from rl_metrics_plugin.health.runner import HealthCheckRunner
 from tests import recorded
 
+CHECKS = built_in_checks((), {})
 RANDOM = {"return_mean": 20, "return_min": 10, "return_max": 50, "episodes": 10}
 # Its deviation is about 40 / 3.08 = 13. So a return is poor up to 30, and good from 46.
 
 
 def findings(rows, config=None, steps=1000, **thresholds):
-    """Each row is a return, and the policy's learner figures."""
+    """Each row is a return, and the policy's learner metrics."""
     faults = Faults()
-    monitor, found = HealthCheckRunner(faults), []
+    monitor, found = HealthCheckRunner(faults, {}, {}), []
     for index, (mean, learner) in enumerate(rows, 1):
         rl = {"step": steps * index, "sampling": {"return_mean": mean, "episodes": 100}}
         rl |= {"step_zero": {"random": RANDOM}, "learner": {"p": learner} if learner else {}}
-        found += monitor.add({"rl": rl, "config": config or {}}, HealthOptions(thresholds))[1]
+        found += monitor.add({"rl": rl, "config": config or {}}, built_in_checks((), thresholds))[1]
     assert faults.count == 0
     return found
 
@@ -116,27 +118,27 @@ def test_a_run_that_was_good_once_is_not_called_random():
 def test_towers_disagree_by_a_factor_or_by_a_nan(losses, fires):
     towers = {"p": {str(n): {"value_loss": loss} for n, loss in enumerate(losses)}}
     result = {"rl": {"step": 1, "sampling": {}, "learner": {"p": {}}, "towers": towers}}
-    monitor = HealthCheckRunner(Faults())
-    counts = [monitor.add(result, HealthOptions())[0] for _ in range(5)]
+    monitor = HealthCheckRunner(Faults(), {}, {})
+    counts = [monitor.add(result, CHECKS)[0] for _ in range(5)]
     assert counts[-1]["towers_disagree"] == fires
 
 
 @pytest.mark.parametrize("name", recorded.names("train_result"))
 def test_no_recording_fires_a_check(name):
     faults = Faults()
-    monitor = HealthCheckRunner(faults)
+    monitor = HealthCheckRunner(faults, {}, {})
     for result in recorded.results(name):
-        assert monitor.add(normalize(result), HealthOptions())[1] == []
+        assert monitor.add(normalize(result), CHECKS)[1] == []
     assert faults.count == 0
 
 
-FIGURES = st.dictionaries(
+METRICS = st.dictionaries(
     st.sampled_from(["entropy", "kl", "explained_variance", "policy_lag", "total_loss"]),
     st.floats(),
 )
 
 
-@given(st.lists(st.tuples(st.floats(), FIGURES), max_size=20))
+@given(st.lists(st.tuples(st.floats(), METRICS), max_size=20))
 def test_no_numbers_make_a_check_fail_or_speak_twice(rows):
     found = findings(rows, {"vtrace": True, "train_batch_size": 1}, steps=200_000)
     assert len({each.check for each in found}) == len(found)
@@ -165,7 +167,7 @@ def test_a_wrong_argument_raises_at_construction(arguments, error, message):
 def test_a_solved_run_that_is_restored_without_a_step_zero_is_not_blamed(has_checkpoint_result):
     learner = {"p": {"entropy": 0.01, "explained_variance": 0.0}}
     rl = {"step": 2_000_000, "sampling": {"return_mean": 500, "episodes": 900}, "learner": learner}
-    monitor = HealthCheckRunner(Faults(), rl if has_checkpoint_result else None)
+    monitor = HealthCheckRunner(Faults(), rl if has_checkpoint_result else {}, {})
     for n in range(40):
         result = {"rl": {**rl, "step": rl["step"] + n}, "config": {"train_batch_size": 32}}
-        assert monitor.add({**result, "training_iteration": 200 + n}, HealthOptions())[1] == []
+        assert monitor.add({**result, "training_iteration": 200 + n}, CHECKS)[1] == []

@@ -6,7 +6,7 @@ from ray import tune
 
 from examples.broken_runs import BROKEN
 from rl_metrics_plugin import APPO, HealthChecks, check_train_results, default_callbacks
-from rl_metrics_plugin.health.checks import CHECKS
+from rl_metrics_plugin.health.checks import BUILT_IN
 from tests.board import Run
 from tests.experiments import Results, fit
 from tests.planted import model_of, watched
@@ -14,7 +14,7 @@ from tests.trainer.probes import SMALL
 
 CASES = [
     pytest.param(check.name, marks=[pytest.mark.ray] * BROKEN[check.name].needs_ray)
-    for check in CHECKS
+    for check in BUILT_IN
 ]
 
 
@@ -44,7 +44,7 @@ def test_a_healthy_run_fires_nothing(tmp_path, warned):
     with watched(APPO(config=config), tmp_path, default_callbacks()) as trainer:
         rl = [trainer.train()["rl"] for _ in range(35)][-1]
     assert rl["sampling"]["return_mean"] > 200
-    assert rl["health"]["checks"] == {check.name: 0 for check in CHECKS}
+    assert rl["health"]["checks"] == {check.name: 0 for check in BUILT_IN}
     assert set(Run(tmp_path).values("at_a_glance/2_warnings")) == {0}
     assert warned() == []
 

@@ -60,10 +60,10 @@ def test_a_header_with_blank_names_keeps_each_value_in_its_column(tmp_path):
 KILLED_WHILE_WIDENING = """
 import os, signal, sys
 from pathlib import Path
-from rl_metrics_plugin.faults import Faults
-from rl_metrics_plugin.writers import progress_file
+from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.loggers import progress_csv
 
-file = progress_csv.ProgressFile(Path(sys.argv[1]), Faults())
+file = progress_csv.ProgressWriter(Path(sys.argv[1]), Faults())
 for n in range(2000):
     file.append({"n": n, "text": "x" * 100})
 records = progress_csv._records

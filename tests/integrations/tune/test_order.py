@@ -37,7 +37,7 @@ class OrderByTrial(tune.Callback):
 
     def _pass_on(self, event, trial, **arguments):
         order = [self.callbacks[name] for name in ORDERS[order_of(trial)]]
-        for callback in [StepZero(episodes=2), *order]:  # The first `StepZero` sets the options.
+        for callback in [*order, StepZero(episodes=2)]:
             getattr(callback, event)(trial=trial, **arguments)
 
     def on_trial_start(self, **arguments):
