@@ -1,7 +1,7 @@
 """Writes a file so that a reader sees all of it or none of it."""
 
 import os
-import secrets
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -15,7 +15,9 @@ def atomic_write(path: str | os.PathLike[str], filesystem: Any = None) -> Iterat
     one of pyarrow's, or None for the local disk.
     """
     path = os.fspath(path)
-    partial = f"{path.removesuffix(os.path.basename(path))}.{secrets.token_hex(8)}.partial"
+    name = os.path.basename(path)
+    # The next write reuses what a kill has left. No reader takes this name for the real one's kind.
+    partial = f"{path.removesuffix(name)}.{zlib.crc32(os.fsencode(name)):08x}.partial"
     try:
         yield partial
         (filesystem.move if filesystem else os.replace)(partial, path)

@@ -1,5 +1,6 @@
 import gc
 import math
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -150,6 +151,7 @@ def test_memory_does_not_grow_with_the_updates(tmp_path):
         for _ in range(updates):
             bench.poison(a=(0.0, 0.0), terms={"entropy": 1.0})
         gc.collect()
+        sys._clear_type_cache()  # It holds up to 4,096 names that PyTorch has looked up.
         ours = tracemalloc.Filter(True, f"{Path(rl_metrics_plugin.__file__).parent}/*")
         return sum(each.size for each in tracemalloc.take_snapshot().filter_traces([ours]).traces)
 

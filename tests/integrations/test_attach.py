@@ -4,7 +4,13 @@ import pandas as pd
 import pytest
 from ray import tune
 
-from rl_metrics_plugin import attach, check_train_results, default_callbacks, on_train_result
+from rl_metrics_plugin import (
+    HealthChecks,
+    attach,
+    check_train_results,
+    default_callbacks,
+    on_train_result,
+)
 from tests import recorded
 from tests.board import Run
 from tests.experiments import STACKS, Counting, multi_agent_ppo, ppo
@@ -14,8 +20,10 @@ from tests.trainer.probes import trainer
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_plain_loop_gets_curves_and_carries_them_over_a_restore(cluster, stack, tmp_path, warned):
     config = ppo(stack, Counting).environment(env_config={"length": 20})
+    # The observation is always 0, so the first layers really are frozen.
+    callbacks = [*default_callbacks(), HealthChecks(ignore=["frozen_layer"])]
     first = config.build_algo()
-    with attach(first, logdir=tmp_path / "log"):
+    with attach(first, logdir=tmp_path / "log", callbacks=callbacks):
         before = first.train()["rl"]
         first.save(str(tmp_path / "checkpoint"))
         first.train()
@@ -24,7 +32,7 @@ def test_a_plain_loop_gets_curves_and_carries_them_over_a_restore(cluster, stack
     first.stop()
 
     second = config.build_algo()
-    with attach(second, logdir=tmp_path / "log"):
+    with attach(second, logdir=tmp_path / "log", callbacks=callbacks):
         second.restore(str(tmp_path / "checkpoint"))
         result = second.train()
     second.stop()
