@@ -217,7 +217,7 @@ def test_a_torn_record_costs_only_itself(tmp_path, damage):
 def in_own_process(folder, code):
     prelude = f"""if True:
         import os, pathlib, resource, signal
-        from tests.loggers.test_run import result, write
+        from tests.loggers.test_tensorboard import result, write
         folder = pathlib.Path({str(folder)!r})
     """
     command = [sys.executable, "-c", prelude.rstrip(" ") + code.lstrip("\n")]
