@@ -99,5 +99,7 @@ def test_the_extending_pages_python_runs(tmp_path, monkeypatch, capsys):
         exec(block, names)
     assert capsys.readouterr().out == "{'rewarded': 1.0, 'top_reward': 1.0}\n"
     with names["attach"](names["trainer"], logdir="runs/rewards", callbacks=names["callbacks"]):
-        health = names["trainer"].train()["rl"]["health"]
+        rl = names["trainer"].train()["rl"]
+    health, saturated = rl["health"], rl["diagnostics"]["default_policy"]["saturated"]
+    assert [0 <= share < 1 for share in saturated.values()] == [True] * 4
     assert (health["checks"]["rewards_vanished"], health["plugin_faults"]) == (0, 0)

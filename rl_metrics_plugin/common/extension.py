@@ -2,12 +2,12 @@
 
 import copy
 import json
-from collections import deque
 from collections.abc import Mapping
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from .faults import Faults
+from .tagged_json import decode, encode
 
 MAX_STATE_CHARACTERS = 100_000  # For one attribute. The state is saved with every result.
 
@@ -19,7 +19,7 @@ class Extension:
     """An object that users list among their callbacks, and of which each run gets its own copy."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Return what must survive a restore, as numbers, strings, and lists and dicts of those.
+        """Return what must survive a restore, as numbers, strings, arrays, and containers of those.
 
         By default that is every attribute whose name does not start with an underscore. Only the
         entries that have changed during the run are saved, so a constructor's arguments are not.
@@ -28,9 +28,7 @@ class Extension:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take back what `state_dict` returned at the checkpoint that the run is restored from."""
-        for name, value in state.items():
-            held = getattr(self, name, None)
-            setattr(self, name, deque(value, held.maxlen) if isinstance(held, deque) else value)
+        vars(self).update(state)
 
     if not TYPE_CHECKING:  # A type checker would accept any misspelt attribute.
 
@@ -54,30 +52,32 @@ class RunningCopy(Generic[E]):
         self._initial: dict[str, str] = {}
         with faults.guard(f"The state of {self.label} is not restored"):
             initial = self.instance.state_dict()
-            self._initial = {name: repr(value) for name, value in initial.items()}
+            self._initial = {name: _fingerprint(value) for name, value in initial.items()}
             if saved:
-                self.instance.load_state_dict({**initial, **copy.deepcopy(saved)})
+                self.instance.load_state_dict(
+                    {**initial, **{name: decode(saved[name]) for name in saved}}
+                )
 
     def changed_state(self) -> dict[str, Any]:
-        """Return a plain copy of each changed entry. One that is not plain data costs a warning."""
+        """Return each changed entry, encoded for JSON. One that cannot be costs a warning."""
         changed = {}
         lost = "will not survive a restore. If it need not, start its name with an underscore"
         with self._faults.guard(f"The state of {self.label} will not survive a restore"):
             for name, value in self.instance.state_dict().items():
-                if repr(value) != self._initial.get(name):
+                if _fingerprint(value) != self._initial.get(name):
                     with self._faults.guard(f"{self.label}.{name} {lost}"):
-                        changed[name] = _plain_copy(value)
+                        changed[name] = _encoded(value)
         return changed
 
 
-def _plain_copy(value: Any) -> Any:
-    if len(text := json.dumps(value, default=to_plain)) > MAX_STATE_CHARACTERS:
+def _encoded(value: Any) -> Any:
+    if len(json.dumps(encoded := encode(value))) > MAX_STATE_CHARACTERS:
         raise ValueError(f"it takes over {MAX_STATE_CHARACTERS:,} characters as JSON")
-    return json.loads(text)
+    return encoded
 
 
-def to_plain(value: Any) -> Any:
-    """Convert a deque, or a single number of NumPy's or PyTorch's, for `json.dumps`."""
-    if not isinstance(value, deque) and getattr(value, "shape", None) != ():
-        raise TypeError(f"a {type(value).__name__} is not a number, a string, a list or a dict")
-    return list(value) if isinstance(value, deque) else value.item()
+def _fingerprint(value: Any) -> str:
+    try:
+        return repr(encode(value))  # An array's own `repr` rounds its values, and leaves some out.
+    except TypeError:
+        return repr(value)

@@ -17,7 +17,7 @@ from .learners import LearnerReports
 from .options import Options
 from .step_zero import measure_baselines
 
-_FAULTS = "plugin_faults"
+_PLUGIN_FAULTS = "plugin_faults"
 _RESUMED_SECTIONS = ("step", "sampling", "evaluation", "step_zero", "health")
 
 
@@ -48,7 +48,9 @@ class RunMonitor:
         on_finding: Callable[[HealthFinding], None] | None = None,
     ) -> None:
         self.name, self.faults, self.options = name, Faults(name), Options()
-        self.storage: tuple[Any, str] | None = None  # Learners are watched only if dumps have one.
+        self.storage: tuple[Any, str] | None = (
+            None  # For dumps. Learners are watched once it is set.
+        )
         self.loggers: list[Logger] = []
         self.learners = LearnerReports(self.faults)
         self.health = HealthCheckRunner(self.faults, {}, {})
@@ -70,7 +72,7 @@ class RunMonitor:
         with self.faults.guard("A restored run goes on without its history"):
             self._latest = rl = mapping_at(state, "rl")
             self._baselines = mapping_at(rl, "step_zero") or self._baselines or {}
-            faults = count(mapping_at(rl, "health").get(_FAULTS)) or 0
+            faults = count(mapping_at(rl, "health").get(_PLUGIN_FAULTS)) or 0
             self._earlier_faults = max(self._earlier_faults, faults - self.faults.count)
             self._normalizer = RunNormalizer(self.faults, rl)
             self.learners.resume(mapping_at(rl, "health"), mapping_at(state, "diagnostics"))
@@ -92,9 +94,10 @@ class RunMonitor:
     def process(self, result: dict[str, Any], trainer: Any = None) -> None:
         """Add our metrics to a result, in place. One that has passed through before keeps its own.
 
-        That happens when the hook is used beside a callback, or a function reports a result on.
+        That happens when the hook is used beside a callback, or when a function trainable
+        passes its algorithm's result to `tune.report`.
         """
-        if not self._is_with_trainer or _FAULTS not in mapping_at(result, "rl", "health"):
+        if not self._is_with_trainer or _PLUGIN_FAULTS not in mapping_at(result, "rl", "health"):
             with self.faults.guard("A result is not normalized"):
                 result.update(self._normalizer.added_keys(result))
                 if is_normalized(result):
@@ -109,9 +112,8 @@ class RunMonitor:
             result["rl"] = {**result["rl"], "step_zero": self._baselines}
         if self.options.checks:
             with self.faults.guard("A result's health is not checked"):
-                counts, findings = self.health.add(
-                    result, self.options.checks, self.options.declared
-                )
+                declared = self.options.declared if self._is_with_trainer else None
+                counts, findings = self.health.add(result, self.options.checks, declared)
                 counts = {**mapping_at(result, "rl", "health", "checks"), **counts}
                 result["rl"] = with_value(result["rl"], ("health", "checks"), counts)
                 self._artifacts.extend(
@@ -121,7 +123,7 @@ class RunMonitor:
                     self._on_finding(finding)
         if self._is_with_trainer:
             faults = self._earlier_faults + self.faults.count
-            result["rl"] = with_value(result["rl"], ("health", _FAULTS), faults)
+            result["rl"] = with_value(result["rl"], ("health", _PLUGIN_FAULTS), faults)
         self._latest = result["rl"]
 
     def take_artifacts(self) -> Artifacts:

@@ -45,7 +45,6 @@ class Options:
 
 def _describe(check: HealthCheck) -> str:
     threshold = getattr(check, "threshold", None)
-    text = (
-        f"{meaning_of(check)}. This counts the results with {check.patience} or more such in a row"
-    )
+    text = f"{meaning_of(check)}. This counts the results in which that has held {check.patience}"
+    text += " or more times in a row"
     return text if threshold is None else f"{text}. Threshold: {threshold}"

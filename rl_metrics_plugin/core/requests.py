@@ -4,8 +4,9 @@ There is one rule: an option that the user gave wins over a default, wherever it
 Of two that the user gave, the later wins.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+import copy
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.diagnostics.base import Diagnostic, clash, validate_diagnostic
@@ -27,6 +28,7 @@ class Feature(NamedTuple):
 
 
 Request = Feature | Diagnostic | HealthCheck
+E = TypeVar("E", Diagnostic, HealthCheck)
 
 
 def validate(request: Request) -> None:
@@ -35,10 +37,18 @@ def validate(request: Request) -> None:
         validate_diagnostic(request)
     elif isinstance(request, HealthCheck):
         validate_check(request)
+    else:
+        return
+    try:
+        copy.deepcopy(request)
+    except Exception as error:
+        hint = "Create that attribute in a hook, under a name that starts with an underscore"
+        message = f"Each run needs its own copy of {type(request).__name__} ({error}). {hint}"
+        raise TypeError(message) from error
 
 
 def resolve(requests: Sequence[Request], faults: Faults | None = None) -> Options:
-    """Merge the requests. `faults` hears of a diagnostic that is left out because of its names."""
+    """Merge the requests. `faults` hears of an extension that is left out because of its names."""
     features = [request for request in requests if isinstance(request, Feature)]
     given: dict[str, dict[str, Any]] = {}
     for feature in features:
@@ -53,12 +63,16 @@ def resolve(requests: Sequence[Request], faults: Faults | None = None) -> Option
     ignored = {name for feature in features for name in feature.ignored_checks}
     built_in = built_in_checks((), given["health"]) if "health" in given else ()
     checks = {check.name: check for check in built_in if check.name not in ignored}
-    checks |= {check.name: check for check in requests if isinstance(check, HealthCheck)}
+    own = _distinct(
+        [r for r in requests if isinstance(r, HealthCheck)], _shared_check_names, faults
+    )
+    checks |= {check.name: check for check in own}
+    diagnostics = [request for request in requests if isinstance(request, Diagnostic)]
 
     gradients = [GradientStatsCollector(**given["gradients"])] if "gradients" in given else []
     return Options(
         step_zero=StepZeroOptions(**given["step_zero"]) if "step_zero" in given else None,
-        diagnostics=(*gradients, *_distinct_diagnostics(requests, faults)),
+        diagnostics=(*gradients, *_distinct(diagnostics, _shared_metric_names, faults)),
         rules=tuple(rules.values()),
         limits=RuleLimits(**given.get("rules", {})),
         checks=tuple(checks.values()),
@@ -66,15 +80,26 @@ def resolve(requests: Sequence[Request], faults: Faults | None = None) -> Option
     )
 
 
-def _distinct_diagnostics(requests: Sequence[Request], faults: Faults | None) -> list[Diagnostic]:
-    """Two quantities never share a name, so a diagnostic replaces earlier ones with its names."""
-    kept: list[Diagnostic] = []
-    for new in (request for request in requests if isinstance(request, Diagnostic)):
-        for old in list(kept):
-            if names := [a.name for a in old.metrics for b in new.metrics if clash(a, b)]:
-                kept = [each for each in kept if each is not old]
-                if faults and type(old) is not type(new):
-                    old_name, new_name = type(old).__name__, type(new).__name__
-                    faults.report(f"{old_name} is left out: {new_name} also has {names[0]!r}.")
+def _shared_metric_names(old: Diagnostic, new: Diagnostic) -> list[str]:
+    return [a.name for a in old.metrics for b in new.metrics if clash(a, b)]
+
+
+def _shared_check_names(old: HealthCheck, new: HealthCheck) -> list[str]:
+    return [old.name] if old.name == new.name else []
+
+
+def _distinct(
+    extensions: list[E], shared: Callable[[E, E], list[str]], faults: Faults | None
+) -> list[E]:
+    """Two quantities never share a name, so an extension replaces earlier ones with its names."""
+    kept: list[E] = []
+    for new in extensions:
+        for old in [old for old in kept if shared(old, new)]:
+            kept = [other for other in kept if other is not old]
+            old_name, new_name = type(old).__name__, type(new).__name__
+            if faults and (old_name, repr(vars(old))) != (new_name, repr(vars(new))):
+                faults.report(
+                    f"{old_name} is left out: a later {new_name} also has {shared(old, new)[0]!r}."
+                )
         kept.append(new)
     return kept

@@ -6,7 +6,7 @@ from typing import Any
 
 from rl_metrics_plugin.common.extension import Extension
 from rl_metrics_plugin.common.public import public
-from rl_metrics_plugin.metrics.schema import Metric
+from rl_metrics_plugin.metrics.schema import Metric, pattern
 
 from .update import Update
 
@@ -70,11 +70,21 @@ def validate_diagnostic(diagnostic: Diagnostic) -> None:
     hooks = [name for name in vars(Diagnostic) if name.startswith(("before_", "after_"))]
     if all(getattr(kind, hook) is getattr(Diagnostic, hook) for hook in hooks):
         raise TypeError(f"{kind.__name__} needs at least one of the methods {', '.join(hooks)}")
+    for name in dir(kind):
+        if (
+            name.startswith(("before_", "after_"))
+            and name not in hooks
+            and callable(getattr(kind, name))
+        ):
+            raise TypeError(
+                f"{kind.__name__}.{name} is never called. The hooks are {', '.join(hooks)}"
+            )
     for first, second in itertools.combinations(metrics, 2):
         if clash(first, second):
             raise ValueError(f"{kind.__name__}: the names {first.name} and {second.name} clash")
 
 
 def clash(first: Metric, second: Metric) -> bool:
-    """Whether two metrics have one name, or one would be nested in the other."""
-    return all(a == b for a, b in zip(first.name.split("/"), second.name.split("/"), strict=False))
+    """Whether two metrics could have one name, or one could be nested in the other."""
+    parts = zip(first.name.split("/"), second.name.split("/"), strict=False)
+    return all(pattern(a).fullmatch(b) or pattern(b).fullmatch(a) for a, b in parts)

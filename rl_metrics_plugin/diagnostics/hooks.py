@@ -44,7 +44,7 @@ class Shard:
     replay_context: Callable[[], ReplayContext]
     log_std: Tensor | None = None  # [..., actions]: of a Gaussian policy, on this batch.
     unclipped_below: float = 0.0  # Clipping is known to leave a lower global norm as it is.
-    valid: Callable[[], Any] = lambda: None  # Gives the mask of real steps, if not all are real.
+    real_step_mask: Callable[[], Any] = lambda: None  # It gives None if all rows are real steps.
     is_empty: bool = False  # It has no real step.
 
 

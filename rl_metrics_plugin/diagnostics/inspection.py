@@ -10,7 +10,9 @@ from types import MappingProxyType
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
+import tree
 from torch import Tensor
 
 from rl_metrics_plugin.dumps.columns import UNBOUNDED, magnitudes, suspects
@@ -83,7 +85,7 @@ class UpdateInspection:
             batch=CopiedOnRead(shard.batch),
             gradients=self._gradients,
             model=shard.model,
-            transitions=CopiedOnRead(shard.batch, functools.partial(_real_steps, shard)),
+            transitions=_Transitions(shard),
             weights=self._weights,
         )
 
@@ -132,12 +134,38 @@ class UpdateInspection:
         )
 
 
-def _real_steps(shard: Shard, column: Any) -> Tensor:
-    """Copy the rows of real steps. Observations may have one more row, to bootstrap from."""
-    rows, valid = torch.as_tensor(copy_of(column)), shard.valid()
-    if valid is None:
-        return rows
-    return rows[tuple(map(slice, valid.shape))][torch.as_tensor(valid, device=rows.device).bool()]
+class _Transitions(CopiedOnRead):
+    """The columns that have a row for each step, with only the rows of real steps."""
+
+    def __init__(self, shard: Shard) -> None:
+        self._shard, self._copy = shard, self._real_rows
+
+    @functools.cached_property
+    def _mask(self) -> Tensor:
+        mask = self._shard.real_step_mask()
+        return torch.as_tensor(
+            np.ones(len(self._shard.batch["rewards"])) if mask is None else mask
+        ).bool()
+
+    @functools.cached_property
+    def originals(self) -> Mapping[str, Any]:  # type: ignore[override]
+        columns = self._shard.batch.items()
+        return {
+            name: c for name, c in columns if all(map(self._is_by_step, tree.flatten(c) or [None]))
+        }
+
+    def _is_by_step(self, leaf: Any) -> bool:
+        """Observations may have one more row, to bootstrap from."""
+        (rows, *inner), shape = self._mask.shape, getattr(leaf, "shape", ())
+        is_numeric = isinstance(leaf, Tensor) or (shape and leaf.dtype.kind in "biuf")
+        return bool(is_numeric) and list(shape[: self._mask.ndim]) in (
+            [rows, *inner],
+            [rows + 1, *inner],
+        )
+
+    def _real_rows(self, leaf: Any) -> Tensor:
+        rows = torch.as_tensor(copy_of(leaf))
+        return rows[: len(self._mask)][self._mask.to(rows.device)]
 
 
 def _forward_order(shard: Shard) -> list[str]:

@@ -40,7 +40,9 @@ class _RunningDiagnostic(RunningCopy[Diagnostic]):
     def call(self, hook: str, *update: Update) -> dict[KeyPath, Tensor | float]:
         """Run a hook, and return its valid values. Tensors stay on their device."""
         values: dict[KeyPath, Tensor | float] = {}
-        with self._faults.guard(f"{self.label}.{hook} has failed, so its metrics are left out"):
+        with self._faults.guard(
+            f"{self.label}.{hook} has failed, so its metrics are left out", is_users=True
+        ):
             if (returned := getattr(self.instance, hook)(*update)) is None:
                 return values
             if not is_mapping(returned):
@@ -151,7 +153,7 @@ class DiagnosticRunner:
 
 
 def _over_towers(first: Update, updates: Sequence[Update]) -> Update:
-    """Give the first tower's update the mean gradients. Only RLlib's old stack has yet to do so."""
+    """Average the towers' gradients. All trainers but RLlib's old stack have done so already."""
     towers = [update.gradients for update in updates if update.policy == first.policy]
     if len(towers) == 1:
         return first

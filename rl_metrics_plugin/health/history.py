@@ -46,7 +46,7 @@ class RunHistory:
         self.step, self.has_sampled = step, step > self.step
         sampling = mapping_at(rl, "sampling")
         self.mean_return = number(sampling, "return_mean")
-        if not number(sampling, "episodes") < _SETTLED_EPISODES:
+        if not number(sampling, "episodes") < _SETTLED_EPISODES:  # So an unknown count passes.
             self.best_return = max(self.best_return, self.mean_return)
         self.baseline = (
             self.baseline

@@ -42,7 +42,10 @@ class HealthCheckRunner:
         }
 
     def add(
-        self, result: Mapping[str, Any], checks: Sequence[HealthCheck], declared: Declared = ()
+        self,
+        result: Mapping[str, Any],
+        checks: Sequence[HealthCheck],
+        declared: Declared | None = None,
     ) -> tuple[dict[str, int], list[HealthFinding]]:
         """Check a normalized result. Return each check's count of firings, and the new findings."""
         rl, findings = result["rl"], []
@@ -52,7 +55,7 @@ class HealthCheckRunner:
             fired = False
             for policy in policies if check.per_policy else [None]:
                 key, view = f"{check.name}/{policy or ''}", ResultView(result, self.history, policy)
-                with self._faults.guard(f"The check {check.name} is left out"):
+                with self._faults.guard(f"The check {check.name} is left out", is_users=True):
                     seen = self._evaluate(key, check, view, declared)
                     if seen and self._streaks[key] >= check.patience:
                         fired = True
@@ -63,7 +66,9 @@ class HealthCheckRunner:
             self._counts[check.name] += fired
         return {check.name: self._counts[check.name] for check in checks}, findings
 
-    def _evaluate(self, key: str, check: HealthCheck, view: ResultView, declared: Declared) -> str:
+    def _evaluate(
+        self, key: str, check: HealthCheck, view: ResultView, declared: Declared | None
+    ) -> str:
         """Return the sentence that says what the check sees, or "". Update its streak."""
         if key not in self._copies:
             self._copies[key] = RunningCopy(check, self._saved.get(key), self._faults)
@@ -79,11 +84,25 @@ class HealthCheckRunner:
         )
 
 
-def _refuse_misspelt(key: str, view: ResultView, declared: Declared) -> None:
-    """Raise if no result can have `key`. Otherwise its check would stay silent for ever."""
+def _refuse_misspelt(key: str, view: ResultView, declared: Declared | None) -> None:
+    """Raise if no result can have `key`. Otherwise its check would stay silent for ever.
+
+    `declared` is None for stored results, whose diagnostics are not known.
+    """
     if "<policy>" in key and view.policy is None:
         raise ValueError(f"the key {key} needs per_policy = True")
-    if key.startswith("rl/") and not knows(key.removeprefix("rl/"), declared):
-        raise ValueError(f"there is no metric {key}. The manual's page on metrics lists them")
+    section, _, name = key.removeprefix("rl/").partition("/")
+    if key.startswith("rl/") and (declared is not None or section != "diagnostics"):
+        if (
+            section in POLICY_SECTIONS
+            and section != "towers"
+            and name
+            and "<" not in name
+            and knows(f"{section}/<policy>/{name}", declared or ())
+        ):
+            raise ValueError(f"the key {key} lacks its policy. Use rl/{section}/<policy>/{name}")
+        if not knows(key.removeprefix("rl/"), declared or ()):
+            hint = "Is its Diagnostic in the list of callbacks?" if section == "diagnostics" else ""
+            raise ValueError(f"there is no metric {key}. {hint or 'The manual lists the metrics.'}")
     if f"rl/{key}" in view and not key.startswith("evaluation"):  # RLlib has that key too.
         raise ValueError(f"the result has no {key}, but it has rl/{key}")

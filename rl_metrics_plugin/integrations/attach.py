@@ -63,6 +63,8 @@ def attach(
     folder = Path(logdir).expanduser().absolute()
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"logdir is a file, not a folder: {folder}")
+    if not isinstance(callbacks, Iterable | None):
+        raise TypeError(f"callbacks must be a list, such as [*default_callbacks(), {callbacks!r}]")
     chosen: list[Any] = default_callbacks() if callbacks is None else list(callbacks)
     for callback in chosen:
         if not isinstance(callback, FeatureCallback | CSVLogger | Diagnostic | HealthCheck):

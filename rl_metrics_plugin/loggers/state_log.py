@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from rl_metrics_plugin.common.atomic import atomic_write
-from rl_metrics_plugin.common.extension import to_plain
 
 STATES = "rl_metrics_state.jsonl"
 CONFIG = "rl_metrics_config.json"  # Some checks read the config, and `progress.csv` has none.
@@ -27,7 +26,7 @@ class StateLog:
         """Log `state`. On the first call, also save `config`."""
         self._folder.mkdir(parents=True, exist_ok=True)
         with (self._folder / STATES).open("a") as file:
-            file.write(f"\n{json.dumps(state, default=to_plain)}")  # A torn line spoils no other.
+            file.write(f"\n{json.dumps(state, default=float)}")  # A torn line spoils no other.
         if not self._has_config:
             self._has_config = True
             with atomic_write(self._folder / CONFIG) as partial:

@@ -30,6 +30,7 @@ class TrialReport:
     rules: dict[str, int] = field(default_factory=dict)  # The firings of those that have fired.
     remarks: list[str] = field(default_factory=list)
     error: str | None = None
+    faults: int = 0  # How often a check or the reading of a result has failed.
     other_checks: dict[str, int] = field(default_factory=dict)  # The firings of those not run here.
 
     def read(self, reader: TrialReader) -> None:
@@ -37,7 +38,7 @@ class TrialReport:
             self.results += 1
             if layouts.is_normalized(result):
                 self._add(result["rl"])
-        self.findings = reader.findings
+        self.findings, self.faults = reader.findings, reader.monitor.faults.count
         self.has_baseline = reader.monitor.health.history.baseline is not None
         for check in reader.monitor.options.checks:
             self.other_checks.pop(check.name, None)
@@ -95,4 +96,5 @@ class TrialReport:
             f"Results: {self.results:,}, over {steps} steps",
             f"Return: {', '.join(returns)}{unplayed}" if returns else "No episode has ended.",
             *(health or [f"No check fires.{unchecked}"]),
+            *[f"Checking has failed {self.faults:,} times. See the warnings."] * bool(self.faults),
         ]

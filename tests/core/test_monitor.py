@@ -154,3 +154,19 @@ def test_a_check_that_cannot_be_loaded_is_refused_in_one_line(tmp_path, path):
     printed = CliRunner().invoke(app, ["report", str(tmp_path), "--check", path])
     assert (printed.exit_code, printed.output.count("\n")) == (2, 1)
     assert printed.output.startswith(f"Error: --check {path}: ")
+
+
+class Crashes(HealthCheck):
+    def evaluate(self, result):
+        return 1 / 0
+
+
+class ReadsADiagnostic(HealthCheck):
+    def evaluate(self, result):
+        return result["rl/diagnostics/default_policy/late"]
+
+
+@pytest.mark.parametrize(("check", "faults"), [("Crashes", 1), ("ReadsADiagnostic", 0)])
+def test_a_report_counts_the_faults_of_a_check(tmp_path, check, faults):
+    (tmp_path / "result.json").write_text(json.dumps(result_of(1, 20)))
+    assert report(tmp_path, "--check", f"{__name__}:{check}")["faults"] == faults

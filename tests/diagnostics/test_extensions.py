@@ -1,8 +1,11 @@
 """A user's diagnostics and health checks, without Ray."""
 
+import json
 import math
 import threading
+from collections import Counter, defaultdict, deque
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -17,6 +20,7 @@ from rl_metrics_plugin import (
     check_train_results,
     default_callbacks,
 )
+from rl_metrics_plugin.common.tagged_json import decode, encode
 from tests.board import Run
 from tests.diagnostics.bench import Bench
 from tests.diagnostics.test_gradients import Transfers
@@ -38,6 +42,11 @@ class CountsUpdates(Diagnostic):
     def after_optimizer_step(self, update):
         self.updates += 1
         return {"updates": self.updates}
+
+
+class HoldsALockFromTheStart(CountsUpdates):
+    def __init__(self):
+        self._lock = threading.Lock()
 
 
 class ManyUpdates(HealthCheck):
@@ -105,7 +114,7 @@ def test_a_tensor_that_a_diagnostic_returns_costs_no_transfer(tmp_path):
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        (lambda update: 1 / 0, "Mine.after_backward has failed"),
+        (lambda update: 1 / 0, f"division by zero ({__file__}:"),
         (lambda update: 3.0, "must return a dict"),
         (lambda update: {"y": 1}, "'y' of Mine is left out: it is not declared"),
         (lambda update: {"x": torch.ones(2)}, "must be one number"),
@@ -130,6 +139,12 @@ def test_a_faulty_diagnostic_costs_one_warning_and_no_other_metric(
             "at least one of the methods",
         ),
         (lambda: returning(dict, Metric("x", ""), Metric("x/y", "")), "the names x and x/y clash"),
+        (
+            lambda: returning(dict, Metric("x/<any>", ""), Metric("x/y", "")),
+            "x/<any> and x/y clash",
+        ),
+        (type("Typo", (CountsUpdates,), {"after_step": print}), "Typo.after_step is never called"),
+        (HoldsALockFromTheStart, "its own copy of HoldsALockFromTheStart"),
         (lambda: Metric("x", "", "median"), "over_updates must be 'mean' or"),
         (lambda: Metric("x/", ""), "has an empty part"),
         (HealthCheck, "needs a method evaluate"),
@@ -185,6 +200,8 @@ def test_state_that_cannot_be_saved_costs_one_warning(tmp_path, warned):
     ("key", "message"),
     [
         ("rl/sampling/retrun_mean", "there is no metric rl/sampling/retrun_mean"),
+        ("rl/learner/kl", "Use rl/learner/<policy>/kl"),
+        ("rl/diagnostics/default_policy/x", "Is its Diagnostic in the list"),
         ("sampling/return_mean", "but it has rl/sampling/return_mean"),
         ("rl/learner/<policy>/kl", "needs per_policy = True"),
     ],
@@ -195,3 +212,33 @@ def test_a_check_that_reads_a_misspelt_key_is_not_silent(tmp_path, warned, key, 
         built.train()
         built.train()
     assert [message in warning for warning in warned()] == [True]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        [1, 2.5, "x", None, True, math.inf],
+        {1: (2, {3}), ("a", 0): {"dict": 1}},
+        Counter({0: 2}),
+        defaultdict(list, {0: [1]}),
+        deque([1, 2], maxlen=3),
+        np.float32(0.1),
+        np.arange(4).reshape(2, 2),
+        torch.tensor(0.5),
+        torch.ones(2, dtype=torch.int32),
+    ],
+    ids=repr,
+)
+def test_saved_state_comes_back_with_its_types(value):
+    assert repr(decode(json.loads(json.dumps(encode(value))))) == repr(value)
+
+
+def test_of_two_extensions_with_one_name_the_later_is_used_and_the_user_is_told(tmp_path, warned):
+    first, second, check = CountsUpdates(), CountsUpdates(), ManyUpdates()
+    second.updates = 1000
+    with (
+        trainer() as built,
+        attach(built, logdir=tmp_path, callbacks=[first, check, check, second]),
+    ):
+        assert built.train()["rl"]["diagnostics"]["default_policy"]["updates"] > 1000
+    assert ["CountsUpdates is left out: a later" in warning for warning in warned()] == [True]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import tree
 from ray import tune
 
 from rl_metrics_plugin import IMPALA, Diagnostic, Metric, default_callbacks
@@ -27,7 +28,7 @@ class Transitions(Diagnostic):
 
     def after_backward(self, update):
         rows = update.transitions
-        assert len(rows["obs"]) == len(rows["actions"]) == len(rows["rewards"])
+        assert {len(column) for column in tree.flatten(dict(rows))} == {len(rows["actions"])}
         assert rows["obs"].shape[1:] == (4,)
         lowest = rows["rewards"].min()
         return {"steps": len(rows["obs"]), "lowest_reward": lowest, "highest_tower": update.tower}

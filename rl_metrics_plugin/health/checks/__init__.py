@@ -32,7 +32,7 @@ BUILT_IN: tuple[type[HealthCheck], ...] = (
 def built_in_checks(
     ignore: Collection[str], thresholds: Mapping[str, Any], owner: str = "HealthChecks"
 ) -> tuple[HealthCheck, ...]:
-    """Build the checks that are not ignored. An error names `owner` as the place of the mistake."""
+    """Validate both options, and build every check. An error names `owner` as its place."""
     checks = {kind.name: kind() for kind in BUILT_IN}
     for name in [*ignore, *thresholds]:
         if not isinstance(name, str) or name not in checks:
@@ -42,4 +42,4 @@ def built_in_checks(
             raise ValueError(f"{owner}: a threshold for {name} would have no effect")
         check_arguments(owner, thresholds, **{name: within(*check.span)})
         check.threshold = float(value)
-    return tuple(check for name, check in checks.items() if name not in ignore)
+    return tuple(checks.values())

@@ -42,7 +42,12 @@ class StepZero(TrialCallback):
 
     @records_options
     def __init__(
-        self, episodes: int = 10, *, max_steps: int = 20_000, timeout_s: float = 30, seed: int = 0
+        self,
+        episodes: int = StepZeroOptions.episodes,
+        *,
+        max_steps: int = StepZeroOptions.max_steps,
+        timeout_s: float = StepZeroOptions.timeout_s,
+        seed: int = StepZeroOptions.seed,
     ) -> None:
         StepZeroOptions(episodes, max_steps, timeout_s, seed)  # It raises if one is not valid.
 

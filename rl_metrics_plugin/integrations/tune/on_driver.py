@@ -18,7 +18,7 @@ from . import side_channel
 
 L = TypeVar("L", bound=Logger)
 
-_FAULTS = "logger_faults"
+_LOGGER_FAULTS = "logger_faults"
 
 
 class TrialLogs:
@@ -27,7 +27,7 @@ class TrialLogs:
     def __init__(self, trial: Trial) -> None:
         self.monitor = RunMonitor(str(trial), is_with_trainer=False)
         self.faults, health = self.monitor.faults, mapping_at(trial.last_result, "rl", "health")
-        self._earlier_faults = count(health.get(_FAULTS)) or 0
+        self._earlier_faults = count(health.get(_LOGGER_FAULTS)) or 0
         self._requests: list[Request] = []  # Since the trial last started, until its next result.
         self._result: tuple[object, object] = None, None  # The latest one, and its iteration.
         self._added: dict[str, Any] = {}
@@ -37,6 +37,8 @@ class TrialLogs:
     def start(self, trial: Trial, request: Request) -> None:
         """Take one callback's request as the trial starts, or starts again."""
         self._requests.append(request)
+        if len(self._requests) > 1:
+            return
         with self.faults.guard("A restored run goes on without its history"):
             self.monitor.load_state_dict(side_channel.state_at_checkpoint(trial) or {})
 
@@ -59,7 +61,7 @@ class TrialLogs:
             self._written.append(logger)
             faults = self._earlier_faults + self.faults.count
             for holder in filter(is_normalized, (result, self._added) if faults else ()):
-                holder["rl"] = with_value(holder["rl"], ("health", _FAULTS), faults)
+                holder["rl"] = with_value(holder["rl"], ("health", _LOGGER_FAULTS), faults)
             result = {**result, **self._added} if normalized else result
             self.monitor.log(result, self._artifacts, only=[logger])
 

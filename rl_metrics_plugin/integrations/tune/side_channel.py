@@ -9,7 +9,6 @@ from typing import Any
 
 from ray.tune.experiment import Trial
 
-from rl_metrics_plugin.common.extension import to_plain
 from rl_metrics_plugin.common.nested import mapping_at, unflatten
 from rl_metrics_plugin.core.monitor import RunMonitor
 from rl_metrics_plugin.metrics.artifacts import Artifacts
@@ -25,7 +24,7 @@ def send(result: dict[str, Any], monitor: RunMonitor) -> None:
         result[_ARTIFACTS] = artifacts.plain()
     result[_STATE] = "{}"
     with monitor.faults.guard("If this run is restored, it will go on without its history"):
-        result[_STATE] = json.dumps(monitor.state_dict(), default=to_plain)  # PBT flattens dicts.
+        result[_STATE] = json.dumps(monitor.state_dict(), default=float)  # PBT flattens dicts.
 
 
 def receive(result: dict[str, Any]) -> Artifacts | None:

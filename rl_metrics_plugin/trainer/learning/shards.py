@@ -45,7 +45,7 @@ def describe_shard(
         replay_context=functools.partial(_replay_context, learner, batch, arguments),
         log_std=outputs.chunk(2, -1)[1] if is_gaussian and outputs is not None else None,
         unclipped_below=learner.config.grad_clip or math.inf,
-        valid=lambda: batch.valid,
+        real_step_mask=lambda: batch.valid,
         is_empty=not stats,
     )
 

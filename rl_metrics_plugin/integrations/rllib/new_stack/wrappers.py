@@ -172,7 +172,7 @@ class LearnerWrappers:
             replay_context=functools.partial(self._replay_context, policy),
             log_std=rllib.log_std_of(outputs.get("action_dist_inputs"), distribution),
             unclipped_below=self._clip_of(policy),
-            valid=functools.partial(rllib.real_steps, columns),
+            real_step_mask=functools.partial(rllib.real_steps, columns),
         )
 
     def _clip_of(self, policy: Any) -> float:

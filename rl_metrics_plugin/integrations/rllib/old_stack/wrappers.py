@@ -130,7 +130,7 @@ class PolicyWrappers:
             gradients={name: tower.gradients[name] for name in weights if name in tower.gradients},
             replay_context=functools.partial(self._replay_context, number),
             log_std=rllib.log_std_of(tower.outputs, self.policy.dist_class),
-            valid=functools.partial(rllib.real_steps, columns),
+            real_step_mask=functools.partial(rllib.real_steps, columns),
         )
 
     def _terms(self, tower: _TowerUpdate) -> dict[str, Tensor | float]:
