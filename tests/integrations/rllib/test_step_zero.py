@@ -4,6 +4,7 @@ import math
 import random
 import threading
 from contextlib import contextmanager
+from tempfile import TemporaryDirectory
 from typing import ClassVar
 
 import numpy as np
@@ -37,7 +38,10 @@ def built(config):
 
 
 def first_result(algorithm, **options):
-    with attach(algorithm, logdir="unused", callbacks=[StepZero(**options)]):
+    with (
+        TemporaryDirectory() as folder,
+        attach(algorithm, logdir=folder, callbacks=[StepZero(**options)]),
+    ):
         return algorithm.train()
 
 
