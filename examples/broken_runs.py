@@ -21,9 +21,21 @@ class Case:
     needs_ray: bool = False
 
 
+# Today's defaults would repair some of these runs, by scaling and by adapting the learning rate.
+UNPROTECTED = {
+    "rollout_fragment_length": 32,
+    "train_batch_size": 1024,
+    "lambda": 1.0,
+    "lr": 0.003,
+    "observation_filter": "NoFilter",
+    "scale_rewards": False,
+    "standardize_advantages": False,
+}
+
+
 def impala(what, iterations, **settings):
     config = {"env": "CartPole-v1", "num_workers": 0, "seed": 0}
-    config |= {"min_sample_timesteps_per_iteration": 2000, **settings}
+    config |= {"min_sample_timesteps_per_iteration": 2000, **UNPROTECTED, **settings}
     return Case(
         f"bundled IMPALA, {what}", lambda: IMPALA(config=config), iterations, "num_gpus" in config
     )
@@ -118,6 +130,7 @@ BROKEN = {
         "`lr` jumps to 1 at step 60,000",
         52,
         scale_rewards=True,
+        lr=None,
         lr_schedule=[[0, 0.003], [60_000, 0.003], [60_001, 1]],
     ),
     "no_better_than_random": impala("`lr=0`", 66, lr=0, **WIDE),

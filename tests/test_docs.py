@@ -1,4 +1,3 @@
-import dataclasses
 import re
 from pathlib import Path
 
@@ -9,7 +8,8 @@ from rl_metrics_plugin.health.checks import BUILT_IN
 from rl_metrics_plugin.metrics import schema
 from rl_metrics_plugin.metrics.sources.rllib import names
 from rl_metrics_plugin.trainer.config import APPOConfig, Config, ModelConfig
-from rl_metrics_plugin.trainer.settings import keys_of
+from rl_metrics_plugin.trainer.defaults import RECIPES
+from rl_metrics_plugin.trainer.settings import keys_of, settings_of
 
 ROOT = Path(__file__).parents[1]
 TABLES = ["EPISODES", "POLICY_EPISODES", "LEARNER", "GRADIENTS"]
@@ -66,7 +66,7 @@ def test_links_lead_somewhere(page):
 
 
 def setting_rows(kind):
-    for field in dataclasses.fields(kind):
+    for field in settings_of(kind):
         if field.name in kind.__annotations__:
             keys = ", ".join(f"`{key}`" for key in keys_of(field))
             default = "{}" if field.name == "model" else repr(field.default).replace("'", '"')
@@ -77,6 +77,22 @@ def setting_rows(kind):
 def test_the_settings_page_has_every_setting_with_its_default(kind):
     rows = "\n".join(setting_rows(kind))
     assert f"--- |\n{rows}\n" in (ROOT / "docs/settings.md").read_text()
+
+
+def recipe_rows():
+    for (kind, network), sizes in RECIPES.items():
+        cells = (
+            "APPO" if kind is APPOConfig else "IMPALA",
+            network,
+            *(f"`{size}`" for size in sizes),
+        )
+        yield f"| {' | '.join(cells)} |"
+
+
+def test_the_settings_page_has_the_default_sizes():
+    assert (
+        "--- |\n{}\n\n".format("\n".join(recipe_rows())) in (ROOT / "docs/settings.md").read_text()
+    )
 
 
 def python_blocks(page):
@@ -100,6 +116,6 @@ def test_the_extending_pages_python_runs(tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out == "{'rewarded': 1.0, 'top_reward': 1.0}\n"
     with names["attach"](names["trainer"], logdir="runs/rewards", callbacks=names["callbacks"]):
         rl = names["trainer"].train()["rl"]
-    health, saturated = rl["health"], rl["diagnostics"]["default_policy"]["saturated"]
-    assert [0 <= share < 1 for share in saturated.values()] == [True] * 4
+    health, dead = rl["health"], rl["diagnostics"]["default_policy"]["dead_units"]
+    assert [0 <= share < 1 for share in dead.values()] == [True] * 4
     assert (health["checks"]["rewards_vanished"], health["plugin_faults"]) == (0, 0)

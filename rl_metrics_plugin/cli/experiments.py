@@ -18,9 +18,12 @@ from rl_metrics_plugin.common.validate import ExpectedError, nearest, number, wh
 from rl_metrics_plugin.diagnostics.rules.rule import DEFAULT_RULES
 from rl_metrics_plugin.health.checks import BUILT_IN
 from rl_metrics_plugin.metrics import schema
-from rl_metrics_plugin.trainer.config import Config, parse_config
+from rl_metrics_plugin.trainer.config import Config
+from rl_metrics_plugin.trainer.defaults import parse_config
 from rl_metrics_plugin.trainer.loop import TrainingLoop
-from rl_metrics_plugin.trainer.settings import ConfigError
+from rl_metrics_plugin.trainer.models.description import describe_policy
+from rl_metrics_plugin.trainer.models.model import ModelSpec
+from rl_metrics_plugin.trainer.settings import ConfigError, settings_of
 from rl_metrics_plugin.trainer.trainable import APPO, IMPALA, Trainer, env_source
 
 from .document import Document, InputError, Keys
@@ -47,6 +50,7 @@ class Experiment:
     stop: dict[str, float]
     num_samples: int
     configs: list[Config]  # Of its trials.
+    networks: list[str]  # Each describes one policy's spaces and network.
 
 
 def read_experiments(document: Document) -> list[Experiment]:
@@ -83,13 +87,19 @@ class _Reader:
             configs = [
                 parse_config(trainer._config_class, v) for v in self._variants(space, num_samples)
             ]
-            for config in {_result_shape(config): config for config in configs}.values():
-                self._check_stop(stop, config)
+            distinct = {_result_shape(config): config for config in configs}.values()
+            networks = [text for config in distinct for text in self._try_out(stop, config)]
         except ConfigError as error:
             at_top = error.path == ("env",) and "env" in self.spec
             raise self.error(str(error), *(() if at_top else ("config",)), *error.path) from None
         return Experiment(
-            self.name, trainer, space, stop or _default_stop(configs), num_samples, configs
+            self.name,
+            trainer,
+            space,
+            stop or _default_stop(configs),
+            num_samples,
+            configs,
+            list(dict.fromkeys(networks)),
         )
 
     def _check_form(self) -> None:
@@ -140,19 +150,30 @@ class _Reader:
             raise self.error(f"the number of trials is over the limit of {MAX_TRIALS:,}")
         return variants
 
-    def _check_stop(self, stop: dict[str, float], config: Config) -> None:
-        """Refuse a stop key that no result holds. Tune would only warn, and run for ever."""
+    def _try_out(self, stop: dict[str, float], config: Config) -> list[str]:
+        """Make one tiny update, and describe each policy.
+
+        Refuse a stop key that no result holds. Tune would only warn, and run for ever.
+        """
         try:
-            held = _result_keys(config)
+            held, models = _result_keys(config)
         except ConfigError:
             raise
         except Exception as error:  # The environment is the user's code.
             problem = f"a first trial step failed with {type(error).__name__}: {error}"
             raise self.error(problem, "env") from None
         for key in stop.keys() - held:
+            if re.fullmatch("rl/(sampling|evaluation)/(success_rate|info/.+)", key):
+                continue  # Only a finished episode can tell.
             ours = (hint for pattern, hint in _STOP_HINTS.items() if re.search(pattern, key))
             hint = next(ours, None) or nearest(key, held)
             raise self.error(f"no result holds the stop key {key!r}. Try {hint}", "stop", key)
+        return [
+            "\n".join(
+                f"  {f'{policy}: ' * (len(models) > 1)}{line}" for line in describe_policy(spec)
+            )
+            for policy, spec in models.items()
+        ]
 
 
 def _dicts(tree: Any, keys: Keys = ()) -> Iterator[tuple[Keys, dict[Any, Any]]]:
@@ -168,6 +189,9 @@ def _result_shape(config: Config) -> str:
     names = (
         "env",
         "env_config",
+        "env_wrappers",
+        "has_minibatches",
+        "observation_filter",
         "model",
         "num_gpus",
         "vtrace",
@@ -177,8 +201,8 @@ def _result_shape(config: Config) -> str:
     return repr([getattr(config, name, None) for name in names])
 
 
-def _result_keys(config: Config) -> set[str]:
-    """Return the keys that every result has: the trainer's, and those that callbacks add."""
+def _result_keys(config: Config) -> tuple[set[str], dict[str, ModelSpec]]:
+    """Return the keys that every result has, with those that callbacks add, and the models."""
     tiny = dataclasses.replace(
         config,
         num_workers=0,
@@ -187,8 +211,10 @@ def _result_keys(config: Config) -> set[str]:
         num_envs_per_worker=1,
         rollout_fragment_length=2,
         train_batch_size=2,
+        minibatch_size=1 if config.has_minibatches else None,
         min_sample_timesteps_per_iteration=0,
         min_time_s_per_iteration=0,
+        given=frozenset(field.name for field in settings_of(config)),  # So no default returns.
     )
     with closing(TrainingLoop(tiny, env_source(tiny))) as loop:
         result = loop.iterate()
@@ -207,7 +233,12 @@ def _result_keys(config: Config) -> set[str]:
         ("step_zero/untrained", "step_zero/random", "gradients/<policy>", "health"), names
     )
     added.remove("health/logger_faults")  # Loggers run after the stop conditions.
-    return {*flatten_dict(result), *(f"rl/{path}" for path in added), *_TUNE_KEYS, *_TUNE_TIMES}
+    return {
+        *flatten_dict(result),
+        *(f"rl/{path}" for path in added),
+        *_TUNE_KEYS,
+        *_TUNE_TIMES,
+    }, loop.models
 
 
 def _default_stop(configs: list[Config]) -> dict[str, float]:

@@ -42,7 +42,8 @@ def train_all(experiments: list[Experiment], output: Path, *, resume: bool) -> i
 
     statuses: set[str] = set()
     for experiment, folder in zip(experiments, folders, strict=True):
-        print(f"{experiment.name}: {_plan(experiment, folder)}", flush=True)
+        networks = [] if folder.exists() else experiment.networks  # A checkpoint has its own.
+        print(f"{experiment.name}: {_plan(experiment, folder)}", *networks, sep="\n", flush=True)
         results = list(_tuner(experiment, folder).fit())  # type: ignore[call-overload]
         print(f"\n{summary(results)}\n\nResults and checkpoints are in {folder}\n")
         statuses.update(map(status, results))

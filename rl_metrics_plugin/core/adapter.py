@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from rl_metrics_plugin.common.action_masks import sample_legal
+from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.diagnostics.messages import LearnerReport, LearnerSetup
 from rl_metrics_plugin.metrics.episodes import Episode
 
@@ -76,8 +78,8 @@ class RandomActions:
         self._space_of, self._seed = space_of, seed
         self._spaces: dict[Hashable, Any] = {}
 
-    def draw(self, agent: Hashable = None) -> Any:
+    def draw(self, agent: Hashable = None, mask: Array | None = None) -> Any:
         if agent not in self._spaces:
             self._spaces[agent] = copy.deepcopy(self._space_of(agent))
             self._spaces[agent].seed(self._seed + len(self._spaces))
-        return self._spaces[agent].sample()
+        return sample_legal(self._spaces[agent], mask)

@@ -17,28 +17,34 @@ from .adapter import EpisodeCollector, StopRollout, TrainerAdapter
 from .options import StepZeroOptions
 
 _GRACE_S = 5  # Seconds past the timeout allowed for finishing a step and closing the environment.
+_LEFT_OUT = {
+    "untrained": "Step zero is left out (default_callbacks(step_zero=False) turns it off)",
+    "random": (
+        "Step zero's random baseline is left out. If the environment refuses some actions, give it"
+        ' a mask of the legal ones, as observation["action_mask"] or info["action_mask"]'
+    ),
+}
 
 
 def measure_baselines(
     adapter: TrainerAdapter, options: StepZeroOptions, faults: Faults
 ) -> dict[str, EpisodeMetrics]:
     """Return the metrics of `rl/step_zero`. After a fault, return those measured before it."""
-    baselines = {}
-    with faults.guard("Step zero is left out (default_callbacks(step_zero=False) turns it off)"):
-        cut_short = []
-        for baseline in ("untrained", "random"):
+    baselines, cut_short = {}, []
+    for baseline, consequence in _LEFT_OUT.items():
+        with faults.guard(consequence):
             collector = _roll_out(adapter, options, random_actions=baseline == "random")
             baselines[baseline] = summarize(collector.episodes)
-            if len(collector.episodes) < options.episodes:
-                cut_short.append(
-                    f"the {baseline} policy {len(collector.episodes)} in {collector.steps} steps"
-                )
-        if cut_short:
-            faults.report(
-                f"Step zero reached a cap before {options.episodes} episodes had ended"
-                f" ({', '.join(cut_short)}). Unfinished episodes do not count."
-                f" Raise StepZero(max_steps={options.max_steps}, timeout_s={options.timeout_s})."
-            )
+            if (episodes := len(collector.episodes)) < options.episodes:
+                cut_short.append(f"the {baseline} policy {episodes} in {collector.steps} steps")
+        if not baselines:
+            break
+    if cut_short:
+        faults.report(
+            f"Step zero reached a cap before {options.episodes} episodes had ended"
+            f" ({', '.join(cut_short)}). Unfinished episodes do not count."
+            f" Raise StepZero(max_steps={options.max_steps}, timeout_s={options.timeout_s})."
+        )
     return baselines
 
 

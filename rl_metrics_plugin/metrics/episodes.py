@@ -10,10 +10,12 @@ import numpy as np
 from rl_metrics_plugin.common.nested import is_nan
 
 from .learner_info import DEFAULT_POLICY
+from .reduce import combine
 
 EpisodeMetrics = dict[str, Any]
 
 STATISTICS = ("return_mean", "return_min", "return_max", "length_mean")
+_SUCCESS = ("is_success", "success")
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Episode:
     total_return: float
     length: int
     policy_returns: Sequence[tuple[str, float]] = field(default=())
+    info: Mapping[str, float] = field(default_factory=dict)  # The numbers in its last `info`.
 
 
 def no_episodes() -> EpisodeMetrics:
@@ -49,7 +52,28 @@ def summarize(episodes: Sequence[Episode]) -> EpisodeMetrics:
     metrics: EpisodeMetrics = _return_stats([episode.total_return for episode in episodes])
     metrics["length_mean"] = float(np.mean([episode.length for episode in episodes]))
     metrics["episodes"] = len(episodes)
+    info = mean_info([episode.info for episode in episodes])
+    if name := next((name for name in _SUCCESS if name in info), None):
+        # Many environments set this key only on a success, so an episode without it has failed.
+        info[name] = float(np.mean([episode.info.get(name, 0.0) for episode in episodes]))
+    metrics |= info_metrics(info)
     return with_policies(metrics, {p: _return_stats(returns) for p, returns in by_policy.items()})
+
+
+def mean_info(infos: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Return the mean of each name over the infos that have it."""
+    names = dict.fromkeys(name for info in infos for name in info)
+    return {name: combine("mean", [info[name] for info in infos if name in info]) for name in names}
+
+
+def info_metrics(means: Mapping[str, float]) -> EpisodeMetrics:
+    """Return `success_rate` and `info`, given the means of the numbers that episodes report."""
+    success = next((name for name in _SUCCESS if name in means), None)
+    others = {name: mean for name, mean in means.items() if name != success}
+    return {
+        **({"success_rate": means[success]} if success else {}),
+        **({"info": others} if others else {}),
+    }
 
 
 def _return_stats(returns: Sequence[float]) -> EpisodeMetrics:

@@ -68,6 +68,8 @@ EPISODES = (
     Metric("return_max", "highest return"),
     _on("Episode length", "length_mean", "mean length in environment steps"),
     Metric("episodes", "episodes that have ended so far"),
+    _on("Success rate", "success_rate", "share of episodes whose last `info` reports a success"),
+    Metric("info/<name>", "mean of this number in the last `info` of an episode"),
 )
 POLICY_EPISODES = (
     _on("Return", "return_mean", "mean return of one policy"),
@@ -88,6 +90,7 @@ LEARNER = (
     _on("KL", "kl", "KL divergence from the earlier policy to the current one"),
     _on("Explained variance", "explained_variance", "share of the targets' variance explained"),
     _on("Policy lag", "policy_lag", "updates between the behaviour policy and the learner's"),
+    Metric("updates_per_batch", "minibatches times epochs; only where batches are cut up"),
     Metric("target_ratio_mean", "mean of APPO's min(behaviour / target network, 2)"),
     Metric("target_ratio_variance", "variance of APPO's min(behaviour / target network, 2)"),
     Metric("importance_ratio_mean", "mean of V-trace's unclipped ratio"),

@@ -47,6 +47,8 @@ class Episodes:
     length_mean: float | None = None
     episodes: int | None = None
     policies: Mapping[str, "Episodes"] = field(default_factory=_Frozen)
+    success_rate: float | None = None
+    info: Mapping[str, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -187,6 +189,8 @@ def _episodes(metrics: Mapping[str, Any]) -> Episodes:
         length_mean=known.get("length_mean"),
         episodes=count(metrics.get("episodes")),
         policies=_Frozen(policies),
+        success_rate=known.get("success_rate"),
+        info=_Frozen(known["info"]) if "info" in known else None,
     )
 
 

@@ -17,7 +17,7 @@ from .models.networks import activation_name
 from .stored_fields import MODEL_CONFIG
 
 FILE_NAME = "checkpoint.pt"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def write(folder: Path, contents: dict[str, Any]) -> None:
@@ -44,12 +44,22 @@ def read(path: Path) -> dict[str, Any]:
         raise ValueError(
             f"{file} is damaged, or is no checkpoint of this trainer: {cause}"
         ) from error
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
-            f"{file} has format version {version}, and this release reads version"
+            f"{file} has format version {version}, and this release reads versions up to"
             f" {FORMAT_VERSION}. Upgrade rl_metrics_plugin."
         )
     return contents
+
+
+def check_policies(saved: dict[str, Any], specs: dict[str, ModelSpec]) -> None:
+    """Raise unless the saved policies are those of `specs`, and each fits its model."""
+    if saved.keys() != specs.keys():
+        raise ValueError(
+            f"The checkpoint has the policies {sorted(saved)}, and this config {sorted(specs)}."
+        )
+    for policy, spec in specs.items():
+        check_fit(saved[policy], Model(spec))
 
 
 def check_fit(saved: dict[str, Any], model: Model) -> None:
@@ -57,7 +67,7 @@ def check_fit(saved: dict[str, Any], model: Model) -> None:
 
     def form(weights: dict[str, torch.Tensor], config: ModelConfig) -> dict[str, object]:
         shapes = {name: tuple(tensor.shape) for name, tensor in weights.items()}
-        return {**shapes, "fcnet_activation": activation_name(model.observations.leaves, config)}
+        return {**shapes, "fcnet_activation": activation_name(model.inputs, config)}
 
     theirs = form(saved["model"], ModelConfig(**MODEL_CONFIG.read(saved["spec"]["config"])))
     ours = form(model.state_dict(), model.spec.config)
@@ -82,6 +92,8 @@ def describe_model(spec: ModelSpec) -> dict[str, Any]:
         if custom is None
         else getattr(custom, "__name__", type(custom).__name__),
         "scale_observations": spec.scale_observations,
+        "is_earlier": spec.is_earlier,
+        "has_mask_in_info": spec.has_mask_in_info,
     }
 
 
@@ -92,4 +104,6 @@ def rebuild_model(description: dict[str, Any], **custom: Any) -> ModelSpec:
         rebuild(description["action_space"]),
         ModelConfig(**{**MODEL_CONFIG.read(description["config"]), **custom}),
         description["scale_observations"],
+        description.get("is_earlier", True),
+        description.get("has_mask_in_info", False),
     )

@@ -20,7 +20,7 @@ from rl_metrics_plugin.common.validate import (
     whole,
 )
 
-from .settings import ConfigError, keys_of, parse, schedule, setting
+from .settings import ConfigError, keys_of, parse, schedule, setting, settings_of
 
 Schedule = tuple[tuple[float, float], ...]
 
@@ -34,10 +34,12 @@ _FILTERS = "a list of [channels, kernel size, stride]"
 @dataclass(frozen=True)
 class ModelConfig:
     fcnet_hiddens: tuple[int, ...] | None = setting(
-        None, _SIZES, "sizes of the dense layers; `None` is [64, 64], or [512] with images"
+        None,
+        _SIZES,
+        "sizes of the dense layers; `None` is [64, 64], [128] with grids, [512] with frames",
     )
     fcnet_activation: str | None = setting(
-        None, one_of("tanh", "relu", "elu", "silu"), "`None` is tanh, or relu with images"
+        None, one_of("tanh", "relu", "elu", "silu"), "`None` is elu, or relu with convolutions"
     )
     conv_filters: tuple[tuple[int, int, int], ...] | None = setting(
         None,
@@ -45,7 +47,7 @@ class ModelConfig:
         "[channels, kernel size, stride] per layer; `None` picks by the image's size",
     )
     vf_share_layers: bool | None = setting(
-        None, flag, "one torso for policy and value; `None` shares it with images"
+        None, flag, "one torso for policy and value; `None` shares it with convolutions"
     )
     use_lstm: bool = setting(False, flag, "an LSTM after the dense layers")
     lstm_cell_size: int = setting(64, whole(1), "its size")
@@ -56,7 +58,7 @@ class ModelConfig:
 
 
 def _model(value: Any) -> ModelConfig:
-    model = parse(ModelConfig, _DICT(value), within=("model",))
+    model = ModelConfig(**parse(ModelConfig, _DICT(value), within=("model",)))
     custom_keys = {"custom_model", "custom_model_config"}
     for key in value:
         changed = getattr(model, key) != getattr(ModelConfig, key)
@@ -85,8 +87,24 @@ def _policy_ids(value: Any) -> tuple[str, ...]:
     raise ExpectedError("a list of one or more policy ids")
 
 
+def _wrappers(value: Any) -> Any:
+    """Return each wrapper with its keyword arguments."""
+
+    def pair(entry: Any) -> tuple[Any, Mapping[str, Any]]:
+        ((wrapper, arguments),) = (
+            entry.items() if isinstance(entry, Mapping) and len(entry) == 1 else [(entry, None)]
+        )
+        return instance(str | Callable, "")(wrapper), _DICT(arguments or {})
+
+    return sequence(pair, "a list of import paths, each alone or as {path: {argument: value}}")(
+        value
+    )
+
+
 @dataclass(frozen=True)
 class Config:
+    """IMPALA's settings. `defaults.py` has the defaults that depend on others, or on the spaces."""
+
     env: Any = setting(
         None,
         instance(str | Callable, "a gymnasium id, a registered name or a callable"),
@@ -94,6 +112,11 @@ class Config:
     )
     env_config: Mapping[str, Any] | None = setting(
         None, _DICT, "for the callable; for an id, the keyword arguments of `gymnasium.make`"
+    )
+    env_wrappers: tuple[Any, ...] | None = setting(
+        None,
+        _wrappers,
+        "wrappers for each environment, as import paths or callables, innermost first",
     )
     model: ModelConfig = setting(ModelConfig(), _model, "see [Model](#model)")
     framework: str = setting("torch", one_of("torch"), "checked only: there is no other")
@@ -143,30 +166,40 @@ class Config:
         "times in a row that a failed sampler is replaced",
         keys="num_consecutive_worker_failures_tolerance",
     )
-    rollout_fragment_length: int = setting(32, whole(1), "steps per environment in a fragment")
+    rollout_fragment_length: int = setting(64, whole(1), "steps per environment in a fragment")
     max_sample_requests_in_flight_per_worker: int = setting(
         2, whole(1), "fragments that a sampler is asked for ahead"
     )
     broadcast_interval: int = setting(1, whole(1), "updates between new weights for the samplers")
 
     train_batch_size: int = setting(
-        1024,
+        512,
         whole(1),
-        "steps per update over all towers, rounded up to a multiple of the fragment length",
+        "steps per batch over all towers, rounded up to a multiple of the fragment length",
     )
-    learner_queue_size: int = setting(2, whole(1), "waiting batches at which sampling pauses")
+    learner_queue_size: int = setting(2, whole(0), "waiting batches at which sampling pauses")
     learner_queue_timeout: float = setting(
         300,
         _POSITIVE,
         "seconds without a fragment, or a tower's answer, after which `train()` raises",
     )
-    num_sgd_iter: int = setting(1, whole(1), "updates per batch")
-    minibatch_buffer_size: int = setting(1, whole(1), "batches whose updates take turns")
+    num_epochs: int = setting(1, whole(1), "passes over each batch", keys="num_epochs num_sgd_iter")
+    minibatch_size: int | None = setting(
+        None,
+        whole(1),
+        "about this many shuffled steps per update; `None` is the whole batch",
+        keys="minibatch_size sgd_minibatch_size",
+    )
+    minibatch_buffer_size: int = setting(
+        1, whole(1), "batches that are kept and trained on in turn, one epoch at a time"
+    )
     replay_proportion: float = setting(0, number(), "old fragments replayed per new one")
     replay_buffer_num_slots: int = setting(0, whole(0), "recent fragments kept for replay")
 
     gamma: float = setting(0.99, _SHARE, "discount")
-    lambda_: float = setting(1.0, _SHARE, "trace decay, of V-trace or GAE", keys="lambda lambda_")
+    lambda_: float = setting(
+        1.0, _SHARE, "trace decay, of V-trace or GAE; APPO's default is 0.95", keys="lambda lambda_"
+    )
     vtrace: bool = setting(True, flag, "`False` uses GAE")
     vtrace_clip_rho_threshold: float = setting(
         1.0, _POSITIVE, "cap on the importance ratio in value targets"
@@ -174,25 +207,37 @@ class Config:
     vtrace_clip_pg_rho_threshold: float = setting(
         1.0, _POSITIVE, "cap on the importance ratio in advantages"
     )
+    standardize_advantages: bool = setting(
+        True, flag, "give each batch's advantages a mean of 0 and a standard deviation of 1"
+    )
     vf_loss_coeff: float = setting(0.5, number(), "weight of the value loss")
-    entropy_coeff: float = setting(0.01, number(), "weight of the entropy bonus")
+    entropy_coeff: float | None = setting(
+        None, number(), "weight of the entropy bonus; `None` is 0.01, or 0 with continuous actions"
+    )
     entropy_coeff_schedule: Schedule | None = setting(
         None, schedule, "replaces it: [[step, value], ...], linear in between"
     )
     observation_filter: str = setting(
-        "NoFilter",
-        one_of("NoFilter", "MeanStdFilter"),
-        '`"MeanStdFilter"` standardizes Box observations other than images',
+        "auto",
+        one_of("auto", "NoFilter", "MeanStdFilter"),
+        '[what is standardized](environments.md#observations); or `"NoFilter"`, `"MeanStdFilter"`',
     )
     scale_rewards: bool = setting(
-        False, flag, "divide rewards by the running deviation of the discounted return"
+        True, flag, "divide rewards by the running deviation of the discounted return"
     )
     clip_rewards: bool | None = setting(
         None, flag, "learn from the sign of each reward; `None` does so on Atari"
     )
+    initial_log_std: float = setting(
+        -1.0,
+        number(-20, 20),
+        "the built-in model's first log standard deviation of continuous actions",
+    )
 
     opt_type: str = setting("adam", one_of("adam", "rmsprop"), 'or `"rmsprop"`')
-    lr: float = setting(0.003, number(), "learning rate")
+    lr: float | None = setting(
+        None, number(), "learning rate; `None` [adapts it](trainer.md#the-learning-rate)"
+    )
     lr_schedule: Schedule | None = setting(
         None, schedule, "replaces it: [[step, value], ...], linear in between"
     )
@@ -225,6 +270,10 @@ class Config:
     evaluation_sample_timeout_s: float = setting(
         120, _POSITIVE, "seconds after which an evaluation ends with the episodes that it has"
     )
+
+    # The names of the settings that the user gave. No default takes the place of one of those.
+    given: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
+    is_earlier_run: bool = False  # It goes on from a checkpoint of release 0.1.0.
 
     def __post_init__(self) -> None:
         for impossible, key, message in (
@@ -263,6 +312,10 @@ class Config:
         return math.ceil(self.train_batch_size / self.rollout_fragment_length)
 
     @property
+    def has_minibatches(self) -> bool:
+        return (self.minibatch_size or math.inf) < self.train_batch_size
+
+    @property
     def steps_per_iteration(self) -> int:
         if self.min_sample_timesteps_per_iteration is not None:
             return self.min_sample_timesteps_per_iteration
@@ -271,22 +324,15 @@ class Config:
 
 @dataclass(frozen=True)
 class APPOConfig(Config):
-    clip_param: float = setting(0.4, _POSITIVE, "the surrogate's ratio is clipped to 1 ± this")
-    target_network_update_freq: int = setting(
-        2, whole(1), "updates between refreshes of the target network"
+    """APPO's settings."""
+
+    clip_param: float = setting(0.2, _POSITIVE, "the surrogate's ratio is clipped to 1 ± this")
+    target_network_update_freq: int | None = setting(
+        None, whole(1), "updates between refreshes of the target network; `None` is once per batch"
     )
     use_kl_loss: bool = setting(False, flag, "penalize the KL from the target network")
     kl_coeff: float = setting(1.0, _POSITIVE, "that penalty's first weight")
     kl_target: float = setting(0.01, _POSITIVE, "the KL towards which the weight adapts")
-
-
-def parse_config(kind: type[Config], given: Mapping[str, Any]) -> Config:
-    if not isinstance(given, Mapping):
-        raise ConfigError(f"The config must be a dict, not {type(given).__name__}.")
-    if kind is Config:
-        for key in given.keys() & vars(APPOConfig)["__annotations__"].keys():
-            raise ConfigError(f"{key} is a setting of APPO, and IMPALA does not have it.", (key,))
-    return parse(kind, given)
 
 
 # Settings that do nothing unless a condition holds. A sweep may well vary that condition, so
@@ -303,7 +349,7 @@ _NEEDS: tuple[tuple[str, str, Callable[[Any], object]], ...] = (
         lambda c: c.num_workers or c.num_towers > 1 or c.policies_to_train,
     ),
     ("fake_gpus num_multi_gpu_tower_stacks", "num_gpus above 0", lambda c: c.num_gpus),
-    ("minibatch_buffer_size", "num_sgd_iter above 1", lambda c: c.num_sgd_iter > 1),
+    ("minibatch_buffer_size", "num_epochs above 1", lambda c: c.num_epochs > 1),
     ("replay_buffer_num_slots", "replay_proportion above 0", lambda c: c.replay_proportion),
     ("vtrace_clip_rho_threshold vtrace_clip_pg_rho_threshold", "vtrace", lambda c: c.vtrace),
     ("decay momentum epsilon", "opt_type='rmsprop'", lambda c: c.opt_type == "rmsprop"),
@@ -313,7 +359,9 @@ _NEEDS: tuple[tuple[str, str, Callable[[Any], object]], ...] = (
     (
         "use_kl_loss",
         "target_network_update_freq above 1",
-        lambda c: getattr(c, "target_network_update_freq", 0) > 1,
+        lambda c: (
+            (getattr(c, "target_network_update_freq", 0) or c.num_epochs + c.has_minibatches) > 1
+        ),
     ),
     ("kl_coeff kl_target", "use_kl_loss", lambda c: getattr(c, "use_kl_loss", False)),
     (
@@ -327,8 +375,8 @@ _NEEDS: tuple[tuple[str, str, Callable[[Any], object]], ...] = (
 def settings_without_effect(config: Config) -> list[str]:
     changed = {
         field.name: keys_of(field)[0]
-        for field in dataclasses.fields(config)
-        if getattr(config, field.name) != field.default
+        for field in settings_of(config)
+        if field.name in config.given and getattr(config, field.name) != field.default
     }
     found = [
         f"{changed[name]} has no effect: it needs {condition}."
@@ -342,6 +390,7 @@ def settings_without_effect(config: Config) -> list[str]:
 
 
 def scheduled(points: Schedule | None, constant: float, step: int) -> float:
+    """Return a schedule's value at `step`, or `constant` if there is no schedule."""
     if points is None:
         return constant
     steps, values = zip(*points, strict=True)

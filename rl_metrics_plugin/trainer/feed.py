@@ -1,7 +1,7 @@
 """Turns the samplers' fragments into train batches, and loads the batches onto the towers.
 
 A tower is one replica of the learner, on one device. Each tower trains on one shard of a batch. A
-column is one agent in one environment, and an epoch is one update on a batch.
+column is one agent in one environment, and an epoch is one pass over a batch.
 """
 
 import itertools
@@ -27,7 +27,7 @@ class Batch:
     policy: str
     new_steps: float
     shards: list[Job]  # One per tower. Emptied once the shards are sent to the towers.
-    passes: int = 0  # Epochs started on this batch.
+    epochs: int = 0  # Epochs started on this batch.
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,8 @@ class BatchFeed:
         }
         self._numbers = itertools.count()
         self._waiting: deque[Batch] = deque()
-        self._passes: EpochScheduler[Batch] = EpochScheduler(
-            config.minibatch_buffer_size, config.num_sgd_iter
+        self._epochs: EpochScheduler[Batch] = EpochScheduler(
+            config.minibatch_buffer_size, config.num_epochs
         )
         self._free_stacks = config.tower_stacks
 
@@ -68,10 +68,10 @@ class BatchFeed:
         """Return the batch for the next update, with this epoch already counted in `passes`."""
         if len(self._waiting) < self._config.learner_queue_size:
             self._collect(iteration, wait=False)  # Collecting also requests more samples.
-        batch, _ = self._passes.next(lambda: self._new_batch(iteration))
+        batch, _ = self._epochs.next(lambda: self._new_batch(iteration))
         self._load()
-        batch.passes += 1
-        self._free_stacks += batch.passes == self._config.num_sgd_iter
+        batch.epochs += 1
+        self._free_stacks += batch.epochs == self._config.num_epochs
         return batch
 
     def _new_batch(self, iteration: Iteration) -> Batch:

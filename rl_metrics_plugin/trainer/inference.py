@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from rl_metrics_plugin.common.action_masks import find_mask
 from rl_metrics_plugin.common.public import public
 
 from . import checkpoint as checkpoints
+from .envs.spaces import action_at
 from .models.model import Model
+from .sampling.masking import masked
 
 
 class Policy:
@@ -27,8 +30,17 @@ class Policy:
     def reset(self) -> None:
         self._state = self._model.initial_state(1)
 
-    def act(self, observation: Any, *, explore: bool = False) -> Any:
-        """Return the most likely action, or with `explore` one that is drawn as in training."""
+    def act(self, observation: Any, *, explore: bool = False, info: Any = None) -> Any:
+        """Return the most likely legal action, or with `explore` one drawn as in training.
+
+        Pass the environment's `info` if that is where its `action_mask` is.
+        """
+        mask = find_mask(observation, info)
+        if mask is None and self._model.spec.has_mask_in_info:
+            raise ValueError(
+                'This policy was trained with info["action_mask"], and without it would pick'
+                " illegal actions. Call act(observation, info=info)."
+            )
         observations, distribution = self._model.observations, self._model.distribution
         leaves = observations.flatten(observation)
         for leaf, space in zip(leaves, observations.leaves, strict=True):
@@ -36,8 +48,9 @@ class Policy:
                 raise ValueError(f"act takes one observation of {space}, not shape {leaf.shape}.")
         batch = [leaf[None] for leaf in leaves]
         outputs, self._state = self._model.step(batch, np.zeros(1, bool), self._state)
+        outputs = masked(outputs, None if mask is None else mask[None], self._model)
         actions = distribution.sample(outputs, self._rng) if explore else distribution.mode(outputs)
-        return distribution.to_env(actions)[0]
+        return action_at(distribution.to_env(actions), 0)
 
 
 @public

@@ -14,12 +14,13 @@ import torch
 
 from . import checkpoint
 from .config import Config
+from .defaults import for_spaces
 from .distributed import resources
 from .distributed.aggregators import Aggregators
 from .distributed.sampler_pool import start_samplers
 from .distributed.tower_pool import start_towers
 from .envs.base import open_envs
-from .envs.gym import EnvSource
+from .envs.source import EnvSource
 from .feed import BatchFeed, Parts
 from .learning.tower import Tower, TowerSpec
 from .models.model import Model
@@ -39,9 +40,9 @@ class TrainingLoop:
 
     def __init__(self, config: Config, env: EnvSource) -> None:
         resources.claim(config)
-        self.config = config
         self._seed = secrets.randbits(32) if config.seed is None else config.seed
         self.env, self.models, self._trained = find_policies(config, env)
+        self.config = config = for_spaces(config, self.models.values())
         self.progress = Progress()
         sampler_spec = SamplerSpec(
             env=self.env,
@@ -54,7 +55,12 @@ class TrainingLoop:
         )
         # Drop settings that towers do not use, which may be slow or impossible to pickle.
         tower_config = dataclasses.replace(
-            config, env="", env_config=None, after_train_step=None, policy_mapping_fn=None
+            config,
+            env="",
+            env_config=None,
+            env_wrappers=None,
+            after_train_step=None,
+            policy_mapping_fn=None,
         )
         tower_spec = TowerSpec(self.models, tower_config, self._seed_for(_WEIGHTS))
         with contextlib.ExitStack() as started, _threads(config.num_cpus_for_main_process):
@@ -86,22 +92,23 @@ class TrainingLoop:
                 or iteration.sampled_steps < config.steps_per_iteration
                 or iteration.seconds < (config.min_time_s_per_iteration or 0)
             ):
-                self._update(iteration)
+                self._train_epoch(iteration)
         self.progress.sampler_restarts += self._samplers.take_replacements()
         return self.progress.result(iteration, list(self.models))
 
-    def _update(self, iteration: Iteration) -> None:
-        """Run one update on all towers, and publish the weights when a broadcast is due."""
+    def _train_epoch(self, iteration: Iteration) -> None:
+        """Make one pass over a batch on all towers, and publish the weights if they are due."""
         config, batch = self.config, self._feed.next(iteration)
-        first, last = batch.passes == 1, batch.passes == config.num_sgd_iter  # Which epoch.
-        tower_stats = self.towers.each(Tower.update, batch.number, self.progress.steps, first, last)
-        iteration.updates.append((batch.policy, tower_stats))
-        self._unpublished_updates += 1
-        if self._unpublished_updates == config.broadcast_interval:
+        by_tower = self.towers.each(Tower.train_epoch, batch.number, self.progress.steps)
+        updates = list(zip(*by_tower, strict=True))
+        iteration.updates += [(batch.policy, tower_stats) for tower_stats in updates]
+        self._unpublished_updates += len(updates)
+        if self._unpublished_updates >= config.broadcast_interval:
             self._samplers.publish(self.towers.promise(Tower.weights))
             self._unpublished_updates = 0
         if config.after_train_step is not None:
-            config.after_train_step({batch.policy: {"learner_stats": over_towers(tower_stats)}})
+            for tower_stats in updates:
+                config.after_train_step({batch.policy: {"learner_stats": over_towers(tower_stats)}})
 
     def _seed_for(self, stream: int) -> int:
         """Return the seed for one random stream.
@@ -138,18 +145,16 @@ class TrainingLoop:
             policy: {"spec": checkpoint.describe_model(self.models[policy]), **learner_state}
             for policy, learner_state in self.towers.first(Tower.state).items()
         }
-        return {"policies": policies, "progress": self.progress.state()}
+        return {
+            "policies": policies,
+            "progress": self.progress.state(),
+            "is_earlier_run": self.config.is_earlier_run,
+        }
 
     def load_state(self, state: dict[str, Any]) -> None:
         """Check that a checkpoint's state fits this run's policies, and continue from it."""
-        if (saved := state["policies"]).keys() != self.models.keys():
-            raise ValueError(
-                f"The checkpoint has the policies {sorted(saved)},"
-                f" and this config {sorted(self.models)}."
-            )
-        for policy, spec in self.models.items():
-            checkpoint.check_fit(saved[policy], Model(spec))
-        self.towers.each(Tower.load_state, saved)
+        checkpoint.check_policies(state["policies"], self.models)
+        self.towers.each(Tower.load_state, state["policies"])
         self.progress = Progress.from_state(state["progress"])
         self._restart()
 

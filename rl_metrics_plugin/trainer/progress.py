@@ -29,7 +29,7 @@ class Iteration:
     learner_wait_s: float = 0.0
     sampler_busy_s: float = 0.0
     sampler_idle_s: float = 0.0
-    updates: list[tuple[str, list[UpdateStats]]] = field(default_factory=list)  # By tower.
+    updates: list[tuple[str, Sequence[UpdateStats]]] = field(default_factory=list)  # By tower.
 
     @property
     def seconds(self) -> float:

@@ -3,11 +3,9 @@
 import dataclasses
 import itertools
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from rl_metrics_plugin.common.validate import ExpectedError, Validator, nearest, number, sequence
-
-T = TypeVar("T")
 
 
 class ConfigError(ValueError):
@@ -32,8 +30,14 @@ def keys_of(field: "dataclasses.Field[Any]") -> tuple[str, ...]:
     return field.metadata["keys"] or (field.name,)
 
 
-def parse(kind: type[T], given: Mapping[Any, Any], within: tuple[str, ...] = ()) -> T:
-    fields = {key: f for f in dataclasses.fields(kind) for key in keys_of(f)}  # type: ignore[arg-type]
+def settings_of(kind: Any) -> list["dataclasses.Field[Any]"]:
+    """Return the fields of a dataclass that `setting` has made."""
+    return [field for field in dataclasses.fields(kind) if field.metadata]
+
+
+def parse(kind: type, given: Mapping[Any, Any], within: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Validate the given settings, and return them under the names of their fields."""
+    fields = {key: field for field in settings_of(kind) for key in keys_of(field)}
     values: dict[str, Any] = {}
     for key, value in given.items():
         path = (*within, str(key))
@@ -52,7 +56,7 @@ def parse(kind: type[T], given: Mapping[Any, Any], within: tuple[str, ...] = ())
             both = " and ".join(each for each in keys_of(field) if each in given)
             raise ConfigError(f"{both} are one setting, and differ. Give only one.", path)
         values[field.name] = value
-    return kind(**values)
+    return values
 
 
 def schedule(value: Any) -> tuple[tuple[float, float], ...]:

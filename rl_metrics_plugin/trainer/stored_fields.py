@@ -11,9 +11,13 @@ MODEL_CONFIG = StoredFields(
     " custom_model custom_model_config"
 )
 PROGRESS = StoredFields("steps episodes recent evaluation sampler_restarts")
-EPISODE = StoredFields("total_return length policy_returns")  # Stored as a tuple, in this order.
+EPISODE = StoredFields("total_return length policy_returns info")  # A tuple, in this order.
 COLUMNS = StoredFields(  # Those of a batch, other than its observations.
     "first state outputs actions rewards discounted_returns terminated ended version fresh source"
+)
+MINIBATCH_COLUMNS = StoredFields(
+    "first state outputs actions rewards discounted_returns terminated valid version"
+    " target_outputs action_logp log_rho value_targets advantages"
 )
 
 # A dump holds every setting that is plain data.
@@ -28,8 +32,10 @@ _SETTINGS = (
     " observation_filter scale_rewards clip_rewards opt_type lr lr_schedule decay momentum epsilon"
     " grad_clip grad_clip_by min_sample_timesteps_per_iteration min_time_s_per_iteration"
     " evaluation_interval evaluation_duration evaluation_sample_timeout_s"
+    " minibatch_size standardize_advantages initial_log_std is_earlier_run"
 )
-IMPALA_SETTINGS = StoredFields(_SETTINGS)
+IMPALA_SETTINGS = StoredFields(_SETTINGS, num_sgd_iter="num_epochs")
 APPO_SETTINGS = StoredFields(
-    f"{_SETTINGS} clip_param target_network_update_freq use_kl_loss kl_coeff kl_target"
+    f"{_SETTINGS} clip_param target_network_update_freq use_kl_loss kl_coeff kl_target",
+    num_sgd_iter="num_epochs",
 )

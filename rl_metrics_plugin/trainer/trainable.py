@@ -1,5 +1,6 @@
 """IMPALA and APPO as Tune trainables."""
 
+import functools
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,10 +11,12 @@ from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.public import public
 
 from . import checkpoint, tune_internals
-from .config import APPOConfig, Config, parse_config, settings_without_effect
+from .config import APPOConfig, Config, settings_without_effect
+from .defaults import as_earlier_run, parse_config
 from .distributed import resources
-from .envs.gym import EnvSource, find_spec
+from .envs.source import EnvSource, find_spec, find_wrapper
 from .loop import TrainingLoop
+from .models.policy_mapping import find_policies
 from .progress import with_all_policies
 
 _driver_faults = Faults()
@@ -66,6 +69,14 @@ class Trainer(tune.Trainable):
         saved = checkpoint.read(Path(checkpoint_dir))
         if saved["algorithm"] != self._algorithm:
             raise ValueError(f"{checkpoint_dir} is of {saved['algorithm']}, not {self._algorithm}.")
+        is_earlier_run = saved.get("is_earlier_run", saved["format_version"] == 1)
+        loop = self._loop
+        if is_earlier_run != loop.config.is_earlier_run:  # Other defaults build another model.
+            config = parse_config(self._config_class, self.config)
+            config = as_earlier_run(config) if is_earlier_run else config
+            checkpoint.check_policies(saved["policies"], find_policies(config, loop.env).models)
+            loop.close()
+            self._loop = TrainingLoop(config, env_source(config))
         self._loop.load_state(saved)
         if self.iteration == 0:  # Given only a path, Tune does not know how far the run was.
             tune_internals.set_clock(self, saved["clock"])
@@ -123,4 +134,8 @@ def env_source(config: Config) -> EnvSource:
     creator = config.env
     if isinstance(creator, str):
         creator = tune_internals.registered_env(creator) or find_spec(creator)
-    return EnvSource(creator, config.env_config or {})
+    wrappers = [
+        functools.partial(find_wrapper(name), **kwargs)
+        for name, kwargs in config.env_wrappers or ()
+    ]
+    return EnvSource(creator, config.env_config or {}, wrappers=wrappers)

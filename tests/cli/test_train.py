@@ -65,6 +65,13 @@ def readme_run(tmp_path_factory):
 @pytest.mark.xdist_group("readme_run")
 def test_it_needs_no_file_and_ends_with_a_summary_and_the_tensorboard_command(readme_run):
     folder, printed = readme_run
+    assert (
+        "  observations: Box(4,) of float32 standardized\n  actions: Discrete(2)\n"
+        in printed["train"]
+    )
+    assert (
+        "  network: dense 64 elu, dense 64 elu, once each for policy and value;" in printed["train"]
+    )
     assert re.search(r"^step +[\d,]+ +return +[\d.]+", printed["train"], re.MULTILINE)
     assert re.search(r"^0 +done +2\d,\d{3}", printed["train"], re.MULTILINE)
     assert f"tensorboard --logdir {folder}/results/APPO_CartPole-v1\n" in printed["train"]

@@ -18,6 +18,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_broken_run_fires_its_check_and_is_told_once(name, tmp_path, warned, request):
     case = BROKEN[name]
@@ -38,9 +39,10 @@ def test_a_broken_run_fires_its_check_and_is_told_once(name, tmp_path, warned, r
     assert run.values("at_a_glance/2_warnings")[-1] > 0
 
 
+@pytest.mark.slow
 def test_a_healthy_run_fires_nothing(tmp_path, warned):
-    config = {"env": "CartPole-v1", "num_workers": 0, "seed": 0, "lr": 1.5e-3}
-    config |= {"scale_rewards": True, "min_sample_timesteps_per_iteration": 4000}
+    config = {"env": "CartPole-v1", "num_workers": 0, "seed": 0}
+    config |= {"min_sample_timesteps_per_iteration": 2000}
     with watched(APPO(config=config), tmp_path, default_callbacks()) as trainer:
         rl = [trainer.train()["rl"] for _ in range(35)][-1]
     assert rl["sampling"]["return_mean"] > 200

@@ -19,6 +19,7 @@ import rl_metrics_plugin as plugin
 from rl_metrics_plugin.cli.main import app
 from tests.board import Run
 from tests.released import cases
+from tests.test_docs import python_blocks
 
 FROZEN = Path(__file__).with_name("0.1.0")
 API, EXPECTED = (json.loads((FROZEN / f"{name}.json").read_text()) for name in ("api", "expected"))
@@ -27,6 +28,13 @@ as_recorded = pytest.mark.skipif(
     EXPECTED["versions"] != {"python": list(sys.version_info[:2]), "ray": ray.__version__},
     reason="Ray's own pickles load only on the Ray and the Python that wrote them",
 )
+
+
+def earlier_defaults(algorithm):
+    """Return the dict that the manual offers to paste."""
+    names = {}
+    exec(python_blocks("tuning.md")[-1], names)
+    return names[f"EARLIER_{algorithm}"]
 
 
 def copy_of(name, folder):
@@ -93,8 +101,11 @@ def assert_same_checkpoint(folder, frozen):
         flatten_dict(_text_keys(torch.load(f / "checkpoint.pt"))) for f in (folder, frozen)
     )
     assert ours.keys() >= theirs.keys()
-    del theirs["clock/1"]  # The seconds of training.
+    del theirs["clock/1"], theirs["format_version"]  # The first is the seconds of training.
     for key, value in theirs.items():
+        if key.endswith("/fcnet_activation") and value is None:  # It stood for tanh.
+            assert ours[key] == "tanh" or ours[key.replace("config/fcnet_activation", "is_earlier")]
+            continue
         if isinstance(value, torch.Tensor | float):
             np.testing.assert_allclose(ours[key], value, rtol=1e-3, atol=1e-5, err_msg=key)
         else:
@@ -108,8 +119,10 @@ def _text_keys(tree):
 
 
 @pytest.mark.parametrize("name", cases.TRAINERS)
-def test_a_seeded_run_gives_the_same_metrics_and_the_same_checkpoint(name, tmp_path):
-    trainer = cases.bundled(name)
+def test_with_the_earlier_defaults_a_seeded_run_gives_the_same_metrics_and_weights(name, tmp_path):
+    algorithm, config = cases.TRAINERS[name]
+    model = {**config["model"], "fcnet_activation": "tanh"}
+    trainer = cases.bundled(name, **{**earlier_defaults(algorithm), **config, "model": model})
     with plugin.attach(trainer, logdir=tmp_path):
         rl = [trainer.train()["rl"] for _ in range(2)][-1]
     trainer.save(str(tmp_path / "saved"))
@@ -171,7 +184,8 @@ def test_a_new_dump_has_the_stored_names_of_format_1(tmp_path):
         with np.load(dump) as arrays:
             return set(flatten_dict(_text_keys(json.loads(arrays["manifest.json"]))))
 
-    trainer = cases.bundled("appo_scaled", env=cases.Poisoned)
+    settings = {**earlier_defaults("APPO"), **cases.TRAINERS["appo_scaled"][1]}
+    trainer = cases.bundled("appo_scaled", **{**settings, "env": cases.Poisoned})
     with plugin.attach(trainer, logdir=tmp_path, callbacks=[plugin.DebugHooks()]):
         while not trainer.train()["rl"]["health"]["non_finite_updates"]:
             pass

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from rl_metrics_plugin import IMPALA
 
-SMALL = {
+TINY = {
     "env": "CartPole-v1",
     "num_workers": 0,
     "num_envs_per_worker": 8,
@@ -18,11 +18,24 @@ SMALL = {
     "min_sample_timesteps_per_iteration": 256,
     "seed": 0,
 }
+# One update for each batch, with nothing scaled or adapted, so that values can be worked out.
+SMALL = {
+    **TINY,
+    "num_sgd_iter": 1,
+    "lambda_": 1.0,
+    "standardize_advantages": False,
+    "observation_filter": "NoFilter",
+    "scale_rewards": False,
+    "initial_log_std": 0,
+    "lr": 0.003,
+}
+MINIBATCHES = {**TINY, "minibatch_size": 16, "num_epochs": 2}
 
 
 @contextmanager
-def trainer(kind=IMPALA, **config):
-    built = kind(config={**SMALL, **config})
+def trainer(kind=IMPALA, base=SMALL, **config):
+    config = {**base, **config}
+    built = kind(config={**config, "lr": None} if "lr_schedule" in config else config)
     try:
         yield built
     finally:

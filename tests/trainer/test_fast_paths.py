@@ -12,6 +12,7 @@ from torch import nn
 
 from rl_metrics_plugin.trainer.config import Config, ModelConfig
 from rl_metrics_plugin.trainer.learning.optimizers import Optimizer
+from rl_metrics_plugin.trainer.models.inputs import Grid
 from rl_metrics_plugin.trainer.models.model import Model, ModelSpec
 from rl_metrics_plugin.trainer.models.networks import Convolutions
 
@@ -62,10 +63,11 @@ def test_a_sampler_acts_on_the_learners_outputs_after_new_weights(shape, actions
 
 
 def test_the_order_of_channels_in_memory_changes_no_feature():
-    encoder = Convolutions((4, 40, 38), None)
+    grid = Grid((4, 40, 38), rows_axis=1, divisor=255)
+    encoder = Convolutions(grid, None, is_earlier=False)
     images = torch.randint(256, (2, 3, 4, 40, 38), dtype=torch.uint8, generator=torch.Generator())
     expected = encoder.layers(images.flatten(0, 1) / 255).reshape(2, 3, -1)
-    torch.testing.assert_close(encoder(images), expected)
+    torch.testing.assert_close(encoder(grid.channels_last(images) / 255), expected)
 
 
 @pytest.mark.slow

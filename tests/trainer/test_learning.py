@@ -114,3 +114,13 @@ def test_the_defaults_learn_cartpole(cluster, kind):
         assert any(built.train()["episode_reward_mean"] > 100 for _ in range(50))
     finally:
         built.stop()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("env", "steps", "goal"), [("Acrobot-v1", 80_000, -150), ("Pendulum-v1", 160_000, -600)]
+)
+def test_appos_defaults_learn_as_quickly_as_they_did(env, steps, goal):
+    """A guard against a loss of learning. A random policy gets -499 and -1,250."""
+    with trainer(APPO, {"env": env, "num_workers": 0, "seed": 0}) as built:
+        assert any(built.train()["episode_reward_mean"] > goal for _ in range(steps // 10_000))

@@ -1,6 +1,5 @@
 """Each setting has an effect, and a wrong one is refused by name."""
 
-import dataclasses
 import math
 
 import numpy as np
@@ -9,12 +8,14 @@ import torch
 from gymnasium import spaces
 
 from rl_metrics_plugin import APPO, IMPALA, check_train_results
-from rl_metrics_plugin.trainer.config import APPOConfig, parse_config
+from rl_metrics_plugin.trainer.config import APPOConfig
+from rl_metrics_plugin.trainer.defaults import parse_config
+from rl_metrics_plugin.trainer.settings import settings_of
 from tests.trainer.probes import Chain, Match, learner_of, stats, trainer, weights
 
 OFF_POLICY = {"broadcast_interval": 4}
 RMSPROP = {"opt_type": "rmsprop"}
-KL = {"use_kl_loss": True}
+KL = {"use_kl_loss": True, "target_network_update_freq": 2}
 REPLAY = {"replay_proportion": 1, "replay_buffer_num_slots": 1}
 IMAGE = spaces.Box(0, 255, (8, 8, 1), np.uint8), [np.full((8, 8, 1), n, np.uint8) for n in (0, 9)]
 
@@ -28,6 +29,11 @@ CHANGE_THE_WEIGHTS = [
     ("train_batch_size", 32, {}),
     ("broadcast_interval", 4, {}),
     ("num_sgd_iter", 2, {}),
+    ("minibatch_size", 16, {}),
+    ("standardize_advantages", True, {}),
+    ("initial_log_std", -1, {"env": "Pendulum-v1"}),
+    ("env_wrappers", [{"gymnasium.wrappers.TimeLimit": {"max_episode_steps": 5}}], {}),
+    ("lr", None, {"min_sample_timesteps_per_iteration": 640}),
     ("minibatch_buffer_size", 2, {"num_sgd_iter": 2}),
     ("replay_proportion", 0.5, REPLAY),
     ("replay_buffer_num_slots", 5, {**REPLAY, "min_sample_timesteps_per_iteration": 640}),
@@ -51,9 +57,9 @@ CHANGE_THE_WEIGHTS = [
     ("epsilon", 1e-5, RMSPROP),
     ("grad_clip", None, {"grad_clip": 0.01}),
     ("grad_clip_by", "norm", {"grad_clip": 0.01}),
-    ("clip_param", 0.001, {}),
-    ("target_network_update_freq", 1, {}),
-    ("use_kl_loss", True, {}),
+    ("clip_param", 0.001, {"num_sgd_iter": 2}),
+    ("target_network_update_freq", 2, {}),
+    ("use_kl_loss", True, {"num_sgd_iter": 2}),
     ("kl_coeff", 100, KL),
     ("kl_target", 1e-9, KL),
     ("model", {"fcnet_hiddens": [8]}, {}),
@@ -80,7 +86,8 @@ def trained_weights(kind, **config):
 
 def test_no_setting_is_left_untested():
     tested = {name for name, _, _ in CHANGE_THE_WEIGHTS} | set(HAVE_THEIR_OWN_TEST.split())
-    assert tested == {field.name for field in dataclasses.fields(APPOConfig)}
+    tested = {"num_epochs" if name == "num_sgd_iter" else name for name in tested}
+    assert tested == {field.name for field in settings_of(APPOConfig)}
 
 
 @pytest.mark.parametrize(("name", "other", "base"), CHANGE_THE_WEIGHTS)
@@ -237,7 +244,11 @@ def test_a_gpu_is_used_if_there_is_one_and_missed_at_once_if_not():
         ({"framework": "tf"}, "framework must be 'torch'"),
         ({"env": None}, "env is missing"),
         ({"num_workers": 1, "num_env_runners": 2}, "num_workers and num_env_runners are one"),
-        ({"train_batch_size": 4}, r"train_batch_size \(4\).*rollout_fragment_length \(32\)"),
+        (
+            {"train_batch_size": 4, "rollout_fragment_length": 32},
+            r"train_batch_size \(4\).*rollout_fragment_length \(32\)",
+        ),
+        ({"env_wrappers": "one.Wrapper"}, "env_wrappers must be a list of import paths"),
         ({"replay_proportion": 1}, "needs replay_buffer_num_slots"),
         ({"use_kl_loss": True}, "use_kl_loss is a setting of APPO"),
         ({"model": {"custom_model": dict, "use_lstm": True}}, "model.use_lstm shapes the built-in"),
@@ -257,7 +268,7 @@ def test_a_setting_that_can_have_no_effect_is_warned_of(warned):
 
 
 def test_a_kl_loss_against_a_target_that_never_lags_is_warned_of(warned):
-    with trainer(APPO, target_network_update_freq=1, **KL):
+    with trainer(APPO, target_network_update_freq=1, use_kl_loss=True):
         assert ["use_kl_loss has no effect" in message for message in warned()] == [True]
 
 

@@ -14,12 +14,21 @@ from rl_metrics_plugin.metrics.episodes import Episode
 from rl_metrics_plugin.trainer import stored_fields, tune_internals
 from rl_metrics_plugin.trainer.config import APPOConfig, Config, ModelConfig
 from rl_metrics_plugin.trainer.data.fragment import Fragment
+from rl_metrics_plugin.trainer.learning.minibatches import Minibatch
 from rl_metrics_plugin.trainer.progress import Progress
 from rl_metrics_plugin.trainer.settings import ConfigError
 from tests import recorded
 from tests.trainer.probes import trainer
 
-CODE = {"env", "env_config", "model", "after_train_step", "policy_mapping_fn"}
+CODE = {
+    "env",
+    "env_wrappers",
+    "given",
+    "env_config",
+    "model",
+    "after_train_step",
+    "policy_mapping_fn",
+}
 
 
 @pytest.mark.parametrize(
@@ -29,6 +38,7 @@ CODE = {"env", "env_config", "model", "after_train_step", "policy_mapping_fn"}
         (Progress, stored_fields.PROGRESS, set()),
         (Episode, stored_fields.EPISODE, set()),
         (Fragment, stored_fields.COLUMNS, {"observations"}),
+        (Minibatch, stored_fields.MINIBATCH_COLUMNS, {"observations"}),
         (Config, stored_fields.IMPALA_SETTINGS, CODE),
         (APPOConfig, stored_fields.APPO_SETTINGS, CODE),
         (Dump, STORED_DUMP, set()),

@@ -9,25 +9,32 @@ from .base import ThresholdCheck, known
 
 _HARMLESS_LAG = 10
 _WINDOW = 10
+_UPDATES_PER_BATCH = "rl/learner/<policy>/updates_per_batch"
 _WARM_UPS = ("num_steps_sampled_before_learning_starts", "learning_starts")
+
+
+def _unit(result: ResultView) -> str:
+    return "batches" if _UPDATES_PER_BATCH in result else "updates"
 
 
 def _policy_lag(result: ResultView) -> float:
     """Return the lag of IMPALA or APPO. Replay buffers and PPO's epochs make a lag by design."""
     if "rl/learner/<policy>/importance_ratio_mean" not in result and "config/vtrace" not in result:
         raise CannotEvaluateError
-    return known(result["rl/learner/<policy>/policy_lag"])
+    return known(result["rl/learner/<policy>/policy_lag"]) / known(
+        result.get(_UPDATES_PER_BATCH, 1)
+    )
 
 
 class PolicyLagHigh(ThresholdCheck):
-    """IMPALA's or APPO's policy lag is above the threshold, in updates."""
+    """IMPALA's or APPO's policy lag is above the threshold, in updates or in batches."""
 
     advice = "Lower broadcast_interval or the queue sizes, or use fewer samplers or larger batches."
     threshold, patience, per_policy = 50, 3, True
 
     def evaluate(self, result: ResultView) -> str | None:
         lag = _policy_lag(result)
-        seen = f"Samples are {lag:.3g} updates old, above {self.threshold:g}"
+        seen = f"Samples are {lag:.3g} {_unit(result)} old, above {self.threshold:g}"
         return seen if lag > self.threshold else None
 
 
@@ -42,7 +49,8 @@ class PolicyLagGrowing(ThresholdCheck):
         self.recent = (*self.recent, _policy_lag(result))[-_WINDOW:]
         first, lag = self.recent[0], self.recent[-1]
         rises = sum(old < new for old, new in itertools.pairwise(self.recent)) == _WINDOW - 1
-        seen = f"Policy lag has risen from {first:.3g} to {lag:.3g} updates in {_WINDOW} iterations"
+        seen = f"Policy lag has risen from {first:.3g} to {lag:.3g} {_unit(result)}"
+        seen += f" in {_WINDOW} iterations"
         return seen if rises and lag > max(_HARMLESS_LAG, self.threshold * first) else None
 
 

@@ -2,8 +2,10 @@
 
 import dataclasses
 from contextlib import closing, suppress
+from typing import Any
 
 import numpy as np
+import tree
 
 from rl_metrics_plugin.core.adapter import (
     EpisodeCollector,
@@ -37,8 +39,11 @@ class BundledAdapter(TrainerAdapter):
         with closing(open_envs(loop.env, 1)) as envs:
             random = RandomActions(lambda policy: envs.slots[policy].action_space, seed)
 
-            def draw(policy: str) -> np.ndarray:
-                return np.stack([random.draw(policy) for _ in envs.slots[policy].environments])
+            def draw(policy: str) -> Any:
+                slots = envs.slots[policy]
+                masks = [None] * len(slots.environments) if slots.masks is None else slots.masks
+                drawn = [random.draw(policy, mask) for mask in masks]
+                return tree.map_structure(lambda *parts: np.stack(parts), *drawn)
 
             models = loop.copy_of_models()
             for finished in roll_out(models, envs, seed, draw if random_actions else None):

@@ -15,7 +15,7 @@ GLANCE = "at_a_glance"  # TensorBoard sorts by name, and opens the first group.
 
 _FIRST, _WARNINGS = "Is it learning, and is it healthy?", "Warnings (see the Text tab)"
 # The table of metrics says which chart a metric is in. A chart that is not here is under "Learner".
-_CATEGORIES = dict.fromkeys(("Return", _WARNINGS, "Episode length"), _FIRST)
+_CATEGORIES = dict.fromkeys(("Return", _WARNINGS, "Episode length", "Success rate"), _FIRST)
 _CATEGORIES |= dict.fromkeys(("Steps per second", "Policy lag"), "Speed")
 
 

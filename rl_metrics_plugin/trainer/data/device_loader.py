@@ -18,7 +18,7 @@ class Loaded(NamedTuple):
     """Holds a batch that is on the device, and its number of valid steps."""
 
     batch: Fragment[Tensor]
-    valid_steps: int  # Counted on the host, so that no update waits on the device for the count.
+    valid: Array  # Counted on the host, so that no update waits on the device for the count.
 
 
 class DeviceLoader:
@@ -41,7 +41,7 @@ class DeviceLoader:
         fragment = fetch()
         # Arrays in Ray's object store are read-only, and PyTorch has no read-only tensors.
         batch = fragment.map(lambda array: torch.from_numpy(np.require(array, None, ["C", "W"])))
-        return Loaded(self._to_gpu(batch) if self._stream else batch, int(fragment.valid.sum()))
+        return Loaded(self._to_gpu(batch) if self._stream else batch, fragment.valid)
 
     def _to_gpu(self, batch: Fragment[Tensor]) -> Fragment[Tensor]:
         """Copy `batch` to the GPU on a separate stream, so that the copy overlaps training."""

@@ -47,6 +47,10 @@ class Fragment(Generic[A]):
         """Return a view of the columns from `start` to `stop`."""
         return _map(lambda array: array[:, start:stop], self)
 
+    def joined_in_time(self, later: "Fragment[Array]") -> "Fragment[Array]":
+        """Append the rows of `later`. Each array of both must have one row for each step."""
+        return _map(lambda *arrays: np.concatenate(arrays), self, later)
+
     def map(self, function: Callable[[A], Any]) -> "Fragment[Any]":
         """Return a fragment with `function` applied to every array."""
         return _map(function, self)

@@ -3,12 +3,16 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+import gymnasium
+
 from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.metrics.episodes import Episode
 
-from .gym import EnvSource, GymEnvs
+from .gym import GymEnvs
 from .pettingzoo import PettingZooEnvs
+from .source import EnvSource
 from .spaces import Space
+from .steppers import ListStepper, VectorStepper
 
 
 class PolicySlots(Protocol):
@@ -25,6 +29,8 @@ class PolicySlots(Protocol):
     observations: list[Array]
     first: Array  # The observation begins an episode, or its agent is absent.
     ended: Array  # The observation is the final one of its episode.
+    masks: Array | None  # [columns, choices]: the legal actions, if the environment says.
+    final_observations: dict[int, list[Array]] | None  # See `GymEnvs`.
 
 
 class BatchedEnv(Protocol):
@@ -51,4 +57,7 @@ class BatchedEnv(Protocol):
 def open_envs(source: EnvSource, num_envs: int, worker: int = 0) -> BatchedEnv:
     """Build the environments of `source`, and wrap them as a `BatchedEnv`."""
     built = source.build(num_envs, worker)
-    return PettingZooEnvs(built, source.policy_of) if isinstance(built, list) else GymEnvs(built)
+    if not isinstance(built, list):
+        return GymEnvs(VectorStepper(built))
+    is_gym = isinstance(built[0], gymnasium.Env)
+    return GymEnvs(ListStepper(built)) if is_gym else PettingZooEnvs(built, source.policy_of)

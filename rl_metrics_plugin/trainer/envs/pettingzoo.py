@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from rl_metrics_plugin.common.action_masks import find_mask
 from rl_metrics_plugin.common.nested import Array
-from rl_metrics_plugin.metrics.episodes import Episode
+from rl_metrics_plugin.metrics.episodes import Episode, mean_info
 
 from ..settings import ConfigError
-from .spaces import Observations
+from .episode_info import numbers_in
+from .spaces import Observations, action_at
 
 
 class AgentSlots:
@@ -33,15 +35,22 @@ class AgentSlots:
         self.places = [(index, agent) for index in range(len(envs)) for agent in agents]
         self.environments = np.array([index for index, _ in self.places])
         self._observations = Observations(self.observation_space)
+        self.final_observations: dict[int, list[Array]] | None = None
 
     def clear(self) -> None:
         """Mark every agent as absent, with a blank observation."""
         count = len(self.places)
         self.observations = [np.stack([leaf] * count) for leaf in self._observations.blank()]
         self.first, self.ended = np.ones(count, bool), np.zeros(count, bool)
+        self.masks: Array | None = None
 
-    def show(self, column: int, observation: Any) -> None:
-        """Write one agent's observation into its column."""
+    def show(self, column: int, observation: Any, info: Any) -> None:
+        """Write one agent's observation, and its action mask, into its column."""
+        mask = find_mask(observation, info)
+        if mask is not None and self.masks is None:
+            self.masks = np.ones((len(self.places), len(mask)), bool)
+        if self.masks is not None:
+            self.masks[column] = True if mask is None else mask
         for rows, leaf in zip(
             self.observations, self._observations.flatten(observation), strict=True
         ):
@@ -77,10 +86,11 @@ class PettingZooEnvs:
         self._finished: list[tuple[int, Episode]] = []
         self._returns: list[dict[Any, float]] = [{} for _ in self._envs]
         self._lengths = [0] * self.count
+        self._last_infos: list[list[dict[str, float]]] = [[] for _ in self._envs]
         for slots in self.slots.values():
             slots.clear()
         for index, env in enumerate(self._envs):
-            self._show_newcomers(index, env.reset(seed=seed + index)[0], ())
+            self._show_newcomers(index, *env.reset(seed=seed + index))
 
     def step(self, actions: Mapping[str, Any]) -> dict[str, tuple[Array, Array]]:
         outcomes = {}
@@ -92,7 +102,7 @@ class PettingZooEnvs:
             if env.agents:
                 self._step(index, actions, outcomes)
             else:
-                self._show_newcomers(index, env.reset()[0], ())
+                self._show_newcomers(index, *env.reset())
         return outcomes
 
     def _step(
@@ -100,8 +110,8 @@ class PettingZooEnvs:
     ) -> None:
         """Step environment `index`, and write its rewards and terminations into `outcomes`."""
         env, columns, returns = self._envs[index], self._columns[index], self._returns[index]
-        acting = {agent: actions[self.policies[agent]][columns[agent]] for agent in env.agents}
-        observations, rewards, terminations, truncations, _ = env.step(acting)
+        acting = {a: action_at(actions[self.policies[a]], columns[a]) for a in env.agents}
+        observations, rewards, terminations, truncations, infos = env.step(acting)
         self.steps += 1
         self._lengths[index] += 1
         staying = set(env.agents)
@@ -117,23 +127,28 @@ class PettingZooEnvs:
             is_terminal = terminations.get(agent) or agent not in observations
             terminated[column] = agent not in staying and is_terminal
             if not terminated[column]:
-                slots.show(column, observations[agent])
-        self._show_newcomers(index, observations, acting)
+                slots.show(column, observations[agent], infos.get(agent))
+            if agent not in staying:
+                self._last_infos[index].append(numbers_in(infos.get(agent) or {}))
+        self._show_newcomers(index, observations, infos, acting)
         if not staying:
             by_agent = [(self.policies[agent], total) for agent, total in returns.items()]
+            info = mean_info(self._last_infos[index])
             self._finished.append(
-                (index, Episode(sum(returns.values()), self._lengths[index], by_agent))
+                (index, Episode(sum(returns.values()), self._lengths[index], by_agent, info))
             )
-            self._returns[index], self._lengths[index] = {}, 0
+            self._returns[index], self._lengths[index], self._last_infos[index] = {}, 0, []
 
-    def _show_newcomers(self, index: int, observations: Mapping[Any, Any], known: Any) -> None:
+    def _show_newcomers(
+        self, index: int, observations: Mapping[Any, Any], infos: Mapping[Any, Any], known: Any = ()
+    ) -> None:
         """Write the first observation of each agent in environment `index` that is not `known`."""
         for agent in self._envs[index].agents:
             if agent not in self.policies:
                 raise ValueError(f"The agent {agent!r} is not among the env's possible_agents.")
             if agent not in known:
                 slots = self.slots[self.policies[agent]]
-                slots.show(self._columns[index][agent], observations[agent])
+                slots.show(self._columns[index][agent], observations[agent], infos.get(agent))
 
     def take_finished(self) -> list[tuple[int, Episode]]:
         finished, self._finished = self._finished, []

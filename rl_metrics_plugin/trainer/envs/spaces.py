@@ -4,6 +4,8 @@ A leaf is a part of a space that is not itself a Dict or a Tuple.
 """
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import getitem, itemgetter
 from typing import Any
 
 import numpy as np
@@ -21,15 +23,26 @@ class Observations:
     """Converts between a space's nested observations and the trainer's form, one array per leaf."""
 
     def __init__(self, space: Space) -> None:
-        self._structure = _structure(space)
-        self.leaves: list[Space] = tree.flatten(self._structure)
+        self._structure = nested_parts(readable(space))
+        self.paths, self.leaves = map(
+            list, zip(*tree.flatten_with_path(self._structure), strict=True)
+        )
         self.dtypes = [_dtype(leaf) for leaf in self.leaves]
 
     def flatten(self, observation: Any) -> list[Array]:
         """Return a copy of each leaf, since an environment may overwrite its observation later."""
-        nested = self._structure is not self.leaves[0]
-        leaves = tree.flatten_up_to(self._structure, observation) if nested else [observation]
-        return [np.array(leaf, dtype) for leaf, dtype in zip(leaves, self.dtypes, strict=True)]
+        pairs = zip(self.paths, self.dtypes, strict=True)
+        return [np.array(reduce(getitem, path, observation), dtype) for path, dtype in pairs]
+
+    def stack(self, observations: Sequence[Any]) -> list[Array]:
+        """Return the leaves of several observations, each with one row for each observation."""
+        return [
+            np.array(
+                [reduce(getitem, path, one) for one in observations] if path else observations,
+                dtype,
+            )
+            for path, dtype in zip(self.paths, self.dtypes, strict=True)
+        ]
 
     def blank(self) -> list[Array]:
         """Return the valid observation nearest to all zeros, to stand in for an absent agent's."""
@@ -44,25 +57,57 @@ class Observations:
         return tree.unflatten_as(self._structure, leaves)
 
 
-def _structure(space: Space) -> Any:
-    """Return `space` as nested dicts and tuples of leaves, or raise if it is unsupported."""
-    if isinstance(space, spaces.Dict) and len(space):
-        return {key: _structure(part) for key, part in space.items()}
-    if isinstance(space, spaces.Tuple) and len(space):
-        return tuple(map(_structure, space))
-    if isinstance(space, _LEAVES):
-        return space
-    raise ValueError(
-        "An observation space must be Box, Discrete, MultiDiscrete, MultiBinary,"
-        f" or a Tuple or Dict of those, not {space}."
-    )
+def action_at(actions: Any, index: int) -> Any:
+    """Return one action of a batch, which for a Tuple or Dict space is nested arrays."""
+    is_plain = isinstance(actions, np.ndarray)
+    return actions[index] if is_plain else tree.map_structure(itemgetter(index), actions)
+
+
+def nested_parts(space: Space) -> Any:
+    """Return `space` as nested dicts and tuples of its leaves."""
+    if isinstance(space, spaces.Dict):
+        return {key: nested_parts(part) for key, part in space.items()}
+    return tuple(map(nested_parts, space)) if isinstance(space, spaces.Tuple) else space
+
+
+def readable(space: Space) -> Space:
+    """Return `space` without the parts that no network can read. Raise if nothing is left."""
+
+    def prune(part: Space) -> Space:
+        if isinstance(part, spaces.Dict):
+            return spaces.Dict({key: prune(inner) for key, inner in part.items() if is_kept(inner)})
+        if isinstance(part, spaces.Tuple):  # An empty part keeps the places of the others.
+            return spaces.Tuple(
+                prune(inner) if is_kept(inner) else spaces.Tuple(()) for inner in part
+            )
+        return part
+
+    def is_kept(part: Space) -> bool:
+        return any(isinstance(leaf, _LEAVES) for leaf in tree.flatten(nested_parts(part)))
+
+    if not is_kept(space):
+        raise ValueError(
+            "An observation space must be Box, Discrete, MultiDiscrete, MultiBinary,"
+            f" or a Tuple or Dict with one of those, not {space}."
+        )
+    return prune(space) if unreadable_parts(space) else space
+
+
+def unreadable_parts(space: Space) -> list[str]:
+    """Name the leaves that no network can read, such as text."""
+    leaves = tree.flatten_with_path(nested_parts(space))
+    return [
+        f"{'/'.join(map(str, path))} ({type(leaf).__name__})"
+        for path, leaf in leaves
+        if not isinstance(leaf, _LEAVES)
+    ]
 
 
 def _dtype(leaf: Space) -> type[np.generic]:
     """Return the dtype in which the trainer stores this leaf's observations."""
-    if is_image(leaf):
-        return np.uint8
-    return np.int64 if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete) else np.float32
+    if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+        return np.int64
+    return np.uint8 if len(leaf.shape or ()) >= 3 and leaf.dtype in (np.uint8, bool) else np.float32
 
 
 def is_image(leaf: Space) -> bool:

@@ -1,26 +1,38 @@
-"""One policy's learner: its model, its optimizer, and one update."""
+"""One policy's learner: its model, its optimizer, and one epoch of updates."""
 
 import copy
 import dataclasses
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import nan
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rl_metrics_plugin.diagnostics.forward_state import Buffers
 from rl_metrics_plugin.diagnostics.hooks import Tensors, UpdateHooks
 from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
 
 from ..config import APPOConfig, Config, scheduled
+from ..data.device_loader import Loaded
 from ..data.fragment import Fragment
+from ..models.distributions import masked_like
 from ..models.model import Model, ModelSpec, Prediction
 from ..models.normalizers import RunningMoments
+from . import learning_rate
 from .collectives import Collectives
-from .losses import Coefficients, Stats, appo_loss, impala_loss
+from .losses import Coefficients, Stats, appo_loss, impala_loss, of_valid_steps
+from .minibatches import Minibatch, Shuffler
 from .optimizers import Optimizer, clip_gradients
 from .shards import describe_shard
+from .targets import standardized, with_targets
 
+_DISCRETE_ENTROPY_COEFF = 0.01
+_KL_ROWS = 16  # The KL that the learning rate follows is measured on a batch's first time steps,
+_KL_INTERVAL = 8  # and after at least this many updates since the last measurement.
 _MIN_KL_COEFF = 1e-4  # Halving without end would leave it too far down to ever come back.
 
 
@@ -40,6 +52,19 @@ class UpdateStats:
         return UpdateStats(self.valid_steps, {}, self.read())
 
 
+@dataclasses.dataclass
+class TrainBatch:
+    """One tower's shard of a batch, with what its epochs share."""
+
+    loaded: Loaded
+    epochs: int = 0  # Those that it has had.
+    has_skipped: bool = False  # A rule has skipped one of its updates.
+    shuffler: Shuffler | None = None
+    units: Tensor | None = None  # Those of the current minibatch.
+    target_outputs: Tensor | None = None
+    outputs_before: Tensor | None = None  # The policy's, before the first epoch.
+
+
 class ImpalaLearner:
     """Trains one policy on one tower, and calls `hooks` at each stage of an update."""
 
@@ -52,91 +77,213 @@ class ImpalaLearner:
         policy: str = DEFAULT_POLICY,
     ) -> None:
         self.config, self.group, self.policy, self.hooks = config, group, policy, UpdateHooks()
-        self.model = Model(spec, seed).to(group.device)
+        self.model = Model(spec, seed, config.initial_log_std).to(group.device)
         self.return_moments = RunningMoments().to(group.device)
-        self.updates = 0
+        self.updates, self.adaptive_lr = 0, learning_rate.FIRST
         self.weights = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
-        self.latest_outputs: Tensor | None = None  # Of the model, in the current update.
-        self._parameters = list(self.weights.values())
+        self._parameters, self._seed, self._lr_adapted_at = list(self.weights.values()), seed, 0
         self.optimizer = Optimizer(self._parameters, config)
+        # Of the current update, for a dump: its batch, the model's outputs, and what the towers
+        # have sent each other. A replay has no other towers, so it reads the last from `to_gather`.
+        self.batch: TrainBatch | None = None
+        self.latest_outputs: Tensor | None = None
+        self.gathered: list[Tensor] = []
+        self.to_gather: list[Tensor] = []
 
-    def update(
-        self, batch: Fragment[Tensor], step: int, valid_steps: int, *, first_epoch: bool
+    def train_epoch(self, batch: TrainBatch, step: int) -> list[UpdateStats]:
+        """Make one pass over a batch. `step` counts the sampled steps, which schedules follow."""
+        config, (fragment, valid) = self.config, batch.loaded
+        self.batch, self.hooks.step, is_first = batch, step, batch.epochs == 0
+        if is_first:
+            self._begin_batch(batch)
+        if config.has_minibatches:
+            stats = self._train_minibatches(batch, step)
+        else:
+            stats = [self._update(fragment, int(valid.sum()), is_first, step)]
+        batch.epochs += 1
+        if batch.epochs == config.num_epochs and not batch.has_skipped:
+            self._end_batch(batch)
+        self.batch = None
+        return stats
+
+    def _begin_batch(self, batch: TrainBatch) -> None:
+        is_adaptive = self.config.lr is None and self.config.lr_schedule is None
+        if is_adaptive and self.updates >= self._lr_adapted_at + _KL_INTERVAL:
+            batch.outputs_before = self._outputs(self.model, batch.loaded.batch, _KL_ROWS)
+
+    def _end_batch(self, batch: TrainBatch) -> None:
+        fragment, valid = batch.loaded
+        if batch.outputs_before is not None:
+            # Not the KL from the behaviour policy: its lag alone would push the rate to its floor.
+            kl, steps = torch.zeros((), device=self.group.device), int(valid[:_KL_ROWS].sum())
+            if steps:
+                after = self._outputs(self.model, fragment, _KL_ROWS)
+                kl = self.model.distribution.kl(batch.outputs_before, after).sum() / steps
+            self.group.average([kl], steps)
+            updates = self.config.num_epochs * (batch.shuffler.count if batch.shuffler else 1)
+            self.adaptive_lr = learning_rate.adapted_lr(
+                self.adaptive_lr, kl.item(), updates, self.hooks.step
+            )
+            self._lr_adapted_at = self.updates
+        if self.config.has_minibatches:  # Only now, so that all epochs have seen the same inputs.
+            self._update_scalers(fragment)
+
+    def _update_scalers(self, batch: Fragment[Tensor]) -> None:
+        if self.model.scalers:
+            observed = [leaf[:-1] for leaf in batch.observations]
+            self.model.update_scalers(observed, batch.valid & batch.fresh, self.group.gather)
+
+    def _train_minibatches(self, batch: TrainBatch, step: int) -> list[UpdateStats]:
+        """Compute the targets with the current critic, and update on each shuffled minibatch."""
+        (fragment, valid), is_first = batch.loaded, batch.epochs == 0
+        size, has_lstm = self.config.minibatch_size or 0, self.model.state_size > 0
+        batch.shuffler = shuffler = batch.shuffler or Shuffler(
+            valid, size, self.group, by_column=has_lstm
+        )
+        moments_before, self.gathered = Buffers([self.return_moments]), []
+        with torch.no_grad(), _evaluating(self.model):
+            prediction = self._predict(fragment) if valid.any() else None
+            whole = self._prepare(fragment, prediction, is_first)
+        units = whole and whole.map(shuffler.as_units)
+        stats = []
+        for batch.units, valid_steps in shuffler.deal(
+            np.random.default_rng([self._seed, self.updates])
+        ):
+            select = functools.partial(torch.index_select, dim=1, index=batch.units)
+            stats.append(
+                self._update(units.map(select) if units else fragment, valid_steps, False, step)
+            )
+        if is_first and batch.has_skipped:
+            moments_before.restore()
+        return stats
+
+    def _update(
+        self, batch: Fragment[Tensor] | Minibatch, valid_steps: int, first_epoch: bool, step: int
     ) -> UpdateStats:
-        """Take one gradient step. `step` counts the sampled steps, which the schedules follow."""
+        """Take one gradient step."""
         settings = self._settings(step)
-        self.optimizer.lr, self.hooks.step = settings["cur_lr"], step
+        self.optimizer.lr = settings["cur_lr"]
         stats, may_step = self.backward(batch, valid_steps, first_epoch, settings["entropy_coeff"])
         if valid_steps:
             stats["policy_lag"] = ((self.updates - batch.version) * batch.valid).sum() / valid_steps
         clip_gradients(self._parameters, self.config.grad_clip, self.config.grad_clip_by)
         self.hooks.before_optimizer_step(lambda: {self.policy: self._gradients()})
         if may_step:
-            self.apply_gradients(batch, valid_steps, first_epoch, stats)
+            self.optimizer.step()
+            self.updates += 1
+            if first_epoch and isinstance(batch, Fragment):
+                self._update_scalers(batch)
+            self._after_step(valid_steps, stats)
+        elif self.batch:
+            self.batch.has_skipped = True
         self.hooks.after_optimizer_step()
         return UpdateStats(valid_steps, stats, settings)
 
-    def backward(self, batch: Fragment[Tensor], *arguments: Any) -> tuple[Stats, bool]:
-        """Run `compute_gradients` between the hooks. Return its stats, and whether to step."""
+    def backward(self, batch: Fragment[Tensor] | Minibatch, *arguments: Any) -> tuple[Stats, bool]:
+        """Run `_compute_gradients` between the hooks. Return its stats, and whether to step."""
         shard = functools.partial(describe_shard, self, batch, arguments)
         stateful = [self.model, self.return_moments] if self.config.scale_rewards else [self.model]
-        self.latest_outputs = None
+        self.latest_outputs, self.gathered = None, []
         with self.hooks.around_backward(lambda: stateful, lambda: [shard({"total_loss": nan}, {})]):
-            stats = self.compute_gradients(batch, *arguments)
+            stats = self._compute_gradients(batch, *arguments)
         may_step = self.hooks.after_backward(lambda: [shard(stats, self._gradients())])
         return {name: value.detach() for name, value in stats.items()}, may_step
 
-    def _gradients(self) -> Tensors:
-        return {name: p.grad for name, p in self.weights.items() if p.grad is not None}
-
-    def _settings(self, step: int) -> dict[str, float]:
-        config = self.config
-        return {
-            "cur_lr": scheduled(config.lr_schedule, config.lr, step),
-            "entropy_coeff": scheduled(config.entropy_coeff_schedule, config.entropy_coeff, step),
-        }
-
-    def compute_gradients(
-        self, batch: Fragment[Tensor], valid_steps: int, first_epoch: bool, entropy_coeff: float
+    def _compute_gradients(
+        self,
+        batch: Fragment[Tensor] | Minibatch,
+        valid_steps: int,
+        first_epoch: bool,
+        entropy_coeff: float,
     ) -> Stats:
         """Compute the gradients of the mean loss over the valid steps of all towers."""
-        if self.config.scale_rewards:
-            batch = self._scale_rewards(batch, first_epoch=first_epoch)
         self.optimizer.zero_grad()
+        prediction = self._predict(batch) if valid_steps else None
+        # A whole batch gets its targets from this same forward pass.
+        if self.config.has_minibatches:
+            minibatch = batch if isinstance(batch, Minibatch) else None
+        else:
+            assert isinstance(batch, Fragment)
+            minibatch = self._prepare(batch, prediction, first_epoch)
+            prediction = prediction and Prediction(*(tensor[:-1] for tensor in prediction))
         stats: Stats = {}
-        if valid_steps:
-            loss, stats = self._loss(batch, entropy_coeff)
+        if minibatch and prediction:
+            loss, stats = self._loss(minibatch, prediction, entropy_coeff)
             loss.backward()
         if self.group.size > 1:
             self.group.average(list(map(_gradient, self._parameters)), valid_steps)
         return stats
 
-    def apply_gradients(
-        self, batch: Fragment[Tensor], valid_steps: int, first_epoch: bool, stats: Stats
-    ) -> None:
-        self.optimizer.step()
-        self.updates += 1
-        # Only now, so that the loss saw observations scaled as the behaviour policy saw them.
-        if first_epoch and self.model.scalers:
-            observed = [leaf[:-1] for leaf in batch.observations]
-            self.model.update_scalers(observed, batch.valid & batch.fresh, self.group.gather)
+    def _predict(self, batch: Fragment[Tensor] | Minibatch) -> Prediction:
+        outputs, values = self.model(batch.observations, batch.first, batch.state[0])
+        self.latest_outputs = outputs.detach()
+        return Prediction(masked_like(outputs, batch.outputs), values)
 
-    def _predict(self, batch: Fragment[Tensor]) -> Prediction:
-        prediction: Prediction = self.model(batch.observations, batch.first, batch.state[0])
-        self.latest_outputs = prediction.outputs.detach()
-        return prediction
+    def _outputs(self, model: Model, batch: Fragment[Tensor], rows: int | None = None) -> Tensor:
+        """Return a policy's outputs for the first `rows` steps, as it would act on them."""
+        if not batch.num_columns:
+            return batch.outputs
+        observations = [leaf[:-1][:rows] for leaf in batch.observations]
+        with _evaluating(model):
+            outputs = model.outputs(observations, batch.first[:-1][:rows], batch.state[0])
+        return of_valid_steps(masked_like(outputs, batch.outputs[:rows]), batch.valid[:rows])
 
-    def _loss(self, batch: Fragment[Tensor], entropy_coeff: float) -> tuple[Tensor, Stats]:
-        current, coefficients = self._predict(batch), Coefficients(entropy_coeff)
+    def _prepare(
+        self, batch: Fragment[Tensor], prediction: Prediction | None, first_epoch: bool
+    ) -> Minibatch | None:
+        """Add the targets to a batch. A shard with no valid step only joins the collectives."""
+        config, rewards, prepared = self.config, batch.rewards, None
+        if config.scale_rewards:
+            moments = self.return_moments
+            if first_epoch:
+                moments.update(batch.discounted_returns[batch.valid & batch.fresh], self._gather)
+            # Until returns differ there is no scale, and dividing would blow the rewards up.
+            rewards = rewards / moments.deviation.where(moments.variance > 1e-8, 1.0)
+        if prediction:
+            values, outputs = prediction.values.detach(), self._target_outputs(batch, prediction)
+            prepared = with_targets(
+                batch, rewards, values, outputs, self.model.distribution, config
+            )
+        if not config.standardize_advantages:
+            return prepared
+        advantages = standardized(
+            prepared.advantages if prepared else rewards, batch.valid, self._gather
+        )
+        return prepared and dataclasses.replace(prepared, advantages=advantages)
+
+    def _target_outputs(self, batch: Fragment[Tensor], current: Prediction) -> Tensor:
+        """Return the outputs of the policy whose values and advantages are estimated."""
+        return current.outputs[:-1].detach()
+
+    def _loss(
+        self, batch: Minibatch, current: Prediction, entropy_coeff: float
+    ) -> tuple[Tensor, Stats]:
+        coefficients = Coefficients(entropy_coeff)
         return impala_loss(batch, current, self.model.distribution, self.config, coefficients)
 
-    def _scale_rewards(self, batch: Fragment[Tensor], *, first_epoch: bool) -> Fragment[Tensor]:
-        moments = self.return_moments
-        if first_epoch:
-            moments.update(batch.discounted_returns[batch.valid & batch.fresh], self.group.gather)
-        # Until returns differ there is no scale, and dividing would blow the rewards up.
-        scale = moments.deviation.where(moments.variance > 1e-8, 1.0)
-        return dataclasses.replace(batch, rewards=batch.rewards / scale)
+    def _after_step(self, valid_steps: int, stats: Stats) -> None:
+        """Do what an algorithm has to do after the optimizer's step. IMPALA has nothing."""
+
+    def _gather(self, tensor: Tensor) -> Tensor:
+        self.gathered.append(self.to_gather.pop(0) if self.to_gather else self.group.gather(tensor))
+        return self.gathered[-1]
+
+    def _gradients(self) -> Tensors:
+        return {name: p.grad for name, p in self.weights.items() if p.grad is not None}
+
+    def _settings(self, step: int) -> dict[str, float]:
+        """Return the values that this update uses for the settings that change during a run."""
+        config, entropy_coeff = self.config, self.config.entropy_coeff
+        if entropy_coeff is None:  # A bonus would let a Gaussian's deviation grow without end.
+            entropy_coeff = 0.0 if self.model.distribution.num_log_stds else _DISCRETE_ENTROPY_COEFF
+        lr = self.adaptive_lr if config.lr is None else config.lr
+        settings = {
+            "cur_lr": scheduled(config.lr_schedule, lr, step),
+            "entropy_coeff": scheduled(config.entropy_coeff_schedule, entropy_coeff, step),
+        }
+        if self.batch and self.batch.shuffler:
+            settings["updates_per_batch"] = self.batch.shuffler.count * config.num_epochs
+        return settings
 
     def state(self) -> dict[str, Any]:
         return {
@@ -145,13 +292,15 @@ class ImpalaLearner:
             "optimizer": self.optimizer.state,
             "return_moments": self.return_moments.state_dict(),
             "updates": self.updates,
+            "adaptive_lr": self.adaptive_lr,
         }
 
     def load_state(self, state: dict[str, Any]) -> None:
         """Load what `state` returned. The settings stay those of the config, as PBT needs."""
         self.model.load_state_dict(state["model"])
         self.return_moments.load_state_dict(state["return_moments"])
-        self.updates = state["updates"]
+        self.updates = self._lr_adapted_at = state["updates"]
+        self.adaptive_lr = state.get("adaptive_lr", learning_rate.FIRST)
         self.optimizer.load(state["optimizer"] if state["opt_type"] == self.config.opt_type else {})
 
 
@@ -164,29 +313,49 @@ class AppoLearner(ImpalaLearner):
         super().__init__(*args, **kwargs)
         self.target = copy.deepcopy(self.model).requires_grad_(False).eval()
         self.kl_coeff = self.config.kl_coeff
+        self._latest_kl: tuple[Tensor | None, int] = None, 0  # With its valid steps.
 
-    def _loss(self, batch: Fragment[Tensor], entropy_coeff: float) -> tuple[Tensor, Stats]:
-        target_outputs = self.target.outputs(batch.observations, batch.first, batch.state[0])[:-1]
-        coefficients = Coefficients(entropy_coeff, self.kl_coeff * self.config.use_kl_loss)
-        distribution = self.model.distribution
-        return appo_loss(
-            batch, self._predict(batch), target_outputs, distribution, self.config, coefficients
-        )
+    def _end_batch(self, batch: TrainBatch) -> None:
+        super()._end_batch(batch)
+        if self.config.target_network_update_freq is None:
+            self._refresh_target()
+
+    def _target_outputs(self, batch: Fragment[Tensor], current: Prediction) -> Tensor:
+        if self.batch is None or self.config.target_network_update_freq:
+            return self._outputs(self.target, batch)
+        if self.batch.target_outputs is None:  # The target stays the same for all of its epochs.
+            self.batch.target_outputs = self._outputs(self.target, batch)
+        return self.batch.target_outputs
+
+    def _loss(
+        self, batch: Minibatch, current: Prediction, entropy_coeff: float
+    ) -> tuple[Tensor, Stats]:
+        config, distribution = self.config, self.model.distribution
+        if config.has_minibatches and config.target_network_update_freq:
+            # The target network may have been refreshed since the epoch began.
+            outputs = self.target.outputs(batch.observations, batch.first, batch.state[0])
+            outputs = of_valid_steps(masked_like(outputs, batch.outputs), batch.valid)
+            log_rho = distribution.log_prob(outputs, batch.actions) - batch.action_logp
+            batch = dataclasses.replace(batch, target_outputs=outputs, log_rho=log_rho)
+        coefficients = Coefficients(entropy_coeff, self.kl_coeff * config.use_kl_loss)
+        return appo_loss(batch, current, distribution, config, coefficients)
+
+    def _after_step(self, valid_steps: int, stats: Stats) -> None:
+        self._latest_kl = stats.get("kl"), valid_steps
+        if (period := self.config.target_network_update_freq) and self.updates % period == 0:
+            self._refresh_target()
+
+    def _refresh_target(self) -> None:
+        if self.config.use_kl_loss:
+            latest, valid_steps = self._latest_kl
+            kl = torch.zeros((), device=self.group.device) if latest is None else latest.clone()
+            self.group.average([kl], valid_steps)
+            self.kl_coeff = adapted(self.kl_coeff, kl.item(), self.config.kl_target)
+        self.target.copy_weights(self.model)
 
     def _settings(self, step: int) -> dict[str, float]:
         kl = {"cur_kl_coeff": self.kl_coeff} if self.config.use_kl_loss else {}
         return {**super()._settings(step), **kl}
-
-    def apply_gradients(
-        self, batch: Fragment[Tensor], valid_steps: int, first_epoch: bool, stats: Stats
-    ) -> None:
-        super().apply_gradients(batch, valid_steps, first_epoch, stats)
-        if self.updates % self.config.target_network_update_freq == 0:
-            if self.config.use_kl_loss:
-                kl = stats["kl"].clone() if stats else torch.zeros((), device=self.group.device)
-                self.group.average([kl], valid_steps)
-                self.kl_coeff = adapted(self.kl_coeff, kl.item(), self.config.kl_target)
-            self.target.copy_weights(self.model)
 
     def state(self) -> dict[str, Any]:
         kl = {"kl_coeff": self.kl_coeff, "first_kl_coeff": self.config.kl_coeff}
@@ -197,6 +366,19 @@ class AppoLearner(ImpalaLearner):
         self.target.load_state_dict(state["target"])
         unchanged = state["first_kl_coeff"] == self.config.kl_coeff
         self.kl_coeff = state["kl_coeff"] if unchanged else self.config.kl_coeff
+
+
+@contextmanager
+def _evaluating(model: Model) -> Iterator[None]:
+    """Turn a custom model's dropout and batch statistics off, for a pass that trains nothing."""
+    is_switched = model.training and model.spec.config.custom_model is not None
+    if is_switched:
+        model.eval()
+    try:
+        yield
+    finally:
+        if is_switched:
+            model.train()
 
 
 def adapted(kl_coeff: float, kl: float, kl_target: float) -> float:

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from ..config import APPOConfig, Config
-from ..data.fragment import Fragment
 from ..models.distributions import Distribution
 from ..models.model import Prediction
-from .vtrace import Steps, Targets, gae, vtrace
+from .minibatches import Minibatch
 
 Stats = dict[str, Tensor]  # Keyed by RLlib's name for each stat, where RLlib has one.
 
@@ -29,98 +28,61 @@ class Coefficients:
 
 
 def impala_loss(
-    batch: Fragment[Tensor],
+    batch: Minibatch,
     current: Prediction,
     distribution: Distribution,
     config: Config,
     coefficients: Coefficients,
 ) -> tuple[Tensor, Stats]:
-    """Return IMPALA's loss, a policy gradient with V-trace advantages, and the loss's stats.
-
-    `current` is the trained model's prediction, of shape [T + 1, B].
-    """
-    outputs = _zero_invalid(current.outputs[:-1], batch)
-    log_pi = distribution.log_prob(outputs, batch.actions)
-    log_rho = log_pi.detach() - distribution.log_prob(batch.outputs, batch.actions)
-    targets = _targets(batch, current.values, log_rho, config)
+    """Return IMPALA's loss and its stats. The policy gradient uses V-trace's advantages."""
+    outputs = of_valid_steps(current.outputs, batch.valid)
     terms = {
-        "policy_loss": -log_pi * targets.advantages,
+        "policy_loss": -distribution.log_prob(outputs, batch.actions) * batch.advantages,
         "kl": distribution.kl(batch.outputs, outputs.detach()),
         "entropy": distribution.entropy(outputs),
     }
-    return _total_loss(batch, terms, current.values, targets, log_rho, config, coefficients)
+    return _total(batch, terms, current.values, config, coefficients)
 
 
 def appo_loss(
-    batch: Fragment[Tensor],
+    batch: Minibatch,
     current: Prediction,
-    target_outputs: Tensor,
     distribution: Distribution,
     config: APPOConfig,
     coefficients: Coefficients,
 ) -> tuple[Tensor, Stats]:
-    """Return APPO's loss, IMPACT's clipped surrogate (Luo et al. 2020), and the loss's stats.
-
-    `target_outputs` come from the target network.
-    """
-    outputs = _zero_invalid(current.outputs[:-1], batch)
+    """Return APPO's loss, the clipped surrogate of IMPACT (Luo et al. 2020), and its stats."""
+    outputs = of_valid_steps(current.outputs, batch.valid)
     log_pi = distribution.log_prob(outputs, batch.actions)
-    log_behaviour = distribution.log_prob(batch.outputs, batch.actions)
-    target_outputs = _zero_invalid(target_outputs, batch)
-    log_target = distribution.log_prob(target_outputs, batch.actions)
-    log_rho = log_target - log_behaviour
-    targets = _targets(batch, current.values, log_rho, config)
-
-    # min(behaviour / target, 2) * current / behaviour, in log space to avoid underflow.
-    log_ratio = (-log_rho).clamp(max=math.log(2)) + log_pi - log_behaviour
+    # min(behaviour / target, 2) * current / behaviour, in logs, where nothing underflows.
+    log_ratio = (-batch.log_rho).clamp(max=math.log(2)) + log_pi - batch.action_logp
     ratio = log_ratio.clamp(max=_MAX_LOG_RATIO).exp()
     clipped = ratio.clamp(1 - config.clip_param, 1 + config.clip_param)
     terms = {
-        "policy_loss": -torch.minimum(ratio * targets.advantages, clipped * targets.advantages),
-        "kl": distribution.kl(target_outputs, outputs),
+        "policy_loss": -torch.minimum(ratio * batch.advantages, clipped * batch.advantages),
+        "kl": distribution.kl(
+            batch.target_outputs, outputs if coefficients.kl else outputs.detach()
+        ),
         "entropy": distribution.entropy(outputs),
         "surrogate_clipped_fraction": (ratio != clipped).float(),
     }
-    return _total_loss(batch, terms, current.values, targets, log_rho, config, coefficients)
+    return _total(batch, terms, current.values, config, coefficients)
 
 
-def _zero_invalid(outputs: Tensor, batch: Fragment[Tensor]) -> Tensor:
+def of_valid_steps(outputs: Tensor, valid: Tensor) -> Tensor:
     """Zero the outputs of invalid steps.
 
-    Masking only the loss terms would be too late: their backward pass would compute 0 * NaN, which
-    is NaN.
+    Masking only the loss terms would be too late: their backward pass would compute 0 * NaN.
     """
-    return outputs.where(batch.valid[..., None], 0.0)
+    return outputs.where(valid[..., None], 0.0)
 
 
-def _targets(batch: Fragment[Tensor], values: Tensor, log_rho: Tensor, config: Config) -> Targets:
-    """Return value targets and advantages, from V-trace or, if that is off, from GAE."""
-    discounts = config.gamma * ~batch.terminated
-    steps = Steps(batch.rewards, values[:-1].detach(), values[1:].detach(), discounts, batch.ended)
-    if not config.vtrace:
-        return gae(steps, lambda_=config.lambda_)
-    return vtrace(
-        steps,
-        log_rho,
-        lambda_=config.lambda_,
-        rho_bar=config.vtrace_clip_rho_threshold,
-        pg_rho_bar=config.vtrace_clip_pg_rho_threshold,
-    )
-
-
-def _total_loss(
-    batch: Fragment[Tensor],
-    terms: Stats,
-    values: Tensor,
-    targets: Targets,
-    log_rho: Tensor,
-    config: Config,
-    coefficients: Coefficients,
+def _total(
+    batch: Minibatch, terms: Stats, values: Tensor, config: Config, coefficients: Coefficients
 ) -> tuple[Tensor, Stats]:
-    """Add the value loss to `terms`, all [T, B], and return the weighted loss and its stats."""
-    valid = batch.valid
-    errors = targets.values - values[:-1]
-    rho = log_rho.clamp(max=_MAX_LOG_RATIO).exp()
+    """Add the value loss to `terms`, all [T, B], and weigh their means into one loss."""
+    valid, errors = batch.valid, batch.value_targets - values
+    rho = batch.log_rho.clamp(max=_MAX_LOG_RATIO).exp()
     terms = {**terms, "vf_loss": 0.5 * errors.square(), "importance_ratio_mean": rho}
     if config.vtrace:  # The margin is for rounding: on-policy, the ratio sits at the default cap.
         capped = rho > config.vtrace_clip_rho_threshold * (1 + 1e-5)
@@ -134,12 +96,12 @@ def _total_loss(
         loss = loss + coefficients.kl * stats["kl"]
 
     with torch.no_grad():
-        stacked = torch.stack([errors, targets.values])
-        centres = _valid_mean(stacked, valid)
-        unexplained, variance = _valid_mean((stacked - centres[:, None, None]).square(), valid)
+        both = torch.stack([errors, batch.value_targets])
+        centres = _valid_mean(both, valid)
+        unexplained, variance = _valid_mean((both - centres[:, None, None]).square(), valid)
         stats["vf_error_mean"], stats["vf_target_mean"] = centres
         stats["vf_error_var"], stats["vf_target_var"] = unexplained, variance
-        # Constant targets leave no variance to explain, so report 0 instead of NaN.
+        # Targets that do not vary leave nothing to explain, which should not show as NaN.
         stats["vf_explained_var"] = (1 - unexplained / variance).where(variance != 0, 0.0)
         stats["max_importance_ratio"] = rho.where(valid, 0.0).max()
     return loss, {"total_loss": loss, **stats}

@@ -18,7 +18,7 @@ class Optimizer:
     """Applies Adam or RMSprop, as `config.opt_type` says, to a list of parameters."""
 
     def __init__(self, parameters: list[nn.Parameter], config: Config) -> None:
-        self.lr = config.lr
+        self.lr = config.lr or 0.0  # The learner sets it before each step.
         self.state: dict[int, dict[str, Tensor]] = {}  # By index, once a parameter has a gradient.
         self._parameters, self._config = parameters, config
         self._is_adam = config.opt_type == "adam"

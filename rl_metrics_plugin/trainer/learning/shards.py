@@ -14,7 +14,7 @@ from rl_metrics_plugin.diagnostics.hooks import ReplayContext, Shard, Tensors
 from .. import checkpoint, stored_fields
 from ..config import APPOConfig
 from ..data.fragment import Fragment
-from ..models.distributions import Gaussian
+from .minibatches import Minibatch
 
 if TYPE_CHECKING:
     from .learner import ImpalaLearner
@@ -24,34 +24,40 @@ TRAINER = "bundled"
 
 def describe_shard(
     learner: "ImpalaLearner",
-    batch: Fragment[Tensor],
+    batch: Fragment[Tensor] | Minibatch,
     arguments: tuple[Any, ...],
     stats: Mapping[str, Any],
     gradients: Tensors,
 ) -> Shard:
     """Describe this tower's share of an update. `arguments` are the others of `backward`."""
     model, outputs = learner.model, learner.latest_outputs
-    observations = model.observations.unflatten(batch.observations)
-    is_gaussian = isinstance(model.distribution, Gaussian)
+    log_stds = model.distribution.num_log_stds
     return Shard(
         policy=learner.policy,
         tower=learner.group.rank,
         model=model,
-        batch={"obs": observations, **stored_fields.COLUMNS.write(batch)},
+        batch=_columns(learner, batch),
         loss=stats.get("total_loss", 0.0),  # A shard with no valid step adds nothing.
         terms=stats,
         weights=learner.weights,
         gradients=gradients,
         replay_context=functools.partial(_replay_context, learner, batch, arguments),
-        log_std=outputs.chunk(2, -1)[1] if is_gaussian and outputs is not None else None,
+        log_std=outputs[..., -log_stds:] if log_stds and outputs is not None else None,
         unclipped_below=learner.config.grad_clip or math.inf,
         real_step_mask=lambda: batch.valid,
         is_empty=not stats,
     )
 
 
+def _columns(learner: "ImpalaLearner", batch: Fragment[Tensor] | Minibatch) -> dict[str, Any]:
+    table = (
+        stored_fields.COLUMNS if isinstance(batch, Fragment) else stored_fields.MINIBATCH_COLUMNS
+    )
+    return {"obs": learner.model.observations.unflatten(batch.observations), **table.write(batch)}
+
+
 def _replay_context(
-    learner: "ImpalaLearner", batch: Fragment[Tensor], arguments: tuple[Any, ...]
+    learner: "ImpalaLearner", batch: Fragment[Tensor] | Minibatch, arguments: tuple[Any, ...]
 ) -> ReplayContext:
     spec, is_appo = learner.model.spec, isinstance(learner.config, APPOConfig)
     settings = stored_fields.APPO_SETTINGS if is_appo else stored_fields.IMPALA_SETTINGS
@@ -62,13 +68,22 @@ def _replay_context(
         "spec": checkpoint.describe_model(spec),
         "learner": {**learner.state(), "model": None, "optimizer": {}},
         "arguments": arguments,
+        "gathered": learner.gathered,
     }
+    assert learner.batch
+    whole, shuffler = learner.batch.loaded.batch, learner.batch.shuffler
+    labels = whole_labels = _labels(whole)
+    if shuffler and isinstance(batch, Minibatch):
+        units = learner.batch.units
+        labels = {name: shuffler.as_units(rows[:-1])[:, units] for name, rows in labels.items()}
     return ReplayContext(
         trainer=TRAINER,
         optimizers={"default": learner.optimizer.state_dict()},
         state=state,
         code=spec.config.custom_model and SimpleNamespace(**custom),
-        labels=_labels(batch),
+        labels=labels,
+        train_batch={} if batch is whole else _columns(learner, whole),
+        train_batch_labels=whole_labels,
         sharing_towers=learner.group.size,
     )
 

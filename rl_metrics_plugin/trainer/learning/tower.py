@@ -1,5 +1,6 @@
 """One replica of every policy's learner, on one device."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,13 +12,13 @@ from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.diagnostics.hooks import UpdateHooks
 
 from ..config import APPOConfig, Config
-from ..data.device_loader import DeviceLoader, Loaded
+from ..data.device_loader import DeviceLoader
 from ..data.fragment import Fragment, no_columns
 from ..data.queues import Fetch, FragmentSlice, join
 from ..models.model import ModelSpec
 from ..sampling.sampler import Weights
 from .collectives import Collectives
-from .learner import AppoLearner, ImpalaLearner, UpdateStats
+from .learner import AppoLearner, ImpalaLearner, TrainBatch, UpdateStats
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Tower:
         }
         self._fetch = fetch
         self._loader = DeviceLoader(group.device, ahead=spec.config.num_gpus > 0)
-        self._stacks: dict[int, tuple[str, Callable[[], Loaded]]] = {}
+        self._stacks: dict[int, tuple[str, Callable[[], TrainBatch]]] = {}
 
     def set_hooks(self, hooks: UpdateHooks) -> None:
         """Have the learners of all policies call `hooks` in each update."""
@@ -56,13 +57,17 @@ class Tower:
             observations = self.learners[policy].model.observations
             return join(shard, policy, self._fetch) or no_columns(observations)
 
-        self._stacks[number] = policy, self._loader.start(fetch)
+        wait = self._loader.start(fetch)
+        self._stacks[number] = policy, functools.cache(lambda: TrainBatch(wait()))
 
-    def update(self, number: int, step: int, first_epoch: bool, last_epoch: bool) -> UpdateStats:
-        policy, wait = self._stacks.pop(number) if last_epoch else self._stacks[number]
-        batch, valid_steps = wait()
-        stats = self.learners[policy].update(batch, step, valid_steps, first_epoch=first_epoch)
-        return stats if self.group.size == 1 else stats.on_host()
+    def train_epoch(self, number: int, step: int) -> list[UpdateStats]:
+        """Make one pass over a loaded batch, and drop the batch after its last epoch."""
+        policy, wait = self._stacks[number]
+        batch, learner = wait(), self.learners[policy]
+        updates = learner.train_epoch(batch, step)
+        if batch.epochs == learner.config.num_epochs:
+            del self._stacks[number]
+        return updates if self.group.size == 1 else [stats.on_host() for stats in updates]
 
     def drop_batches(self) -> None:
         self._stacks.clear()

@@ -4,15 +4,20 @@
 arrays of one step. The functions that the loss needs use PyTorch.
 """
 
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import torch
+import tree
 from gymnasium import spaces
 from torch import Tensor
 
 from rl_metrics_plugin.common.nested import Array
+
+from ..envs.spaces import nested_parts
 
 _LOG_2PI = math.log(2 * math.pi)
 
@@ -21,10 +26,12 @@ class Distribution(Protocol):
     """Samples and scores actions. `to_env` converts sampled actions to the environment's form."""
 
     num_outputs: int
+    num_log_stds: int = 0  # The last outputs are a Gaussian's log standard deviations.
+    choices: Sequence[slice] = ()  # The logits of each discrete part of the action.
 
     def sample(self, outputs: Array, rng: np.random.Generator) -> Array: ...
     def mode(self, outputs: Array) -> Array: ...
-    def to_env(self, actions: Array) -> Array: ...
+    def to_env(self, actions: Array) -> Any: ...
     def log_prob(self, outputs: Tensor, actions: Tensor) -> Tensor: ...
     def entropy(self, outputs: Tensor) -> Tensor: ...
     def kl(self, p_outputs: Tensor, q_outputs: Tensor) -> Tensor: ...
@@ -37,16 +44,32 @@ def distribution_for(space: spaces.Space[Any]) -> Distribution:
         return MultiCategorical(space)
     if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
         return Gaussian(space)
+    if isinstance(space, spaces.MultiBinary):
+        return MultiCategorical(spaces.MultiDiscrete(np.full(space.shape, 2), np.int8))
+    if isinstance(space, spaces.Tuple | spaces.Dict) and len(space):
+        return Composite(space)
     raise ValueError(
-        f"The action space must be Discrete, MultiDiscrete or a Box of floats, not {space}."
+        "The action space must be Discrete, MultiDiscrete, MultiBinary, a Box of floats,"
+        f" or a Tuple or Dict of those, not {space}."
     )
 
 
-class Categorical:
+def masked_like(outputs: Tensor, behaviour: Tensor) -> Tensor:
+    """Mask the actions that were masked for the behaviour policy, whose logits are -inf there.
+
+    `outputs` may have one more time step, which is only bootstrapped from.
+    """
+    masked = behaviour == -math.inf
+    if len(outputs) > len(masked):
+        masked = torch.cat([masked, masked.new_zeros(1, *masked.shape[1:])])
+    return outputs.masked_fill(masked, -math.inf)
+
+
+class Categorical(Distribution):
     """Models a Discrete action space. The outputs are logits."""
 
     def __init__(self, n: int, start: int = 0) -> None:
-        self.num_outputs, self._start = n, start
+        self.num_outputs, self.choices, self._start = n, [slice(0, n)], start
 
     def sample(self, outputs: Array, rng: np.random.Generator) -> Array:
         return self.mode(outputs + rng.gumbel(size=outputs.shape))
@@ -79,7 +102,7 @@ def _log_softmax(logits: Tensor) -> Tensor:
     return logits.movedim(-1, 0).log_softmax(0).clamp(min=-1e9)
 
 
-class MultiCategorical:
+class MultiCategorical(Distribution):
     """Models a MultiDiscrete action space as independent categoricals.
 
     The logits of the categoricals lie side by side in the outputs, and actions are [..., parts].
@@ -88,36 +111,36 @@ class MultiCategorical:
     def __init__(self, space: spaces.MultiDiscrete) -> None:
         self._space = space
         ends = np.cumsum(space.nvec.ravel()).tolist()
-        self._slices = [slice(*bounds) for bounds in zip([0, *ends], ends, strict=False)]
+        self.choices = [slice(*bounds) for bounds in zip([0, *ends], ends, strict=False)]
         self._part = Categorical(0)
-        self.num_outputs: int = ends[-1]
+        self.num_outputs = ends[-1]
 
     def sample(self, outputs: Array, rng: np.random.Generator) -> Array:
         return self.mode(outputs + rng.gumbel(size=outputs.shape))
 
     def mode(self, outputs: Array) -> Array:
-        return np.stack([outputs[..., part].argmax(-1) for part in self._slices], -1)
+        return np.stack([outputs[..., part].argmax(-1) for part in self.choices], -1)
 
     def to_env(self, actions: Array) -> Array:
         shifted: Array = actions.reshape(-1, *self._space.shape) + self._space.start
         return shifted.astype(self._space.dtype)
 
     def log_prob(self, outputs: Tensor, actions: Tensor) -> Tensor:
-        parts = zip(self._slices, actions.unbind(-1), strict=True)
+        parts = zip(self.choices, actions.unbind(-1), strict=True)
         return _sum([self._part.log_prob(outputs[..., part], action) for part, action in parts])
 
     def entropy(self, outputs: Tensor) -> Tensor:
-        return _sum([self._part.entropy(outputs[..., part]) for part in self._slices])
+        return _sum([self._part.entropy(outputs[..., part]) for part in self.choices])
 
     def kl(self, p_outputs: Tensor, q_outputs: Tensor) -> Tensor:
-        return _sum([self._part.kl(p_outputs[..., s], q_outputs[..., s]) for s in self._slices])
+        return _sum([self._part.kl(p_outputs[..., s], q_outputs[..., s]) for s in self.choices])
 
 
 def _sum(terms: list[Tensor]) -> Tensor:
     return torch.stack(terms).sum(0)
 
 
-class Gaussian:
+class Gaussian(Distribution):
     """Models a Box action space as a diagonal Gaussian.
 
     The outputs are the means, then the log standard deviations. On a bounded axis, the actions -1
@@ -127,7 +150,7 @@ class Gaussian:
     def __init__(self, space: spaces.Box) -> None:
         self._space = space
         self._size = math.prod(space.shape)
-        self.num_outputs = 2 * self._size
+        self.num_outputs, self.num_log_stds = 2 * self._size, self._size
         bounded = (space.low > -1e10) & (space.high < 1e10)  # float32's limits count as no bound.
         low, high = np.where(bounded, space.low, -1.0), np.where(bounded, space.high, 1.0)
         self._centre, self._radius = low / 2 + high / 2, high / 2 - low / 2
@@ -157,3 +180,75 @@ class Gaussian:
         log_ratio = p_log_std - q_log_std
         z = (p_mean - q_mean) * (-q_log_std).exp()
         return (0.5 * ((2 * log_ratio).exp() + z.square() - 1) - log_ratio).sum(-1)
+
+
+class Composite(Distribution):
+    """Models a Tuple or Dict action space, whose parts are independent.
+
+    The outputs are the logits of all discrete parts, then the means of all continuous parts, and
+    then their log standard deviations. Actions are the parts' numbers side by side, as floats.
+    """
+
+    def __init__(self, space: spaces.Tuple | spaces.Dict) -> None:
+        self._structure = nested_parts(space)
+        self._parts = [distribution_for(leaf) for leaf in tree.flatten(self._structure)]
+        self.num_outputs = sum(part.num_outputs for part in self._parts)
+        self.num_log_stds = sum(part.num_log_stds for part in self._parts)
+        logits = itertools.count()
+        means = itertools.count(self.num_outputs - 2 * self.num_log_stds)
+        self._columns = []  # For each part, the places of its outputs.
+        for part in self._parts:
+            own = list(itertools.islice(means, part.num_log_stds))
+            log_stds = [mean + self.num_log_stds for mean in own]
+            self._columns.append(own + log_stds or list(itertools.islice(logits, part.num_outputs)))
+        self.choices = [
+            slice(own[0] + choices.start, own[0] + choices.stop)
+            for part, own in zip(self._parts, self._columns, strict=True)
+            for choices in part.choices
+        ]
+        self._examples = [part.mode(np.zeros(part.num_outputs, np.float32)) for part in self._parts]
+        self._ends = np.cumsum([np.size(example) for example in self._examples]).tolist()
+
+    def _split(self, outputs: Any) -> list[tuple[Distribution, Any]]:
+        return [
+            (part, outputs[..., own]) for part, own in zip(self._parts, self._columns, strict=True)
+        ]
+
+    def _join(self, actions: list[Array], rows: tuple[int, ...]) -> Array:
+        return np.concatenate([part.reshape(*rows, -1) for part in actions], -1, dtype=np.float32)
+
+    def _parts_of(self, actions: Any) -> list[Any]:
+        """Cut joined actions into each part's, in that part's own shape."""
+        bounds = zip([0, *self._ends], self._ends, self._examples, strict=False)
+        return [
+            actions[..., a:b] if np.ndim(example) else actions[..., a] for a, b, example in bounds
+        ]
+
+    def sample(self, outputs: Array, rng: np.random.Generator) -> Array:
+        drawn = [part.sample(own, rng) for part, own in self._split(outputs)]
+        return self._join(drawn, outputs.shape[:-1])
+
+    def mode(self, outputs: Array) -> Array:
+        return self._join(
+            [part.mode(own) for part, own in self._split(outputs)], outputs.shape[:-1]
+        )
+
+    def to_env(self, actions: Array) -> Any:
+        pairs = zip(self._parts, self._parts_of(actions), strict=True)
+        leaves = [
+            part.to_env(own if part.num_log_stds else own.astype(np.int64)) for part, own in pairs
+        ]
+        return tree.unflatten_as(self._structure, leaves)
+
+    def log_prob(self, outputs: Tensor, actions: Tensor) -> Tensor:
+        pairs = zip(self._split(outputs), self._parts_of(actions), strict=True)
+        return _sum(
+            [part.log_prob(own, x if part.num_log_stds else x.long()) for (part, own), x in pairs]
+        )
+
+    def entropy(self, outputs: Tensor) -> Tensor:
+        return _sum([part.entropy(own) for part, own in self._split(outputs)])
+
+    def kl(self, p_outputs: Tensor, q_outputs: Tensor) -> Tensor:
+        pairs = zip(self._split(p_outputs), self._split(q_outputs), strict=True)
+        return _sum([part.kl(p, q) for (part, p), (_, q) in pairs])

@@ -5,7 +5,7 @@ A leaf is one array of an observation, such as one entry of a Dict space.
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,33 +13,46 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from ..config import ModelConfig
-from ..envs.spaces import Space, is_image
+from ..envs.spaces import Space
 from ..settings import ConfigError
+from .distributions import Distribution
+from .inputs import Grid
 
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 _ATARI_FILTERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al. 2015; needs 36 pixels a side.
 
 
-def activation_name(leaves: Sequence[Space], config: ModelConfig) -> str:
-    """Return the configured activation, or by default ReLU with images and tanh without."""
-    return config.fcnet_activation or ("relu" if any(map(is_image, leaves)) else "tanh")
+class Inputs(NamedTuple):
+    """The leaves that a network reads, each with its layout if it is a grid."""
+
+    leaves: Sequence[Space]
+    grids: Sequence[Grid | None]
+    is_earlier: bool  # The default sizes are those of release 0.1.0.
+
+
+def activation_name(inputs: Inputs, config: ModelConfig) -> str:
+    """Return the configured activation, or else the default for these inputs."""
+    return config.fcnet_activation or (
+        "relu" if any(inputs.grids) else "tanh" if inputs.is_earlier else "elu"
+    )
 
 
 class Network(nn.Module):
     """Maps observations [T, B, ...] to the distribution's outputs [T, B, ...] and values [T, B]."""
 
     def __init__(
-        self, leaves: Sequence[Space], num_outputs: int, config: ModelConfig, *, gaussian: bool
+        self, inputs: Inputs, config: ModelConfig, distribution: Distribution, log_std: float
     ) -> None:
         super().__init__()
         shared = config.vf_share_layers
-        shared = any(map(is_image, leaves)) if shared is None else shared
-        self.torso = Torso(leaves, config)
-        self.value_torso = None if shared else Torso(leaves, config)
+        shared = any(inputs.grids) if shared is None else shared
+        self.torso = Torso(inputs, config)
+        self.value_torso = None if shared else Torso(inputs, config)
         self.state_size = self.torso.state_size * (1 if shared else 2)
         # A Gaussian's standard deviation does not depend on the observation.
-        self.log_std = nn.Parameter(torch.zeros(num_outputs // 2)) if gaussian else None
-        head_size = num_outputs // 2 if gaussian else num_outputs
+        log_stds = distribution.num_log_stds
+        self.log_std = nn.Parameter(torch.full((log_stds,), float(log_std))) if log_stds else None
+        head_size = distribution.num_outputs - log_stds
         self.policy_head = _initialized(nn.Linear(self.torso.size, head_size), gain=0.01)
         self.value_head = _initialized(nn.Linear(self.torso.size, 1), gain=1.0)
 
@@ -90,23 +103,32 @@ class DensePolicy:
 
 def _with_log_std(outputs: Tensor, log_std: Tensor | None) -> Tensor:
     """Append a Gaussian's log standard deviations to `outputs`, if there are any."""
-    return outputs if log_std is None else torch.cat([outputs, log_std.expand_as(outputs)], -1)
+    if log_std is None:
+        return outputs
+    return torch.cat([outputs, log_std.expand(*outputs.shape[:-1], -1)], -1)
 
 
 class Torso(nn.Module):
     """Turns observations into the features that the policy head or the value head reads."""
 
-    def __init__(self, leaves: Sequence[Space], config: ModelConfig) -> None:
+    def __init__(self, inputs: Inputs, config: ModelConfig) -> None:
         super().__init__()
-        has_images = any(map(is_image, leaves))
-        if config.conv_filters is not None and not has_images:
-            message = "model.conv_filters needs an image: a uint8 Box with three dimensions."
+        grids = [grid for grid in inputs.grids if grid]
+        if config.conv_filters is not None and not grids:
+            message = "model.conv_filters needs an image or a grid among the observations."
             raise ConfigError(message, ("model", "conv_filters"))
-        activation = _ACTIVATIONS[activation_name(leaves, config)]
+        activation = _ACTIVATIONS[activation_name(inputs, config)]
         hiddens = config.fcnet_hiddens
-        hiddens = ((512,) if has_images else (64, 64)) if hiddens is None else hiddens
+        if hiddens is None:
+            is_wide = inputs.is_earlier or any(grid.is_frame for grid in grids)
+            hiddens = (64, 64) if not grids else (512,) if is_wide else (128,)
 
-        encoders = [_encoder(leaf, config) for leaf in leaves]
+        encoders = [
+            Convolutions(grid, config.conv_filters, is_earlier=inputs.is_earlier)
+            if grid
+            else _encoder(leaf)
+            for leaf, grid in zip(inputs.leaves, inputs.grids, strict=True)
+        ]
         self.encoders = nn.ModuleList(encoders)
         self.size = sum(encoder.size for encoder in encoders)
         self.dense = nn.Sequential()
@@ -130,8 +152,11 @@ class Torso(nn.Module):
             return features, state
         hidden, cell = state.chunk(2, -1)
         outputs = []
-        for x, keep in zip(features, (~first[..., None]).float(), strict=True):
-            hidden, cell = self.lstm(x, (hidden * keep, cell * keep))
+        for x, begins in zip(features, first[..., None], strict=True):
+            # Multiplying by 0 would carry a NaN into every later episode.
+            hidden, cell = self.lstm(
+                x, (hidden.masked_fill(begins, 0), cell.masked_fill(begins, 0))
+            )
             outputs.append(hidden)
         return torch.stack(outputs), torch.cat([hidden, cell], -1)
 
@@ -164,41 +189,39 @@ class OneHot(nn.Module):
 
 
 class Convolutions(nn.Module):
-    """Encodes an image. The shorter of the image's first and last axis is taken as the channels."""
+    """Encodes a grid, which comes as floats with its channels last."""
 
-    def __init__(self, shape: tuple[int, ...], filters: Sequence[Sequence[int]] | None) -> None:
+    def __init__(
+        self, grid: Grid, filters: Sequence[Sequence[int]] | None, *, is_earlier: bool
+    ) -> None:
         super().__init__()
-        self._channels_last = shape[2] <= shape[0]
-        channels, *sides = (shape[2], *shape[:2]) if self._channels_last else shape
-        if filters is None:
-            kernel = min(3, *sides)
-            small = ((16, kernel, 1), (32, 3, 2)) if min(sides) >= 7 else ((16, kernel, 1),)
-            filters = _ATARI_FILTERS if min(sides) >= 36 else small
+        channels, sides, padding = grid.channels, list(grid.sides), 0
+        if filters is None and not grid.is_frame:
+            is_deep = min(sides) >= (7 if is_earlier else 13)
+            filters = ((16, min(3, *sides), 1), (32, 3, 2))[: 1 + is_deep]
+            padding = int(not is_earlier)  # A stride would drop the last row of some boards.
         self.layers = nn.Sequential()
-        for out, kernel, stride in filters:
+        for out, kernel, stride in _ATARI_FILTERS if filters is None else filters:
             if min(sides) < kernel:
-                message = f"model.conv_filters leave nothing of an image of shape {shape}."
+                message = f"model.conv_filters leave nothing of an image of shape {grid.shape}."
                 raise ConfigError(message, ("model", "conv_filters"))
-            layer = _initialized(nn.Conv2d(channels, out, kernel, stride))
+            pad = padding if stride > 1 else 0
+            layer = _initialized(nn.Conv2d(channels, out, kernel, stride, pad))
             self.layers.extend(nn.Sequential(layer, nn.ReLU(inplace=True)))
-            channels, sides = out, [(side - kernel) // stride + 1 for side in sides]
+            channels, sides = out, [(side + 2 * pad - kernel) // stride + 1 for side in sides]
         self.size = channels * math.prod(sides)
 
     def forward(self, x: Tensor) -> Tensor:
-        images = x.flatten(0, 1)  # Still uint8, so the copy to a GPU was a quarter the size.
-        # With the channels last in memory, convolutions on a CPU take 40% less time.
-        images = images if self._channels_last else torch.stack(images.unbind(1), -1)
-        features: Tensor = self.layers(images.permute(0, 3, 1, 2).float().div_(255))
+        features: Tensor = self.layers(x.flatten(0, 1).permute(0, 3, 1, 2))
         return features.reshape(*x.shape[:2], self.size)
 
 
-def _encoder(leaf: Space, config: ModelConfig) -> Flat | OneHot | Convolutions:
+def _encoder(leaf: Space) -> Flat | OneHot:
     if isinstance(leaf, spaces.Discrete):
         return OneHot([int(leaf.n)], [int(leaf.start)])
     if isinstance(leaf, spaces.MultiDiscrete):
         return OneHot(leaf.nvec.ravel().tolist(), leaf.start.ravel().tolist())
-    shape = leaf.shape or ()
-    return Convolutions(shape, config.conv_filters) if is_image(leaf) else Flat(shape)
+    return Flat(leaf.shape or ())
 
 
 def _initialized(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:

@@ -7,14 +7,19 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any, NamedTuple
 
+from rl_metrics_plugin.common.action_masks import MASK
+from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
 
 from ..config import Config
-from ..envs.base import open_envs
-from ..envs.gym import EnvSource
+from ..envs.base import PolicySlots, open_envs
 from ..envs.pettingzoo import PettingZooEnvs
+from ..envs.source import EnvSource
+from ..envs.spaces import readable, unreadable_parts
 from ..settings import ConfigError
 from .model import ModelSpec
+
+_faults = Faults()
 
 
 class Policies(NamedTuple):
@@ -29,11 +34,8 @@ def find_policies(config: Config, env: EnvSource) -> Policies:
     """Open one environment to find its agents and spaces, and map each agent to a policy."""
     probe = dataclasses.replace(env, policy_of=functools.partial(_policy_of, config))
     with closing(open_envs(probe, 1)) as envs:
-        scale = config.observation_filter == "MeanStdFilter"
-        models = {
-            policy: ModelSpec(slots.observation_space, slots.action_space, config.model, scale)
-            for policy, slots in envs.slots.items()
-        }
+        envs.reset(seed=0)  # Only an `info` can show that it holds a mask.
+        models = {policy: _spec_for(slots, config) for policy, slots in envs.slots.items()}
     if isinstance(envs, PettingZooEnvs):
         env = dataclasses.replace(env, policy_of=envs.policies.__getitem__)
     elif config.policy_mapping_fn is not None or config.policies not in (None, (DEFAULT_POLICY,)):
@@ -46,6 +48,23 @@ def find_policies(config: Config, env: EnvSource) -> Policies:
                 raise ConfigError(message, (key,))
     return Policies(
         env, models, tuple(p for p in models if p in (config.policies_to_train or models))
+    )
+
+
+def _spec_for(slots: PolicySlots, config: Config) -> ModelSpec:
+    space, is_earlier = slots.observation_space, config.is_earlier_run
+    readable_space = readable(space)
+    if parts := unreadable_parts(space):
+        _faults.report(f"No network can read {', '.join(parts)}, so the policy does not see that.")
+    scale = {"NoFilter": False, "MeanStdFilter": True}.get(config.observation_filter, "auto")
+    in_info = slots.masks is not None and MASK not in getattr(space, "keys", tuple)()
+    return ModelSpec(
+        readable_space,
+        slots.action_space,
+        config.model,
+        scale,
+        is_earlier,
+        in_info and not is_earlier,
     )
 
 

@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
-from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.metrics.episodes import Episode
 
 from ..envs.base import BatchedEnv, PolicySlots
 from ..models.model import Model
+from .masking import masked
 
 
 class PolicyRunner:
@@ -19,13 +20,14 @@ class PolicyRunner:
         self.model, self.slots, self._rng = model, slots, rng
         self.state = model.initial_state(len(slots.environments))
 
-    def act(self) -> Array:
+    def act(self) -> Any:
         """Sample actions and return them in the environment's form.
 
         The model's outputs and the raw actions stay in `outputs` and `actions`, to be recorded.
         """
         model, slots = self.model, self.slots
-        self.outputs, self.state = model.step(slots.observations, slots.first, self.state)
+        outputs, self.state = model.step(slots.observations, slots.first, self.state)
+        self.outputs = masked(outputs, slots.masks, model)
         self.actions = model.distribution.sample(self.outputs, self._rng)
         return model.distribution.to_env(self.actions)
 
@@ -45,7 +47,7 @@ def roll_out(
     models: Mapping[str, Model],
     envs: BatchedEnv,
     seed: int,
-    override: Callable[[str], Array] | None = None,
+    override: Callable[[str], Any] | None = None,
 ) -> Iterator[list[tuple[int, Episode]]]:
     """Step the environments forever, and yield the episodes that each step finishes.
 

@@ -15,9 +15,10 @@ from rl_metrics_plugin.metrics.episodes import Episode
 
 from ..data.fragment import Fragment
 from ..envs.base import open_envs
-from ..envs.gym import EnvSource
+from ..envs.source import EnvSource
 from ..models.model import Model, ModelSpec
 from .rollout import PolicyRunner, start_episodes
+from .same_step import FinalRowInserter, Finals
 
 Weights = Mapping[str, tuple[int, Array]]  # Maps a policy id to (update count, flat weights).
 
@@ -53,13 +54,13 @@ class Sampler:
         self._spec, self._worker = spec, worker
         self._models = {policy: Model(model).eval() for policy, model in spec.models.items()}
         self._versions = dict.fromkeys(spec.models, 0)
-        self._world = open_envs(spec.env, spec.num_envs, worker)
+        self._envs = open_envs(spec.env, spec.num_envs, worker)
 
     def reset(self, seed: int) -> None:
         """Start new episodes. Call this before the first `sample`."""
-        self._players = start_episodes(self._models, self._world, seed)
+        self._runners = start_episodes(self._models, self._envs, seed)
         self._recorders = {
-            policy: Recorder(self._players[policy], self._spec, self._worker)
+            policy: Recorder(self._runners[policy], self._spec, self._worker)
             for policy in self._spec.trained
         }
         self._last_busy: float | None = None
@@ -69,80 +70,89 @@ class Sampler:
 
         If `weights` is None, the models keep the weights that they were last given.
         """
-        start, steps_before = time.perf_counter(), self._world.steps
+        start, steps_before = time.perf_counter(), self._envs.steps
         for policy, (version, flat) in (weights or {}).items():
             self._models[policy].load_flat_weights(flat)
             self._versions[policy] = version
         fragments = self._roll_out()
-        episodes = [episode for _, episode in self._world.take_finished()]
-        steps = self._world.steps - steps_before
+        episodes = [episode for _, episode in self._envs.take_finished()]
+        steps = self._envs.steps - steps_before
         valid = {policy: fragment.valid.sum(0) for policy, fragment in fragments.items()}
-        step_share = steps / max(1, sum(int(counts.sum()) for counts in valid.values()))
+        recorded = sum(recorder.valid_steps for recorder in self._recorders.values())
+        step_share = steps / max(1, recorded)
         idle_s = 0.0 if self._last_busy is None else start - self._last_busy
         self._last_busy = time.perf_counter()
         column_steps = {policy: counts * step_share for policy, counts in valid.items()}
         return Sample(episodes, steps, column_steps, self._last_busy - start, idle_s), fragments
 
     def _roll_out(self) -> dict[str, Fragment[Array]]:
-        runners, recorders = self._players.items(), self._recorders.items()
+        runners, recorders = self._runners.items(), self._recorders.items()
         for _, recorder in recorders:
             recorder.begin()
         for t in range(self._spec.fragment_length):
-            outcomes = self._world.step({policy: runner.act() for policy, runner in runners})
+            outcomes = self._envs.step({policy: runner.act() for policy, runner in runners})
             for policy, recorder in recorders:
                 recorder.record(t, *outcomes[policy])
         return {policy: recorder.end(self._versions[policy]) for policy, recorder in recorders}
 
     def close(self) -> None:
-        self._world.close()
+        self._envs.close()
 
 
 class Recorder:
     """Writes one policy's observations, actions and rewards into fragments."""
 
     def __init__(self, runner: PolicyRunner, spec: SamplerSpec, worker: int) -> None:
-        self._player, self._seats, self._spec, self._worker = runner, runner.slots, spec, worker
+        self._runner, self._slots, self._spec, self._worker = runner, runner.slots, spec, worker
         self._count = len(runner.slots.environments)
         self._steps = np.zeros(self._count, np.int64)
         self._return = np.zeros(self._count, np.float32)
+        resets_at_once = runner.slots.final_observations is not None
+        self._inserter = FinalRowInserter(spec.fragment_length) if resets_at_once else None
+        self.valid_steps = 0  # In the latest rollout.
 
     def begin(self) -> None:
         """Allocate a new fragment, and record its first observations and LSTM state."""
         shape = length, count = self._spec.fragment_length, self._count
-        leaves = self._seats.observations
+        leaves = self._slots.observations
         self._observations = [np.empty((length + 1, *x.shape), x.dtype) for x in leaves]
         self._first = np.empty((length + 1, count), bool)
-        self._outputs = np.empty((*shape, self._player.model.distribution.num_outputs), np.float32)
+        self._outputs = np.empty((*shape, self._runner.model.distribution.num_outputs), np.float32)
         self._rewards = np.empty(shape, np.float32)
         self._terminated, self._ended = np.empty(shape, bool), np.empty(shape, bool)
         self._actions: list[Array] = []
-        self._state = self._player.state
+        self._states = [self._runner.state]
+        self._finals: list[Finals] = []
         self._record_observations(0)
 
     def record(self, t: int, rewards: Array, terminated: Array) -> None:
         """Record step `t`, which was just taken, and the observations that follow it."""
-        self._outputs[t], self._rewards[t] = self._player.outputs, rewards
-        self._terminated[t], self._ended[t] = terminated, self._seats.ended
-        self._actions.append(self._player.actions)
+        self._outputs[t], self._rewards[t] = self._runner.outputs, rewards
+        self._terminated[t], self._ended[t] = terminated, self._slots.ended
+        self._actions.append(self._runner.actions)
         self._record_observations(t + 1)
+        if self._slots.final_observations is not None:
+            self._states.append(self._runner.state)
+            self._finals.append(self._slots.final_observations)
 
     def _record_observations(self, t: int) -> None:
-        self._first[t] = self._seats.first
-        for rows, leaf in zip(self._observations, self._seats.observations, strict=True):
+        self._first[t] = self._slots.first
+        for rows, leaf in zip(self._observations, self._slots.observations, strict=True):
             rows[t] = leaf
 
     def end(self, version: int) -> Fragment[Array]:
         """Return the finished fragment. `version` is the behaviour policy's update count."""
-        invalid, count = self._first[1:], self._count
+        invalid, count = self._first[1:] & (self._inserter is None), self._count
         # Discard the reward of a reset step, and the policy's outputs for a final observation.
         self._rewards[invalid], self._outputs[invalid] = 0, 0
         rewards = np.sign(self._rewards) if self._spec.clip_rewards else self._rewards
-        source = np.stack([np.full(count, self._worker), self._seats.environments, self._steps])
+        source = np.stack([np.full(count, self._worker), self._slots.environments, self._steps])
         self._steps += len(invalid) - invalid.sum(0)
-        return Fragment(
+        self.valid_steps = invalid.size - int(invalid.sum())
+        fragment = Fragment(
             observations=self._observations,
             first=self._first,
-            state=self._state[None],
+            state=self._states[0][None],
             outputs=self._outputs,
             actions=np.stack(self._actions),
             rewards=rewards,
@@ -153,6 +163,9 @@ class Recorder:
             fresh=np.ones((1, count), bool),
             source=source,
         )
+        if self._inserter is None:
+            return fragment
+        return self._inserter.fragments(fragment, np.stack(self._states), self._finals)
 
     def _discounted_returns(self, rewards: Array) -> Array:
         """Return the running discounted return at each step, or no rows if it is not needed."""

@@ -28,6 +28,9 @@ EXACTING = {
     "min_sample_timesteps_per_iteration": 60,
 }
 
+KL = {"use_kl_loss": True, "target_network_update_freq": 2}
+ADAPTIVE = {"minibatch_size": 3, "num_sgd_iter": 3, "standardize_advantages": True, "lr": None}
+
 
 def weights_by_tower(built):
     return [
@@ -44,7 +47,10 @@ def shape_of(result):
         section, *rest = key.split("/")
         if section != "towers" and not key.startswith("sampling/policies/"):
             keys.add((section, *rest[section == "learner" :]))
-    return keys - {("learner", "surrogate_clipped_fraction"), ("learner", "kl_coeff")}
+    return keys - {
+        ("learner", name)
+        for name in ("surrogate_clipped_fraction", "kl_coeff", "updates_per_batch")
+    }
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +65,29 @@ def shape():
         # Shards of 3 and 2 columns.
         (IMPALA, 2, {"num_envs_per_worker": 5, "rollout_fragment_length": 4, "num_sgd_iter": 2}),
         # Each batch has two columns, so one tower never has any, and most of b's are invalid.
-        (APPO, 3, {**COMINGS_AND_GOINGS, "rollout_fragment_length": 2, "use_kl_loss": True}),
+        (APPO, 3, {**COMINGS_AND_GOINGS, "rollout_fragment_length": 2, **KL}),
+        # Shuffled steps, and shuffled columns, with all that adapts and is standardized.
+        (
+            APPO,
+            2,
+            {
+                **ADAPTIVE,
+                "model": {"fcnet_hiddens": [8]},
+                "num_envs_per_worker": 5,
+                "rollout_fragment_length": 4,
+            },
+        ),
+        matrix(APPO, 3, {**ADAPTIVE, **COMINGS_AND_GOINGS, "rollout_fragment_length": 6}),
+        matrix(
+            IMPALA,
+            2,
+            {
+                **ADAPTIVE,
+                "minibatch_size": None,
+                "num_envs_per_worker": 5,
+                "rollout_fragment_length": 4,
+            },
+        ),
     ],
 )
 def test_an_update_on_several_towers_equals_that_on_one(kind, count, config, shape, tmp_path):
@@ -161,7 +189,10 @@ def test_batches_go_by_reference_through_aggregators_and_none_is_lost_with_one(m
         monkeypatch.setattr(ray, "get", lambda *a, **k: fetched.append(get(*a, **k)) or fetched[-1])
         built.train()
         monkeypatch.undo()
-        assert {type(each).__name__ for each in fetched} == {"NoneType", "Sample", "UpdateStats"}
+        assert {type(each).__name__ for each in fetched} == {"NoneType", "Sample", "list"}
+        assert {type(x).__name__ for each in fetched if type(each) is list for x in each} == {
+            "UpdateStats"
+        }
         assert {len(shard) for shard in shards} == {1}  # Each has 4 columns, and a fragment 3.
 
         ray.kill(aggregators._actors[0])
@@ -202,7 +233,7 @@ def test_gpus_that_are_not_there_are_refused_and_under_a_tuner_warned_of(warned)
     assert "the trial waits" in warned()[0]
 
 
-@pytest.mark.parametrize(("kind", "config"), [(IMPALA, {}), matrix(APPO, {"use_kl_loss": True})])
+@pytest.mark.parametrize(("kind", "config"), [(IMPALA, {}), matrix(APPO, KL)])
 def test_two_towers_with_an_lstm_learn_cartpole(kind, config):
     config = {
         **config,

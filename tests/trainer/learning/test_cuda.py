@@ -7,9 +7,10 @@ import pytest
 import torch
 import torch.multiprocessing
 
-from rl_metrics_plugin.trainer.config import APPOConfig, parse_config
+from rl_metrics_plugin.trainer.config import APPOConfig
 from rl_metrics_plugin.trainer.data.queues import ColumnQueue, FragmentSlice
-from rl_metrics_plugin.trainer.envs.gym import EnvSource, find_spec
+from rl_metrics_plugin.trainer.defaults import parse_config
+from rl_metrics_plugin.trainer.envs.source import EnvSource, find_spec
 from rl_metrics_plugin.trainer.learning.collectives import Collectives, join, open_store
 from rl_metrics_plugin.trainer.learning.tower import Tower, TowerSpec
 from rl_metrics_plugin.trainer.models.policy_mapping import find_policies
@@ -19,6 +20,8 @@ SETTINGS = {
     "env": "CartPole-v1",
     "model": {"use_lstm": True},
     "num_gpus": 1,
+    "minibatch_size": 20,
+    "num_epochs": 2,
     "opt_type": "rmsprop",
     "use_kl_loss": True,
     "scale_rewards": True,
@@ -42,8 +45,9 @@ def trained(group):
         sample, fragments = sampler.sample(tower.weights())
         queue.put(FragmentSlice(fragments, sample.column_steps[policy]))
         tower.load(number, policy, queue.take_shards(5, group.size)[group.rank])
-    for number in range(4):
-        assert math.isfinite(tower.update(number, 0, True, True).read()["total_loss"])
+    for number in sorted([*range(4)] * config.num_epochs):
+        losses = [update.read().get("total_loss", 0) for update in tower.train_epoch(number, 0)]
+        assert list(map(math.isfinite, losses)) == [True] * 2
     assert not any(each.is_cuda for each in tower.state()[policy]["model"].values())
     tower.close()
     return tower.weights()[policy][1]

@@ -12,6 +12,7 @@ from rl_metrics_plugin.trainer.data.fragment import Fragment
 from rl_metrics_plugin.trainer.learning.learner import adapted
 from rl_metrics_plugin.trainer.learning.losses import Coefficients, appo_loss, impala_loss
 from rl_metrics_plugin.trainer.learning.optimizers import clip_gradients
+from rl_metrics_plugin.trainer.learning.targets import with_targets
 from rl_metrics_plugin.trainer.models.distributions import Categorical, distribution_for
 from rl_metrics_plugin.trainer.models.model import Prediction
 from rl_metrics_plugin.trainer.models.normalizers import RunningMoments
@@ -29,6 +30,8 @@ def one_step(behaviour, reward=1.0):
     blank = Fragment(*[None] * len(dataclasses.fields(Fragment)))
     return dataclasses.replace(
         blank,
+        observations=[],
+        version=torch.zeros(1, 1),
         first=torch.tensor([[True], [False], [True]]),
         outputs=behaviour,
         actions=torch.tensor([[0], [1]]),
@@ -43,12 +46,20 @@ def predicting(outputs):
     return Prediction(padded, torch.tensor([[0.0], [50], [-50]]))
 
 
+def loss_of(function, batch, prediction, coefficients, target=None):
+    current = Prediction(*(tensor[:-1] for tensor in prediction))
+    target = current.outputs if target is None else target
+    minibatch = with_targets(
+        batch, batch.rewards, prediction.values, target, Categorical(2), CONFIG
+    )
+    return function(minibatch, current, Categorical(2), CONFIG, coefficients)
+
+
 def test_impalas_loss_on_paper():
-    loss, stats = impala_loss(
+    loss, stats = loss_of(
+        impala_loss,
         one_step(logits(0.5), reward=2),
         predicting(logits(0.25)),
-        Categorical(2),
-        CONFIG,
         Coefficients(entropy=0.1),
     )
     # The ratio is 1/2, so the target and the advantage are both 1.
@@ -68,9 +79,9 @@ def test_impalas_loss_on_paper():
     ],
 )
 def test_appos_surrogate_on_paper(behaviour, target, current, reward, expected):
-    arguments = one_step(logits(behaviour), reward), predicting(logits(current)), logits(target)
-    free, stats = appo_loss(*arguments, Categorical(2), CONFIG, Coefficients(0))
-    penalized, _ = appo_loss(*arguments, Categorical(2), CONFIG, Coefficients(0, kl=3))
+    arguments = appo_loss, one_step(logits(behaviour), reward), predicting(logits(current))
+    free, stats = loss_of(*arguments, Coefficients(0), logits(target))
+    penalized, _ = loss_of(*arguments, Coefficients(0, kl=3), logits(target))
     assert stats["policy_loss"].item() == pytest.approx(expected)
     kl = sum(p * math.log(p / q) for p, q in [(target, current), (1 - target, 1 - current)])
     assert (penalized - free).item() == pytest.approx(3 * kl, rel=1e-4)
@@ -82,10 +93,10 @@ def test_losses_and_gradients_stay_finite_when_a_probability_underflows(low, whi
     tiny = torch.tensor([low, 0]).expand(2, 1, 2)
     behaviour, target, current = (tiny if (which + 1) >> i & 1 else logits(0.5) for i in range(3))
     batch, prediction = one_step(behaviour, reward=-1), predicting(current)
-    rest = Categorical(2), CONFIG, Coefficients(0.01, kl=1)
+    coefficients = Coefficients(0.01, kl=1)
     for loss, stats in (
-        impala_loss(batch, prediction, *rest),
-        appo_loss(batch, prediction, target, *rest),
+        loss_of(impala_loss, batch, prediction, coefficients),
+        loss_of(appo_loss, batch, prediction, coefficients, target),
     ):
         (gradient,) = torch.autograd.grad(loss, prediction.outputs)
         assert torch.stack(list(stats.values())).isfinite().all()
@@ -99,6 +110,21 @@ def test_losses_and_gradients_stay_finite_when_a_probability_underflows(low, whi
         (
             spaces.MultiDiscrete([2, 3]),
             lambda x: [reference.Categorical(logits=part) for part in x.split([2, 3], -1)],
+        ),
+        (
+            spaces.MultiBinary(2),
+            lambda x: [reference.Categorical(logits=part) for part in x.split(2, -1)],
+        ),
+        (
+            spaces.Dict(
+                a=spaces.Box(-1, 1, (1,)),
+                b=spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (1,))]),
+            ),
+            lambda x: [
+                reference.Normal(x[..., 3], x[..., 5].exp()),
+                reference.Categorical(logits=x[..., :3]),
+                reference.Normal(x[..., 4], x[..., 6].exp()),
+            ],
         ),
         (
             spaces.Box(-1, 1, (2,)),

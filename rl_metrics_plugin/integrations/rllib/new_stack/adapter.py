@@ -5,9 +5,13 @@ import sys
 from collections import Counter
 from typing import Any
 
+import numpy as np
+import tree
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
+from rl_metrics_plugin.common.action_masks import find_mask
+from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.core.adapter import (
     EpisodeCollector,
     RandomActions,
@@ -71,20 +75,33 @@ def _sub_envs(runner: Any) -> list[Any]:
 
 def _intercept_steps(runner: Any, collector: EpisodeCollector, random_seed: int | None) -> None:
     """Count each step. Given a seed, swap in random actions after all connectors have run."""
-    env, step = runner.env, runner.env.step
+    env, step, reset = runner.env, runner.env.step, runner.env.reset
     multi_agent = runner.config.is_multi_agent
     space_of = _sub_envs(runner)[0].unwrapped.get_action_space if multi_agent else None
-    random = RandomActions(space_of or (lambda _: env.action_space), random_seed or 0)
+    random = RandomActions(space_of or (lambda _: env.single_action_space), random_seed or 0)
+    latest: list[Any] = []  # The observations and the infos, in which the action masks are.
+
+    def noted(returned: Any) -> Any:
+        latest[:] = returned[0], returned[-1]
+        return returned
+
+    def mask_of(agent: Any) -> Array | None:
+        if multi_agent:
+            return find_mask(*(by_env[0].get(agent) for by_env in latest))
+        observations, infos = latest  # Infos are merged into one dict, or else are a list.
+        return find_mask(observations, infos[0] if isinstance(infos, list) else infos)
 
     def intercepted(actions: Any) -> Any:
         collector.before_step()
-        if random_seed is None:
-            return step(actions)
-        if multi_agent:
-            return step([{agent: random.draw(agent) for agent in acting} for acting in actions])
-        return step(random.draw())
+        if random_seed is not None and multi_agent:
+            actions = [{agent: random.draw(agent, mask_of(agent)) for agent in actions[0]}]
+        elif random_seed is not None:
+            actions = tree.map_structure(
+                lambda part: np.array([part]), random.draw(None, mask_of(None))
+            )
+        return noted(step(actions))
 
-    env.step = intercepted
+    env.step, env.reset = intercepted, lambda *args, **kwargs: noted(reset(*args, **kwargs))
 
 
 def _finished(episode: Any) -> Episode:

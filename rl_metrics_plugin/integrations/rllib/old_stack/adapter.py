@@ -7,6 +7,8 @@ from typing import Any
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.evaluation import rollout_worker
 
+from rl_metrics_plugin.common.action_masks import find_mask
+from rl_metrics_plugin.common.nested import Array, mapping_at
 from rl_metrics_plugin.core.adapter import (
     EpisodeCollector,
     RandomActions,
@@ -99,18 +101,32 @@ class _WatchedPolicies(WatchedLearners):
 
 def _intercept_steps(worker: Any, collector: EpisodeCollector, random_seed: int | None) -> None:
     """Count each step. Given a seed, swap in random actions after all connectors have run."""
-    send = worker.async_env.send_actions
+    env = worker.async_env
+    send, poll, try_reset = env.send_actions, env.poll, env.try_reset
     random = RandomActions(lambda agent: _action_space(worker, agent), random_seed or 0)
+    masks: dict[tuple[Any, Any], Array | None] = {}  # By environment and agent.
+
+    def noted(returned: Any, infos_at: int) -> Any:
+        for index, observations in (returned[0] or {}).items():
+            for agent, observation in mapping_at(observations).items():
+                masks[index, agent] = find_mask(
+                    observation, mapping_at(returned[infos_at], index, agent)
+                )
+        return returned
 
     def intercepted(actions: dict[Any, dict[Any, Any]]) -> None:
         for metrics in worker.get_metrics():
             collector.add(_finished(metrics))
         collector.before_step()
         if random_seed is not None:
-            actions = {i: {a: random.draw(a) for a in acting} for i, acting in actions.items()}
+            actions = {
+                index: {agent: random.draw(agent, masks.get((index, agent))) for agent in acting}
+                for index, acting in actions.items()
+            }
         send(actions)
 
-    worker.async_env.send_actions = intercepted
+    env.send_actions, env.poll = intercepted, lambda: noted(poll(), infos_at=4)
+    env.try_reset = lambda *args, **kwargs: noted(try_reset(*args, **kwargs), infos_at=1)
 
 
 def _action_space(worker: Any, agent: Any) -> Any:

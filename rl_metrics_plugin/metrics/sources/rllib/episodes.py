@@ -1,16 +1,29 @@
 """Reads the metrics of sampled and evaluation episodes from an RLlib result."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from rl_metrics_plugin.common.nested import count, is_mapping, mapping_at, scalar
+from rl_metrics_plugin.common.nested import (
+    all_numbers,
+    count,
+    flatten,
+    is_mapping,
+    mapping_at,
+    scalar,
+)
 
-from ...episodes import EpisodeMetrics, no_episodes, with_policies
+from ...episodes import EpisodeMetrics, info_metrics, no_episodes, with_policies
 from . import layouts, names
 from .layouts import Result
 
 _RLLIB_WINDOW = 100
+_RLLIBS_OWN = re.compile(  # The keys that the new stack's env runners log by themselves.
+    r"num_(env|agent|module)_steps|num_episodes|(agent_|module_)?episode_(return|len|duration)"
+    r"|agent_steps|env_to_module|module_to_env|env_runner_|mean_num_|time_between_sampling"
+    r"|(sample|timers|weights_seq_no|custom_metrics|.*_timer|.*_throughput)$"
+)
 
 
 def sampling(result: Result) -> EpisodeMetrics:
@@ -89,7 +102,22 @@ def _read(block: Mapping[str, Any], lifetime: int | None, result: Result) -> Epi
         policies.update(_read_policies(block, real_nan=no_return))
         if lifetime:
             metrics["episodes"] = lifetime
+        metrics |= info_metrics(_custom_metrics(block, is_top_level=block is result))
     return with_policies(metrics, policies)
+
+
+def _custom_metrics(block: Mapping[str, Any], *, is_top_level: bool) -> dict[str, float]:
+    """Return the means of what the user's callbacks have logged for each episode."""
+    custom = flatten(mapping_at(block, "custom_metrics"))
+    # The old stack adds a mean, a minimum and a maximum. The new stack takes any key of the user's.
+    means = {
+        k.removesuffix("_mean"): v for k, v in custom.items() if not k.endswith(("_min", "_max"))
+    }
+    if "num_env_steps_sampled_lifetime" in block and not is_top_level:
+        means = flatten({k: v for k, v in block.items() if not _RLLIBS_OWN.match(str(k))}) | custom
+    numbers = {name: all_numbers(value) for name, value in means.items() if not is_mapping(value)}
+    found = {name: float(v.mean()) for name, v in numbers.items() if v is not None and v.size}
+    return {name: mean for name, mean in found.items() if not math.isnan(mean)}  # NaN fills a gap.
 
 
 def _read_policies(block: Mapping[str, Any], *, real_nan: bool) -> dict[str, EpisodeMetrics]:

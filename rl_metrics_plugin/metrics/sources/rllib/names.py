@@ -66,6 +66,7 @@ LEARNER = (
     _row("kl", "kl mean_kl_loss"),
     _row("explained_variance", "vf_explained_var"),
     _row("policy_lag", "policy_lag diff_num_grad_updates_vs_sampler_policy"),
+    _row("updates_per_batch", "updates_per_batch"),
     _row("target_ratio_mean", "mean_IS"),
     _row("target_ratio_variance", "var_IS"),
     _row("importance_ratio_mean", "importance_ratio_mean"),

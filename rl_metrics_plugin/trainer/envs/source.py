@@ -1,0 +1,141 @@
+"""Builds the environments that the `env` setting describes."""
+
+import importlib
+import inspect
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv
+
+from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
+
+from ..settings import ConfigError
+from .steppers import autoreset_mode
+
+Built = VectorEnv[Any, Any, Any] | list[Any]  # Or single Gymnasium or PettingZoo environments.
+
+
+class EnvContext(dict[str, Any]):
+    """Carries `env_config` to an env creator, with the attributes of the same class in RLlib."""
+
+    def __init__(self, config: Mapping[str, Any], worker: int, index: int, num_envs: int) -> None:
+        super().__init__(config)
+        self.worker_index, self.vector_index, self.num_envs = worker, index, num_envs
+
+
+@dataclass(frozen=True)
+class EnvSource:
+    """Describes how to build the environment.
+
+    It holds a Gymnasium spec instead of an id, because a spec means the same in another process.
+    """
+
+    creator: EnvSpec | Callable[..., Any]
+    config: Mapping[str, Any]
+    policy_of: Callable[[Any], str] = lambda agent: DEFAULT_POLICY
+    wrappers: Sequence[Callable[[Any], Any]] = ()
+
+    @property
+    def is_atari(self) -> bool:
+        return isinstance(self.creator, EnvSpec) and "ale_py" in str(self.creator.entry_point)
+
+    def build(self, num_envs: int, worker: int = 0) -> Built:
+        """Build one vector environment if there is one, or else a list of single environments."""
+        if not isinstance(self.creator, EnvSpec):
+            return self._from_callable(self.creator, num_envs, worker)
+        if self.is_atari and not self.wrappers:
+            from ale_py.vector_env import AtariVectorEnv
+
+            # AtariVectorEnv does the standard preprocessing. Rewards are clipped later, so that
+            # episodes report the true score. An actor has one CPU, but by default the environment
+            # would start a thread for every CPU of the node.
+            defaults = {"frameskip": 4, "reward_clipping": False, "num_threads": min(worker, 1)}
+            arguments = {**self.creator.kwargs, **defaults, **self.config}
+            if steps := arguments.pop("max_episode_steps", self.creator.max_episode_steps):
+                arguments["max_num_frames_per_episode"] = steps * arguments["frameskip"]
+            if arguments.pop("episodic_life", False):  # It would start a new game after one life.
+                arguments["life_loss_info"] = True
+            return AtariVectorEnv(num_envs=num_envs, **arguments)
+        if self.creator.vector_entry_point and not (
+            self.creator.additional_wrappers or self.wrappers
+        ):
+            try:
+                env = gym.make_vec(self.creator, num_envs, **self.config)
+            except TypeError:  # The vector env may lack an argument that the single env has.
+                if not self.creator.entry_point:
+                    raise
+            else:
+                if autoreset_mode(env) == "nextstep" or not self.creator.entry_point:
+                    return env
+                env.close()
+        return [self._wrapped(gym.make(self.creator, **self.config)) for _ in range(num_envs)]
+
+    def _wrapped(self, env: Any) -> Any:
+        for wrap in self.wrappers:
+            env = wrap(env)
+        return env
+
+    def _from_callable(self, creator: Callable[..., Any], num_envs: int, worker: int) -> Built:
+        """Call `creator` once per environment, or just once if it builds a vector environment."""
+        by_keyword = _takes_keywords(creator)
+
+        def create(index: int) -> Any:
+            context = EnvContext(self.config, worker, index, num_envs)
+            return self._wrapped(creator(**context) if by_keyword else creator(context))
+
+        first = create(0)
+        if isinstance(first, VectorEnv):
+            return first
+        is_parallel = isinstance(first, getattr(sys.modules.get("pettingzoo"), "ParallelEnv", ()))
+        if not is_parallel and not isinstance(first, gym.Env):
+            message = f"env must build a gymnasium.Env or a pettingzoo.ParallelEnv, not {first!r}."
+            raise ConfigError(message, ("env",))
+        envs = [first, *map(create, range(1, num_envs))]
+        if len({id(env.unwrapped) for env in envs}) < num_envs:
+            raise ConfigError("env must build a new environment on each call.", ("env",))
+        return envs
+
+
+def _takes_keywords(creator: Callable[..., Any]) -> bool:
+    """Return whether `creator` takes `env_config` as keyword arguments.
+
+    Gymnasium's classes do, whereas RLlib's creators take one dict.
+    """
+    first = next(iter(inspect.signature(creator).parameters.values()), None)
+    if first is None or first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD):
+        return True
+    return first.default is not first.empty and not re.search("config|cfg|context|ctx", first.name)
+
+
+def find_spec(env_id: str) -> EnvSpec:
+    """Return the Gymnasium spec of `env_id`. As in Gymnasium, `module:id` imports the module."""
+    module, _, name = env_id.rpartition(":")
+    is_atari = name.startswith("ALE/") or "NoFrameskip" in name
+    try:
+        if module or is_atari:
+            importlib.import_module(module or "ale_py")
+        return gym.spec(name)
+    except (ImportError, gym.error.Error) as error:
+        hint = ' Atari needs the extra "atari".' if is_atari and name not in gym.registry else ""
+        raise ConfigError(f"env {env_id!r} is not found: {error}{hint}", ("env",)) from None
+
+
+def find_wrapper(wrapper: str | Callable[..., Any]) -> Callable[..., Any]:
+    """Import a wrapper that is given as `module.Class` or `module:Class`."""
+    try:
+        found = pkgutil.resolve_name(wrapper) if isinstance(wrapper, str) else wrapper
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(
+            f"The wrapper {wrapper!r} is not found: {error}", ("env_wrappers",)
+        ) from None
+    if not callable(found):
+        raise ConfigError(
+            f"The wrapper {wrapper!r} is not a class or a function.", ("env_wrappers",)
+        )
+    return cast(Callable[..., Any], found)

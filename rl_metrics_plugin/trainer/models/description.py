@@ -1,0 +1,57 @@
+"""Describes a policy's spaces and network in a few lines, for the start of a run."""
+
+from gymnasium import spaces
+from torch import nn
+
+from rl_metrics_plugin.common.action_masks import MASK
+
+from ..envs.spaces import Space
+from .model import Model, ModelSpec
+from .networks import Network, activation_name
+
+
+def describe_policy(spec: ModelSpec) -> list[str]:
+    """Return one line each for the observations, the actions and the network."""
+    model, observations = Model(spec), []
+    for index, (path, leaf) in enumerate(
+        zip(model.observations.paths, model.observations.leaves, strict=True)
+    ):
+        name = f"{'/'.join(map(str, path))}: " if path else ""
+        observations.append(
+            f"{name}{_space(leaf)}{' standardized' * (str(index) in model.scalers)}"
+        )
+    has_mask = spec.has_mask_in_info or any(
+        path[:1] == (MASK,) for path in model.observations.paths
+    )
+    weights = sum(tensor.numel() for tensor in model.parameters())
+    return [
+        f"observations: {'; '.join(observations)}",
+        f"actions: {_space(spec.action_space)}{' with a mask' * has_mask}",
+        f"network: {_network(model)}; {weights:,} weights",
+    ]
+
+
+def _space(space: Space) -> str:
+    """Name a space without the bounds of a Box, which can fill a screen."""
+    return (
+        f"Box{space.shape} of {space.dtype}" if isinstance(space, spaces.Box) else f"{space!s:.200}"
+    )
+
+
+def _network(model: Model) -> str:
+    if not isinstance(network := model.network, Network):
+        return type(network).__name__
+    layers = []
+    for layer in network.torso.modules():
+        if isinstance(layer, nn.Conv2d):
+            layers.append(
+                f"convolution {layer.out_channels}x{layer.kernel_size[0]}x{layer.kernel_size[1]}"
+            )
+        elif isinstance(layer, nn.Linear):
+            layers.append(
+                f"dense {layer.out_features} {activation_name(model.inputs, model.spec.config)}"
+            )
+        elif isinstance(layer, nn.LSTMCell):
+            layers.append(f"LSTM {layer.hidden_size}")
+    sharing = "shared by" if network.value_torso is None else "once each for"
+    return f"{', '.join(layers) or 'no hidden layer'}, {sharing} policy and value"
