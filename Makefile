@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST_RAY := 2.44.0
-BENCHMARKS ?= peers shares watching logger_cpu scaling memory learning sizing health
+BENCHMARKS ?= peers shares watching logger_cpu scaling memory learning examples sizing health
 
 .PHONY: demo test test-fast test-all test-oldest lint format check-wheel benchmark
 
@@ -36,6 +36,7 @@ check-wheel: .venv/installed
 	bash .ci/check-wheel
 
 benchmark: .venv/installed .venv-sample-factory/installed
+	$(BIN)/pip install --quiet -c constraints.txt -r benchmarks/requirements.txt
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # pip would compile bytecode on one core only, and also for the dependencies' own tests. Like

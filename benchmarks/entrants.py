@@ -4,12 +4,22 @@ from .runs import Entrant
 
 BATCHED = {"batched_sampling": True, "worker_num_splits": 1, "num_envs_per_worker": 1}
 SERIAL = {**BATCHED, "num_workers": 1, "serial_mode": True, "async_rl": False}
+# As in the other systems: one update for each batch, at a fixed rate, on raw observations.
+ONE_PASS = {
+    "num_sgd_iter": 1,
+    "lr": 0.003,
+    "observation_filter": "NoFilter",
+    "scale_rewards": False,
+    "standardize_advantages": False,
+    "max_sample_requests_in_flight_per_worker": 2,
+    "learner_queue_size": 2,
+}
 
 
 def ours(algorithm: str, workers: int, envs: int, **settings) -> Entrant:
     name = f"bundled {algorithm}" + ("" if workers else ", no actor")
     sampling = {"num_workers": workers, "num_envs_per_worker": envs}
-    return Entrant(name, "ours", {"algorithm": algorithm, **sampling, **settings})
+    return Entrant(name, "ours", {"algorithm": algorithm, **sampling, **ONE_PASS, **settings})
 
 
 def rllib(algorithm: str, runners: int, envs: int, **settings) -> Entrant:
@@ -41,26 +51,5 @@ ENTRANTS = {
         ours("IMPALA", 1, 16),
         rllib("IMPALA", 1, 16),
         sample_factory(vector_size=16, **SERIAL),
-    ],
-    "solve": [
-        ours("APPO", 0, 128, lr=0.005, lambda_=0.95, scale_rewards=True),
-        ours("APPO", 1, 64, lr=0.005, lambda_=0.95, scale_rewards=True),
-        rllib("IMPALA", 1, 32, lr=0.003, vf_loss_coeff=0.05, entropy_coeff=0.005),
-        rllib(
-            "APPO",
-            1,
-            32,
-            lr=0.002,
-            vf_loss_coeff=0.05,
-            entropy_coeff=0.005,
-            use_circular_buffer=False,
-        ),
-        sample_factory(
-            vector_size=128,
-            num_batches_per_epoch=4,
-            learning_rate=0.005,
-            exploration_loss_coeff=0.01,
-            **SERIAL,
-        ),
     ],
 }

@@ -40,8 +40,10 @@ class Point(NamedTuple):
 def run(
     entrant: Entrant, task: str, seed: int, is_over: Callable[[list[Point]], bool], limit_s: float
 ) -> list[Point]:
-    """The reports from the first update on."""
-    python = SAMPLE_FACTORY_PYTHON if entrant.system == "sample_factory" else sys.executable
+    """Return the reports from the first update on."""
+    python = SAMPLE_FACTORY_PYTHON if "sample_factory" in entrant.system else Path(sys.executable)
+    if not python.exists():
+        sys.exit("Sample Factory is not installed. Run `make benchmark`, which installs it.")
     module = f"systems.{entrant.system}"
     command = [python, "-m", module, task, str(seed), json.dumps(entrant.settings)]
     start, points = time.time(), []

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from .task import arguments, report
+from .task import TASKS, arguments, report
 
 GAMMA = 0.99
 
@@ -19,7 +19,8 @@ def net(outputs: int) -> nn.Module:
 
 
 def main() -> None:
-    task, seed, _ = arguments()
+    name, seed, _ = arguments()
+    task = TASKS[name]
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     rng, (length, count) = np.random.default_rng(seed), (task.fragment_length, task.columns)

@@ -1,10 +1,11 @@
 """The bundled trainer, on its default code paths. Its batches are counted as they pass."""
 
-from .task import arguments, report
+from .task import TASKS, arguments, report
 
 
 def main() -> None:
-    task, seed, settings = arguments()
+    name, seed, settings = arguments()
+    task = TASKS[name]
     import gymnasium as gym
 
     import rl_metrics_plugin

@@ -11,7 +11,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import nn
 
-from .task import arguments, report
+from .task import TASKS, arguments, report
 
 
 class AtariModule(TorchRLModule, ValueFunctionAPI):
@@ -42,7 +42,8 @@ class AtariModule(TorchRLModule, ValueFunctionAPI):
 
 
 def main() -> None:
-    task, seed, settings = arguments()
+    name, seed, settings = arguments()
+    task = TASKS[name]
     config = {"IMPALA": IMPALAConfig, "APPO": APPOConfig}[settings.pop("algorithm")]()
     trained = [0.0]
 

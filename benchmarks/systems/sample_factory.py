@@ -13,7 +13,7 @@ from sample_factory.cfg.arguments import parse_full_cfg, parse_sf_args
 from sample_factory.envs.env_utils import register_env
 from sample_factory.train import make_runner
 
-from .task import arguments, report
+from .task import TASKS, arguments, report
 
 CARTPOLE_NET = {
     "encoder_mlp_layers": [64, 64],
@@ -83,19 +83,14 @@ class Reporter(AlgoObserver):
             report(runner.env_steps.get(0, 0), statistics.fmean(returns or [math.nan]))
 
 
-def main() -> None:
-    task, seed, settings = arguments()
-    register_env(task.env, make_env)
-    argv = [f"--env={task.env}", f"--train_dir={tempfile.mkdtemp()}", "--device=cpu"]
+def train(env: str, seed: int, settings: dict) -> None:
+    register_env(env, make_env)
+    argv = [f"--env={env}", f"--train_dir={tempfile.mkdtemp()}", "--device=cpu"]
     cfg = parse_full_cfg(parse_sf_args(argv)[0], argv)
     vars(cfg).update(
-        ATARI_NET if task.is_atari else CARTPOLE_NET,
         seed=seed,
-        batch_size=task.batch_size,
-        rollout=task.fragment_length,
         use_rnn=False,
         recurrence=1,
-        normalize_input=False,  # It costs time, and the others do not have it on.
         decorrelate_envs_on_one_worker=False,
         log_to_file=False,
         vector_size=0,
@@ -105,6 +100,18 @@ def main() -> None:
     runner.register_observer(Reporter())
     runner.init()
     runner.run()
+
+
+def main() -> None:
+    name, seed, settings = arguments()
+    task = TASKS[name]
+    shared = {
+        **(ATARI_NET if task.is_atari else CARTPOLE_NET),
+        "batch_size": task.batch_size,
+        "rollout": task.fragment_length,
+        "normalize_input": False,  # It costs time, and the others do not have it on.
+    }
+    train(task.env, seed, shared | settings)
 
 
 if __name__ == "__main__":

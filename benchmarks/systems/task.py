@@ -10,7 +10,10 @@ REPORT_MARK = "report "
 
 @dataclass(frozen=True)
 class Task:
-    """Each batch gets one pass. CartPole's policy and value nets are 64 by 64, with tanh."""
+    """A task of the throughput benchmark, where each batch gets one pass.
+
+    CartPole's policy and value nets are 64 by 64, with tanh.
+    """
 
     env: str
     is_vector: bool  # The environment's own vector form, or else ordinary Python objects.
@@ -29,15 +32,14 @@ class Task:
 TASKS = {
     "ordinary": Task("CartPole-v1", is_vector=False, batch_size=2048, fragment_length=32),
     "vector": Task("CartPole-v1", is_vector=True, batch_size=4096, fragment_length=16),
-    "solve": Task("CartPole-v1", is_vector=True, batch_size=1024, fragment_length=32),
     "pong": Task("ALE/Pong-v5", is_vector=True, batch_size=256, fragment_length=16),
 }
 
 
-def arguments() -> tuple[Task, int, dict]:
-    """The task, the seed, and the settings that are this system's own."""
+def arguments() -> tuple[str, int, dict]:
+    """Return the task's name, the seed, and the settings that are this system's own."""
     task, seed, settings = sys.argv[1:]
-    return TASKS[task], int(seed), json.loads(settings)
+    return task, int(seed), json.loads(settings)
 
 
 def report(trained_steps: float, mean_return: float) -> None:

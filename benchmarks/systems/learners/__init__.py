@@ -1,0 +1,1 @@
+"""The systems of `benchmarks.time_to_score`. Each takes a gymnasium id as its task."""

@@ -1,0 +1,31 @@
+"""RLlib's PPO, on the new API stack, with standardized observations."""
+
+import math
+
+import ray
+import torch
+from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.connectors.env_to_module import MeanStdFilter
+
+from ..task import arguments, report
+
+
+def main() -> None:
+    env, seed, settings = arguments()
+    config = PPOConfig().environment(env).debugging(seed=seed)
+    config.env_runners(env_to_module_connector=lambda *_, **__: MeanStdFilter())
+    config.rl_module(model_config=settings.pop("model_config"))
+    config.update_from_dict(settings)
+    torch.set_num_threads(1)
+    ray.init(num_cpus=3, include_dashboard=False)
+    algorithm = config.build_algo()
+    while True:
+        sampling = algorithm.train()["env_runners"]
+        report(
+            float(sampling["num_env_steps_sampled_lifetime"]),
+            sampling.get("episode_return_mean", math.nan),
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""Stable-Baselines3's PPO, set up as its zoo does it."""
+
+import math
+import statistics
+
+import torch
+from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+
+from ..task import arguments, report
+
+
+class Reporter(BaseCallback):
+    def _on_step(self) -> bool:
+        return True
+
+    def _on_rollout_end(self) -> None:
+        returns = [episode["r"] for episode in self.model.ep_info_buffer]  # The last 100.
+        report(self.num_timesteps, statistics.fmean(returns or [math.nan]))
+
+
+def main() -> None:
+    env, seed, settings = arguments()
+    torch.set_num_threads(settings.pop("threads"))
+    envs = make_vec_env(env, settings.pop("n_envs"), seed)
+    if settings.pop("normalize", False):
+        envs = VecNormalize(envs, gamma=settings["gamma"])
+    if network := settings.get("policy_kwargs"):
+        network["activation_fn"] = getattr(torch.nn, network["activation_fn"])
+    PPO("MlpPolicy", envs, seed=seed, **settings).learn(10**9, Reporter())
+
+
+if __name__ == "__main__":
+    main()
