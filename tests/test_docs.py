@@ -22,7 +22,7 @@ def markdown_rows(table):
         yield f"| {name} | {sources} | {row.when.value} |"
 
 
-@pytest.mark.parametrize("table", TABLES)
+@pytest.mark.parametrize("table", [*TABLES, "DIVERGENCES"])
 def test_the_page_on_rllibs_keys_has_the_table_of_names(table):
     rows = "\n".join(markdown_rows(getattr(names, table)))
     assert f"--- |\n{rows}\n\n" in (ROOT / "docs/rllib-keys.md").read_text()

@@ -126,7 +126,7 @@ def count(value: Any) -> int | None:
     number = None if value is None else scalar(value)
     if number is None or not 0 <= number < 2**63:
         return None
-    return int(value) if isinstance(value, int) else int(number)
+    return int(value) if isinstance(value, int) else round(number)
 
 
 def is_nan(value: object) -> bool:

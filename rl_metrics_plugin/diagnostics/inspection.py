@@ -190,7 +190,7 @@ def _vocabulary(names: tuple[str, ...]) -> tuple[str, ...]:
     """Rename the terms of a loss as under `rl/learner`. Those that it lacks keep their names."""
     places = {name: place for place, name in enumerate(names)}
     ours = learners.vocabulary({"learner_stats": places}, {})["learner"]
-    renamed = {int(place): name for name, place in ours.items()}
+    renamed = {int(place): name for name, place in reversed(ours.items())}  # The first name wins.
     return tuple(
         renamed.get(place, f"{name}_raw" if name in ours else name)
         for place, name in enumerate(names)

@@ -1,7 +1,7 @@
 """Builds episode metrics, in the shape that `sampling/`, `evaluation/` and `step_zero/` share."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +26,7 @@ class Episode:
     length: int
     policy_returns: Sequence[tuple[str, float]] = field(default=())
     info: Mapping[str, float] = field(default_factory=dict)  # The numbers in its last `info`.
+    agent_returns: Sequence[tuple[str, str, float]] = ()  # Each agent, its policy and its return.
 
 
 def no_episodes() -> EpisodeMetrics:
@@ -45,10 +46,6 @@ def summarize(episodes: Sequence[Episode]) -> EpisodeMetrics:
     """Return the statistics of returns and lengths over `episodes`, and of returns by policy."""
     if not episodes:
         return no_episodes()
-    by_policy: dict[str, list[float]] = {}
-    for episode in episodes:
-        for policy, policy_return in episode.policy_returns:
-            by_policy.setdefault(policy, []).append(policy_return)
     metrics: EpisodeMetrics = _return_stats([episode.total_return for episode in episodes])
     metrics["length_mean"] = float(np.mean([episode.length for episode in episodes]))
     metrics["episodes"] = len(episodes)
@@ -57,7 +54,32 @@ def summarize(episodes: Sequence[Episode]) -> EpisodeMetrics:
         # Many environments set this key only on a success, so an episode without it has failed.
         info[name] = float(np.mean([episode.info.get(name, 0.0) for episode in episodes]))
     metrics |= info_metrics(info)
-    return with_policies(metrics, {p: _return_stats(returns) for p, returns in by_policy.items()})
+    agents = [entry for episode in episodes for entry in episode.agent_returns]
+    by_agent = _grouped((agent, total) for agent, _, total in agents)
+    metrics |= agent_metrics({agent: float(np.mean(totals)) for agent, totals in by_agent.items()})
+    by_policy = _grouped(entry for episode in episodes for entry in episode.policy_returns)
+    per_agent = _grouped((policy, total) for _, policy, total in agents)
+    policies = {
+        policy: {
+            **_return_stats(totals),
+            "agent_return_mean": float(np.mean(per_agent.get(policy, totals))),
+        }
+        for policy, totals in by_policy.items()
+    }
+    return with_policies(metrics, policies)
+
+
+def _grouped(returns: Iterable[tuple[str, float]]) -> dict[str, list[float]]:
+    groups: dict[str, list[float]] = {}
+    for name, total in returns:
+        groups.setdefault(name, []).append(total)
+    return groups
+
+
+def agent_metrics(means: Mapping[str, float]) -> EpisodeMetrics:
+    """Return `agents`, given each agent's mean return. A lone agent's is the overall one."""
+    by_agent = {agent: {"return_mean": mean} for agent, mean in means.items()}
+    return {"agents": by_agent} if len(by_agent) > 1 else {}
 
 
 def mean_info(infos: Sequence[Mapping[str, float]]) -> dict[str, float]:

@@ -70,9 +70,11 @@ EPISODES = (
     Metric("episodes", "episodes that have ended so far"),
     _on("Success rate", "success_rate", "share of episodes whose last `info` reports a success"),
     Metric("info/<name>", "mean of this number in the last `info` of an episode"),
+    Metric("agents/<agent>/return_mean", "mean return of one agent, where there are several"),
 )
 POLICY_EPISODES = (
-    _on("Return", "return_mean", "mean return of one policy"),
+    _on("Return", "agent_return_mean", "mean return per agent that the policy controls"),
+    Metric("return_mean", "the same, but summed over those agents on RLlib's new API stack"),
     Metric("return_min", "lowest return of one of its agents"),
     Metric("return_max", "highest return of one of its agents"),
     Metric("episodes", "0, for as long as the policy has ended no episode"),
@@ -87,14 +89,24 @@ LEARNER = (
     Metric("value_loss_unclipped", "PPO's value loss before its clip"),
     _on("Entropy", "entropy", "entropy of the policy per step, in nats"),
     _on("Entropy", "entropy_sum", "entropy summed over the batch"),
-    _on("KL", "kl", "KL divergence from the earlier policy to the current one"),
+    _on("KL", "kl", "the trainer's own KL: `target_kl` in APPO, and elsewhere `behaviour_kl`"),
+    _on("KL", "behaviour_kl", "KL divergence from the policy that sampled to the current one"),
+    Metric("target_kl", "KL divergence from APPO's target network to the current policy"),
     _on("Explained variance", "explained_variance", "share of the targets' variance explained"),
     _on("Policy lag", "policy_lag", "updates between the behaviour policy and the learner's"),
     Metric("updates_per_batch", "minibatches times epochs; only where batches are cut up"),
     Metric("target_ratio_mean", "mean of APPO's min(behaviour / target network, 2)"),
     Metric("target_ratio_variance", "variance of APPO's min(behaviour / target network, 2)"),
-    Metric("importance_ratio_mean", "mean of V-trace's unclipped ratio"),
+    Metric("importance_ratio_mean", "mean of V-trace's unclipped ratio, whichever it is below"),
     Metric("importance_ratio_max", "maximum of V-trace's unclipped ratio", "max"),
+    Metric(
+        "current_over_behaviour_mean", "mean ratio of an action's probability now and as sampled"
+    ),
+    Metric(
+        "current_over_behaviour_max", "maximum of that ratio, which IMPALA's V-trace uses", "max"
+    ),
+    Metric("target_over_behaviour_mean", "the same mean, for APPO's target network"),
+    Metric("target_over_behaviour_max", "maximum of that ratio, which APPO's V-trace uses", "max"),
     Metric("importance_clipped_fraction", "share of ratios above `vtrace_clip_rho_threshold`"),
     Metric("surrogate_clipped_fraction", "share of APPO's ratios outside 1 ± `clip_param`"),
     _on("Value loss", "q_loss", "loss of the Q function"),
@@ -105,6 +117,10 @@ LEARNER = (
     Metric("q_max", "highest Q value", "max"),
     Metric("td_error_mean", "mean signed TD error"),
     Metric("td_error_abs_mean", "mean absolute TD error"),
+    Metric(
+        "distributional_loss", "distributional DQN's cross-entropy, which RLlib calls a TD error"
+    ),
+    Metric("td_error_as_reported", "a TD error or that cross-entropy: the result does not tell"),
     Metric("alpha", "SAC's entropy temperature"),
     Metric("alpha_loss", "loss of SAC's temperature"),
     Metric("weight_norm", "global norm of the weights, not of the gradients"),
@@ -119,6 +135,11 @@ GRADIENTS = (
     Metric("norm_before_clip_max", "highest global gradient norm before clipping", "max"),
     _on("Gradient norm", "norm_after_clip_mean", "mean global gradient norm after clipping"),
     Metric("norm_after_clip_max", "highest global gradient norm after clipping", "max"),
+    _on(
+        "Gradient norm",
+        "norm_as_reported",
+        "RLlib's norm, where it may be before or after clipping",
+    ),
     _on("Updates clipped", "clipped_fraction", "share of updates whose gradient was clipped"),
     Metric("non_finite_count", "this iteration's updates whose gradient was not finite", "sum"),
     Metric("layers/<layer>/gradient_norm", "norm of one layer's gradient, before clipping"),

@@ -49,6 +49,8 @@ class Episodes:
     policies: Mapping[str, "Episodes"] = field(default_factory=_Frozen)
     success_rate: float | None = None
     info: Mapping[str, float] | None = None
+    agent_return_mean: float | None = None  # Of one policy.
+    agents: Mapping[str, "Episodes"] | None = None
 
 
 @dataclass(frozen=True)
@@ -181,6 +183,7 @@ class Metrics:
 def _episodes(metrics: Mapping[str, Any]) -> Episodes:
     """Build `Episodes`, with None in place of the NaNs that mean "no episode"."""
     policies = {name: _episodes(values) for name, values in mapping_at(metrics, "policies").items()}
+    agents = {name: _episodes(values) for name, values in mapping_at(metrics, "agents").items()}
     known = {} if is_placeholder(metrics) else metrics
     return Episodes(
         return_mean=known.get("return_mean"),
@@ -191,6 +194,8 @@ def _episodes(metrics: Mapping[str, Any]) -> Episodes:
         policies=_Frozen(policies),
         success_rate=known.get("success_rate"),
         info=_Frozen(known["info"]) if "info" in known else None,
+        agent_return_mean=known.get("agent_return_mean"),
+        agents=_Frozen(agents) if agents else None,
     )
 
 

@@ -23,9 +23,10 @@ from .envs.base import open_envs
 from .envs.source import EnvSource
 from .feed import BatchFeed, Parts
 from .learning.tower import Tower, TowerSpec
+from .learning.update_stats import over_towers
 from .models.model import Model
 from .models.policy_mapping import find_policies
-from .progress import Iteration, Progress, over_towers
+from .progress import Iteration, Progress
 from .sampling.rollout import evaluate
 from .sampling.sampler import SamplerSpec
 

@@ -9,10 +9,9 @@ from typing import Any
 
 from rl_metrics_plugin.metrics.episodes import Episode, EpisodeMetrics, no_episodes, summarize
 from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY, STATS, LearnerInfoBuilder, reduce
-from rl_metrics_plugin.metrics.reduce import combine, reduction_by_prefix
 from rl_metrics_plugin.metrics.sources.rllib import learners
 
-from .learning.learner import UpdateStats
+from .learning.update_stats import UpdateStats, over_towers
 from .sampling.sampler import Sample
 from .stored_fields import EPISODE, PROGRESS
 
@@ -63,29 +62,11 @@ class Iteration:
         }
 
 
-def over_towers(towers: Sequence[UpdateStats]) -> dict[str, float]:
-    """Return one update's metrics, with each tower weighted by its valid steps."""
-    active = [tower for tower in towers if tower.valid_steps]
-    if len(active) <= 1:
-        return (active or towers)[0].read()
-    stats, steps = [tower.read() for tower in active], [tower.valid_steps for tower in active]
-    columns = {name: [tower[name] for tower in stats] for name in stats[0]}
-    pooled = {name: combine(reduction_by_prefix(name), v, steps) for name, v in columns.items()}
-    for of in ("vf_error", "vf_target"):  # The variance within towers, and that between them.
-        shifts = [mean - pooled[f"{of}_mean"] for mean in columns[f"{of}_mean"]]
-        pooled[f"{of}_var"] += combine("mean", [shift * shift for shift in shifts], steps)
-    variance = pooled["vf_target_var"]
-    return {
-        **pooled,
-        "vf_explained_var": 1 - pooled["vf_error_var"] / variance if variance else 0.0,
-    }
-
-
 def with_all_policies(policies: Sequence[str], metrics: EpisodeMetrics) -> EpisodeMetrics:
     """Give each named policy its keys from the start, since Tune aborts on a missing metric."""
     if list(policies) == [DEFAULT_POLICY]:
         return dict(metrics)
-    none = dict.fromkeys(("return_mean", "return_min", "return_max"), math.nan)
+    none = dict.fromkeys(("return_mean", "return_min", "return_max", "agent_return_mean"), math.nan)
     return {**metrics, "policies": {p: metrics.get("policies", {}).get(p, none) for p in policies}}
 
 

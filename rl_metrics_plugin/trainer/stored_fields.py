@@ -11,7 +11,8 @@ MODEL_CONFIG = StoredFields(
     " custom_model custom_model_config"
 )
 PROGRESS = StoredFields("steps episodes recent evaluation sampler_restarts")
-EPISODE = StoredFields("total_return length policy_returns info")  # A tuple, in this order.
+# An episode is stored as a tuple, in this order.
+EPISODE = StoredFields("total_return length policy_returns info agent_returns")
 COLUMNS = StoredFields(  # Those of a batch, other than its observations.
     "first state outputs actions rewards discounted_returns terminated ended version fresh source"
 )

@@ -71,7 +71,7 @@ def test_a_count_stops_a_trial_and_goes_on_over_a_restore(cluster, tmp_path):
     results = Results()
     (trial,) = fit(
         FailsOnce,
-        SMALL,
+        {**SMALL, "num_sgd_iter": 2},  # The second pass always sees some KL.
         tmp_path,
         callbacks=[
             *default_callbacks(),

@@ -3,6 +3,7 @@ import math
 import pandas as pd
 import pytest
 from ray import tune
+from ray.rllib.env.multi_agent_env import make_multi_agent
 
 from rl_metrics_plugin import (
     HealthChecks,
@@ -14,6 +15,8 @@ from rl_metrics_plugin import (
 from tests import recorded
 from tests.board import Run
 from tests.experiments import STACKS, Counting, multi_agent_ppo, ppo
+from tests.marks import matrix
+from tests.planted import watched
 from tests.trainer.probes import trainer
 
 
@@ -130,3 +133,17 @@ def test_a_new_run_in_a_used_folder_sets_the_earlier_rows_aside(tmp_path):
                 built.train()
     tables = (pd.read_csv(tmp_path / name) for name in ("progress.1.csv", "progress.csv"))
     assert [table["training_iteration"].tolist() for table in tables] == [[1, 2], [1]]
+
+
+@pytest.mark.parametrize("stack", ["new", matrix("old")])
+def test_a_shared_policy_has_its_mean_per_agent_on_both_stacks(cluster, tmp_path, stack):
+    config = ppo(stack, make_multi_agent(Counting))
+    config.environment(env_config={"num_agents": 2, "length": 8})
+    config.multi_agent(policies={"both"}, policy_mapping_fn=lambda *_, **__: "both")
+    with watched(config.build_algo(), tmp_path, default_callbacks()) as algorithm:
+        algorithm.train()
+    run = Run(tmp_path)
+    totals = run.points("sampling/return_mean")
+    halves = [(step, pytest.approx(total / 2)) for step, total in totals]
+    assert run.points("sampling/policies/both/agent_return_mean") == halves
+    assert len(halves) == 2

@@ -82,7 +82,7 @@ def test_sums_and_means_never_share_a_name():
         ("ray1.9.0_old_ppo_clip", {"framework": "tf"}, {"norm_after_clip_mean"}),
         ("ray2.61.0_old_ppo_clip", {}, {"norm_after_clip_mean"}),
         ("ray2.61.0_new_ppo_clipvalue", {"grad_clip_by": "value"}, {"norm_after_clip_mean"}),
-        ("ray2.61.0_new_ppo_clipvalue", {}, set()),
+        ("ray2.61.0_new_ppo_clipvalue", {}, {"norm_as_reported"}),
         ("ray2.61.0_new_ppo_loggradients", {"grad_clip": None}, {"norm_before_clip_mean"}),
         (
             "ray2.61.0_new_ppo_clipglobalnorm",

@@ -22,7 +22,9 @@ def test_two_agents_on_one_policy_that_earn_1_and_10_give_11():
     with trainer(**ONE_AND_TEN, policies=["both"]) as built:
         sampling = built.train()["rl"]["sampling"]
     assert (sampling["return_mean"], sampling["length_mean"]) == (11, 1)
-    assert sampling["policies"] == {"both": {"return_mean": 5.5, "return_min": 1, "return_max": 10}}
+    returns = {"return_mean": 5.5, "agent_return_mean": 5.5, "return_min": 1, "return_max": 10}
+    assert sampling["policies"] == {"both": returns}
+    assert sampling["agents"] == {"a": {"return_mean": 1}, "b": {"return_mean": 10}}
 
 
 def test_steps_are_the_environments_and_not_the_agents():
@@ -116,6 +118,8 @@ def test_each_policy_has_its_metric_before_any_episode_ends_and_its_dumps_replay
         ({**ONE_AND_TEN, "policies": ["a", "b", "c"]}, "policies has 'c', but the agents play"),
         ({**ONE_AND_TEN, "policies_to_train": ["x"]}, "policies_to_train has 'x'"),
         ({**ONE_AND_TEN, "policies": "ab"}, "must be a list of one or more policy ids"),
+        ({**ONE_AND_TEN, "policies": ["team/a"]}, "The policy id 'team/a' has a '/'"),
+        (crew(), "env has no possible_agents"),
         ({"policies": ["x"]}, "policies needs a PettingZoo ParallelEnv"),
     ],
 )

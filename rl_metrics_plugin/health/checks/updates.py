@@ -10,13 +10,14 @@ from .base import ThresholdCheck, known
 
 
 class KlSpike(ThresholdCheck):
-    """The KL is above the threshold, in nats."""
+    """The KL from the behaviour policy, or else the only KL, is above the threshold, in nats."""
 
     advice = "Lower lr or the passes per batch, or raise the batch size."
     threshold, per_policy = 0.5, True
 
     def evaluate(self, result: ResultView) -> str | None:
-        kl = known(result["rl/learner/<policy>/kl"])
+        name = "behaviour_kl" if "rl/learner/<policy>/behaviour_kl" in result else "kl"
+        kl = known(result[f"rl/learner/<policy>/{name}"])
         seen = f"The KL divergence is {kl:.3g} nats, above {self.threshold:g}"
         return seen if kl > self.threshold else None
 

@@ -12,8 +12,9 @@ from rl_metrics_plugin.trainer import checkpoint, stored_fields
 from rl_metrics_plugin.trainer.config import APPOConfig, Config
 from rl_metrics_plugin.trainer.data.fragment import Fragment
 from rl_metrics_plugin.trainer.defaults import earlier_defaults
+from rl_metrics_plugin.trainer.learning.appo import AppoLearner
 from rl_metrics_plugin.trainer.learning.collectives import Collectives
-from rl_metrics_plugin.trainer.learning.learner import AppoLearner, ImpalaLearner
+from rl_metrics_plugin.trainer.learning.learner import ImpalaLearner
 from rl_metrics_plugin.trainer.learning.minibatches import Minibatch
 
 

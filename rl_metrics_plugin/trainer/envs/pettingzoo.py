@@ -66,6 +66,12 @@ class PettingZooEnvs:
     def __init__(self, envs: Sequence[Any], policy_of: Callable[[Any], str]) -> None:
         self._envs, self.count = envs, len(envs)
         try:
+            if not getattr(envs[0], "possible_agents", None):
+                raise ConfigError(
+                    "env has no possible_agents. List there every agent that can appear, since each"
+                    " needs its place in a batch from the start.",
+                    ("env",),
+                )
             self.policies = {agent: policy_of(agent) for agent in envs[0].possible_agents}
             self.slots = {
                 policy: AgentSlots(
@@ -132,11 +138,12 @@ class PettingZooEnvs:
                 self._last_infos[index].append(numbers_in(infos.get(agent) or {}))
         self._show_newcomers(index, observations, infos, acting)
         if not staying:
-            by_agent = [(self.policies[agent], total) for agent, total in returns.items()]
-            info = mean_info(self._last_infos[index])
-            self._finished.append(
-                (index, Episode(sum(returns.values()), self._lengths[index], by_agent, info))
+            by_agent = [(str(a), self.policies[a], total) for a, total in returns.items()]
+            by_policy, info = [entry[1:] for entry in by_agent], mean_info(self._last_infos[index])
+            episode = Episode(
+                sum(returns.values()), self._lengths[index], by_policy, info, by_agent
             )
+            self._finished.append((index, episode))
             self._returns[index], self._lengths[index], self._last_infos[index] = {}, 0, []
 
     def _show_newcomers(

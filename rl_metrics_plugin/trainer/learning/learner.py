@@ -1,6 +1,5 @@
 """One policy's learner: its model, its optimizer, and one epoch of updates."""
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from rl_metrics_plugin.diagnostics.forward_state import Buffers
 from rl_metrics_plugin.diagnostics.hooks import Tensors, UpdateHooks
 from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
 
-from ..config import APPOConfig, Config, scheduled
+from ..config import Config, scheduled
 from ..data.device_loader import Loaded
 from ..data.fragment import Fragment
 from ..models.distributions import masked_like
@@ -24,32 +23,16 @@ from ..models.model import Model, ModelSpec, Prediction
 from ..models.normalizers import RunningMoments
 from . import learning_rate
 from .collectives import Collectives
-from .losses import Coefficients, Stats, appo_loss, impala_loss, of_valid_steps
+from .losses import Coefficients, Stats, impala_loss, of_valid_steps
 from .minibatches import Minibatch, Shuffler
 from .optimizers import Optimizer, clip_gradients
 from .shards import describe_shard
 from .targets import standardized, with_targets
+from .update_stats import UpdateStats
 
 _DISCRETE_ENTROPY_COEFF = 0.01
 _KL_ROWS = 16  # The KL that the learning rate follows is measured on a batch's first time steps,
 _KL_INTERVAL = 8  # and after at least this many updates since the last measurement.
-_MIN_KL_COEFF = 1e-4  # Halving without end would leave it too far down to ever come back.
-
-
-@dataclasses.dataclass(frozen=True)
-class UpdateStats:
-    """One tower's metrics of one update. They stay on the device until someone reads them."""
-
-    valid_steps: int  # With none, there are no metrics.
-    on_device: Stats
-    known: dict[str, float]
-
-    def read(self) -> dict[str, float]:
-        values = torch.stack(list(self.on_device.values())).tolist() if self.on_device else []
-        return {**dict(zip(self.on_device, values, strict=True)), **self.known}
-
-    def on_host(self) -> "UpdateStats":
-        return UpdateStats(self.valid_steps, {}, self.read())
 
 
 @dataclasses.dataclass
@@ -304,70 +287,6 @@ class ImpalaLearner:
         self.optimizer.load(state["optimizer"] if state["opt_type"] == self.config.opt_type else {})
 
 
-class AppoLearner(ImpalaLearner):
-    """Adds APPO's clipped surrogate, its target network and its adaptive KL penalty."""
-
-    config: APPOConfig
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.target = copy.deepcopy(self.model).requires_grad_(False).eval()
-        self.kl_coeff = self.config.kl_coeff
-        self._latest_kl: tuple[Tensor | None, int] = None, 0  # With its valid steps.
-
-    def _end_batch(self, batch: TrainBatch) -> None:
-        super()._end_batch(batch)
-        if self.config.target_network_update_freq is None:
-            self._refresh_target()
-
-    def _target_outputs(self, batch: Fragment[Tensor], current: Prediction) -> Tensor:
-        if self.batch is None or self.config.target_network_update_freq:
-            return self._outputs(self.target, batch)
-        if self.batch.target_outputs is None:  # The target stays the same for all of its epochs.
-            self.batch.target_outputs = self._outputs(self.target, batch)
-        return self.batch.target_outputs
-
-    def _loss(
-        self, batch: Minibatch, current: Prediction, entropy_coeff: float
-    ) -> tuple[Tensor, Stats]:
-        config, distribution = self.config, self.model.distribution
-        if config.has_minibatches and config.target_network_update_freq:
-            # The target network may have been refreshed since the epoch began.
-            outputs = self.target.outputs(batch.observations, batch.first, batch.state[0])
-            outputs = of_valid_steps(masked_like(outputs, batch.outputs), batch.valid)
-            log_rho = distribution.log_prob(outputs, batch.actions) - batch.action_logp
-            batch = dataclasses.replace(batch, target_outputs=outputs, log_rho=log_rho)
-        coefficients = Coefficients(entropy_coeff, self.kl_coeff * config.use_kl_loss)
-        return appo_loss(batch, current, distribution, config, coefficients)
-
-    def _after_step(self, valid_steps: int, stats: Stats) -> None:
-        self._latest_kl = stats.get("kl"), valid_steps
-        if (period := self.config.target_network_update_freq) and self.updates % period == 0:
-            self._refresh_target()
-
-    def _refresh_target(self) -> None:
-        if self.config.use_kl_loss:
-            latest, valid_steps = self._latest_kl
-            kl = torch.zeros((), device=self.group.device) if latest is None else latest.clone()
-            self.group.average([kl], valid_steps)
-            self.kl_coeff = adapted(self.kl_coeff, kl.item(), self.config.kl_target)
-        self.target.copy_weights(self.model)
-
-    def _settings(self, step: int) -> dict[str, float]:
-        kl = {"cur_kl_coeff": self.kl_coeff} if self.config.use_kl_loss else {}
-        return {**super()._settings(step), **kl}
-
-    def state(self) -> dict[str, Any]:
-        kl = {"kl_coeff": self.kl_coeff, "first_kl_coeff": self.config.kl_coeff}
-        return {**super().state(), "target": self.target.state_dict(), **kl}
-
-    def load_state(self, state: dict[str, Any]) -> None:
-        super().load_state(state)
-        self.target.load_state_dict(state["target"])
-        unchanged = state["first_kl_coeff"] == self.config.kl_coeff
-        self.kl_coeff = state["kl_coeff"] if unchanged else self.config.kl_coeff
-
-
 @contextmanager
 def _evaluating(model: Model) -> Iterator[None]:
     """Turn a custom model's dropout and batch statistics off, for a pass that trains nothing."""
@@ -379,15 +298,6 @@ def _evaluating(model: Model) -> Iterator[None]:
     finally:
         if is_switched:
             model.train()
-
-
-def adapted(kl_coeff: float, kl: float, kl_target: float) -> float:
-    """Return the weight of the KL penalty, moved so that the KL comes closer to its target."""
-    if kl > 2 * kl_target:
-        return kl_coeff * 1.5
-    if kl < kl_target / 2:
-        return max(kl_coeff / 2, min(kl_coeff, _MIN_KL_COEFF))
-    return kl_coeff
 
 
 def _gradient(weights: nn.Parameter) -> Tensor:

@@ -41,7 +41,13 @@ def impala_loss(
         "kl": distribution.kl(batch.outputs, outputs.detach()),
         "entropy": distribution.entropy(outputs),
     }
-    return _total(batch, terms, current.values, config, coefficients)
+    loss, stats = _total(batch, terms, current.values, config, coefficients)
+    return loss, {
+        **stats,
+        "behaviour_kl": stats["kl"],
+        "current_over_behaviour_mean": stats["importance_ratio_mean"],
+        "max_current_over_behaviour": stats["max_importance_ratio"],
+    }
 
 
 def appo_loss(
@@ -58,6 +64,7 @@ def appo_loss(
     log_ratio = (-batch.log_rho).clamp(max=math.log(2)) + log_pi - batch.action_logp
     ratio = log_ratio.clamp(max=_MAX_LOG_RATIO).exp()
     clipped = ratio.clamp(1 - config.clip_param, 1 + config.clip_param)
+    over_behaviour = (log_pi.detach() - batch.action_logp).clamp(max=_MAX_LOG_RATIO).exp()
     terms = {
         "policy_loss": -torch.minimum(ratio * batch.advantages, clipped * batch.advantages),
         "kl": distribution.kl(
@@ -65,8 +72,17 @@ def appo_loss(
         ),
         "entropy": distribution.entropy(outputs),
         "surrogate_clipped_fraction": (ratio != clipped).float(),
+        "behaviour_kl": distribution.kl(batch.outputs, outputs.detach()),
+        "current_over_behaviour_mean": over_behaviour,
     }
-    return _total(batch, terms, current.values, config, coefficients)
+    loss, stats = _total(batch, terms, current.values, config, coefficients)
+    return loss, {
+        **stats,
+        "target_kl": stats["kl"],
+        "max_current_over_behaviour": over_behaviour.where(batch.valid, 0.0).max(),
+        "target_over_behaviour_mean": stats["importance_ratio_mean"],
+        "max_target_over_behaviour": stats["max_importance_ratio"],
+    }
 
 
 def of_valid_steps(outputs: Tensor, valid: Tensor) -> Tensor:
@@ -101,8 +117,7 @@ def _total(
         unexplained, variance = _valid_mean((both - centres[:, None, None]).square(), valid)
         stats["vf_error_mean"], stats["vf_target_mean"] = centres
         stats["vf_error_var"], stats["vf_target_var"] = unexplained, variance
-        # Targets that do not vary leave nothing to explain, which should not show as NaN.
-        stats["vf_explained_var"] = (1 - unexplained / variance).where(variance != 0, 0.0)
+        stats["vf_explained_var"] = 1 - unexplained / variance
         stats["max_importance_ratio"] = rho.where(valid, 0.0).max()
     return loss, {"total_loss": loss, **stats}
 

@@ -17,8 +17,10 @@ from ..data.fragment import Fragment, no_columns
 from ..data.queues import Fetch, FragmentSlice, join
 from ..models.model import ModelSpec
 from ..sampling.sampler import Weights
+from .appo import AppoLearner
 from .collectives import Collectives
-from .learner import AppoLearner, ImpalaLearner, TrainBatch, UpdateStats
+from .learner import ImpalaLearner, TrainBatch
+from .update_stats import UpdateStats
 
 
 @dataclass(frozen=True)

@@ -77,13 +77,14 @@ def _policy_of(config: Config, agent: Any) -> str:
         policy = mapping.get(agent)
     else:
         policy = mapping(agent, *[None] * _count_extra_arguments(mapping))
-    if (
-        not isinstance(policy, str)
-        or not policy
-        or "/" in policy
-        or policy not in (policies or [policy])
-    ):
-        known = f"one of {list(policies)}" if policies else "a name without '/'"
+    if isinstance(policy, str) and "/" in policy:
+        raise ConfigError(
+            f"The policy id {policy!r} has a '/', which separates the parts of a metric's key."
+            " Give the policy another id, in policies and in policy_mapping_fn.",
+            ("policies" if policies else "policy_mapping_fn",),
+        )
+    if not isinstance(policy, str) or not policy or policy not in (policies or [policy]):
+        known = f"one of {list(policies)}" if policies else "a name"
         message = f"policy_mapping_fn must give {known}, not {policy!r} for the agent {agent!r}."
         raise ConfigError(message, ("policy_mapping_fn",))
     return str(policy)  # A checkpoint cannot hold a NumPy string.

@@ -126,6 +126,8 @@ def test_multi_agent_ppo_has_curves_for_each_policy(tmp_path):
     for policy in ("p0", "p1"):
         assert run.steps(f"learner/{policy}/total_loss") == [64, 128, 192]
         assert run.steps(f"sampling/policies/{policy}/return_mean")[0] == 0
+        own = run.points(f"sampling/agents/{policy[1]}/return_mean")
+        assert run.points(f"sampling/policies/{policy}/agent_return_mean") == own
 
 
 @pytest.mark.parametrize(

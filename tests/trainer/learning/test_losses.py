@@ -9,10 +9,11 @@ from torch import distributions as reference
 
 from rl_metrics_plugin.trainer.config import APPOConfig
 from rl_metrics_plugin.trainer.data.fragment import Fragment
-from rl_metrics_plugin.trainer.learning.learner import adapted
+from rl_metrics_plugin.trainer.learning.appo import adapted
 from rl_metrics_plugin.trainer.learning.losses import Coefficients, appo_loss, impala_loss
 from rl_metrics_plugin.trainer.learning.optimizers import clip_gradients
 from rl_metrics_plugin.trainer.learning.targets import with_targets
+from rl_metrics_plugin.trainer.learning.update_stats import UpdateStats
 from rl_metrics_plugin.trainer.models.distributions import Categorical, distribution_for
 from rl_metrics_plugin.trainer.models.model import Prediction
 from rl_metrics_plugin.trainer.models.normalizers import RunningMoments
@@ -99,7 +100,7 @@ def test_losses_and_gradients_stay_finite_when_a_probability_underflows(low, whi
         loss_of(appo_loss, batch, prediction, coefficients, target),
     ):
         (gradient,) = torch.autograd.grad(loss, prediction.outputs)
-        assert torch.stack(list(stats.values())).isfinite().all()
+        assert all(map(math.isfinite, UpdateStats(1, stats, {}).read().values()))
         assert gradient.isfinite().all()
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -106,7 +106,9 @@ def _intercept_steps(runner: Any, collector: EpisodeCollector, random_seed: int 
 
 def _finished(episode: Any) -> Episode:
     """Convert an episode. As on this stack's curves, a policy's return sums over its agents."""
-    returns: Counter[str] = Counter()
-    for agent in getattr(episode, "agent_episodes", {}).values():
-        returns[str(agent.module_id)] += agent.get_return()
-    return Episode(float(episode.get_return()), len(episode), list(returns.items()))
+    returns: dict[str, float] = defaultdict(float)
+    agents = getattr(episode, "agent_episodes", {}).items()
+    by_agent = [(str(name), str(a.module_id), float(a.get_return())) for name, a in agents]
+    for _, policy, total in by_agent:
+        returns[policy] += total
+    return Episode(float(episode.get_return()), len(episode), list(returns.items()), {}, by_agent)

@@ -14,8 +14,8 @@ from rl_metrics_plugin.common.nested import (
     scalar,
 )
 
-from ...episodes import EpisodeMetrics, info_metrics, no_episodes, with_policies
-from . import layouts, names
+from ...episodes import EpisodeMetrics, agent_metrics, info_metrics, no_episodes, with_policies
+from . import agents, layouts, names
 from .layouts import Result
 
 _RLLIB_WINDOW = 100
@@ -100,6 +100,10 @@ def _read(block: Mapping[str, Any], lifetime: int | None, result: Result) -> Epi
         metrics = {**no_episodes(), "episodes": lifetime or 0}
     else:
         policies.update(_read_policies(block, real_nan=no_return))
+        returns = agents.returns_in(block, real_nan=no_return)
+        metrics |= agent_metrics(returns)
+        for policy, mean in agents.means_by_policy(block, returns, policies).items():
+            policies[policy]["agent_return_mean"] = mean
         if lifetime:
             metrics["episodes"] = lifetime
         metrics |= info_metrics(_custom_metrics(block, is_top_level=block is result))
@@ -136,7 +140,7 @@ def _read_policies(block: Mapping[str, Any], *, real_nan: bool) -> dict[str, Epi
 
 
 def _no_policy_episodes() -> EpisodeMetrics:
-    return {"return_mean": math.nan, "episodes": 0}
+    return {"return_mean": math.nan, "agent_return_mean": math.nan, "episodes": 0}
 
 
 def _configured_policies(result: Result) -> list[str]:

@@ -24,6 +24,7 @@ class RunNormalizer:
         self._previous: Mapping[str, Any] = previous or {}
         self._just_restored = bool(previous)
         self._steps_counted_twice = 0
+        self._uncounted = {"steps": 0, "episodes": 0}  # From before the trainer's counts restarted.
 
     def added_keys(self, result: Result) -> dict[str, Any]:
         """Return what `normalize.added_keys` does for the run's next result, with corrections."""
@@ -31,7 +32,10 @@ class RunNormalizer:
         if rl := added.get("rl"):
             if result.get("training_iteration") == 1:  # The run restarted, checkpoint or not.
                 self._previous, self._steps_counted_twice = {}, 0
+                self._uncounted = dict.fromkeys(self._uncounted, 0)
             self._correct_step(rl, result)
+            self._continue_counts(rl, result)
+            self._keep_entropy_summed(rl)
             rl["sampling"] = self._sampling(rl["sampling"], result)
             if evaluation := self._evaluation(rl.get("evaluation"), result):
                 rl["evaluation"] = evaluation
@@ -49,6 +53,29 @@ class RunNormalizer:
             excess = rl["step"] - before - sampled
             self._steps_counted_twice = excess if excess > 0 and excess % before == 0 else 0
         rl["step"] -= self._steps_counted_twice
+
+    def _continue_counts(self, rl: dict[str, Any], result: Result) -> None:
+        """Go on counting steps and episodes where a restored trainer has begun again from 0."""
+        if "step" not in rl:
+            return
+        before = count(self._previous.get("step")) or 0
+        iteration = count(result.get("training_iteration")) or 0
+        has_gone_back = rl["step"] + self._uncounted["steps"] < before
+        # A count of more than two iterations' steps is that of an earlier checkpoint instead.
+        if has_gone_back and iteration > 1 and rl["step"] <= 2 * before / (iteration - 1):
+            episodes_before = count(mapping_at(self._previous, "sampling").get("episodes")) or 0
+            has_restarted = rl["sampling"].get("episodes", 0) < episodes_before
+            self._uncounted = {"steps": before, "episodes": episodes_before * has_restarted}
+        rl["step"] += self._uncounted["steps"]
+        if rl["sampling"].get("episodes"):
+            rl["sampling"]["episodes"] += self._uncounted["episodes"]
+
+    def _keep_entropy_summed(self, rl: dict[str, Any]) -> None:
+        """Keep the name of a summed entropy once it has become small enough to pass for a mean."""
+        for policy, metrics in mapping_at(rl, "learner").items():
+            before = mapping_at(self._previous, "learner", policy)
+            if "entropy" in metrics and "entropy_sum" in before:
+                metrics["entropy_sum"] = metrics.pop("entropy")
 
     def _sampling(self, metrics: EpisodeMetrics, result: Result) -> EpisodeMetrics:
         """Return the sampling metrics, with gaps filled from the previous result."""

@@ -49,6 +49,7 @@ def is_rl(result: Result) -> bool:
         not _RL_KEYS.isdisjoint(result)
         or is_normalized(result)
         or bool(_first_dict(result, EPISODE_BLOCKS))
+        or not _RL_KEYS.isdisjoint(episode_block(evaluation_of(result)))
         or any(not LEARNER_SOURCES.isdisjoint(s) for s in new_stack_policies(result).values())
         or bool(mapping_at(result, "info", "learner"))
     )
@@ -56,6 +57,13 @@ def is_rl(result: Result) -> bool:
 
 def is_normalized(result: Result) -> bool:
     return bool(mapping_at(result, "rl", "sampling"))
+
+
+def is_offline(result: Result) -> bool:
+    """Return whether the config says that the run trains on stored data, and samples none."""
+    config = mapping_at(result, "config")
+    source = config.get("input", config.get("input_"))
+    return isinstance(source, str | list) and source != "sampler"
 
 
 def nested(result: Result) -> Result:

@@ -13,7 +13,8 @@ from rl_metrics_plugin.common.nested import (
 )
 
 from ...learner_info import STATS, reduce, reduce_towers, tower_number, towers_of, without_towers
-from . import layouts, names
+from . import names
+from .circumstances import detect
 from .layouts import Result
 from .names import SourceKeys, When
 
@@ -90,15 +91,13 @@ def vocabulary(entry: Mapping[Any, Any], result: Result) -> dict[str, dict[str, 
     `entry` must have `learner_stats`.
     """
     stats = _loose_and_stats(entry)
-    circumstances = _circumstances(stats, result)
+    circumstances = detect(stats, result)
     towers = {
-        str(number): _translate(
-            names.LEARNER, _loose_and_stats(reduce_towers(tower)), circumstances
-        )
+        str(number): _learner_metrics(_loose_and_stats(reduce_towers(tower)), circumstances)
         for number, tower in towers_of(entry).items()
     }
     return {
-        "learner": _translate(names.LEARNER, stats, circumstances),
+        "learner": _learner_metrics(stats, circumstances),
         "gradients": _translate(names.GRADIENTS, stats, circumstances),
         "towers": towers if len(towers) > 1 else {},
     }
@@ -107,6 +106,11 @@ def vocabulary(entry: Mapping[Any, Any], result: Result) -> dict[str, dict[str, 
 def _loose_and_stats(entry: Mapping[Any, Any]) -> dict[Any, Any]:
     """Merge `learner_stats` with the metrics that the old stack keeps outside, like policy lag."""
     return {**entry, **entry[STATS]}
+
+
+def _learner_metrics(stats: Mapping[Any, Any], circumstances: set[When]) -> dict[str, float]:
+    metrics = _translate(names.LEARNER, stats, circumstances)
+    return metrics | _translate(names.DIVERGENCES, stats, circumstances)
 
 
 def _translate(
@@ -122,48 +126,3 @@ def _translate(
                 if row.name and (value := scalar(stats[source])) is not None:
                     metrics.setdefault(row.name, value)
     return metrics
-
-
-def _circumstances(stats: Mapping[Any, Any], result: Result) -> set[When]:
-    """Detect the algorithm, release and settings that decide what RLlib's keys mean."""
-    config = mapping_at(result, "config")
-    is_appo = (
-        not stats.keys().isdisjoint({"mean_IS", "kl", "KL_Coeff"})
-        or "clip_param" in config
-        or "num_target_updates" in mapping_at(result, "info")
-    )
-    sums = "policy_entropy" in stats or ("var_gnorm" in stats and not is_appo)
-    before_1_3 = "off_policy_estimator" in result and "agent_timesteps_total" not in result
-    kl_loss_off = config.get("use_kl_loss") is False or scalar(config.get("kl_coeff")) == 0
-    holds = {
-        When.ALWAYS: True,
-        When.SUMS: sums,
-        When.SUMMED_ENTROPY: sums and before_1_3,
-        When.SUMS_AND_MEANS: "mean_pi_loss" in stats,
-        When.SUMMED_TOTAL: "pi_loss" in stats and "mean_pi_loss" not in stats,
-        When.SAC: "alpha_value" in stats,
-        When.KL_OFF: kl_loss_off and scalar(stats.get("kl", stats.get("mean_kl_loss"))) == 0,
-    }
-    found = {when for when, true in holds.items() if true}
-    return found | _when_norm_is_measured(stats, result, config)
-
-
-def _when_norm_is_measured(
-    stats: Mapping[Any, Any], result: Result, config: Mapping[str, Any]
-) -> set[When]:
-    """Return whether RLlib measured the gradient norm before or after clipping.
-
-    The set is empty if the result does not tell. The norm then appears under RLlib's name only.
-    """
-    if "grad_clip" in config and config["grad_clip"] is None:
-        return {When.NORM_BEFORE}
-    if "grad_gnorm" not in stats:
-        if "grad_clip_by" not in config:
-            return set()
-        return {When.NORM_BEFORE if config["grad_clip_by"] == "global_norm" else When.NORM_AFTER}
-    tensorflow = str(config.get("framework")).startswith("tf")
-    block = layouts.episode_block(result)
-    ray_2 = "env_runners" in result or "num_faulty_episodes" in block
-    if tensorflow or ray_2:
-        return {When.NORM_AFTER}
-    return {When.NORM_BEFORE} if "episode_reward_mean" in block else set()

@@ -8,15 +8,19 @@ from enum import Enum
 
 
 class When(Enum):
-    """Names a circumstance that decides what an RLlib key means. `learners.py` detects each."""
+    """A circumstance that decides what an RLlib key means. `circumstances.py` detects it."""
 
     ALWAYS = ""
     SUMS = "old-stack IMPALA, A2C and A3C"
-    SUMMED_ENTROPY = "IMPALA up to Ray 1.2"
+    SUMMED_ENTROPY = "IMPALA up to Ray 1.3"
     SUMS_AND_MEANS = "new-stack IMPALA that reports `mean_pi_loss` beside these sums"
     SUMMED_TOTAL = "new-stack IMPALA that reports `pi_loss` alone"
     SAC = "SAC"
     KL_OFF = "the KL loss is off, and 0 stands in for a KL that was not computed"
+    DISTRIBUTIONAL = "DQN with `num_atoms` above 1"
+    MAYBE_DISTRIBUTIONAL = "DQN, where neither a config nor the other stats tell `num_atoms`"
+    KL_FROM_BEHAVIOUR = "PPO, and APPO without V-trace on the old stack"
+    KL_FROM_TARGET = "APPO"
     NORM_BEFORE = "measured before clipping"
     NORM_AFTER = "measured after clipping"
 
@@ -45,6 +49,7 @@ POLICY_EPISODES = (
     _row(
         "return_mean", "module_episode_returns_mean module_episode_return_mean policy_reward_mean"
     ),
+    _row("agent_return_mean", "policy_reward_mean"),
     _row("return_min", "policy_reward_min"),
     _row("return_max", "policy_reward_max"),
 )
@@ -55,22 +60,28 @@ LEARNER = (
     _row("total_loss", "total_loss"),
     _row("policy_loss_sum", "policy_loss", When.SUMS),
     _row(None, "pi_loss vf_loss", When.SUMS_AND_MEANS),
-    _row("policy_loss", "mean_pi_loss policy_loss pi_loss actor_loss"),
+    _row("policy_loss", "mean_pi_loss policy_loss pi_loss actor_loss ACTOR_L_total"),
     _row("value_loss_sum", "vf_loss", When.SUMS),
-    _row("value_loss", "mean_vf_loss vf_loss"),
+    _row("value_loss", "mean_vf_loss vf_loss CRITIC_L_total"),
     _row("value_loss_unclipped", "vf_loss_unclipped"),
     _row("entropy_sum", "entropy", When.SUMMED_ENTROPY),
     _row("entropy_sum", "policy_entropy"),
-    _row("entropy", "entropy"),
+    _row("entropy", "entropy ACTOR_action_entropy"),
     _row(None, "kl mean_kl_loss", When.KL_OFF),
     _row("kl", "kl mean_kl_loss"),
-    _row("explained_variance", "vf_explained_var"),
+    _row("behaviour_kl", "behaviour_kl"),
+    _row("target_kl", "target_kl"),
+    _row("explained_variance", "vf_explained_var vf_explained_variance"),
     _row("policy_lag", "policy_lag diff_num_grad_updates_vs_sampler_policy"),
     _row("updates_per_batch", "updates_per_batch"),
     _row("target_ratio_mean", "mean_IS"),
     _row("target_ratio_variance", "var_IS"),
     _row("importance_ratio_mean", "importance_ratio_mean"),
     _row("importance_ratio_max", "max_importance_ratio"),
+    _row("current_over_behaviour_mean", "current_over_behaviour_mean"),
+    _row("current_over_behaviour_max", "max_current_over_behaviour"),
+    _row("target_over_behaviour_mean", "target_over_behaviour_mean"),
+    _row("target_over_behaviour_max", "max_target_over_behaviour"),
     _row("importance_clipped_fraction", "importance_clipped_fraction"),
     _row("surrogate_clipped_fraction", "surrogate_clipped_fraction"),
     _row("q_loss", "qf_loss"),
@@ -80,6 +91,8 @@ LEARNER = (
     _row("q_min", "qf_min min_q"),
     _row("q_max", "qf_max max_q"),
     _row("td_error_abs_mean", "mean_td_error", When.SAC),
+    _row("distributional_loss", "mean_td_error td_error_mean", When.DISTRIBUTIONAL),
+    _row("td_error_as_reported", "mean_td_error td_error_mean", When.MAYBE_DISTRIBUTIONAL),
     _row("td_error_mean", "mean_td_error"),
     _row("td_error_abs_mean", "td_error_mean"),
     _row("alpha", "alpha_value"),
@@ -92,10 +105,18 @@ LEARNER = (
     _row("kl_coeff", "cur_kl_coeff curr_kl_coeff KL_Coeff"),
 )
 
+# RLlib has one name for two divergences. Besides `kl`, each gets a name that says which it is.
+DIVERGENCES = (
+    _row(None, "kl mean_kl_loss", When.KL_OFF),
+    _row("behaviour_kl", "kl mean_kl_loss", When.KL_FROM_BEHAVIOUR),
+    _row("target_kl", "kl mean_kl_loss", When.KL_FROM_TARGET),
+)
+
 GRADIENT_NORMS = "grad_gnorm gradients_default_optimizer_global_norm"
 GRADIENTS = (
     _row("norm_before_clip_mean", GRADIENT_NORMS, When.NORM_BEFORE),
     _row("norm_after_clip_mean", GRADIENT_NORMS, When.NORM_AFTER),
+    _row("norm_as_reported", GRADIENT_NORMS),
 )
 
 LEARNER_SOURCES = frozenset(key for row in (*LEARNER, *GRADIENTS) for key in row.sources)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from rl_metrics_plugin.common.nested import KeyPath, is_nan, mapping_at
+from rl_metrics_plugin.common.nested import KeyPath, flatten, is_nan, mapping_at, unflatten
 
 from ...episodes import is_placeholder
 from ...learner_info import DEFAULT_POLICY, STATS, towers_of
@@ -23,6 +23,13 @@ _UNMEASURED = re.compile(
 _EPISODE_METRIC = re.compile(
     rf"{_BLOCK}((agent_|module_)?episode_(returns?|reward|len|duration_sec)|policy_reward)"
     rf"_(mean|min|max)(/|$)|{_BLOCK}agent_steps/"
+)
+# The top-level keys that Tune and RLlib fill by themselves.
+_STOCK_KEY = re.compile(
+    r"(num|mean_num|time|timesteps|episodes?|policy_reward|sampler|env_runners?|learners?)(_\w+)?"
+    r"|(evaluation|iterations|agent_timesteps|optimizer_steps|warmup|fault)(_\w+)?"
+    r"|info|perf|timers|counters|hist_stats|connector_metrics|off_policy_estimator|replay_buffer"
+    r"|training_iteration|timestamp|pid|trial_id|experiment_(id|tag)"
 )
 
 
@@ -50,6 +57,20 @@ def _without_copies(entry: Mapping[Any, Any]) -> dict[Any, Any]:
     copies = set(entry).union(*(tower[STATS] for tower in towers_of(entry).values()))
     stats = {key: value for key, value in mapping_at(entry, STATS).items() if key not in copies}
     return {**entry, STATS: stats}
+
+
+def custom_metrics(result: Result) -> dict[str, Any]:
+    """Return the numbers that the user has added to a result, under their own paths."""
+    original = without_added_keys(result)
+    flat = flatten({key: value for key, value in original.items() if key != "config"})
+    return unflatten(
+        {
+            path: value
+            for path, value in flat.items()
+            if type(value) in (int, float)
+            and ("custom_metrics/" in path or not _STOCK_KEY.fullmatch(path.partition("/")[0]))
+        }
+    )
 
 
 def is_filler_nan(result: Result, path: KeyPath) -> bool:
