@@ -6,7 +6,7 @@ import tempfile
 import gymnasium as gym
 import numpy as np
 
-from rl_metrics_plugin import APPO, attach, explain, replay
+from rl_metrics_plugin import IMPALA, attach, explain, replay
 
 
 class StayNearTheCentre(gym.Wrapper):
@@ -24,7 +24,7 @@ def cartpole():
 
 
 folder = sys.argv[1] if sys.argv[1:] else tempfile.mkdtemp(prefix="blow_up")
-trainer = APPO(config={"env": cartpole, "num_workers": 0, "seed": 0})
+trainer = IMPALA(config={"env": cartpole, "num_workers": 0, "seed": 0})
 with attach(trainer, logdir=folder):
     while not (rl := trainer.train()["rl"])["health"]["non_finite_updates"]:
         print(f"step {rl['step']:,}: return {rl['sampling']['return_mean']:.0f}")

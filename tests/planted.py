@@ -127,7 +127,7 @@ def model_of(trainer):
 def reward_certainty(trainer):
     """Give the entropy bonus the wrong sign, which every config would refuse."""
     if hasattr(trainer, "_loop"):
-        vars(learner_of(trainer).config)["entropy_coeff"] = -1e5
+        vars(learner_of(trainer).config)["entropy_coeff"] = -1e7
     elif trainer.config.enable_rl_module_and_learner:
         schedulers = trainer.learner_group._learner.entropy_coeff_schedulers_per_module
         schedulers["default_policy"]._curr_value = -1e5

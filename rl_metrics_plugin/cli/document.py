@@ -1,6 +1,7 @@
 """Reads YAML, and remembers each key's line so that errors can name the place."""
 
 import re
+import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,9 @@ import yaml
 MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
+
+# YAML takes these for letters. They come with text that is copied from a web page or a chat.
+_ODD_SPACE = re.compile(r"[\xa0\u2000-\u200b\u202f\u205f\u3000]")
 
 Keys = tuple[str, ...]
 
@@ -86,6 +90,9 @@ def _load(text: bytes, source: str) -> tuple[Any, dict[Keys, int]]:
         lines = _key_lines(root, source)
         return loader.construct_document(root), lines
     except yaml.MarkedYAMLError as error:
+        for line, content in enumerate(text.decode(errors="ignore").split("\n"), 1):
+            if space := _ODD_SPACE.search(content.partition("#")[0]):
+                raise _odd_space_error(space[0], source, line) from None
         mark = error.problem_mark or error.context_mark
         problem = ", ".join(filter(None, [error.context, error.problem]))
         raise InputError(f"{source}:{mark.line + 1 if mark else 1}: {problem}") from None
@@ -109,13 +116,37 @@ def _key_lines(root: yaml.Node, source: str) -> dict[Keys, int]:
         keys, node = pending.pop()
         if len(keys) > MAX_DEPTH:
             break
-        if isinstance(node, yaml.SequenceNode):
+        if isinstance(node, yaml.ScalarNode):
+            _refuse_odd_space(node, source, is_key=False)
+        elif isinstance(node, yaml.SequenceNode):
             pending += [((*keys, str(index)), item) for index, item in enumerate(node.value)]
         elif isinstance(node, yaml.MappingNode):
             for key, value in node.value:
-                here, line = (*keys, str(key.value)), key.start_mark.line + 1
+                line = key.start_mark.line + 1
+                if not isinstance(key, yaml.ScalarNode):
+                    raise InputError(
+                        f"{source}:{line}: a key must be a name, not a list or a mapping"
+                    )
+                _refuse_odd_space(key, source, is_key=True)
+                here = (*keys, key.value)
                 if here in lines:
                     raise InputError(f"{source}:{line}: {key.value} is also on line {lines[here]}")
                 lines[here] = line
                 pending.append((here, value))
     raise InputError(f"{source}: over {MAX_VALUES:,} values or {MAX_DEPTH} levels")
+
+
+def _refuse_odd_space(node: yaml.ScalarNode, source: str, *, is_key: bool) -> None:
+    """Refuse such a space in an unquoted key or value, unless it stands between a value's words."""
+    for space in () if node.style else _ODD_SPACE.finditer(node.value):
+        before, after = node.value[: space.start()], node.value[space.end() :]
+        is_in_syntax = not before or not after or before[-1] in ":-,0123456789" or after[0] == "#"
+        if is_key or is_in_syntax:
+            raise _odd_space_error(space[0], source, node.start_mark.line + 1)
+
+
+def _odd_space_error(space: str, source: str, line: int) -> InputError:
+    name = "non-breaking space" if space == "\xa0" else unicodedata.name(space).lower()
+    return InputError(
+        f"{source}:{line}: it has a {name} (U+{ord(space):04X}). Use an ordinary space"
+    )

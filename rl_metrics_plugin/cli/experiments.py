@@ -76,7 +76,7 @@ class _Reader:
 
     def read(self) -> Experiment:
         self._check_form()
-        trainer = _TRAINERS[self.spec["run"]]
+        trainer = _TRAINERS[self.spec["run"].upper()]
         space = {**self._dict("config"), **{k: v for k, v in self.spec.items() if k == "env"}}
         stop = {
             str(k): self._checked(number(-math.inf), v, "stop", k)
@@ -114,7 +114,7 @@ class _Reader:
                 hint = f"The nearest valid one is {nearest(key, _KEYS)!r}"
                 raise self.error(f"An experiment has no key {key!r}. {hint}", key)
         run = self.spec.get("run")
-        if not isinstance(run, str) or run not in _TRAINERS:
+        if not isinstance(run, str) or run.upper() not in _TRAINERS:
             raise self.error(f"run must be IMPALA or APPO, not {run!r}", "run")
         envs = [holder["env"] for holder in (self.spec, self._dict("config")) if "env" in holder]
         if len(envs) == 2 and envs[0] != envs[1]:
@@ -163,7 +163,9 @@ class _Reader:
             problem = f"a first trial step failed with {type(error).__name__}: {error}"
             raise self.error(problem, "env") from None
         for key in stop.keys() - held:
-            if re.fullmatch("rl/(sampling|evaluation)/(success_rate|info/.+)", key):
+            if re.fullmatch(
+                "rl/(sampling|evaluation)/(success_rate|info/.+|agents/.+/return_mean)", key
+            ):
                 continue  # Only a finished episode can tell.
             ours = (hint for pattern, hint in _STOP_HINTS.items() if re.search(pattern, key))
             hint = next(ours, None) or nearest(key, held)
@@ -219,6 +221,10 @@ def _result_keys(config: Config) -> tuple[set[str], dict[str, ModelSpec]]:
     with closing(TrainingLoop(tiny, env_source(tiny))) as loop:
         result = loop.iterate()
     rl = result["rl"]  # From one tiny update.
+    for metrics in rl["learner"].values():  # It is undefined for so few steps.
+        metrics.setdefault("explained_variance", 0.0)
+    for entry in result["info"]["learner"].values():
+        entry["learner_stats"].setdefault("vf_explained_var", 0.0)
     if config.num_towers > 1:
         towers = list(map(str, range(config.num_towers)))
         rl["towers"] = {policy: dict.fromkeys(towers, row) for policy, row in rl["learner"].items()}

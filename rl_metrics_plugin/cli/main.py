@@ -9,7 +9,10 @@ from typing import Annotated
 
 import typer
 
+from rl_metrics_plugin.common.storage import Place
+
 from .document import Document, InputError
+from .output import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -32,9 +35,9 @@ def train(
     stop: Annotated[
         str | None, typer.Option(help="Without a file: when to stop, such as '{rl/step: 1e6}'.")
     ] = None,
-    output: Annotated[Path, typer.Option("--output", "-o", help="Where results go.")] = Path(
-        "results"
-    ),
+    output: Annotated[
+        str, typer.Option("--output", "-o", help="Where results go: a folder or a URI.")
+    ] = "results",
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on with this command's latest run.")
     ] = False,
@@ -64,7 +67,7 @@ def explain(path: Annotated[str, typer.Argument(help="A dump, a trial or an expe
     from rl_metrics_plugin.runs.explain import explain
 
     with _refusing(DumpError, OSError):
-        typer.echo(explain(path))
+        say(explain(path))
 
 
 @app.command()
@@ -86,12 +89,15 @@ def replay(
         sys.path.append(os.getcwd())
     with _refusing(DumpError, OSError):
         outcome = replay(dump, allow_pickle=allow_pickle, debug=pdb)
-    typer.echo(outcome)
+    say(outcome)
     raise typer.Exit(int(False in (outcome.loss_reproduced, outcome.gradients_reproduced)))
 
 
 _Stored = Annotated[
-    Path, typer.Argument(help="A Tune trial, an experiment, a folder of those, or one file.")
+    str,
+    typer.Argument(
+        help="A Tune trial, an experiment, a folder of those, or one file; as a path or a URI."
+    ),
 ]
 _Ignored = Annotated[
     list[str] | None, typer.Option(help="A health check to leave out. It may be given again.")
@@ -105,18 +111,19 @@ _Checks = Annotated[
 @app.command()
 def convert(
     path: _Stored,
-    output: Annotated[Path, typer.Option("--output", "-o", help="Where the event files go.")],
+    output: Annotated[str, typer.Option("--output", "-o", help="Where the event files go.")],
     ignore: _Ignored = None,
     check: _Checks = None,
 ) -> None:
     """Write runs of any Ray release as TensorBoard curves under today's names."""
+    _import_tensorboardx_alone()
     from rl_metrics_plugin.runs.readers.result_file import StoredError
 
     from .stored import convert_all, options_from
 
     with _refusing(StoredError, OSError):
         options = options_from(ignore or [], check or [])
-        status = convert_all(path.expanduser(), output.expanduser(), options)
+        status = convert_all(Place.of(path), Place.of(output), options)
     raise typer.Exit(status)
 
 
@@ -128,14 +135,25 @@ def report(
     check: _Checks = None,
 ) -> None:
     """Print each trial's return against its baselines, and its health findings."""
+    _import_tensorboardx_alone()
     from rl_metrics_plugin.runs.readers.result_file import StoredError
 
     from .stored import options_from, report_all
 
     with _refusing(StoredError, OSError):
         options = options_from(ignore or [], check or [])
-        status = report_all(path.expanduser(), options, as_json=as_json)
+        status = report_all(Place.of(path), options, as_json=as_json)
     raise typer.Exit(status)
+
+
+def _import_tensorboardx_alone() -> None:
+    """Import tensorboardX without PyTorch, which it would load for one type annotation."""
+    if "torch" not in sys.modules:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            import tensorboardX  # noqa: F401
+        finally:
+            del sys.modules["torch"]
 
 
 @contextmanager
@@ -144,5 +162,5 @@ def _refusing(*errors: type[Exception]) -> Iterator[None]:
     try:
         yield
     except errors as error:
-        typer.echo(f"Error: {' '.join(str(error).split())}", err=True)
+        say(f"Error: {' '.join(str(error).split())}", err=True)
         raise typer.Exit(2) from None

@@ -6,10 +6,11 @@ import pkgutil
 import shlex
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
 import typer
 
+from rl_metrics_plugin.common.storage import Place
+from rl_metrics_plugin.common.text import printable
 from rl_metrics_plugin.core.options import Options
 from rl_metrics_plugin.core.requests import Feature, resolve
 from rl_metrics_plugin.health.base import HealthCheck, validate_check
@@ -19,6 +20,8 @@ from rl_metrics_plugin.runs.discover import StoredTrial, find_trials
 from rl_metrics_plugin.runs.readers.result_file import StoredError
 from rl_metrics_plugin.runs.readers.trial import PASSES, TrialReader
 from rl_metrics_plugin.runs.report import TrialReport
+
+from .output import say
 
 _UNREADABLE = 1
 
@@ -44,7 +47,7 @@ def _load_check(path: str) -> HealthCheck:
     return check
 
 
-def convert_all(path: Path, output: Path, options: Options) -> int:
+def convert_all(path: Place, output: Place, options: Options) -> int:
     """Convert every trial at `path`, and return the exit status."""
     trials = find_trials(path)
     convert.check_output(path, output, trials)
@@ -55,24 +58,25 @@ def convert_all(path: Path, output: Path, options: Options) -> int:
 
     reports = _read_all(trials, options, "Converting", write)
     for report in reports:
-        typer.echo(
-            f"{report.trial} ({'failed' if report.error else f'results: {report.results:,}'})"
+        say(
+            printable(report.trial, keep="")
+            + f" ({'failed' if report.error else f'results: {report.results:,}'})"
         )
     if any(report.results for report in reports):
         command = shlex.join(["tensorboard", "--logdir", str(output)])
-        typer.echo(f"\nSee the curves with:\n\n    {command}")
+        say(f"\nSee the curves with:\n\n    {command}")
     return _status(reports)
 
 
-def report_all(path: Path, options: Options, *, as_json: bool) -> int:
+def report_all(path: Place, options: Options, *, as_json: bool) -> int:
     """Print a report on every trial at `path`, and return the exit status."""
     reports = _read_all(
         find_trials(path), options, "Reading", lambda _, reader, report: report.read(reader)
     )
     if as_json:
-        typer.echo(json.dumps({"trials": [report.plain() for report in reports]}, indent=2))
+        say(json.dumps({"trials": [report.plain() for report in reports]}, indent=2))
     else:
-        typer.echo("\n\n".join(map(str, reports)))
+        say("\n\n".join(map(str, reports)))
     return _status(reports)
 
 
@@ -97,9 +101,9 @@ def _read_all(
             reports.append(report)
     for report in reports:
         for remark in report.remarks:
-            typer.echo(f"Warning: {remark}", err=True)
+            say(f"Warning: {remark}", err=True)
         if report.error:
-            typer.echo(f"Error: {report.error}", err=True)
+            say(f"Error: {report.error}", err=True)
     return reports
 
 

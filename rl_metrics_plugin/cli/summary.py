@@ -1,10 +1,12 @@
 """The table that `train` prints at its end."""
 
 import re
+import shlex
 from collections.abc import Iterable
 
 from ray import tune
 
+from rl_metrics_plugin.common.storage import Place
 from rl_metrics_plugin.integrations.tune.console import format_return
 from rl_metrics_plugin.metrics.typed import Baselines, Metrics
 
@@ -28,10 +30,11 @@ def summary(results: Iterable[tune.Result]) -> str:
             )
         )
         if result.error:
+            traceback = Place.of(result.path, result.filesystem) / "error.txt"
             errors += [
                 "",
                 f"Trial {name}: {_cause(result.error)}",
-                f"Traceback: {result.path}/error.txt",
+                f"Traceback: {shlex.quote(str(traceback))}",
             ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

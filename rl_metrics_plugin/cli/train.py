@@ -11,12 +11,14 @@ from pathlib import Path
 import ray
 from ray import tune
 
+from rl_metrics_plugin.common.storage import Place
 from rl_metrics_plugin.integrations.tune.console import ConsoleLogger
 from rl_metrics_plugin.integrations.tune.defaults import default_callbacks
 from rl_metrics_plugin.trainer.distributed import resources
 
 from .document import InputError
 from .experiments import Experiment
+from .output import say
 from .summary import status, summary
 
 ITERATIONS_BETWEEN_CHECKPOINTS = 10
@@ -28,48 +30,54 @@ _QUIET_TUNE = {
 }
 
 
-def train_all(experiments: list[Experiment], output: Path, *, resume: bool) -> int:
+def train_all(experiments: list[Experiment], location: str, *, resume: bool) -> int:
     """Run the experiments in turn, and return the exit status."""
-    output = output.expanduser().absolute()
-    folders = [_folder(output, experiment.name, resume=resume) for experiment in experiments]
-    if resume and not any(folder.exists() for folder in folders):
-        raise InputError(f"There is nothing to resume in {output}. Drop --resume, or give --output")
     try:
-        output.mkdir(parents=True, exist_ok=True)
+        output = Place.of(location if "://" in location else Path(location).expanduser().absolute())
+        folders = [_folder(output, experiment.name, resume=resume) for experiment in experiments]
+        if resume and not any(folder.exists() for folder in folders):
+            raise InputError(
+                f"There is nothing to resume in {output}. Drop --resume, or give --output"
+            )
+        output.create()
     except OSError as error:
-        raise InputError(f"--output {output}: {error.strerror}") from None
+        raise InputError(f"--output {location}: {error.strerror or error}") from None
     _start_ray(experiments)
 
     statuses: set[str] = set()
     for experiment, folder in zip(experiments, folders, strict=True):
         networks = [] if folder.exists() else experiment.networks  # A checkpoint has its own.
-        print(f"{experiment.name}: {_plan(experiment, folder)}", *networks, sep="\n", flush=True)
+        say("\n".join([f"{experiment.name}: {_plan(experiment, folder)}", *networks]))
         results = list(_tuner(experiment, folder).fit())  # type: ignore[call-overload]
-        print(f"\n{summary(results)}\n\nResults and checkpoints are in {folder}\n")
+        say(f"\n{summary(results)}\n\nResults and checkpoints are in {shlex.quote(str(folder))}\n")
         statuses.update(map(status, results))
         if "interrupted" in statuses:
             break
     if statuses != {"done"}:
-        print("To go on, run the same command with --resume.")
+        say("To go on, run the same command with --resume.")
     logdir = folders[0] if len(folders) == 1 else output
-    print(f"See the curves with:\n\n    {shlex.join([_tensorboard(), '--logdir', str(logdir)])}")
+    say(f"See the curves with:\n\n    {shlex.join([_tensorboard(), '--logdir', str(logdir)])}")
     return _INTERRUPTED if "interrupted" in statuses else _FAILED if "failed" in statuses else 0
 
 
-def _plan(experiment: Experiment, folder: Path) -> str:
+def _plan(experiment: Experiment, folder: Place) -> str:
     if folder.exists():
         return f"resuming {folder}, with the settings and the stop that it started with"
     goals = (f"{key} reaches {value:,.10g}" for key, value in experiment.stop.items())
     return f"training until {' or '.join(goals)}"
 
 
-def _folder(output: Path, name: str, *, resume: bool) -> Path:
+def _folder(output: Place, name: str, *, resume: bool) -> Place:
     """Return the first free folder of `name`, `name.2`, ..., or to resume, the last one taken."""
     names = itertools.chain([name], (f"{name}.{n}" for n in itertools.count(2)))
     latest = None
     while (folder := output / next(names)).exists():
         latest = folder
-    return latest if resume and latest and tune.Tuner.can_restore(str(latest)) else folder
+    return (
+        latest
+        if resume and latest and tune.Tuner.can_restore(latest.path, latest.filesystem)
+        else folder
+    )
 
 
 def _start_ray(experiments: list[Experiment]) -> None:
@@ -89,10 +97,15 @@ def _start_ray(experiments: list[Experiment]) -> None:
                 )
 
 
-def _tuner(experiment: Experiment, folder: Path) -> tune.Tuner:
+def _tuner(experiment: Experiment, folder: Place) -> tune.Tuner:
     if folder.exists():
         try:
-            return tune.Tuner.restore(str(folder), experiment.trainer, resume_errored=True)
+            return tune.Tuner.restore(
+                folder.path,
+                experiment.trainer,
+                resume_errored=True,
+                storage_filesystem=folder.filesystem,
+            )
         except ValueError as error:
             raise InputError(f"{folder} cannot be resumed: {error}") from None
     checkpoints = tune.CheckpointConfig(
@@ -104,7 +117,8 @@ def _tuner(experiment: Experiment, folder: Path) -> tune.Tuner:
         tune_config=tune.TuneConfig(num_samples=experiment.num_samples),
         run_config=tune.RunConfig(
             name=folder.name,
-            storage_path=str(folder.parent),
+            storage_path=folder.parent.path,
+            storage_filesystem=folder.filesystem,
             stop=experiment.stop,
             callbacks=[*default_callbacks(), ConsoleLogger()],
             checkpoint_config=checkpoints,

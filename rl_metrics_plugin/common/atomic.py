@@ -8,11 +8,13 @@ from typing import Any
 
 
 @contextmanager
-def atomic_write(path: str | os.PathLike[str], filesystem: Any = None) -> Iterator[str]:
+def atomic_write(
+    path: str | os.PathLike[str], filesystem: Any = None, shown: str = ""
+) -> Iterator[str]:
     """Yield a temporary path to write to, and rename it to `path` once the block has succeeded.
 
     If the block fails, the temporary file is deleted and `path` stays as it was. `filesystem` is
-    one of pyarrow's, or None for the local disk.
+    one of pyarrow's, or None for the local disk. An `OSError` names the file as `shown`, or `path`.
     """
     path = os.fspath(path)
     name = os.path.basename(path)
@@ -21,7 +23,10 @@ def atomic_write(path: str | os.PathLike[str], filesystem: Any = None) -> Iterat
     try:
         yield partial
         (filesystem.move if filesystem else os.replace)(partial, path)
-    except BaseException:
+    except BaseException as error:
         with suppress(OSError):
             (filesystem.delete_file if filesystem else os.remove)(partial)
+        if isinstance(error, OSError):
+            cause = error.strerror or error
+            raise type(error)(f"{shown or path} cannot be written: {cause}") from error
         raise

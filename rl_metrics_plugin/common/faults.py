@@ -5,6 +5,8 @@ import traceback
 from collections.abc import Hashable
 from pathlib import Path
 
+from .text import printable
+
 # Not `warnings`: under `-W error` a warning would itself end the run.
 log = logging.getLogger("rl_metrics_plugin")
 
@@ -49,7 +51,7 @@ class Faults:
 
     def tell(self, message: str) -> None:
         """Log a warning without counting a fault, as for a problem in the user's run."""
-        log.warning("%s: %s", self._prefix, message)
+        log.warning("%s: %s", printable(self._prefix, keep=""), printable(message))
 
 
 class _Guard:

@@ -1,13 +1,13 @@
 """Collects the reports of a run's learners, and turns them into metrics of the result."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.nested import KeyPath, count, mapping_at, with_value
-from rl_metrics_plugin.diagnostics.messages import NON_FINITE, SKIPPED, LearnerSetup
+from rl_metrics_plugin.diagnostics.messages import NON_FINITE, SKIPPED, Announcement, LearnerSetup
 from rl_metrics_plugin.metrics import schema
 from rl_metrics_plugin.metrics.artifacts import Artifacts
 from rl_metrics_plugin.metrics.reduce import Reduction, combine
@@ -23,7 +23,9 @@ class LearnerReports:
     def __init__(self, faults: Faults) -> None:
         self.stop_reason: str | None = None
         self.states: dict[str, Any] = {}  # The latest of each diagnostic's copies.
+        self.updates = 0
         self._faults = faults
+        self._explained: deque[tuple[int, str]] = deque(maxlen=1000)  # By update and policy.
         self._trainer: Any = None
         self._learners: WatchedLearners | None = None
         # Counts are by their path under `rl/health`. Each learner counts from when it is watched.
@@ -32,10 +34,11 @@ class LearnerReports:
         self._by_learner: dict[int, dict[KeyPath, int]] = {}
         self._learner_faults: Counter[int] = Counter()
 
-    def resume(self, health: Mapping[str, Any], states: Mapping[str, Any]) -> None:
+    def resume(self, health: Mapping[str, Any], states: Mapping[str, Any], updates: int) -> None:
         """Go on from a checkpoint. Earlier updates say nothing of its weights, so watch anew."""
         self.close()
-        self.states = dict(states)
+        self.states, self.updates = dict(states), updates
+        self._explained.clear()
         saved: dict[KeyPath, Any] = {path: health.get(*path) for path in (NON_FINITE, SKIPPED)}
         saved |= {("rules", name): n for name, n in mapping_at(health, "rules").items()}
         self._earlier |= Counter({path: count(n) or 0 for path, n in saved.items()})
@@ -46,7 +49,8 @@ class LearnerReports:
             if adapter.trainer is not self._trainer:
                 self.close()
                 self._trainer, self._counters = adapter.trainer, setup.counters
-                self._learners = adapter.watch(replace(setup, states=dict(self.states)))
+                setup = replace(setup, states=dict(self.states), earlier_updates=self.updates)
+                self._learners = adapter.watch(setup)
             if self._learners:
                 self._learners.refresh()
 
@@ -63,14 +67,16 @@ class LearnerReports:
             return
         towers: dict[str, dict[int, dict[str, float]]] = {}
         metrics: dict[KeyPath, tuple[Reduction, list[float]]] = {}
-        for learner, report in self._learners.reports():
+        reports = list(self._learners.reports())
+        self._announce([each for _, report in reports for each in report.announcements], artifacts)
+        for learner, report in reports:
             for policy, stats in report.tower_stats.items():
                 towers[policy] = dict(sorted({**towers.get(policy, {}), **stats}.items()))
             for path, (how, values) in report.metrics.items():
                 metrics.setdefault(path, (how, []))[1].extend(values)
             artifacts.extend(report.artifacts)
             self.states |= report.states
-            self.stop_reason = self.stop_reason or report.stop_reason
+            self.updates = max(self.updates, report.updates)
             self._by_learner[learner] = report.counts
             self._faults.count += report.faults - self._learner_faults[learner]
             self._learner_faults[learner] = report.faults
@@ -80,6 +86,16 @@ class LearnerReports:
         added = {path: combine(how, values) for path, (how, values) in metrics.items()}
         for path, value in (added | {("health", *c): totals[c] for c in self._counters}).items():
             result["rl"] = with_value(result["rl"], path, value)
+
+    def _announce(self, announcements: list[Announcement], artifacts: Artifacts) -> None:
+        """Keep the towers' notes. One that only shares a bad gradient is heard if no other was."""
+        for each in sorted(announcements, key=lambda each: (each.number, each.is_shared)):
+            if not each.is_shared or (each.number, each.policy) not in self._explained:
+                self._explained.append((each.number, each.policy))
+                artifacts.notes += each.notes
+                if each.is_shared and each.warns:
+                    self._faults.tell(each.notes[0].text)
+            self.stop_reason = self.stop_reason or each.stop_reason
 
     def _totals(self) -> Counter[KeyPath]:
         totals = self._earlier.copy()

@@ -1,5 +1,6 @@
 """The one object per run that holds its diagnostics, health checks and loggers."""
 
+import socket
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
@@ -48,9 +49,9 @@ class RunMonitor:
         on_finding: Callable[[HealthFinding], None] | None = None,
     ) -> None:
         self.name, self.faults, self.options = name, Faults(name), Options()
-        self.storage: tuple[Any, str] | None = (
-            None  # For dumps. Learners are watched once it is set.
-        )
+        # Where dumps go. Learners are watched once it is set.
+        self.storage: tuple[Any, str] | None = None
+        self.driver_host = socket.gethostname()
         self.loggers: list[Logger] = []
         self.learners = LearnerReports(self.faults)
         self.health = HealthCheckRunner(self.faults, {}, {})
@@ -65,7 +66,8 @@ class RunMonitor:
     def state_dict(self) -> dict[str, Any]:
         """Return all that a restored run needs to go on as this one would, as plain data."""
         rl = {name: self._latest[name] for name in _RESUMED_SECTIONS if name in self._latest}
-        return {"rl": rl, "health": self.health.state_dict(), "diagnostics": self.learners.states}
+        learners = {"diagnostics": self.learners.states, "updates": self.learners.updates}
+        return {"rl": rl, "health": self.health.state_dict(), **learners}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a checkpoint. One of release 0.1.0 has only the `rl` of its result."""
@@ -75,7 +77,9 @@ class RunMonitor:
             faults = count(mapping_at(rl, "health").get(_PLUGIN_FAULTS)) or 0
             self._earlier_faults = max(self._earlier_faults, faults - self.faults.count)
             self._normalizer = RunNormalizer(self.faults, rl)
-            self.learners.resume(mapping_at(rl, "health"), mapping_at(state, "diagnostics"))
+            self.learners.resume(
+                mapping_at(rl, "health"), mapping_at(state, "diagnostics"), state.get("updates", 0)
+            )
             self.health = HealthCheckRunner(self.faults, rl, mapping_at(state, "health"))
 
     def before_iteration(self, adapter: TrainerAdapter | None) -> None:
@@ -87,7 +91,12 @@ class RunMonitor:
                 self._baselines = measure_baselines(adapter, options.step_zero, self.faults)
         if adapter and self.storage:
             setup = LearnerSetup(
-                self.name, self.storage, options.diagnostics, options.rules, options.limits
+                self.name,
+                self.storage,
+                options.diagnostics,
+                options.rules,
+                options.limits,
+                driver_host=self.driver_host,
             )
             self.learners.before_iteration(adapter, setup)
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.diagnostics.base import Diagnostic, clash, validate_diagnostic
-from rl_metrics_plugin.diagnostics.gradients.collector import GradientStatsCollector
 from rl_metrics_plugin.diagnostics.rules.rule import DEFAULT_RULES, Rule, RuleLimits
 from rl_metrics_plugin.health.base import HealthCheck, validate_check
 from rl_metrics_plugin.health.checks import built_in_checks
@@ -69,7 +68,11 @@ def resolve(requests: Sequence[Request], faults: Faults | None = None) -> Option
     checks |= {check.name: check for check in own}
     diagnostics = [request for request in requests if isinstance(request, Diagnostic)]
 
-    gradients = [GradientStatsCollector(**given["gradients"])] if "gradients" in given else []
+    gradients: list[Diagnostic] = []
+    if "gradients" in given:  # Only this feature needs PyTorch, which `report` starts without.
+        from rl_metrics_plugin.diagnostics.gradients.collector import GradientStatsCollector
+
+        gradients.append(GradientStatsCollector(**given["gradients"]))
     return Options(
         step_zero=StepZeroOptions(**given["step_zero"]) if "step_zero" in given else None,
         diagnostics=(*gradients, *_distinct(diagnostics, _shared_metric_names, faults)),

@@ -1,11 +1,12 @@
 """What a run's monitor and its learners send each other. Both may be pickled on the way."""
 
+import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from rl_metrics_plugin.common.nested import KeyPath
-from rl_metrics_plugin.metrics.artifacts import Artifacts
+from rl_metrics_plugin.metrics.artifacts import Artifacts, Note
 from rl_metrics_plugin.metrics.reduce import Reduction
 
 from .base import Diagnostic
@@ -24,6 +25,8 @@ class LearnerSetup:
     rules: tuple[Rule, ...] = ()
     limits: RuleLimits = field(default_factory=RuleLimits)
     states: Mapping[str, Any] = field(default_factory=dict)  # Of the diagnostics, after a restore.
+    earlier_updates: int = 0  # After a restore, the updates are numbered on from these.
+    driver_host: str = field(default_factory=socket.gethostname)  # Where the user reads messages.
 
     def may(self, *actions: str) -> bool:
         """Whether any rule can ask for one of these actions."""
@@ -37,6 +40,18 @@ class LearnerSetup:
         return [NON_FINITE, SKIPPED, *(("rules", rule.name) for rule in self.rules)]
 
 
+@dataclass(frozen=True)
+class Announcement:
+    """What one tower has to say about the rules that fired in one update."""
+
+    number: int
+    policy: str
+    notes: list[Note]  # One for each rule, all with the same text.
+    is_shared: bool  # The tower saw only a bad gradient, which all towers share. It has not warned.
+    warns: bool
+    stop_reason: str | None
+
+
 @dataclass
 class LearnerReport:
     """What a learner has seen. It hands one over at the end of each iteration."""
@@ -46,9 +61,10 @@ class LearnerReport:
     tower_stats: dict[str, dict[int, dict[str, float]]] = field(default_factory=dict)
     metrics: dict[KeyPath, tuple[Reduction, list[float]]] = field(default_factory=dict)
     artifacts: Artifacts = field(default_factory=Artifacts)
+    announcements: list[Announcement] = field(default_factory=list)
 
     # Since watching began.
     counts: dict[KeyPath, int] = field(default_factory=dict)
     states: dict[str, Any] = field(default_factory=dict)
     faults: int = 0
-    stop_reason: str | None = None
+    updates: int = 0  # With the earlier ones.

@@ -20,7 +20,7 @@ class Update:
 
     Attributes:
         step: The environment steps sampled so far.
-        number: 1 for the first update since the run started or was restored.
+        number: 1 for the run's first update. It goes on from the checkpoint after a restore.
         policy: The policy's id.
         tower: The number of the tower, or of RLlib's learner.
         loss: The total loss.

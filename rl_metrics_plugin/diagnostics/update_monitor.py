@@ -50,7 +50,7 @@ class UpdateMonitor(UpdateHooks):
         self._histories: dict[tuple[str, int], UpdateHistory] = defaultdict(UpdateHistory)
         self._tower_stats: dict[tuple[str, int], Reducer] = defaultdict(Reducer)
         self._counts: Counter[KeyPath] = Counter()
-        self._updates, self._verdict = 0, Verdict.STEP
+        self._updates, self._verdict = setup.earlier_updates, Verdict.STEP
         self._buffers, self._generators = Buffers([]), Generators()
 
     @contextmanager
@@ -138,7 +138,9 @@ class UpdateMonitor(UpdateHooks):
 
     def report(self) -> LearnerReport:
         """End an iteration, and return what it has seen. Any thread may call this."""
-        report = LearnerReport(stop_reason=self._rules.stop_reason)
+        report = LearnerReport(
+            announcements=self._rules.take_announcements(), updates=self._updates
+        )
         with self.faults.guard("An iteration lacks its diagnostics"), self._lock, torch.no_grad():
             stats, self._tower_stats = self._tower_stats, defaultdict(Reducer)
             for (policy, tower), reducer in stats.items():

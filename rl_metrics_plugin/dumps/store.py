@@ -1,13 +1,12 @@
 """Manages a trial's `dumps/` folder, on any filesystem."""
 
 import re
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count
 
-import pyarrow.fs
-
-from rl_metrics_plugin.common.atomic import atomic_write
+from rl_metrics_plugin.common.storage import Place
 
 from .format import Dump
 
@@ -19,8 +18,7 @@ DUMP_FILE = re.compile(r"step-(\d+)_update-(\d+)_(.*?_tower-\d+)_([\w+-]+)(\.\d+
 class DumpStore:
     """Stores the dumps of the run in `run_folder`. No dump is ever replaced or deleted."""
 
-    filesystem: pyarrow.fs.FileSystem
-    run_folder: str
+    run_folder: Place
     max_dumps: int
     max_dump_bytes: int
 
@@ -29,9 +27,9 @@ class DumpStore:
 
         The first dump of each rule is written in any case, on each tower.
         """
-        archive, folder, stem = dump.archive(), f"{self.run_folder}/{FOLDER}", _stem(dump)
-        files = self.filesystem.get_file_info(pyarrow.fs.FileSelector(folder, allow_not_found=True))
-        sizes = {file.base_name: file.size for file in files if DUMP_FILE.fullmatch(file.base_name)}
+        archive, folder, stem = dump.archive(), self.run_folder / FOLDER, _stem(dump)
+        stored = filter(DUMP_FILE.fullmatch, folder.entries() if folder.is_dir() else ())
+        sizes = {name: (folder / name).size() for name in stored}
         is_first = any(f"{stem}.npz" in names for names in first_updates([*sizes, f"{stem}.npz"]))
         if f"{stem}.npz" in sizes or not is_first:
             if len(sizes) >= self.max_dumps:
@@ -39,14 +37,10 @@ class DumpStore:
             if sum(sizes.values()) + archive.size > self.max_dump_bytes:
                 return f"No dump: {folder} would pass max_dump_bytes={self.max_dump_bytes}."
         names = (f"{stem}.npz" if n == 1 else f"{stem}.{n}.npz" for n in count(1))
-        path = f"{folder}/{next(name for name in names if name not in sizes)}"
-        self.filesystem.create_dir(folder)
-        with (
-            atomic_write(path, self.filesystem) as partial,
-            self.filesystem.open_output_stream(partial) as stream,
-        ):
+        file = folder / next(name for name in names if name not in sizes)
+        with file.writing() as stream:
             archive.write(stream)
-        return f"Dump: {path}"
+        return f"Dump: {shlex.quote(str(file))}"
 
 
 def _stem(dump: Dump) -> str:
@@ -66,12 +60,16 @@ def first_updates(names: Iterable[str]) -> list[list[str]]:
     matches = [match for name in names if (match := DUMP_FILE.fullmatch(name))]
     matches.sort(key=lambda match: (int(match[1]), int(match[2]), match[5] or ""))
     rules: set[str] = set()
-    updates: dict[str, dict[str, str]] = {}  # File names by update, then by policy and tower.
-    for match in matches:
-        if not rules.issuperset(fired := match[4].split("+")):
-            rules.update(fired)
-            updates.setdefault(match[2], {})
-    for match in matches:
-        if match[2] in updates:
-            updates[match[2]].setdefault(match[3], match[0])
-    return [list(towers.values()) for towers in updates.values()]
+    updates = []
+    for index, first in enumerate(matches):
+        if rules.issuperset(fired := first[4].split("+")):
+            continue
+        towers = {first[3]: first}
+        # A restored run repeats numbers, and an asynchronous learner may know a later step.
+        for other in (*matches[index:], *matches[:index]):
+            is_later_with_rule = other[1] > first[1] and set(fired) & set(other[4].split("+"))
+            if other[2] == first[2] and (other[1] == first[1] or is_later_with_rule):
+                towers.setdefault(other[3], other)
+        rules.update(rule for match in towers.values() for rule in match[4].split("+"))
+        updates.append([match[0] for match in towers.values()])
+    return updates

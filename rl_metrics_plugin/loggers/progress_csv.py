@@ -9,7 +9,8 @@ from typing import Any, BinaryIO
 
 from rl_metrics_plugin.common.atomic import atomic_write
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.common.nested import MAX_KEYS, flatten, is_mapping
+from rl_metrics_plugin.common.nested import MAX_KEYS, NUMBERS, flatten, is_mapping
+from rl_metrics_plugin.common.text import escape_formula, unescape_formula
 
 NAME = "progress.csv"
 
@@ -69,7 +70,7 @@ class ProgressWriter:
                 self._faults.report(f"{NAME} has an open quote. All after it is in {aside.name}.")
             file.truncate(size)
         names = next(csv.reader(io.StringIO(header.decode(errors="replace"), newline="")), [])
-        self._columns, self._size = names, size
+        self._columns, self._size = list(map(unescape_formula, names)), size
 
     def _widen(self, new: list[str]) -> None:
         """Rewrite the file atomically with the `new` columns, which are empty in earlier rows."""
@@ -89,7 +90,10 @@ class ProgressWriter:
 def _record(cells: Iterable[Any]) -> bytes:
     """Encode `cells` as one CSV row."""
     text = io.StringIO()
-    csv.writer(text).writerow(cells)
+    csv.writer(text).writerow(
+        cell if cell is None or isinstance(cell, NUMBERS) else escape_formula(str(cell))
+        for cell in cells
+    )
     return text.getvalue().encode(errors="backslashreplace")
 
 

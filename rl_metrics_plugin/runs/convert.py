@@ -1,16 +1,17 @@
 """Writes stored trials again as event files in our vocabulary."""
 
-import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from tensorboardX.proto.event_pb2 import Event
 
 from rl_metrics_plugin.common.nested import count, flatten
-from rl_metrics_plugin.loggers.tensorboard.event_file import EventFile, event_files
+from rl_metrics_plugin.common.storage import Place
+from rl_metrics_plugin.loggers.tensorboard.event_file import EVENT_FILE, EventFile, event_files
 from rl_metrics_plugin.loggers.tensorboard.writer import TensorBoardWriter
 
 from .discover import StoredTrial
@@ -22,16 +23,21 @@ _LATEST_TIME = 9_999_999_999  # That name has ten digits for it.
 _ADDRESS = re.compile(" at 0x[0-9a-f]+")
 
 
-def check_output(path: Path, output: Path, trials: list[StoredTrial]) -> None:
+def check_output(root: Place, output: Place, trials: list[StoredTrial]) -> None:
     """Refuse to write into the input, or beside event files that are not converted ones."""
-    inputs = {trial.folder.resolve() for trial in trials if path.is_dir()} | {path.resolve()}
+    inputs = {trial.folder.resolve() for trial in trials if root.is_dir()} | {root.resolve()}
     if output.exists() and not output.is_dir():
         raise StoredError(f"The output {output} is a file. Give a folder.")
     for folder in ((output / trial.name).resolve() for trial in trials):
-        if folder == trials[0].folder.resolve() or not inputs.isdisjoint([folder, *folder.parents]):
+        above = (Place(str(parent)) for parent in PurePosixPath(folder.path).parents)
+        if folder == trials[0].folder.resolve() or not inputs.isdisjoint([folder, *above]):
             raise StoredError(f"{folder} lies within the input. Give another output.")
-        if any(file.suffix != f".{_WRITER}" for _, file in event_files(folder)):
+        if not all(name.endswith(f".{_WRITER}") for name in _event_files(folder)):
             raise StoredError(f"{folder} holds the event files of a live run. Give another output.")
+
+
+def _event_files(folder: Place) -> list[str]:
+    return list(filter(EVENT_FILE.match, folder.entries() if folder.is_dir() else ()))
 
 
 def searched_params(trials: list[StoredTrial]) -> dict[StoredTrial, dict[str, Any]]:
@@ -46,32 +52,35 @@ def searched_params(trials: list[StoredTrial]) -> dict[StoredTrial, dict[str, An
     }
 
 
-def convert(reader: TrialReader, folder: Path, params: Mapping[str, Any]) -> int:
+def convert(reader: TrialReader, folder: Place, params: Mapping[str, Any]) -> int:
     """Write a trial's event file, and return the number of its results.
 
     An earlier conversion stays until this one is whole.
     """
-    folder.mkdir(parents=True, exist_ok=True)
     results, now, monitor = 0, 0.0, reader.monitor
-    with tempfile.TemporaryDirectory(prefix=".partial", dir=folder) as name:
+    with tempfile.TemporaryDirectory() as name:
         partial, declared = Path(name), monitor.options.declared
         # The run's own times, so that a second conversion gives the same bytes.
         file = _StrictFile(partial, clock=lambda: now, writer=_WRITER)
         writer = TensorBoardWriter(
             partial, monitor.faults, stock_tags=False, declared=declared, file=file
         )
-        monitor.loggers = [writer]
+        monitor.loggers, writer.custom_tags = [writer], True
         for results, result in enumerate(reader, 1):
             now = min(count(result.get("timestamp")) or now, _LATEST_TIME)
             if results == 1:
+                writer.never_samples = not reader.has_steps
                 writer.start(params, {})
             monitor.log(result, monitor.take_artifacts())
             if file.error:
-                raise file.error
-        for _, old in event_files(folder):
-            old.unlink()
+                raise OSError(f"{folder} cannot be prepared in {name}: {file.error.strerror}")
+        stale = set(_event_files(folder))
         for _, new in event_files(partial):
-            os.replace(new, folder / new.name)
+            with new.open("rb") as source, (folder / new.name).writing() as target:
+                shutil.copyfileobj(source, target)
+            stale.discard(new.name)
+        for old in stale:
+            (folder / old).delete()
     return results
 
 

@@ -1,70 +1,89 @@
 """Opens the dumps at a path, which may be a dump, a trial, or any folder above trials."""
 
-import os
-import posixpath
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-import pyarrow
-import pyarrow.fs
-from pyarrow.fs import FileType
-
-from rl_metrics_plugin.dumps.format import Dump, DumpError, read_dump
+from rl_metrics_plugin.common.storage import Location, Place
+from rl_metrics_plugin.dumps.format import Dump, DumpError, damaged, read_dump
+from rl_metrics_plugin.dumps.root_cause import RootCause, describe, root_causes
 from rl_metrics_plugin.dumps.store import DUMP_FILE, FOLDER, first_updates
 
 from .discover import walk
 
-Location = str | os.PathLike[str]
+
+class Blamed(NamedTuple):
+    """One dump, with its cause. Of the dumps of one update, that of the lowest rank is to blame."""
+
+    rank: int
+    file: Place
+    dump: Dump
+    origin: RootCause
 
 
-@dataclass(frozen=True)
-class DumpFile:
-    filesystem: pyarrow.fs.FileSystem
-    path: str
-    name: str  # As the user would give it.
-
-    def read(self) -> Dump:
-        with self.filesystem.open_input_file(self.path) as file:
-            return read_dump(file, self.name)
-
-
-@dataclass(frozen=True)
+@dataclass
 class TrialDumps:
-    """The dumps of one trial that are worth explaining, and the number of the others."""
+    """The dumps of one trial."""
 
-    firsts: list[list[DumpFile]]  # The updates in which a rule first fired, on each tower.
-    others: int
+    files: dict[str, Place]
+    errors: list[DumpError] = field(default_factory=list)  # Of those found to be damaged.
+    others: int = 0  # How many `first_firings` has passed over.
+
+    def first_firings(self) -> list[Blamed]:
+        """Return the dump to blame for each update in which some rule first fired.
+
+        A damaged dump is passed over, so another tower's or the rule's next one takes its place.
+        """
+        while True:
+            updates = first_updates(self.files) or [[name] for name in self.files]
+            errors = len(self.errors)
+            blamed = [self._to_blame(update) for update in updates]
+            if len(self.errors) == errors:
+                self.others = len(self.files) - sum(map(len, updates))
+                return list(filter(None, blamed))
+
+    def _to_blame(self, update: Sequence[str]) -> Blamed | None:
+        """Pick the dump with the earliest cause. Towers share gradients, so several may dump."""
+        readable = []
+        for name in update:
+            try:
+                readable.append(_read(self.files[name]))
+            except DumpError as error:
+                self.errors.append(error)
+                del self.files[name]
+        return min(readable, key=lambda blamed: blamed.rank, default=None)
 
 
-def find_dumps(location: Location, filesystem: pyarrow.fs.FileSystem | None) -> list[TrialDumps]:
+def _read(file: Place) -> Blamed:
+    try:
+        with file.open() as stream:
+            dump = read_dump(stream, str(file))
+        rank, origin = next(root_causes(dump))
+        describe(dump, origin)
+    except DumpError:
+        raise
+    except Exception as error:  # It cannot be opened, or a field is not what we wrote.
+        raise damaged(str(file), error) from error
+    return Blamed(rank, file, dump, origin)
+
+
+def find_dumps(location: Location, filesystem: Any) -> list[TrialDumps]:
     """Return the dumps of each trial that has some, and raise if none has."""
-    path, scheme = os.fspath(location), ""
-    if filesystem is None and "://" in path:
-        scheme = path.partition("://")[0] + "://"
-        try:
-            filesystem, path = pyarrow.fs.FileSystem.from_uri(path)
-        except pyarrow.ArrowException as error:
-            raise DumpError(f"{location} cannot be opened: {error}") from error
-    elif filesystem is None:
-        filesystem, path = (
-            pyarrow.fs.LocalFileSystem(),
-            Path(path).expanduser().resolve().as_posix(),
-        )
-
-    info = filesystem.get_file_info(path)
-    if info.type == FileType.NotFound:
+    try:
+        place = Place.of(location, filesystem).resolve()
+    except OSError as error:
+        raise DumpError(str(error)) from error
+    if not place.exists():
         raise FileNotFoundError(f"{location} does not exist.")
-    if info.type == FileType.File:
-        return [TrialDumps([[DumpFile(filesystem, path, scheme + path)]], 0)]
-    if info.type != FileType.Directory:
+    if place.is_file():
+        return [TrialDumps({place.name: place})]
+    if not place.is_dir():
         raise DumpError(f"{location} is neither a file nor a folder.")
     trials = []
-    for folder, inner, names in walk(path, None if filesystem.type_name == "local" else filesystem):
+    for folder, inner, names in walk(place):
         inner[:] = [FOLDER] if FOLDER in inner else inner
-        paths = {name: posixpath.join(folder, name) for name in names if DUMP_FILE.fullmatch(name)}
-        files = {name: DumpFile(filesystem, file, scheme + file) for name, file in paths.items()}
-        if firsts := [[files[name] for name in update] for update in first_updates(files)]:
-            trials.append(TrialDumps(firsts, len(files) - sum(map(len, firsts))))
+        if files := {name: folder / name for name in names if DUMP_FILE.fullmatch(name)}:
+            trials.append(TrialDumps(files))
     if not trials:
         raise FileNotFoundError(
             f"{location} has no dumps. Give a dump, a trial or an experiment in which a rule fired."

@@ -1,15 +1,16 @@
 """Says where a fault began."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import pyarrow.fs
 
 from rl_metrics_plugin.common.public import public
-from rl_metrics_plugin.dumps.format import Dump, DumpError, damaged
-from rl_metrics_plugin.dumps.root_cause import RootCause, describe, root_causes
+from rl_metrics_plugin.common.storage import Location
+from rl_metrics_plugin.dumps.root_cause import describe
 
-from .dump_files import DumpFile, Location, find_dumps
+from .dump_files import Blamed, find_dumps
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,9 @@ def explain(path: Location, *, filesystem: pyarrow.fs.FileSystem | None = None) 
     Example:
         >>> print(explain("results/my_experiment"))  # doctest: +SKIP
     """
-    trials, findings, errors = find_dumps(path, filesystem), [], []
-    for update in (update for trial in trials for update in trial.firsts):
-        try:
-            findings.append(_finding(update))
-        except DumpError as error:
-            errors.append(error)
+    trials = find_dumps(path, filesystem)
+    findings = [_finding(blamed) for trial in trials for blamed in trial.first_firings()]
+    errors = [error for trial in trials for error in trial.errors]
     if not findings:
         raise errors[0]
     explanation, others = Explanation(findings), sum(trial.others for trial in trials)
@@ -64,23 +62,9 @@ def explain(path: Location, *, filesystem: pyarrow.fs.FileSystem | None = None) 
     return explanation
 
 
-def to_blame(update: Sequence[DumpFile]) -> tuple[DumpFile, Dump, RootCause]:
-    """Pick the dump with the earliest cause. Towers share gradients, so several may dump."""
-    ranked = []
-    for file in update:
-        dump = file.read()
-        try:
-            rank, origin = next(root_causes(dump))
-            describe(dump, origin)
-        except Exception as error:  # Its checksums hold, but a field is not what we wrote.
-            raise damaged(file.name, error) from error
-        ranked.append((rank, (file, dump, origin)))
-    return min(ranked, key=lambda entry: entry[0])[1]
-
-
-def _finding(update: Sequence[DumpFile]) -> Finding:
-    file, dump, origin = to_blame(update)
-    text = f"{describe(dump, origin)}\nDump: {file.name}"
+def _finding(blamed: Blamed) -> Finding:
+    _, file, dump, origin = blamed
+    text = f"{describe(dump, origin)}\nDump: {shlex.quote(str(file))}"
     return Finding(
         kind=origin.kind,
         name=origin.name,
@@ -89,6 +73,6 @@ def _finding(update: Sequence[DumpFile]) -> Finding:
         step=dump.step,
         policy=dump.policy,
         tower=dump.tower,
-        dump=file.name,
+        dump=str(file),
         text=text,
     )

@@ -15,15 +15,17 @@ import pyarrow.fs
 import torch
 from torch import Tensor
 
+from rl_metrics_plugin.common.faults import log
 from rl_metrics_plugin.common.public import public
+from rl_metrics_plugin.common.storage import Location
+from rl_metrics_plugin.common.text import printable
 from rl_metrics_plugin.diagnostics.forward_state import generators_restored, set_generator_states
 from rl_metrics_plugin.diagnostics.hooks import Models, Shard, Shards, UpdateHooks
 from rl_metrics_plugin.diagnostics.rules import sampler_crash
 from rl_metrics_plugin.diagnostics.update_monitor import distributions_unchecked
 from rl_metrics_plugin.dumps.format import Dump, DumpError
 
-from .dump_files import Location, find_dumps
-from .explain import to_blame
+from .dump_files import find_dumps
 from .tracer import Operation, Tracer
 
 _TRAINERS = {"bundled": "bundled", "rllib_new": "rllib.new_stack", "rllib_old": "rllib.old_stack"}
@@ -69,17 +71,20 @@ def replay(
     trials = find_dumps(path, filesystem)
     if len(trials) > 1:
         raise DumpError(f"{path} holds {len(trials)} trials with dumps. Give one of them.")
-    blamed = [to_blame(update)[:2] for update in trials[0].firsts]
-    file, dump = min(blamed, key=lambda pair: math.isfinite(pair[1].loss + pair[1].grad_norm))
+    if not (firings := trials[0].first_firings()):
+        raise trials[0].errors[0]
+    for damage in trials[0].errors:
+        log.warning("rl_metrics_plugin: %s", printable(str(damage)))
+    _, file, dump, _ = min(firings, key=lambda f: math.isfinite(f.dump.loss + f.dump.grad_norm))
     if dump.trainer == sampler_crash.TRAINER:
-        raise DumpError(f"{file.name} is of a sampler's crash, so it holds no update to replay.")
+        raise DumpError(f"{file} is of a sampler's crash, so it holds no update to replay.")
 
     def code() -> Any:
         if dump.code is None:
-            raise DumpError(f"{file.name} cannot be replayed: its config could not be pickled.")
+            raise DumpError(f"{file} cannot be replayed: its config could not be pickled.")
         if not allow_pickle:
             raise DumpError(
-                f"To replay {file.name}, its pickled config or model has to be loaded, which can"
+                f"To replay {file}, its pickled config or model has to be loaded, which can"
                 " run any code. If you trust it, pass --allow-pickle, or allow_pickle=True."
             )
         return pickle.loads(dump.code)
@@ -91,7 +96,7 @@ def replay(
     except Exception as error:  # The user's code runs in there.
         hint = " Its modules must be importable." if isinstance(error, ImportError) else ""
         cause = f"{type(error).__name__}: {error}"
-        raise DumpError(f"{file.name} cannot be replayed ({cause}).{hint}") from error
+        raise DumpError(f"{file} cannot be replayed ({cause}).{hint}") from error
     outcome = _compare(dump, shard, operation)
     if debug and operation:
         _run(dump, code, Tracer((operation.index, _debugger(outcome.text))))

@@ -3,10 +3,12 @@
 import dataclasses
 import math
 import textwrap
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from rl_metrics_plugin.common.nested import count, mapping_at
+from rl_metrics_plugin.common.text import printable
 from rl_metrics_plugin.health.base import HealthFinding
 from rl_metrics_plugin.health.history import number
 from rl_metrics_plugin.metrics.episodes import is_placeholder
@@ -32,6 +34,7 @@ class TrialReport:
     error: str | None = None
     faults: int = 0  # How often a check or the reading of a result has failed.
     other_checks: dict[str, int] = field(default_factory=dict)  # The firings of those not run here.
+    evaluation: dict[str, float] = field(default_factory=dict)  # Its first, best and last return.
 
     def read(self, reader: TrialReader) -> None:
         for result in reader:
@@ -53,34 +56,39 @@ class TrialReport:
             }
             for kind in ("rules", "checks")
         )
-        sources = {name: mapping_at(rl, "step_zero", name) for name in ("random", "untrained")}
-        for name, metrics in {**sources, "last": rl["sampling"]}.items():
-            if "return_mean" in metrics and not is_placeholder(metrics):
-                self.returns[name] = number(metrics, "return_mean")
-        if (last := self.returns.get("last")) is not None:
-            self.returns.setdefault("first", last)
-            best = self.returns.get("best", math.nan)
-            self.returns["best"] = last if last > best or math.isnan(best) else best
+        for name in ("random", "untrained"):
+            if (mean := _return_in(mapping_at(rl, "step_zero", name))) is not None:
+                self.returns[name] = mean
+        for returns, section in ((self.returns, "sampling"), (self.evaluation, "evaluation")):
+            if (last := _return_in(mapping_at(rl, section))) is not None:
+                best = returns.get("best", math.nan)
+                returns.setdefault("first", last)
+                returns.update(best=last if last > best or math.isnan(best) else best, last=last)
 
     def plain(self) -> dict[str, Any]:
         """Return the fields for strict JSON: an absent return is null, and a NaN is a string."""
-        returns = {k: v if math.isfinite(v) else str(v) for k, v in self.returns.items()}
-        return {**dataclasses.asdict(self), "returns": {k: returns.get(k) for k in _RETURNS}}
+        return {
+            **dataclasses.asdict(self),
+            "returns": _plain(self.returns, _RETURNS),
+            "evaluation": _plain(self.evaluation, _RETURNS[2:]),
+        }
 
     def __str__(self) -> str:
-        return f"{self.trial}\n" + textwrap.indent("\n".join(self._lines()), "  ")
+        return f"{printable(self.trial, keep='')}\n" + textwrap.indent(
+            "\n".join(self._lines()), "  "
+        )
 
     def _lines(self) -> list[str]:
         if self.error:
             return ["It cannot be read."]
         if not self.results:
             return ["No results."]
-        if self.steps is None and not self.returns:
+        if self.steps is None and not self.returns and not self.evaluation:
             return [f"Results: {self.results:,}, with no steps and no return of RL."]
         unchecked = "" if self.has_baseline else " With no baseline, the return is not checked."
         steps = "no count of" if self.steps is None else f"{self.steps:,}"
-        returns = [f"{name} {self.returns[name]:.6g}" for name in _RETURNS if name in self.returns]
         unplayed = "" if "random" in self.returns else " (no step zero was played)"
+        no_episode = f"No {'training ' * bool(self.evaluation)}episode has ended."
         health = [
             *(str(finding).replace("\n", "\n  ") for finding in self.findings),
             *(
@@ -94,7 +102,22 @@ class TrialReport:
         ]
         return [
             f"Results: {self.results:,}, over {steps} steps",
-            f"Return: {', '.join(returns)}{unplayed}" if returns else "No episode has ended.",
+            f"Return: {_listed(self.returns)}{unplayed}" if self.returns else no_episode,
+            *[f"Evaluation: {_listed(self.evaluation)}"] * bool(self.evaluation),
             *(health or [f"No check fires.{unchecked}"]),
             *[f"Checking has failed {self.faults:,} times. See the warnings."] * bool(self.faults),
         ]
+
+
+def _return_in(metrics: Mapping[str, Any]) -> float | None:
+    has_one = "return_mean" in metrics and not is_placeholder(metrics)
+    return number(metrics, "return_mean") if has_one else None
+
+
+def _listed(returns: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {returns[name]:.6g}" for name in _RETURNS if name in returns)
+
+
+def _plain(returns: Mapping[str, float], names: Sequence[str]) -> dict[str, float | str | None]:
+    strict = {name: mean if math.isfinite(mean) else str(mean) for name, mean in returns.items()}
+    return {name: strict.get(name) for name in names}

@@ -1,6 +1,7 @@
 """The checkpoint file: tensors and plain data, which `torch.load(weights_only=True)` reads."""
 
 import dataclasses
+import io
 import pickle
 import zipfile
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 
-from rl_metrics_plugin.common.atomic import atomic_write
+from rl_metrics_plugin.common.storage import Location, Place
 
 from .config import ModelConfig
 from .envs.spaces import describe, rebuild
@@ -21,23 +22,28 @@ FORMAT_VERSION = 2
 
 
 def write(folder: Path, contents: dict[str, Any]) -> None:
-    with atomic_write(folder / FILE_NAME) as partial, open(partial, "wb") as file:
-        torch.save({"format_version": FORMAT_VERSION, **contents}, file)
+    archive = io.BytesIO()  # `torch.save` would hide a full disk behind an error of its own.
+    torch.save({"format_version": FORMAT_VERSION, **contents}, archive)
+    with (Place.of(folder) / FILE_NAME).writing() as file:
+        file.write(archive.getbuffer())
 
 
-def read(path: Path) -> dict[str, Any]:
-    """Read and verify a checkpoint, given its folder or its file."""
+def read(location: Location) -> dict[str, Any]:
+    """Read and verify a checkpoint, given its folder or its file, as a path or a URI."""
+    path = Place.of(location)
     file = path if path.is_file() else path / FILE_NAME
     if not file.is_file():
         raise FileNotFoundError(f"{path} is no checkpoint of this trainer: it has no {FILE_NAME}.")
+    with file.open() as stream:
+        stored = stream.read()
     try:
-        with zipfile.ZipFile(file) as archive:  # `torch.load` does not verify the checksums.
+        with zipfile.ZipFile(io.BytesIO(stored)) as archive:  # `torch.load` checks no checksum.
             if (damaged := archive.testzip()) is not None:
                 raise ValueError(f"the checksum of {damaged} is wrong")
-        contents: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
+        contents: dict[str, Any] = torch.load(
+            io.BytesIO(stored), map_location="cpu", weights_only=True
+        )
         version = contents["format_version"]
-    except PermissionError:
-        raise
     except Exception as error:  # What a damaged archive raises depends on where the damage is.
         unsafe = isinstance(error, pickle.UnpicklingError)
         cause = "it holds more than tensors and plain data" if unsafe else repr(error)

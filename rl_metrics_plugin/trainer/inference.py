@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -65,7 +64,7 @@ def load_policy(
     """Load a policy that the bundled IMPALA or APPO has trained, to act with it. It needs no Ray.
 
     Args:
-        checkpoint: A path, a `tune.Checkpoint`, or what the trainer's `save()` returned.
+        checkpoint: A path, a URI, a `tune.Checkpoint`, or what the trainer's `save()` returned.
         policy_id: The policy to load, if the checkpoint has several.
         seed: Seeds the actions that `act(observation, explore=True)` draws.
         custom_model: The class of a custom model, since a checkpoint holds no code.
@@ -81,7 +80,7 @@ def load_policy(
     if is_path and not isinstance(checkpoint, str | os.PathLike):
         raise TypeError(f"checkpoint must be a path or a tune.Checkpoint, not {checkpoint!r}.")
     with nullcontext(checkpoint) if is_path else checkpoint.as_directory() as folder:
-        policies = checkpoints.read(Path(folder).expanduser())["policies"]
+        policies = checkpoints.read(folder)["policies"]
     if policy_id is None and len(policies) == 1:
         (policy_id,) = policies
     if policy_id not in policies:

@@ -53,6 +53,12 @@ def test_every_example_is_valid(file):
     assert max(needed(config, "CPU") for config in experiment.configs) <= 2
 
 
+@pytest.mark.parametrize("run", ["appo", "Appo"])
+def test_the_algorithm_may_be_named_in_any_case(run):
+    document = Document.from_options(run=run, env="CartPole-v1", config=None, stop=None)
+    assert read_experiments(document)[0].trainer is APPO
+
+
 def test_without_a_stop_it_trains_until_solved_or_for_a_million_steps():
     document = Document.from_options(run="APPO", env="CartPole-v1", config=None, stop=None)
     assert read_experiments(document)[0].stop == {"rl/sampling/return_mean": 475, "rl/step": 1e6}
@@ -101,6 +107,10 @@ BOMB = "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(25)
         (GOOD, "env: CartPole-v1", ":1: env must be an experiment"),
         (GOOD, "a: &a [*a]", "32 levels"),
         (GOOD, f"a0: &a0 1\n{BOMB}", "100,000 values"),
+        (GOOD, f"a0: &a0 1\n{BOMB}? *a25\n: 1", "a key must be a name"),
+        ("lr: 5e-4", "lr:\xa05e-4", ":8: it has a non-breaking space (U+00A0)"),
+        ("    lr", "  \xa0\xa0lr", ":8: it has a non-breaking space"),
+        ("5e-4", "5e-4\u200b", ":8: it has a zero width space"),
         (GOOD, "#" * 1_000_001, "over 1,000,000 bytes"),
     ],
     ids=lambda text: text[:20].encode(errors="replace").decode(),

@@ -72,7 +72,9 @@ def test_it_needs_no_file_and_ends_with_a_summary_and_the_tensorboard_command(re
     assert (
         "  network: dense 64 elu, dense 64 elu, once each for policy and value;" in printed["train"]
     )
-    assert re.search(r"^step +[\d,]+ +return +[\d.]+", printed["train"], re.MULTILINE)
+    progress = r"^step +[\d,]+ +return +(\S+) +best +\1 +random \d\d\.\d\d .* 0:00:\d\d  50% of the"
+    assert re.search(progress, printed["train"], re.MULTILINE)
+    assert "Traceback" not in printed["train"]
     assert re.search(r"^0 +done +2\d,\d{3}", printed["train"], re.MULTILINE)
     assert f"tensorboard --logdir {folder}/results/APPO_CartPole-v1\n" in printed["train"]
 
@@ -105,10 +107,12 @@ def test_it_resumes_after_ctrl_c_and_each_step_shows_once(tmp_path):
     assert first.returncode == 130, rest
     assert "interrupted" in rest
     assert "--resume" in rest
+    assert "Traceback" not in rest
 
     (tmp_path / "go").touch()
     second = subprocess.run([*command, "--resume"], **PIPES)
     assert second.returncode == 0, second.stdout
+    assert "Traceback" not in second.stdout
     (trial,) = tmp_path.glob("out/gate/rl_metrics_IMPALA*")
     steps, returns = zip(*Run(trial).points("sampling/return_mean"), strict=True)
     assert (steps[0], list(steps)) == (0, sorted(set(steps)))

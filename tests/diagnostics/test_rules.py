@@ -61,7 +61,8 @@ def test_skip_leaves_weights_and_momentum_and_is_not_rate_limited(tmp_path):
 def test_after_stop_no_update_is_applied(tmp_path):
     bench = Bench(tmp_path, [Rule("second", lambda u: u.number == 2, "stop")])
     assert [bench.update() for _ in range(4)] == [True, False, False, False]
-    assert bench.monitor.report().stop_reason.startswith("Rule second fired at step 20,")
+    (announcement,) = bench.monitor.report().announcements
+    assert announcement.stop_reason.startswith("Rule second fired at step 20,")
 
 
 def test_repeated_firings_cost_one_warning_and_one_dump_and_are_all_counted(tmp_path, warned):
@@ -71,7 +72,7 @@ def test_repeated_firings_cost_one_warning_and_one_dump_and_are_all_counted(tmp_
     report = bench.monitor.report()
     assert len(warned()) == len(dumps(tmp_path)) == 1
     assert (report.counts["rules", "non_finite"], report.counts["rules", "outlier"]) == (20, 0)
-    first, rest = report.artifacts.notes
+    ((first,),), (rest,) = [each.notes for each in report.announcements], report.artifacts.notes
     assert first.step == 10
     assert "Column rewards is nan in row 1" in first.text
     assert rest == ("non_finite", 200, "Rule non_finite fired again up to step 200. Firings: 19.")

@@ -3,6 +3,7 @@ import json
 import math
 import pickle
 import random
+import socket
 import zipfile
 
 import numpy as np
@@ -153,8 +154,33 @@ def test_a_chatty_rule_does_not_crowd_out_the_fatal_dump_or_hide_it(tmp_path):
     assert [(finding.step, finding.kind) for finding in told] == [(10, "none"), (60, "input")]
     assert str(told).endswith("Dumps of later firings: 1.")
     dumps(tmp_path)[0].write_bytes(b"")
-    assert [finding.step for finding in explain(tmp_path)] == [60]
+    assert [finding.step for finding in explain(tmp_path)] == [20, 60]
     assert "is damaged" in str(explain(tmp_path))
+
+
+def test_a_damaged_dump_gives_way_to_the_next_of_its_rule(tmp_path):
+    bench = Bench(tmp_path, cooldown_s=0)
+    bench.poison()
+    bench.poison()
+    dumps(tmp_path)[0].write_bytes(b"PK")
+    told = explain(tmp_path)
+    assert [finding.step for finding in told] == [20]
+    assert f"{dumps(tmp_path)[0]} is damaged" in str(told)
+
+
+def test_an_update_number_that_an_earlier_attempt_has_used_hides_no_nan(tmp_path):
+    Bench(tmp_path, [Rule("chatty", lambda u: True, "dump")]).update()
+    restored = Bench(tmp_path)
+    restored.monitor.step = 500
+    restored.poison()
+    assert [(each.step, each.kind) for each in explain(tmp_path)] == [(10, "none"), (510, "input")]
+
+
+def test_a_dump_on_another_node_names_its_host(tmp_path, warned, monkeypatch):
+    bench = Bench(tmp_path)
+    monkeypatch.setattr(socket, "gethostname", lambda: "node-7")
+    bench.poison()
+    assert warned()[0].endswith(".npz\nThat path is on the host node-7.")
 
 
 class Memory(MemoryFileSystem):
@@ -174,7 +200,8 @@ def test_any_filesystem_serves_and_a_failed_write_leaves_nothing(tmp_path, warne
     memory.is_full = True
     assert bench.poison()
     assert memory.ls(f"{trial}/dumps") == []
-    assert "No space left" in warned()[0]
+    assert f"memory://{trial}/dumps/step-" in warned()[0]
+    assert "cannot be written: No space left" in warned()[0]
     assert "Column rewards" in warned()[1]
     memory.is_full = False
     bench.poison()

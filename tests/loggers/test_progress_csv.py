@@ -9,8 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.common.storage import Place
+from rl_metrics_plugin.common.text import unescape_formula
 from rl_metrics_plugin.loggers import progress_csv
 from rl_metrics_plugin.loggers.progress_csv import ProgressWriter
+from rl_metrics_plugin.runs.readers import spreadsheet
+from rl_metrics_plugin.runs.readers.result_file import ResultFile
 
 
 def rows_in(folder):
@@ -33,7 +37,8 @@ def test_any_rows_come_back_whatever_the_late_keys_and_restarts(tmp_path_factory
         file = ProgressWriter(folder, Faults()) if restarts else file
         file.append(row)
     empty = {key: "" for row in rows for key in row}
-    assert rows_in(folder) == [{**empty, **row} for row in rows]
+    found = [dict(map(unescape_formula, cell) for cell in row.items()) for row in rows_in(folder)]
+    assert found == [{**empty, **row} for row in rows]
 
 
 @pytest.mark.parametrize("torn", [b"2,", b'2,"open\r\n', b"2,x\r"])
@@ -96,3 +101,22 @@ def test_columns_past_the_limit_are_left_out_with_one_warning(tmp_path, monkeypa
         file.append({"a": 1, "b": 2, "c": 3})
     assert rows_in(tmp_path) == [{"a": "1", "b": "2"}] * 2
     assert ["full at 2 columns" in message for message in warned()] == [True]
+
+
+@given(st.text("=+-@' \tA1", min_size=1, max_size=5))
+def test_no_name_or_value_starts_a_formula_and_each_is_read_back(tmp_path_factory, text):
+    folder, text = tmp_path_factory.mktemp("formula"), f"{text}(x)"
+    for _ in range(2):  # The second writer reads the header again.
+        ProgressWriter(folder, Faults()).append({"training_iteration": -1.5, text: text})
+    rows = rows_in(folder)
+    assert [row.pop("training_iteration") for row in rows] == ["-1.5", "-1.5"]
+    ((name, value),) = rows[1].items()
+    assert name == value
+    assert not value.lstrip(" ").startswith(("=", "+", "-", "@", "\t"))
+    assert unescape_formula(value) == text
+
+
+def test_our_reader_undoes_the_escape(tmp_path):
+    row = {"training_iteration": 1, "=name": "@SUM(A1)", "-": -2, "note": "'=kept"}
+    ProgressWriter(tmp_path, Faults()).append(row)
+    assert list(spreadsheet.read(ResultFile(Place.of(tmp_path / "progress.csv")))) == [(2, row)]

@@ -16,53 +16,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ray.air._internal.json import SafeFallbackEncoder
 from ray.tune.utils import flatten_dict
-from typer.testing import CliRunner
 
 from rl_metrics_plugin import normalize
-from rl_metrics_plugin.cli.main import app
 from rl_metrics_plugin.loggers.tensorboard import event_file
 from rl_metrics_plugin.runs.readers.cells import from_text
 from tests import recorded
 from tests.board import Run
-
-RETURN = "sampling/return_mean"
-HEADER = "training_iteration,timesteps_total,episode_reward_mean,time_total_s\r\n"
-CLEAN = HEADER + "1,1000,1.125,0.53125\r\n2,2000,-1250.5,1.0625\r\n"
-POINTS = [(1000, 1.125), (2000, -1250.5)]
-
-
-def command(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)))
-
-
-def store(folder, name, content):
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return folder
-
-
-def line(iteration, step, value, **more):
-    result = {"episode_reward_mean": value, "episode_len_mean": 5, "timesteps_total": step}
-    return (
-        json.dumps({**result, "training_iteration": iteration, **more}, cls=SafeFallbackEncoder)
-        + "\n"
-    )
-
-
-def converted(tmp_path, name, content):
-    """The curves, and the warnings."""
-    done = command("convert", store(tmp_path / "trial", name, content), "-o", tmp_path / "out")
-    assert done.exit_code == 0, done.output
-    warnings = [each for each in done.stderr.splitlines() if each.startswith("Warning")]
-    return Run(tmp_path / "out/trial"), warnings
-
-
-def files(folder):
-    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
-
-
-def curves(run):
-    return {tag: repr(run.points(tag)) for tag in run.tags()}
+from tests.runs.stored import (
+    CLEAN,
+    HEADER,
+    POINTS,
+    RETURN,
+    command,
+    converted,
+    curves,
+    files,
+    line,
+    store,
+)
 
 
 @pytest.mark.parametrize("stack", ["old", "new"])
@@ -157,8 +128,28 @@ def test_a_full_disk_is_an_error_and_keeps_the_earlier_conversion(tmp_path, monk
         HEADER + '1,1000,"1,125","0,53125"\n2,2.000,"-1.250,5","1,0625"\n',
         HEADER + '1,"1,000",1.125,5.3125E-01\n2,2E+03,"-1,250.5",1.0625\n',
         CLEAN.replace("\r\n2,", f"\r\n{HEADER}2,"),
+        CLEAN.replace("-1250.5", "(1250.50)"),
+        CLEAN.replace("-1250.5", '"(1,250.50)"'),
+        CLEAN.replace("-1250.5", "'-1250.5"),
+        CLEAN.replace(",2000,", ",1999.9999999999998,"),
+        CLEAN.upper(),
+        CLEAN.title(),
     ],
-    ids=["tune", "german", "tabs", "title", "quoted_commas", "thousands", "header_again"],
+    ids=[
+        "tune",
+        "german",
+        "tabs",
+        "title",
+        "quoted_commas",
+        "thousands",
+        "header_again",
+        "accounting",
+        "accounting_thousands",
+        "apostrophe",
+        "float_count",
+        "upper_case",
+        "title_case",
+    ],
 )
 def test_a_csv_saved_again_gives_the_same_points(tmp_path, content):
     run, warnings = converted(tmp_path, "progress.csv", content)
@@ -276,7 +267,7 @@ def test_after_any_restores_each_step_counts_once_with_its_last_value(tmp_path_f
         ([(1, 10), (2, 20), (3, 30), (1, 12), (2, 22)], [12, 22]),
         ([(1, 10), (2, 20), (3, 30), (1, 30), (2, 40)], [10, 20, 30, 40]),
         ([(1, 10), (2, 20), (2, None)], [10, 20]),
-        ([(1, 10), (2, 20), (3, 5)], [10, 20, 21]),
+        ([(1, 10), (2, 20), (3, 5)], [10, 20, 25]),
     ],
     ids=["from_scratch", "iterations_anew", "closing_row", "steps_anew"],
 )

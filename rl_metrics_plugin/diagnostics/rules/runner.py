@@ -1,17 +1,19 @@
 """Tests the rules on an update, and carries out the actions of the rules that fire."""
 
 import math
+import socket
 import threading
 import time
 from collections.abc import Callable
 
 from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.common.storage import Place
 from rl_metrics_plugin.dumps.format import Dump
 from rl_metrics_plugin.dumps.root_cause import describe, root_causes
 from rl_metrics_plugin.dumps.store import DumpStore
 from rl_metrics_plugin.metrics.artifacts import Note
 
-from ..messages import LearnerSetup
+from ..messages import Announcement, LearnerSetup
 from ..update import Update
 from .rule import Rule
 
@@ -22,7 +24,12 @@ _MAX_NOTES = 100  # Per iteration.
 
 def keep_dump(setup: LearnerSetup, dump: Dump) -> str:
     """Write a dump to the run's storage, and return a line that says what became of it."""
-    return DumpStore(*setup.storage, setup.limits.max_dumps, setup.limits.max_dump_bytes).keep(dump)
+    (filesystem, path), limits = setup.storage, setup.limits
+    folder = Place.of(path, filesystem)
+    line = DumpStore(folder, limits.max_dumps, limits.max_dump_bytes).keep(dump)
+    if folder.filesystem is None and (host := socket.gethostname()) != setup.driver_host:
+        line += f"\nThat path is on the host {host}."
+    return line
 
 
 class RuleRunner:
@@ -30,11 +37,10 @@ class RuleRunner:
 
     def __init__(self, setup: LearnerSetup, debugger: Debugger, faults: Faults) -> None:
         self.firings = {rule.name: 0 for rule in setup.rules}
-        self.stop_reason: str | None = None
         self._rules, self._limits = setup.rules, setup.limits
         self._setup, self._debugger, self._faults = setup, debugger, faults
         self._lock = threading.Lock()  # IMPALA and APPO update in a thread of their own.
-        self._notes: list[Note] = []
+        self._announcements: list[Announcement] = []
         self._unnoted: dict[str, tuple[int, int]] = {}  # By rule: (firings, last step).
         self._quiet_until: dict[tuple[str, str, int], float] = {}
 
@@ -80,25 +86,31 @@ class RuleRunner:
         names = [rule.name for rule in rules]
         actions = {action for rule in rules for action in rule.do if isinstance(action, str)}
         text = f"Rule {', '.join(names)} fired at step {update.step:,} on tower {update.tower}."
+        is_shared = False  # All that is wrong here is a gradient, which may be another tower's.
         with self._faults.guard("A rule has fired, and leaves no dump"):
             dump = make_dump(names)
             with self._faults.guard("The origin of a fault is not named"):
-                text = describe(dump, next(root_causes(dump))[1])
+                origin = next(root_causes(dump))[1]
+                text = describe(dump, origin)
+                is_shared = dump.sharing_towers > 1 and origin.kind == "layer"
             if actions & {"dump", "debug"}:
                 text += "\n" + keep_dump(self._setup, dump)
+        stop_reason = text if "stop" in actions else None
         if "stop" in actions:
-            self.stop_reason = self.stop_reason or text
             text += "\nThe trial stops."
         elif "skip" in actions:
             text += "\nThe update is skipped."
-        if actions & {"warn", "stop", "debug"}:
+        warns = bool(actions & {"warn", "stop", "debug"})
+        if warns and not is_shared:
             self._faults.tell(text)
-        for name in names:
-            with self._lock:
-                if has_room := len(self._notes) < _MAX_NOTES:
-                    self._notes.append(Note(name, update.step, text))
-            if not has_room:
-                self._count_unnoted(name, update.step)
+        notes = [Note(name, update.step, text) for name in names]
+        with self._lock:
+            if has_room := len(self._announcements) < _MAX_NOTES or stop_reason is not None:
+                self._announcements.append(
+                    Announcement(update.number, update.policy, notes, is_shared, warns, stop_reason)
+                )
+        for name in () if has_room else names:
+            self._count_unnoted(name, update.step)
         if "debug" in actions:
             with self._faults.guard("No debugger is offered"):
                 self._debugger(update, self._limits.debug_timeout_s)
@@ -108,12 +120,16 @@ class RuleRunner:
         with self._lock:
             self._unnoted[name] = self._unnoted.get(name, (0, 0))[0] + 1, step
 
-    def take_notes(self) -> list[Note]:
-        """Return and clear the notes, adding one per rule for the firings that got no note."""
+    def take_announcements(self) -> list[Announcement]:
         with self._lock:
-            notes, self._notes = self._notes, []
+            announcements, self._announcements = self._announcements, []
+        return announcements
+
+    def take_notes(self) -> list[Note]:
+        """Return one note per rule for the firings since the last call that were not announced."""
+        with self._lock:
             unnoted, self._unnoted = self._unnoted, {}
-        return notes + [
+        return [
             Note(name, step, f"Rule {name} fired again up to step {step:,}. Firings: {count:,}.")
             for name, (count, step) in unnoted.items()
         ]

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import socket
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
@@ -15,7 +16,7 @@ from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.old_pickles import upgrade_callback
 from rl_metrics_plugin.core.requests import Feature, Request, validate
 
-from . import in_trial, internals, side_channel
+from . import in_trial, internals, ranking, side_channel
 from .on_driver import logs_of
 
 Init = TypeVar("Init", bound=Callable[..., None])
@@ -61,9 +62,13 @@ class TrialCallback(FeatureCallback):
         with _faults.guard(_NOT_REACHED):
             logs_of(trial).start(trial, request := self._request())
             state = side_channel.state_at_checkpoint(trial)
-            register = functools.partial(in_trial.register, str(trial), state, request)
+            register = functools.partial(
+                in_trial.register, str(trial), socket.gethostname(), state, request
+            )
             # Waiting here would hold up every other trial.
             internals.call_in_trial(trial, register).future().add_done_callback(_check)
+        with _faults.guard(ranking.UNPROTECTED):
+            ranking.hide_placeholders(internals.running_controller())
 
     def on_trial_result(
         self, iteration: int, trials: list[Trial], trial: Trial, result: dict[str, Any], **info: Any

@@ -2,28 +2,36 @@
 
 import logging
 import math
+import re
 import time
+from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
 
 from ray import tune
 from ray.tune.experiment import Trial
 
 from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.common.nested import flatten, scalar
 from rl_metrics_plugin.common.public import public
+from rl_metrics_plugin.common.text import printable
 from rl_metrics_plugin.metrics.typed import Episodes, Metrics
 
 from . import internals
 
 _SECONDS_BETWEEN_LINES = 2
+_RETURN = "rl/sampling/return_mean"
+_BUDGET = re.compile(r"(step|_total|_total_s|_lifetime|_iteration|/episodes|_sampled)$")  # From 0.
 _faults = Faults()
 
 
 @public
 class ConsoleLogger(tune.Callback):
-    """Prints each trial's step, return and speed every few seconds, as `rl-metrics train` does.
+    """Prints each trial's progress every few seconds, as `rl-metrics train` does.
 
-    It suits a log file as well as a terminal. It also turns off INFO messages inside the trials,
-    where Ray would log each checkpoint.
+    A line has the step, the return with the best so far and a random policy's, the speed, the time
+    spent training, and how far the stop is. It suits a log file as well as a terminal. It turns
+    off INFO messages inside the trials, where Ray would log each checkpoint.
 
     Example:
         >>> from ray import tune
@@ -47,15 +55,50 @@ class ConsoleLogger(tune.Callback):
             return
         self._printed[trial.trial_id] = time.time()
         with _faults.guard("A result is not printed"):
-            metrics = Metrics.from_result(result)
-            rates = metrics.step, metrics.throughput.sampled_steps_per_s
-            step, speed = ("-" if number is None else f"{number:,.0f}" for number in rates)
-            line = (
-                f"step {step:>11}  return {format_return(metrics.sampling):>9}  {speed:>8} steps/s"
-            )
-            print(f"{line}  trial {trial.experiment_tag}", flush=True)
+            print(printable(_progress(trial, result), keep=""), flush=True)
+
+
+def _progress(trial: Trial, result: dict[str, Any]) -> str:
+    metrics = Metrics.from_result(result)
+    counts = metrics.step, metrics.throughput.sampled_steps_per_s
+    step, speed = ("-" if number is None else f"{number:,.0f}" for number in counts)
+    # Tune's record of the best survives a restore, but does not have this result yet.
+    returns = metrics.sampling.return_mean, trial.metric_analysis.get(_RETURN, {}).get("max")
+    best = max(
+        (mean for mean in returns if mean is not None and not math.isnan(mean)), default=None
+    )
+    random = metrics.step_zero.random if metrics.step_zero else None
+    parts = (
+        f"step {step:>11}",
+        f"return {format_return(metrics.sampling):>8}",
+        f"best {_format_number(best):>8}",
+        f"random {format_return(random)}",
+        f"{speed:>7} steps/s",
+        str(timedelta(seconds=round(result.get("time_total_s", 0)))),
+        _distance_to_stop(trial.stopping_criterion, flatten(result)),
+        f"trial {trial.experiment_tag}",
+    )
+    return "  ".join(filter(None, parts))
+
+
+def _distance_to_stop(stop: Mapping[str, Any], flat: Mapping[str, Any]) -> str:
+    """Give the share of the nearest budget that is used up, and each other stop's goal."""
+    shares, goals = [], []
+    for key, goal in stop.items():
+        if _BUDGET.search(key) and goal > 0:
+            shares.append((scalar(flat.get(key)) or 0) / goal)
+        else:
+            goals.append(f"{'return' if key == _RETURN else key} {goal:g}")
+    budget = [f"{min(max(shares), 1):.0%} of the budget"] if shares else []
+    return ", ".join([*budget, *(f"stops at {goal}" for goal in goals)])
 
 
 def format_return(episodes: Episodes | None) -> str:
-    mean = None if episodes is None else episodes.return_mean
-    return "-" if mean is None else f"{mean:.1f}"
+    return _format_number(None if episodes is None else episodes.return_mean)
+
+
+def _format_number(number: float | None) -> str:
+    """Show four significant digits, or all digits before the point."""
+    if number is None:
+        return "-"
+    return f"{number:,.0f}" if 999.95 <= abs(number) < 1e9 else f"{number:#.4g}"

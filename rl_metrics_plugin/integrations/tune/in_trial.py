@@ -62,7 +62,11 @@ _trial: _WatchedTrial | None = None  # An actor's process hosts one trial at a t
 
 
 def register(
-    name: str, state: Mapping[str, Any] | None, request: Request, trainable: Trainable
+    name: str,
+    driver_host: str,
+    state: Mapping[str, Any] | None,
+    request: Request,
+    trainable: Trainable,
 ) -> None:
     """Add one callback's request to the trial's monitor, which the first callback creates."""
     global _trial
@@ -71,6 +75,7 @@ def register(
             _trial.monitor.learners.close()
             _trial.patches.close()
         _trial = _WatchedTrial(trainable, name, state)
+        _trial.monitor.driver_host = driver_host
         if adapter_for(trainable) is None:
             _watch_inner_trainers()
     _trial.requests.append(request)

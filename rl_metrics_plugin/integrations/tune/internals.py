@@ -1,5 +1,6 @@
 """The private parts of Tune that the callbacks use. Each caller guards against a missing one."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -17,6 +18,14 @@ def call_in_trial(trial: Any, function: Callable[[Any], None]) -> "ray.ObjectRef
     """
     actor = trial.temporary_state.ray_actor
     return actor.__ray_call__.remote(function)  # type: ignore[no-any-return]
+
+
+def running_controller() -> Any:
+    """Return the `TuneController` that is calling a callback, or None. Tune does not pass it."""
+    frame = inspect.currentframe()
+    while frame and type(frame.f_locals.get("self")).__name__ != "TuneController":
+        frame = frame.f_back
+    return frame and frame.f_locals["self"]
 
 
 def checkpoint_result(trial: Any) -> Mapping[str, Any] | None:

@@ -13,7 +13,7 @@ from tensorboardX.proto.event_pb2 import Event
 from rl_metrics_plugin.common import nested
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.nested import count, mapping_at, unflatten
-from rl_metrics_plugin.metrics.artifacts import Artifacts
+from rl_metrics_plugin.metrics.artifacts import Artifacts, Note
 from rl_metrics_plugin.metrics.episodes import is_placeholder, no_episodes
 from rl_metrics_plugin.metrics.schema import SECTIONS, Declared
 from rl_metrics_plugin.metrics.sources.rllib import layouts, reported
@@ -30,6 +30,10 @@ from .tags import STOCK_PREFIX
 
 _LEFT_OUT_BY_TUNE = {"config", "pid", "timestamp", "time_total_s", "training_iteration"}
 _NOT_PLOTTED = layouts.TUNES_TEXTS | _LEFT_OUT_BY_TUNE
+_BY_ITERATION = (
+    "The run counts no environment steps, so its curves are plotted against iterations. If it does"
+    " sample, report its steps as 'timesteps_total'."
+)
 _FAILED = "TensorBoard will miss some of this run"
 
 
@@ -58,6 +62,9 @@ class TensorBoardWriter:
         self._has_dashboard = self._has_hparams = False
         self._just_started = False
         self._evaluation = ""
+        self.custom_tags = False  # Without the stock tags, whether to write the user's own metrics.
+        self.never_samples = False  # Set it if the run is known to count no steps at all.
+        self._has_steps = self._has_explained_axis = False
         with faults.guard("The run's earlier event files cannot be read"):
             self._rl.load()
             self._stock.load()
@@ -71,7 +78,9 @@ class TensorBoardWriter:
                 self._has_hparams = True
         with self._faults.guard(_FAILED):
             self._evaluation = _fingerprint(mapping_at(checkpoint, "rl", "evaluation"))
-            self._rl.restart(count(mapping_at(checkpoint, "rl").get("step")))
+            step = count(mapping_at(checkpoint, "rl").get("step"))
+            self._has_steps = bool(step)
+            self._rl.restart(step or None)
             self._stock.restart(self._stock_step(checkpoint))
             self._flush()
 
@@ -98,9 +107,11 @@ class TensorBoardWriter:
         if rl:
             with self._faults.guard(_FAILED):
                 self._write_rl_metrics(result, rl, artifacts or Artifacts())
-        if self.stock_tags or not rl:
-            with self._faults.guard(_FAILED):
+        with self._faults.guard(_FAILED):
+            if self.stock_tags or not rl:
                 self._write_stock(result, rl)
+            elif self.custom_tags and (custom := reported.custom_metrics(result)):
+                self._stock.write(self._rl.last or 0, leaves(custom, self._faults))
 
     def end(self, *, failed: bool) -> None:
         """Record in the HParams tab that the run has ended."""
@@ -130,12 +141,15 @@ class TensorBoardWriter:
     ) -> None:
         """Write the `rl` metrics and the artifacts. A repeated evaluation is plotted only once."""
         step = count(rl.get("step"))
-        if step is None and not self._rl.last:
-            self._faults.report(
-                "The result has no count of environment steps, so only its ray/tune tags are"
-                " written. Report one as 'timesteps_total'."
-            )
-            return
+        self._has_steps = self._has_steps or bool(step)
+        is_offline = self.never_samples or layouts.is_offline(result)
+        if not self._has_steps and (step is None or is_offline):
+            step = count(result.get("training_iteration")) or (self._rl.last or 0) + 1
+            if not self._has_explained_axis:
+                self._has_explained_axis = True
+                self._faults.tell(_BY_ITERATION)
+                artifacts = Artifacts(artifacts.histograms, [*artifacts.notes])
+                artifacts.notes.append(Note("x_axis", step, _BY_ITERATION))
         step = self._rl.place(step)
         if self._rl.last is None and "step_zero" in rl:
             self._rl.write(0, leaves(with_glance(_at_step_zero(rl["step_zero"])), self._faults))

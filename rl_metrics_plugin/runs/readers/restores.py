@@ -8,7 +8,7 @@ from rl_metrics_plugin.metrics.sources.rllib import layouts
 from .result_file import ResultFile, Rows
 
 
-class _Position(NamedTuple):
+class Position(NamedTuple):
     """Locates a result in its file and in the run."""
 
     line: int
@@ -17,17 +17,17 @@ class _Position(NamedTuple):
     time: int
 
 
-def kept_lines(rows: Rows, source: ResultFile) -> set[int]:
-    """Return the line numbers of the results that count.
+def kept_positions(rows: Rows, source: ResultFile) -> list[Position]:
+    """Return the positions of the results that count, in order.
 
     Where two results cover the same part of the run, the later one counts.
     """
-    kept: list[_Position] = []
+    kept: list[Position] = []
     for line, result in rows:
         step = count(mapping_at(result, "rl").get("step"))
         step = layouts.first_count(result, layouts.STEPS) if step is None else step
         iteration, time = count(result.get("training_iteration")), count(result.get("timestamp"))
-        place = _Position(line, iteration, step, time or 0)
+        place = Position(line, iteration, step, time or 0)
         if replaced := _count_replaced(kept, place):
             if step is None and kept[-1].step is not None:  # This result only marks the end.
                 continue
@@ -37,15 +37,15 @@ def kept_lines(rows: Rows, source: ResultFile) -> set[int]:
             source.remark(line, text)
             del kept[-replaced:]
         kept.append(place)
-    return {place.line for place in kept}
+    return kept
 
 
-def _count_replaced(kept: list[_Position], new: _Position) -> int:
+def _count_replaced(kept: list[Position], new: Position) -> int:
     """Return how many results at the end of `kept` are replaced by `new`."""
     # A function trainable may restart its iteration count while its step count continues.
     counts_anew = new.iteration == 1 and all((new.step or 0) > (p.step or 0) for p in kept[:2])
 
-    def is_replaced(old: _Position) -> bool:
+    def is_replaced(old: Position) -> bool:
         if new.iteration is not None and old.iteration is not None and not counts_anew:
             return old.iteration >= new.iteration
         if new.step is None or old.step is None:

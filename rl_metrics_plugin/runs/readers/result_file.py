@@ -1,11 +1,13 @@
 """Reads the lines of a file of stored results, and collects remarks about damaged lines."""
 
+import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-MAX_LINE = 2**28  # Characters. Past this, a file holds something other than results.
+from rl_metrics_plugin.common.storage import Place
+
+MAX_LINE = 2**24  # Characters. Parsed, a line of numbers takes about 14 times as many bytes.
 MAX_REMARKS = 20
 
 Rows = Iterator[tuple[int, dict[str, Any]]]  # Each result, with its line number.
@@ -19,7 +21,7 @@ class StoredError(ValueError):
 class ResultFile:
     """Reads one file of results. `advance` gets the length of each line, to show progress."""
 
-    path: Path
+    path: Place
     advance: Callable[[int], None] = lambda characters: None
     remarks: dict[str, None] = field(default_factory=dict)  # Ordered set: a reread adds nothing.
     line: int = 0  # The number of the last line read.
@@ -27,11 +29,11 @@ class ResultFile:
 
     @property
     def is_json(self) -> bool:
-        return self.path.suffix.lower() in (".json", ".jsonl")
+        return self.path.name.lower().endswith((".json", ".jsonl"))
 
     def lines(self) -> Iterator[str]:
         """Yield the file's lines. Raise `StoredError` for overlong lines or text such as UTF-16."""
-        with self.path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        with io.TextIOWrapper(self.path.open(), "utf-8-sig", "replace", newline="") as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
                 if len(line) == MAX_LINE:
                     raise self.error(number, f"it is longer than {MAX_LINE:,} characters")

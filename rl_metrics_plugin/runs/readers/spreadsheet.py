@@ -9,15 +9,26 @@ from contextlib import contextmanager
 from typing import Any
 
 from rl_metrics_plugin.common.nested import unflatten
+from rl_metrics_plugin.common.text import unescape_formula
+from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY, STATS
 from rl_metrics_plugin.metrics.sources.rllib import layouts, names
 
-from .cells import TEXT_KEYS, from_text
+from .cells import ACCOUNTING, TEXT_KEYS, from_printed_dict, from_text
 from .result_file import MAX_LINE, ResultFile, Rows
 
 _KNOWN_COLUMNS = {"training_iteration", *("/".join(path) for path in layouts.STEPS)}
 _METRIC_KEYS = names.LEARNER_SOURCES.union(
     ["time_this_iter_s"], *(row.sources for row in names.EPISODES)
 )
+# Early releases print each of these dicts into one cell.
+_DICT_COLUMNS = {"info", "custom_metrics", *layouts.EVALUATIONS, *layouts.EPISODE_BLOCKS}
+_DICT_COLUMNS |= {key for row in names.POLICY_EPISODES for key in row.sources}
+_SPELLINGS = {  # How the trainers spell the parts of a column's name.
+    word.lower(): word
+    for key in (*_KNOWN_COLUMNS, *_METRIC_KEYS, *_DICT_COLUMNS, *layouts.NEW_STACK_LEARNERS)
+    for word in key.split("/")
+} | {word: word for word in ("learner", STATS, DEFAULT_POLICY, "timestamp", "episodes_total")}
+_MAIN_COLUMNS = _KNOWN_COLUMNS.union(*(row.sources for row in names.EPISODES))
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20  # Lines to search, since a title may stand above the header.
 _FIRST_ROWS = 100  # These rows decide the decimal mark, and which columns hold numbers.
@@ -91,7 +102,21 @@ def _find_header(source: ResultFile) -> tuple[int, str] | None:
 
 
 def _is_header(cells: list[str]) -> bool:
-    return not _KNOWN_COLUMNS.isdisjoint(cells)
+    return not _KNOWN_COLUMNS.isdisjoint(map(str.lower, cells))
+
+
+def _column_names(header: list[str]) -> list[str]:
+    """Return the columns' names as Tune spelled them, if their letter case has been changed."""
+    is_recased = _KNOWN_COLUMNS.isdisjoint(header)  # Then no name is in the user's own case.
+
+    def spelled(name: str) -> str:
+        parts = name.lower().split("/")
+        if not is_recased and parts[-1] not in _MAIN_COLUMNS:
+            return name
+        known = "/".join(parts if parts[0] == "rl" else (_SPELLINGS.get(p, p) for p in parts))
+        return name if known in header else known
+
+    return [spelled(unescape_formula(name)) for name in header]
 
 
 def _rows(source: ResultFile, header_line: int, delimiter: str) -> Iterator[tuple[int, Cells]]:
@@ -103,8 +128,8 @@ def _rows(source: ResultFile, header_line: int, delimiter: str) -> Iterator[tupl
     for row in reader:
         line, cells = source.line, [cell.strip() for cell in row]
         if _is_header(cells):  # Some releases repeat the header after a restore.
-            columns, width = cells, max(n for n, name in enumerate(cells, 1) if name)
-            name, uses = Counter(filter(None, cells)).most_common(1)[0]
+            columns, width = _column_names(cells), max(n for n, name in enumerate(cells, 1) if name)
+            name, uses = Counter(filter(None, columns)).most_common(1)[0]
             if uses > 1:
                 raise source.error(line, f"two columns are named {name}")
         elif not any(cells):
@@ -123,7 +148,7 @@ def _rows(source: ResultFile, header_line: int, delimiter: str) -> Iterator[tupl
 
 def _readings(text: str) -> dict[str, str]:
     """Map each decimal mark with which `text` is a number to that number in Python's spelling."""
-    text = text.translate(_PLAIN)
+    text = ACCOUNTING.sub(r"-\1", text.translate(_PLAIN))
     return {
         mark: re.sub(rf"[^-+0-9eE{mark}]", "", text).replace(",", ".")
         for mark, pattern in _NUMBERS.items()
@@ -135,15 +160,22 @@ def _decimal_mark(rows: list[Cells], delimiter: str) -> str | None:
     """Return the decimal mark on which all unambiguous numbers agree, or None."""
     texts = (text for cells in rows for column, text in cells.items() if column not in TEXT_KEYS)
     marks = {mark for found in map(_readings, texts) if len(found) == 1 for mark in found}
-    if not marks and not any("," in text for cells in rows for text in cells.values()):
+    if not marks and not any(
+        "," in text and text[0] != "{" for row in rows for text in row.values()
+    ):
         return "." if delimiter == "," else None
     return marks.pop() if len(marks) == 1 else None
 
 
 def _value(source: ResultFile, line: int, column: str, text: str, mark: str | None) -> Any:
     """Parse one cell. Raise if its number is ambiguous and the file has no single decimal mark."""
-    if column in TEXT_KEYS:
-        return text
+    if column in TEXT_KEYS or (text != unescape_formula(text) and not _readings(text[1:])):
+        return unescape_formula(text)
+    if column in _DICT_COLUMNS and text.startswith("{"):
+        if (found := from_printed_dict(text)) is None:
+            source.remark(line, f"the dict in {column} cannot be read, and is left out")
+        return found or {}
+    text = unescape_formula(text)
     if mark == "." and not isinstance(value := from_text(text), str):
         return value
     readings = _readings(text)

@@ -11,8 +11,9 @@ from rl_metrics_plugin.health.checks import BUILT_IN
 
 from ..discover import StoredTrial
 from . import json_lines, spreadsheet
-from .restores import kept_lines
-from .result_file import ResultFile, Rows
+from .merge import describe_gaps, merged
+from .restores import Position, kept_positions
+from .result_file import ResultFile, Rows, StoredError
 
 PASSES = 2  # Over each file: the first finds the results that a restore has taken back.
 
@@ -28,11 +29,13 @@ class TrialReader:
             trial.name, is_with_trainer=False, on_finding=self.findings.append
         )
         self.monitor.options, self._trial = options, trial
+        self.has_steps = False  # Whether any result counts a step. It is known from the first on.
+        self._remarks: list[str] = []
         self._sources = [ResultFile(file, advance) for file in trial.files]
 
     @property
     def remarks(self) -> list[str]:
-        return [remark for source in self._sources for remark in source.remarks]
+        return [*(remark for source in self._sources for remark in source.remarks), *self._remarks]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         config, built_in = self._trial.config(), {check.name for check in BUILT_IN}
@@ -46,11 +49,30 @@ class TrialReader:
             yield result
 
     def _results(self) -> Iterator[dict[str, Any]]:
-        """Return the results of the first file that has any."""
+        """Return the results that count, from all of the trial's files."""
+        chosen = merged(self._positions()) if self._sources else []
+        self.has_steps = any(position.step for _, position in chosen)
+        if gaps := describe_gaps(chosen):
+            self._remarks.append(f"{self._trial.folder}: {gaps}")
+        rows = {number: _rows(self._sources[number]) for number, _ in chosen}
+        if rows:  # What is wrong with a file that adds nothing is of no concern.
+            self._sources = [self._sources[number] for number in sorted(rows)]
+        for number, position in chosen:
+            yield next(result for line, result in rows[number] if line == position.line)
+
+    def _positions(self) -> list[list[Position]]:
+        """Find the results in each file. One that cannot be read is an error unless another can."""
+        positions, errors = [], []
         for source in self._sources:
-            if kept := kept_lines(_rows(source), source):
-                return (result for line, result in _rows(source) if line in kept)
-        return iter(())
+            try:
+                positions.append(kept_positions(_rows(source), source))
+            except StoredError as error:
+                positions.append([])
+                errors.append(error)
+        if errors and not any(positions):
+            raise errors[0]
+        self._remarks += [f"{error} The trial's other file is used." for error in errors]
+        return positions
 
 
 def _rows(source: ResultFile) -> Rows:

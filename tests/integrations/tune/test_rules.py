@@ -39,7 +39,7 @@ def test_stop_ends_one_trial_with_its_reason_and_the_other_goes_on(tmp_path):
     assert not broken.metrics.get("_rl_metrics_extras")
 
 
-def test_a_dump_survives_a_crash_and_the_counts_carry_over(tmp_path):
+def test_a_dump_survives_a_crash_and_counts_and_update_numbers_carry_over(tmp_path):
     crashed = tmp_path / "crashed"
 
     def crash_once(update):
@@ -49,6 +49,7 @@ def test_a_dump_survives_a_crash_and_the_counts_carry_over(tmp_path):
 
     rules = [
         Rule("first", lambda u: u.number == 1, ()),
+        Rule("fourth", lambda u: u.number % 4 == 0, ()),
         Rule("fatal", lambda u: u.number == 7, ("dump", crash_once)),
     ]
     results = Results()
@@ -63,7 +64,8 @@ def test_a_dump_survives_a_crash_and_the_counts_carry_over(tmp_path):
     )
     assert crashed.exists()
     assert "update 7" in explain(trial.path)[0].text
-    assert [each["rl"]["health"]["rules"]["first"] for each in results.of(trial)] == [1, 2]
+    counts = [each["rl"]["health"]["rules"] for each in results.of(trial)]
+    assert [(each["first"], each["fourth"]) for each in counts] == [(1, 1), (1, 2)]
     assert "_rl_metrics" not in json.dumps(logged(trial))
 
 

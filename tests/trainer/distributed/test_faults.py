@@ -98,15 +98,16 @@ def test_a_slow_sampler_gets_new_weights_and_nothing_piles_up(tmp_path):
     with simulated(tmp_path, num_workers=2) as built:
         tower, feed = built._loop.towers.tower, built._loop._feed
         learner = tower.learners["default_policy"]
-        update = learner.update
+        train_epoch = learner.train_epoch
 
-        def spy(batch, *arguments, **named):
+        def spy(batch, step):
             assert len(feed._waiting) + len(tower._stacks) < 10
-            if batch.source[0].item() == 2:
-                slow.append((batch.version.item(), learner.updates))
-            return update(batch, *arguments, **named)
+            fragment = batch.loaded.batch
+            if fragment.source[0].item() == 2:
+                slow.append((fragment.version.item(), learner.updates))
+            return train_epoch(batch, step)
 
-        learner.update = spy
+        learner.train_epoch = spy
         train_until(built, lambda rl: len(slow) >= 15)
     # Two requests are in flight, so a fragment is asked for as the one two before it comes in.
     for (_, updates), (version, _) in zip(slow[2:], slow[4:], strict=False):

@@ -1,6 +1,7 @@
 """Several towers: Ray actors joined by Gloo, which run the code that GPUs run."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ from torch import nn
 
 from rl_metrics_plugin import APPO, IMPALA, DebugHooks, Rule, attach, check_train_results
 from rl_metrics_plugin.trainer.learning.tower import Tower
+from tests.board import Run
 from tests.marks import matrix
+from tests.planted import Faulty
 from tests.trainer.crews import COMINGS_AND_GOINGS
 from tests.trainer.probes import SMALL, Chain, stats, towers, trainer
 
@@ -246,3 +249,16 @@ def test_two_towers_with_an_lstm_learn_cartpole(kind, config):
     }
     with trainer(kind, **config, **towers(2)) as built:
         assert any(built.train()["episode_reward_mean"] > 150 for _ in range(60))
+
+
+def test_of_towers_that_share_a_nan_gradient_only_the_one_with_its_origin_speaks(tmp_path):
+    fault = {"at": 3, "reward": math.nan, "where": (0, 6)}  # In the second tower's half.
+    with (
+        trainer(env=Faulty, env_config=fault, **towers(2)) as built,
+        attach(built, logdir=tmp_path),
+    ):
+        built.train()
+    notes = [note.decode() for note in Run(tmp_path).values("health/notes/non_finite")]
+    (origin,) = [note for note in notes if "It began" in note]
+    assert "on tower 1" in origin
+    assert "Column rewards is nan" in origin
