@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-OLDEST_RAY := 2.44.0
-BENCHMARKS ?= peers shares watching logger_cpu scaling memory learning examples sizing health
+BENCHMARKS ?= learning time_to_score examples peers shares watching logger_cpu scaling memory \
+	sizing health
 
 .PHONY: demo test test-fast test-all test-oldest lint format check-wheel benchmark
 
@@ -18,7 +18,8 @@ test-all: .venv/installed
 	$(BIN)/pytest -n 2
 	PYTHON=$(PYTHON) bash .ci/check-wheel clean
 
-# Every test, on the oldest Ray that setup.cfg allows. Its RLlib pins a gymnasium too old for Atari.
+# Every test, on the oldest release of each dependency that setup.cfg allows. The oldest RLlib pins a
+# gymnasium too old for Atari, so that extra is left out.
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/pytest -n 2
 
@@ -48,15 +49,17 @@ benchmark: .venv/installed .venv-sample-factory/installed
 	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
 	touch $@
 
-.venv-oldest/installed: setup.cfg constraints.txt
+.venv-oldest/installed: setup.cfg
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet -e ".[rllib,tensorboard,pettingzoo,dev]" \
-		ray==$(OLDEST_RAY) $$(grep '^torch==' constraints.txt)
+	sed -nE '/^atari =/,/^[a-z]/d; s/^ +([[:alnum:]-]+)(\[.*\])?>=/\1==/p' setup.cfg > .venv-oldest/floors.txt
+	.venv-oldest/bin/pip install --quiet -c .venv-oldest/floors.txt \
+		-e ".[rllib,tensorboard,pettingzoo,dev]"
 	touch $@
 
 # Sample Factory needs an older NumPy and gymnasium than this package.
 .venv-sample-factory/installed: constraints.txt
 	$(PYTHON) -m venv .venv-sample-factory
 	.venv-sample-factory/bin/pip install --quiet sample-factory==2.1.1 \
+		"numpy<2" box2d mujoco imageio pygame \
 		$$(grep -E '^(torch|ale-py)==' constraints.txt)
 	touch $@

@@ -1,6 +1,6 @@
 """Seconds to a score, start-up included: `python -m benchmarks.time_to_score [env ...]`.
 
-The systems take turns, each alone on the machine. The two slow ones run only the first seed.
+Each system runs alone on the machine. The two slow ones run only the first seed.
 """
 
 import json
@@ -15,7 +15,8 @@ from .runs import HERE, Entrant, Point, run, seconds_to
 GOALS = {"LunarLander-v3": 200, "HalfCheetah-v5": 3000}
 SEEDS = (0, 1, 2)
 LIMIT_S = 600
-LEAD_THAT_SETTLES = 7  # A slow system is stopped once it has taken this many times our median.
+# A peer is stopped once it has taken this many times as long as the bundled trainer's median.
+FAST_PEERS_LEAD, SLOW_PEERS_LEAD = 3, 6
 CURVES, PLOT = HERE.parent / "results/time_to_score", HERE.parent / "docs/return_against_time.png"
 
 # The settings in RL Baselines3 Zoo's `hyperparams/ppo.yml`.
@@ -89,10 +90,8 @@ SAMPLE_FACTORY = {
     "max_grad_norm": 3.5,
     "value_bootstrap": True,
 }
-FAST = (
-    Entrant("bundled APPO", "learners.ours", {}),
-    Entrant("Sample Factory", "learners.sample_factory", SAMPLE_FACTORY),
-)
+OURS = Entrant("bundled APPO", "learners.ours", {})
+FAST_PEER = Entrant("Sample Factory", "learners.sample_factory", SAMPLE_FACTORY)
 
 Runs = dict[str, list[list[Point]]]  # By entrant, then by seed.
 
@@ -105,17 +104,20 @@ def race(env: str) -> Runs:
         print(f"{env}, seed {seed}, {entrant.name}: {points[-1]}", file=sys.stderr)
         runs.setdefault(entrant.name, []).append(points)
 
-    for seed in SEEDS:
-        for entrant in FAST:
-            enter(entrant, seed, LIMIT_S)
-    ours = statistics.median(seconds_to(points, GOALS[env]) for points in runs[FAST[0].name])
+    def limit(lead: float) -> float:
+        ours = statistics.median(seconds_to(points, GOALS[env]) for points in runs[OURS.name])
+        return min(lead * ours, LIMIT_S)
+
+    for seed in SEEDS:  # They take turns, since the machine's speed drifts.
+        enter(OURS, seed, LIMIT_S)
+        enter(FAST_PEER, seed, limit(FAST_PEERS_LEAD))
     is_continuous = env.startswith("HalfCheetah")
     rllib = {**RLLIB, "model_config": {**RLLIB["model_config"], "free_log_std": is_continuous}}
     for entrant in (
         Entrant("Stable-Baselines3 PPO", "learners.sb3", ZOO[env]),
         Entrant("RLlib PPO", "learners.rllib", rllib),
     ):
-        enter(entrant, SEEDS[0], min(LEAD_THAT_SETTLES * ours, LIMIT_S))
+        enter(entrant, SEEDS[0], limit(SLOW_PEERS_LEAD))
     return runs
 
 
@@ -129,10 +131,13 @@ def print_table(env: str, runs: Runs) -> None:
         median = statistics.median(end.seconds for end in ends)
         first, over = first or median, "over " * (statistics.median(times) == math.inf)
         by_seed = ", ".join(
-            f"{end.seconds:.0f}" + f" (stopped at a return of {end.mean_return:.0f})" * (t == math.inf)
+            f"{end.seconds:.0f}"
+            + f" (stopped at a return of {end.mean_return:.0f})" * (t == math.inf)
             for end, t in zip(ends, times, strict=True)
         )
-        print(f"| {name} | {over}{median:.0f} | {by_seed} | {over}{median / first:.1f} |", flush=True)
+        print(
+            f"| {name} | {over}{median:.0f} | {by_seed} | {over}{median / first:.1f} |", flush=True
+        )
 
 
 def plot(races: dict[str, Runs]) -> None:
