@@ -39,7 +39,9 @@ class ModelConfig:
         "sizes of the dense layers; `None` is [64, 64], [128] with grids, [512] with frames",
     )
     fcnet_activation: str | None = setting(
-        None, one_of("tanh", "relu", "elu", "silu"), "`None` is elu, or relu with convolutions"
+        None,
+        one_of("tanh", "relu", "elu", "silu"),
+        "`None` [picks by the inputs](trainer.md#models)",
     )
     conv_filters: tuple[tuple[int, int, int], ...] | None = setting(
         None,
@@ -229,7 +231,7 @@ class Config:
         None, flag, "learn from the sign of each reward; `None` does so on Atari"
     )
     initial_log_std: float = setting(
-        -1.0,
+        -0.5,
         number(-20, 20),
         "the built-in model's first log standard deviation of continuous actions",
     )

@@ -70,7 +70,8 @@ def test_it_needs_no_file_and_ends_with_a_summary_and_the_tensorboard_command(re
         in printed["train"]
     )
     assert (
-        "  network: dense 64 elu, dense 64 elu, once each for policy and value;" in printed["train"]
+        "  network: policy: dense 64 elu, dense 64 tanh; value: dense 64 elu, dense 64 layernorm elu;"
+        in printed["train"]
     )
     progress = r"^step +[\d,]+ +return +(\S+) +best +\1 +random \d\d\.\d\d .* 0:00:\d\d  50% of the"
     assert re.search(progress, printed["train"], re.MULTILINE)

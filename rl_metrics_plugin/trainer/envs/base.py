@@ -12,6 +12,7 @@ from .gym import GymEnvs
 from .pettingzoo import PettingZooEnvs
 from .source import EnvSource
 from .spaces import Space
+from .staggered import StaggeredEnvs
 from .steppers import ListStepper, VectorStepper
 
 
@@ -54,10 +55,14 @@ class BatchedEnv(Protocol):
     def close(self) -> None: ...
 
 
-def open_envs(source: EnvSource, num_envs: int, worker: int = 0) -> BatchedEnv:
-    """Build the environments of `source`, and wrap them as a `BatchedEnv`."""
+def open_envs(
+    source: EnvSource, num_envs: int, worker: int = 0, fragment_length: int | None = None
+) -> BatchedEnv:
+    """Build the environments of `source` as a `BatchedEnv`. Samplers give `fragment_length`."""
     built = source.build(num_envs, worker)
     if not isinstance(built, list):
         return GymEnvs(VectorStepper(built))
-    is_gym = isinstance(built[0], gymnasium.Env)
-    return GymEnvs(ListStepper(built)) if is_gym else PettingZooEnvs(built, source.policy_of)
+    if not isinstance(built[0], gymnasium.Env):
+        return PettingZooEnvs(built, source.policy_of)
+    stepper = ListStepper(built)
+    return StaggeredEnvs(stepper, fragment_length) if fragment_length else GymEnvs(stepper)

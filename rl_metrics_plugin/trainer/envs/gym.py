@@ -10,7 +10,7 @@ from rl_metrics_plugin.metrics.episodes import Episode
 from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
 
 from .episode_info import finished_episode
-from .steppers import Stepper
+from .steppers import Outcome, Stepper
 
 _ATARI_FRAME = "episode_frame_number"  # It counts the frames of one game, over all of its lives.
 
@@ -45,12 +45,11 @@ class GymEnvs:
     def step(self, actions: Mapping[str, Any]) -> dict[str, tuple[Array, Array]]:
         stepper, previous = self._stepper, self.observations
         resetting = np.zeros(self.count, bool) if stepper.resets_at_once else self.ended
-        self.observations, rewards, terminated, truncated = stepper.step(
-            actions[DEFAULT_POLICY], resetting
-        )
-        self.masks, is_real = stepper.masks(), ~resetting
+        outcome, is_real = self._step(actions[DEFAULT_POLICY], resetting)
+        self.observations, rewards, terminated, truncated = outcome
+        self.masks = stepper.masks()
         self.ended = np.logical_or(terminated, truncated) & is_real
-        self.first = self.ended if stepper.resets_at_once else resetting
+        self.first = self.ended if stepper.resets_at_once else ~is_real
         self._count_steps(rewards, is_real)
 
         # Nothing depends on a terminal observation, so it may be invalid input for a model: NaN, or
@@ -66,6 +65,10 @@ class GymEnvs:
             for leaf, previous_leaf in zip(self.observations, previous, strict=True):
                 leaf[terminated] = previous_leaf[terminated]
         return {DEFAULT_POLICY: (rewards, terminated)}
+
+    def _step(self, actions: Any, resetting: Array) -> tuple[Outcome, Array]:
+        """Return the stepper's outcome, and which environments have really taken a step."""
+        return self._stepper.step(actions, resetting), ~resetting
 
     def _count_steps(self, rewards: Array, is_real: Array) -> None:
         """Add a step to the running episodes, and finish those that it has ended."""

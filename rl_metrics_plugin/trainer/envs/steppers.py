@@ -1,6 +1,6 @@
 """Steps a vector environment, or a list of single ones, behind one interface."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -54,12 +54,15 @@ class ListStepper(Stepper):
         self._observations, self._infos = zip(*starts, strict=True)
         return self._stack(self._observations)
 
-    def step(self, actions: Any, ended: Array) -> Outcome:
+    def step(self, actions: Any, ended: Array, waiting: Collection[int] = ()) -> Outcome:
+        """Step as `Stepper` says, but leave the environments that are `waiting` as they are."""
         steps = []
         for index, (env, has_ended) in enumerate(zip(self._envs, ended.tolist(), strict=True)):
             if has_ended:
                 observation, info = env.reset()
                 steps.append((observation, 0.0, False, False, info))
+            elif index in waiting:
+                steps.append((self._observations[index], 0.0, False, False, self._infos[index]))
             else:
                 steps.append(env.step(action_at(actions, index)))
         self._observations, rewards, terminated, truncated, self._infos = zip(*steps, strict=True)

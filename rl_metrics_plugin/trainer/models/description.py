@@ -7,7 +7,7 @@ from rl_metrics_plugin.common.action_masks import MASK
 
 from ..envs.spaces import Space
 from .model import Model, ModelSpec
-from .networks import Network, activation_name
+from .networks import Network
 
 
 def describe_policy(spec: ModelSpec) -> list[str]:
@@ -41,17 +41,21 @@ def _space(space: Space) -> str:
 def _network(model: Model) -> str:
     if not isinstance(network := model.network, Network):
         return type(network).__name__
+    if network.value_torso is None:
+        return f"{_layers(network.torso)}, shared by policy and value"
+    return f"policy: {_layers(network.torso)}; value: {_layers(network.value_torso)}"
+
+
+def _layers(torso: nn.Module) -> str:
     layers = []
-    for layer in network.torso.modules():
+    for name, layer in torso.named_modules():
         if isinstance(layer, nn.Conv2d):
-            layers.append(
-                f"convolution {layer.out_channels}x{layer.kernel_size[0]}x{layer.kernel_size[1]}"
-            )
+            height, width = layer.kernel_size
+            layers.append(f"convolution {layer.out_channels}x{height}x{width}")
         elif isinstance(layer, nn.Linear):
-            layers.append(
-                f"dense {layer.out_features} {activation_name(model.inputs, model.spec.config)}"
-            )
+            layers.append(f"dense {layer.out_features}")
         elif isinstance(layer, nn.LSTMCell):
             layers.append(f"LSTM {layer.hidden_size}")
-    sharing = "shared by" if network.value_torso is None else "once each for"
-    return f"{', '.join(layers) or 'no hidden layer'}, {sharing} policy and value"
+        elif name.startswith("dense."):
+            layers[-1] += f" {type(layer).__name__.lower()}"
+    return ", ".join(layers) or "no hidden layer"

@@ -19,6 +19,7 @@ from .distributions import Distribution
 from .inputs import Grid
 
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
+_BOUNDED = "the default"
 _ATARI_FILTERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al. 2015; needs 36 pixels a side.
 
 
@@ -32,9 +33,21 @@ class Inputs(NamedTuple):
 
 def activation_name(inputs: Inputs, config: ModelConfig) -> str:
     """Return the configured activation, or else the default for these inputs."""
-    return config.fcnet_activation or (
-        "relu" if any(inputs.grids) else "tanh" if inputs.is_earlier else "elu"
-    )
+    default = "relu" if any(inputs.grids) else "tanh" if inputs.is_earlier else _BOUNDED
+    return config.fcnet_activation or default
+
+
+def _activation(name: str, size: int, head: str, *, is_last: bool) -> list[nn.Module]:
+    """Return what follows a dense layer of `size` units, in the torso that `head` reads.
+
+    The default for vectors is ELU, with a bound on the last layer. Without one, a critic can
+    bootstrap from its own extrapolation until it diverges, and a policy can jump on rare inputs.
+    """
+    if name != _BOUNDED:
+        return [_ACTIVATIONS[name]()]
+    if not is_last:
+        return [nn.ELU()]
+    return [nn.LayerNorm(size), nn.ELU()] if head == "value" else [nn.Tanh()]
 
 
 class Network(nn.Module):
@@ -46,8 +59,8 @@ class Network(nn.Module):
         super().__init__()
         shared = config.vf_share_layers
         shared = any(inputs.grids) if shared is None else shared
-        self.torso = Torso(inputs, config)
-        self.value_torso = None if shared else Torso(inputs, config)
+        self.torso = Torso(inputs, config, "policy")
+        self.value_torso = None if shared else Torso(inputs, config, "value")
         self.state_size = self.torso.state_size * (1 if shared else 2)
         # A Gaussian's standard deviation does not depend on the observation.
         log_stds = distribution.num_log_stds
@@ -111,14 +124,13 @@ def _with_log_std(outputs: Tensor, log_std: Tensor | None) -> Tensor:
 class Torso(nn.Module):
     """Turns observations into the features that the policy head or the value head reads."""
 
-    def __init__(self, inputs: Inputs, config: ModelConfig) -> None:
+    def __init__(self, inputs: Inputs, config: ModelConfig, head: str) -> None:
         super().__init__()
         grids = [grid for grid in inputs.grids if grid]
         if config.conv_filters is not None and not grids:
             message = "model.conv_filters needs an image or a grid among the observations."
             raise ConfigError(message, ("model", "conv_filters"))
-        activation = _ACTIVATIONS[activation_name(inputs, config)]
-        hiddens = config.fcnet_hiddens
+        activation, hiddens = activation_name(inputs, config), config.fcnet_hiddens
         if hiddens is None:
             is_wide = inputs.is_earlier or any(grid.is_frame for grid in grids)
             hiddens = (64, 64) if not grids else (512,) if is_wide else (128,)
@@ -132,8 +144,9 @@ class Torso(nn.Module):
         self.encoders = nn.ModuleList(encoders)
         self.size = sum(encoder.size for encoder in encoders)
         self.dense = nn.Sequential()
-        for size in hiddens:
-            self.dense.extend(nn.Sequential(_initialized(nn.Linear(self.size, size)), activation()))
+        for depth, size in enumerate(hiddens, 1):
+            after = _activation(activation, size, head, is_last=depth == len(hiddens))
+            self.dense.extend(nn.Sequential(_initialized(nn.Linear(self.size, size)), *after))
             self.size = size
         self.lstm = nn.LSTMCell(self.size, config.lstm_cell_size) if config.use_lstm else None
         self.size = config.lstm_cell_size if config.use_lstm else self.size

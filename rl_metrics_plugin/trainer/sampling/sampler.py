@@ -54,7 +54,7 @@ class Sampler:
         self._spec, self._worker = spec, worker
         self._models = {policy: Model(model).eval() for policy, model in spec.models.items()}
         self._versions = dict.fromkeys(spec.models, 0)
-        self._envs = open_envs(spec.env, spec.num_envs, worker)
+        self._envs = open_envs(spec.env, spec.num_envs, worker, spec.fragment_length)
 
     def reset(self, seed: int) -> None:
         """Start new episodes. Call this before the first `sample`."""
