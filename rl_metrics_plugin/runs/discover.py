@@ -46,7 +46,7 @@ def find_trials(root: Place) -> list[StoredTrial]:
     if not root.is_dir():
         raise StoredError(f"{root} does not exist.")
     trials, base = [], ""
-    for folder, _, names in walk(root):
+    for folder, names in walk(root):
         files = tuple(
             folder / file for file in _FILES if file in names and (folder / file).is_file()
         )
@@ -59,8 +59,8 @@ def find_trials(root: Place) -> list[StoredTrial]:
     return trials
 
 
-def walk(root: Place) -> Iterator[tuple[Place, list[str], list[str]]]:
-    """Yield each folder with its subfolders and its files, in sorted order, as `os.walk` does.
+def walk(root: Place) -> Iterator[tuple[Place, list[str]]]:
+    """Yield each folder below `root` with the names of its files, in sorted order.
 
     It follows links, but visits no folder twice and enters no checkpoint.
     """
@@ -71,5 +71,5 @@ def walk(root: Place) -> Iterator[tuple[Place, list[str], list[str]]]:
             seen.add(real)
             entries = folder.entries().items()
             inner = [name for name, is_dir in entries if is_dir and not _CHECKPOINT.fullmatch(name)]
-            yield folder, inner, [name for name, is_dir in entries if not is_dir]
+            yield folder, [name for name, is_dir in entries if not is_dir]
             pending += [folder / name for name in reversed(inner)]

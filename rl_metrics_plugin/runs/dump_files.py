@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from rl_metrics_plugin.common.storage import Location, Place
 from rl_metrics_plugin.dumps.format import Dump, DumpError, damaged, read_dump
 from rl_metrics_plugin.dumps.root_cause import RootCause, describe, root_causes
-from rl_metrics_plugin.dumps.store import DUMP_FILE, FOLDER, first_updates
+from rl_metrics_plugin.dumps.store import DUMP_FILE, first_updates
 
 from .discover import walk
 
@@ -26,8 +26,8 @@ class TrialDumps:
     """The dumps of one trial."""
 
     files: dict[str, Place]
-    errors: list[DumpError] = field(default_factory=list)  # Of those found to be damaged.
-    others: int = 0  # How many `first_firings` has passed over.
+    errors: list[DumpError] = field(default_factory=list)  # One for each damaged dump that was met.
+    others: int = 0  # The number of later dumps, which `first_firings` leaves out.
 
     def first_firings(self) -> list[Blamed]:
         """Return the dump to blame for each update in which some rule first fired.
@@ -80,8 +80,7 @@ def find_dumps(location: Location, filesystem: Any) -> list[TrialDumps]:
     if not place.is_dir():
         raise DumpError(f"{location} is neither a file nor a folder.")
     trials = []
-    for folder, inner, names in walk(place):
-        inner[:] = [FOLDER] if FOLDER in inner else inner
+    for folder, names in walk(place):
         if files := {name: folder / name for name in names if DUMP_FILE.fullmatch(name)}:
             trials.append(TrialDumps(files))
     if not trials:

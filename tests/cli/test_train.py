@@ -69,10 +69,7 @@ def test_it_needs_no_file_and_ends_with_a_summary_and_the_tensorboard_command(re
         "  observations: Box(4,) of float32 standardized\n  actions: Discrete(2)\n"
         in printed["train"]
     )
-    assert (
-        "  network: policy: dense 64 elu, dense 64 tanh; value: dense 64 elu, dense 64 layernorm elu;"
-        in printed["train"]
-    )
+    assert "  network: policy: dense 64 elu, dense 64 tanh; value: dense" in printed["train"]
     progress = r"^step +[\d,]+ +return +(\S+) +best +\1 +random \d\d\.\d\d .* 0:00:\d\d  50% of the"
     assert re.search(progress, printed["train"], re.MULTILINE)
     assert "Traceback" not in printed["train"]

@@ -194,10 +194,22 @@ def test_damage_is_left_out_and_named(tmp_path, name, content, message):
         ),
         ("progress.csv", 'training_iteration,x\n1,"20,125"\n', "line 2: 20,125 in x may mean"),
         ("progress.csv", "training_iteration,timestamp\n2,9\n1,8\n", "line 3: the rows are out of"),
+        ("progress.csv", "training_iteration,x\n3,9\n2,8\n1,7\n", "line 3: the rows are out of"),
+        ("progress.csv", "training_iteration,x\n1,7\n3,8\n2,9\n", "line 4: the rows are out of"),
         ("progress.csv", "training_iteration,x,x\n1,2,3\n", "line 1: two columns are named x"),
         ("result.json", '{\n "a": 1\n}\n', "line 1: it is torn, or not one JSON object"),
     ],
-    ids=["no_header", "utf_16", "ambiguous", "quoted", "sorted", "twice", "indented"],
+    ids=[
+        "no_header",
+        "utf_16",
+        "ambiguous",
+        "quoted",
+        "sorted",
+        "reversed",
+        "by_x",
+        "twice",
+        "indented",
+    ],
 )
 def test_what_cannot_be_read_is_named_and_the_other_trials_go_on(tmp_path, name, content, message):
     store(tmp_path / "in/bad", name, content)
@@ -206,6 +218,23 @@ def test_what_cannot_be_read_is_named_and_the_other_trials_go_on(tmp_path, name,
     assert done.exit_code == 1
     assert f"Error: {tmp_path}/in/bad/{name}, {message}" in done.stderr
     assert Run(tmp_path / "out/good").points(RETURN) == POINTS
+
+
+@pytest.mark.parametrize("label", ["Total", None])
+@pytest.mark.parametrize("functions", [[np.sum], [np.mean], [np.max], [np.min, np.mean, np.sum]])
+def test_rows_of_totals_are_left_out_and_named(tmp_path, functions, label):
+    rows = np.array([[n, 1000 * n, (7 * n) % 5 + 0.25, 1.5 * n] for n in range(1, 7)])
+    totals = [[label or f(rows[:, 0]), *f(rows, axis=0)[1:].round(2)] for f in functions]
+    content = HEADER + "".join(",".join(map(str, row)) + "\n" for row in [*rows, *totals])
+    run, warnings = converted(tmp_path, "progress.csv", content)
+    assert run.points(RETURN) == [(step, value) for _, step, value, _ in rows]
+    assert ["only sums up the rows" in each for each in warnings] == [True] * len(functions)
+
+
+def test_a_cell_that_names_a_column_does_not_make_its_row_a_header(tmp_path):
+    content = CLEAN.replace("_s\r", "_s,axis\r").replace("5\r", "5,timesteps_total\r")
+    run, warnings = converted(tmp_path, "progress.csv", content)
+    assert (run.points(RETURN), warnings) == (POINTS, [])
 
 
 def test_a_figure_that_is_text_in_every_row_is_named(tmp_path):

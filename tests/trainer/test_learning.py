@@ -124,3 +124,11 @@ def test_appos_defaults_learn_as_quickly_as_they_did(env, steps, goal):
     """A guard against a loss of learning. A random policy gets -499 and -1,250."""
     with trainer(APPO, {"env": env, "num_workers": 0, "seed": 0}) as built:
         assert any(built.train()["episode_reward_mean"] > goal for _ in range(steps // 10_000))
+
+
+def test_the_default_critic_cannot_extrapolate_without_bound():
+    far = spaces.Box(-np.inf, np.inf, (2,))
+    with trainer(env=Match, env_config={"sees": (far, np.eye(2, dtype="f"))}) as built:
+        built.train()
+        near, distant = (value(built, np.float32([size, -size])) for size in (1e3, 1e6))
+    assert distant == pytest.approx(near, abs=0.05)

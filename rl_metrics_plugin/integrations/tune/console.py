@@ -21,7 +21,8 @@ from . import internals
 
 _SECONDS_BETWEEN_LINES = 2
 _RETURN = "rl/sampling/return_mean"
-_BUDGET = re.compile(r"(step|_total|_total_s|_lifetime|_iteration|/episodes|_sampled)$")  # From 0.
+# The stop keys that count up from 0, so that progress towards them is a share.
+_BUDGET = re.compile(r"(step|_total|_total_s|_lifetime|_iteration|/episodes|_sampled)$")
 _faults = Faults()
 
 

@@ -31,13 +31,21 @@ def kept_positions(rows: Rows, source: ResultFile) -> list[Position]:
         if replaced := _count_replaced(kept, place):
             if step is None and kept[-1].step is not None:  # This result only marks the end.
                 continue
-            if not source.is_json and 0 < place.time < kept[-1].time:
-                raise source.error(line, "the rows are out of order. Sort them by timestamp")
+            if not source.is_json and not _may_be_restore(kept[-replaced:], place):
+                text = "the rows are out of order. Sort them by timestamp, or else by iteration"
+                raise source.error(line, text)
             text = f"the run goes back, as after a restore. Results replaced: {replaced:,}"
             source.remark(line, text)
             del kept[-replaced:]
         kept.append(place)
     return kept
+
+
+def _may_be_restore(replaced: list[Position], new: Position) -> bool:
+    """Tell a restore from sorted rows: its time goes on, or else it repeats an iteration."""
+    if new.time and replaced[-1].time and new.time != replaced[-1].time:
+        return new.time > replaced[-1].time
+    return new.iteration is None or any(old.iteration == new.iteration for old in replaced)
 
 
 def _count_replaced(kept: list[Position], new: Position) -> int:

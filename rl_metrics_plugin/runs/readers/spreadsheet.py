@@ -15,8 +15,9 @@ from rl_metrics_plugin.metrics.sources.rllib import layouts, names
 
 from .cells import ACCOUNTING, TEXT_KEYS, from_printed_dict, from_text
 from .result_file import MAX_LINE, ResultFile, Rows
+from .totals import Totals
 
-_KNOWN_COLUMNS = {"training_iteration", *("/".join(path) for path in layouts.STEPS)}
+_KNOWN_COLUMNS = {"training_iteration", "rl/step", *("/".join(path) for path in layouts.STEPS)}
 _METRIC_KEYS = names.LEARNER_SOURCES.union(
     ["time_this_iter_s"], *(row.sources for row in names.EPISODES)
 )
@@ -61,7 +62,11 @@ def read(source: ResultFile) -> Rows:
             for column, value in flat.items()
             if type(value) in (int, float) or column.rpartition("/")[2] in _METRIC_KEYS
         }
+        totals = Totals({*_MAIN_COLUMNS, "timestamp", "time_total_s", "rl/sampling/return_mean"})
         for line, flat in _values(source, itertools.chain(first, rows), mark):
+            if totals.is_summary(flat):
+                source.remark(line, "it only sums up the rows above it, and is left out")
+                continue
             for column in [c for c in flat if c in numeric and isinstance(flat[c], str)]:
                 text = flat.pop(column)[:40]
                 source.remark(line, f"{text!r} in {column} is no number, and is left out")
@@ -102,7 +107,9 @@ def _find_header(source: ResultFile) -> tuple[int, str] | None:
 
 
 def _is_header(cells: list[str]) -> bool:
-    return not _KNOWN_COLUMNS.isdisjoint(map(str.lower, cells))
+    """Tell a header from a row of results, whose text may also name a column."""
+    names = [cell.lower() for cell in cells]
+    return not _KNOWN_COLUMNS.isdisjoint(names) and sum(map(str.isdigit, names)) < 2
 
 
 def _column_names(header: list[str]) -> list[str]:

@@ -40,12 +40,12 @@ class TrainBatch:
     """One tower's shard of a batch, with what its epochs share."""
 
     loaded: Loaded
-    epochs: int = 0  # Those that it has had.
+    epochs: int = 0  # How many epochs it has been trained on so far.
     has_skipped: bool = False  # A rule has skipped one of its updates.
     shuffler: Shuffler | None = None
-    units: Tensor | None = None  # Those of the current minibatch.
+    units: Tensor | None = None  # The indices of the current minibatch's steps or fragments.
     target_outputs: Tensor | None = None
-    outputs_before: Tensor | None = None  # The policy's, before the first epoch.
+    outputs_before: Tensor | None = None  # What the policy gave before the first epoch.
 
 
 class ImpalaLearner:
@@ -163,7 +163,10 @@ class ImpalaLearner:
         return UpdateStats(valid_steps, stats, settings)
 
     def backward(self, batch: Fragment[Tensor] | Minibatch, *arguments: Any) -> tuple[Stats, bool]:
-        """Run `_compute_gradients` between the hooks. Return its stats, and whether to step."""
+        """Run `_compute_gradients` between the hooks. Return its stats, and whether to step.
+
+        `arguments` go to that method as they are. A dump stores them, so a replay can repeat it.
+        """
         shard = functools.partial(describe_shard, self, batch, arguments)
         stateful = [self.model, self.return_moments] if self.config.scale_rewards else [self.model]
         self.latest_outputs, self.gathered = None, []

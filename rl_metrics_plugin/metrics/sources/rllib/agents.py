@@ -36,8 +36,8 @@ def means_by_policy(
         for kind in ("agent", "module")
     }
     groups = {(0, 0)}  # The steps and the size of each group that the agents can form.
-    for own in steps["agent"].values():
-        groups |= {(total + own, size + 1) for total, size in groups}
+    for agent_steps in steps["agent"].values():
+        groups |= {(total + agent_steps, size + 1) for total, size in groups}
         if len(groups) > _MOST_GROUPS:
             return {}
     # Ray 2.44 reports the return of just one of a policy's agents, so its sums do not add up.

@@ -11,8 +11,8 @@ from .names import When
 
 Stats = Mapping[Any, Any]
 
-# In nats. One step would need more than 35 continuous actions for this, and a batch's sum only 73
-# steps with two actions.
+# A larger entropy, in nats, is taken for a sum over the batch. A single step reaches it only with
+# more than 35 continuous actions, while a sum over 73 steps with two actions already does.
 _MOST_ENTROPY_PER_STEP = 50
 
 
@@ -45,7 +45,10 @@ def _is_ray_2(result: Result) -> bool:
 
 
 def _is_entropy_summed(stats: Stats, result: Result) -> bool:
-    """Tell by the layout. A CSV file loses that mark, and Ray 1.3 has none, so also by the size."""
+    """Return whether IMPALA's entropy is a sum over the batch, as it is up to Ray 1.3.
+
+    The result's keys show that in most files. In a CSV file, and in Ray 1.3, only the size does.
+    """
     if "off_policy_estimator" in result and "agent_timesteps_total" not in result:
         return True
     entropy = scalar(stats.get("entropy")) or 0
