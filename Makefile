@@ -49,10 +49,12 @@ benchmark: .venv/installed .venv-sample-factory/installed
 	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
 	touch $@
 
+# pip backtracks without end under these pins, and uv does not.
 .venv-oldest/installed: setup.cfg
 	$(PYTHON) -m venv .venv-oldest
 	sed -nE '/^atari =/,/^[a-z]/d; s/^ +([[:alnum:]-]+)(\[.*\])?>=/\1==/p' setup.cfg > .venv-oldest/floors.txt
-	.venv-oldest/bin/pip install --quiet -c .venv-oldest/floors.txt \
+	.venv-oldest/bin/pip install --quiet uv
+	.venv-oldest/bin/uv pip install --quiet --python .venv-oldest -c .venv-oldest/floors.txt \
 		-e ".[rllib,tensorboard,pettingzoo,dev]"
 	touch $@
 

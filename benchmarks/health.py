@@ -6,7 +6,6 @@ Given words, it makes only the rows that hold one of them.
 import functools
 import sys
 import tempfile
-from pathlib import Path
 
 import ray
 from ray.rllib.algorithms.dqn import DQNConfig
@@ -15,16 +14,8 @@ from ray.rllib.algorithms.sac import SACConfig
 
 from examples.broken_runs import BROKEN
 from rl_metrics_plugin import attach
-from rl_metrics_plugin.cli.document import Document
-from rl_metrics_plugin.cli.experiments import read_experiments
 
 SEEDS = (0, 1, 2)
-EXAMPLES = Path(__file__).parents[1] / "examples"
-
-
-def example(name: str, seed: int):
-    (experiment,) = read_experiments(Document.from_file(EXAMPLES / f"{name}.yaml"))
-    return experiment.trainer(config={**experiment.param_space, "seed": seed})
 
 
 def built(config, env: str, envs: int, seed: int):
@@ -55,9 +46,6 @@ def sac(seed: int):
 
 
 HEALTHY = {  # How to build each, and its iterations.
-    "bundled IMPALA, CartPole": (functools.partial(example, "cartpole_impala"), 200),
-    "bundled APPO, CartPole": (functools.partial(example, "cartpole_appo"), 200),
-    "bundled APPO, Pendulum": (functools.partial(example, "pendulum_appo"), 200),
     "RLlib PPO, CartPole": (ppo, 40),
     "RLlib DQN, CartPole": (dqn, 32),
     "RLlib SAC, Pendulum": (sac, 24),

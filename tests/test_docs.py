@@ -117,5 +117,5 @@ def test_the_extending_pages_python_runs(tmp_path, monkeypatch, capsys):
     with names["attach"](names["trainer"], logdir="runs/rewards", callbacks=names["callbacks"]):
         rl = names["trainer"].train()["rl"]
     health, dead = rl["health"], rl["diagnostics"]["default_policy"]["dead_units"]
-    assert [0 <= share < 1 for share in dead.values()] == [True] * 4
+    assert [0 <= share < 1 for share in dead.values()] == [True] * 3  # The policy ends in tanh.
     assert (health["checks"]["rewards_vanished"], health["plugin_faults"]) == (0, 0)

@@ -382,7 +382,8 @@ def test_a_debugger_attaches_with_the_update_in_scope(tmp_path, client, warned):
 
 
 def test_notes_and_layers_reach_tensorboard_and_counts_survive_a_restore(tmp_path):
-    rule = Rule("<b>*second*", lambda u: u.number == 2)
+    numbers = []
+    rule = Rule("<b>*second*", lambda u: numbers.append(u.number) or len(numbers) == 2)
     with watched(build("bundled"), tmp_path / "log", rules=[rule]) as trainer:
         result = trainer.train()
         checkpoint = trainer.save(str(tmp_path / "checkpoint"))
@@ -397,8 +398,11 @@ def test_notes_and_layers_reach_tensorboard_and_counts_survive_a_restore(tmp_pat
 
     restored = build("bundled")
     restored.restore(checkpoint)
+    last = numbers[-1]
+    numbers.clear()
     with watched(restored, tmp_path / "log", rules=[rule]):
         assert restored.train()["rl"]["health"]["rules"] == {rule.name: 2}
+    assert numbers[0] == last + 1
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -124,7 +124,7 @@ def test_the_commands_take_a_dump_a_trial_or_an_experiment(tmp_path):
         assert "1e+30" not in command("explain", path).output
         replayed = command("replay", path)
         assert replayed.exit_code == 0
-        assert "as in the run, in all 12 layers" in replayed.output
+        assert "as in the run, in all 14 layers" in replayed.output
     assert "holds 2 trials" in command("replay", tmp_path).output
 
 

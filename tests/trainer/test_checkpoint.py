@@ -106,7 +106,11 @@ def test_a_newer_or_foreign_file_is_refused(tmp_path, contents, message):
     [
         (IMPALA, {}, "is of APPO, not IMPALA"),
         (APPO, {}, "does not fit this config: scalers"),
-        (APPO, {**EVERYTHING, "model": {"fcnet_activation": "relu"}}, "elu there and relu here"),
+        (
+            APPO,
+            {**EVERYTHING, "model": {"fcnet_activation": "relu"}},
+            "the default there and relu here",
+        ),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_changes_nothing(saved, kind, config, message):

@@ -34,7 +34,7 @@ def hide_placeholders(controller: Any) -> None:
     patches.keep(scheduler, _WRAPPED, True)
     patches.wrap(scheduler, {"on_trial_result": functools.partial(_schedule, scheduler)})
     if searcher := getattr(controller.search_alg, "searcher", None):
-        patches.wrap(searcher, {"on_trial_result": functools.partial(_search, searcher)})
+        patches.wrap(searcher, {"on_trial_result": functools.partial(_search, searcher, scheduler)})
 
 
 def _schedule(scheduler: Any, call: Call) -> Any:
@@ -47,8 +47,9 @@ def _schedule(scheduler: Any, call: Call) -> Any:
     return TrialScheduler.STOP if is_over else TrialScheduler.CONTINUE
 
 
-def _search(searcher: Any, call: Call) -> Any:
-    return None if _has_no_score(call.argument(1, "result"), searcher.metric) else call.run()
+def _search(searcher: Any, scheduler: Any, call: Call) -> Any:
+    metric = searcher.metric or scheduler.metric  # A `ConcurrencyLimiter` lacks `TuneConfig`'s.
+    return None if _has_no_score(call.argument(1, "result"), metric) else call.run()
 
 
 def _has_no_score(result: Mapping[str, Any], metric: object) -> bool:

@@ -8,9 +8,16 @@ from ray import tune
 from ray.rllib.algorithms.appo import APPOConfig
 from ray.tune.schedulers import PopulationBasedTraining
 
-from rl_metrics_plugin import APPO, IMPALA, attach, check_train_results, load_policy
+from rl_metrics_plugin import (
+    APPO,
+    IMPALA,
+    attach,
+    check_train_results,
+    default_callbacks,
+    load_policy,
+)
 from tests.board import Run
-from tests.experiments import fit, logged, on_stack
+from tests.experiments import Results, fit, on_stack
 from tests.marks import matrix
 from tests.trainer.probes import SMALL, Chain, stats, trainer, weights
 
@@ -118,8 +125,9 @@ def test_pbt_changes_the_learning_rate_of_a_clone(cluster, tmp_path, reuse_actor
         "lr": 0.5,
         "env_config": {"rewards": tune.grid_search([[1], [2]])},
     }
-    grid = fit(IMPALA, space, tmp_path, tune_config=config, stop={"training_iteration": 3})
-    clone = min(map(logged, grid), key=lambda results: results[0]["episode_reward_mean"])
+    callbacks, stop = [*default_callbacks(), seen := Results()], {"training_iteration": 3}
+    grid = fit(IMPALA, space, tmp_path, callbacks=callbacks, tune_config=config, stop=stop)
+    clone = min(map(seen.of, grid), key=lambda results: results[0]["episode_reward_mean"])
     assert [stats(result)["learning_rate"] for result in clone] == [0.5, 0.5, 0.125]
     assert [result["timesteps_total"] for result in clone] == [256, 512, 768]
     assert [r["rl"]["step_zero"]["random"]["return_mean"] for r in clone] == [1, 1, 2]

@@ -43,17 +43,16 @@ def weights_by_tower(built):
 
 
 def shape_of(result):
-    """The `rl` keys, less what may differ: towers, policy ids and APPO's own figures."""
+    """The `rl` keys, less what may differ: towers, policies, agents and APPO's own figures."""
     check_train_results(result)
     keys = set()
     for key in flatten_dict(result["rl"]):
         section, *rest = key.split("/")
-        if section != "towers" and not key.startswith("sampling/policies/"):
+        if section != "towers" and not key.startswith(("sampling/policies/", "sampling/agents/")):
             keys.add((section, *rest[section == "learner" :]))
-    return keys - {
-        ("learner", name)
-        for name in ("surrogate_clipped_fraction", "kl_coeff", "updates_per_batch")
-    }
+    appos = ["surrogate_clipped_fraction", "kl_coeff", "updates_per_batch", "target_kl"]
+    appos += ["target_over_behaviour_mean", "target_over_behaviour_max"]
+    return keys - {("learner", name) for name in appos}
 
 
 @pytest.fixture(scope="module")

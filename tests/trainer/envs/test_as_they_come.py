@@ -155,8 +155,8 @@ def test_with_same_step_autoreset_the_learner_gets_what_the_sampler_saw(length, 
         ),
         (spaces.Box(0, 255, (4, 84, 84, 3), np.uint8), "convolution 32x8x8"),
         (spaces.Box(0, 255, (84, 84), np.uint8), "convolution 32x8x8"),
-        (spaces.Box(0, 1, (3, 3, 2), np.int8), "dense 64 elu"),
-        (spaces.Box(-9, 9, (5, 5), np.float32), "dense 64 elu"),
+        (spaces.Box(0, 1, (3, 3, 2), np.int8), "policy: dense 64 elu"),
+        (spaces.Box(-9, 9, (5, 5), np.float32), "policy: dense 64 elu"),
     ],
 )
 def test_a_grid_gets_a_fitting_network(space, network):

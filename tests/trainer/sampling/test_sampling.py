@@ -16,16 +16,18 @@ from tests.trainer.probes import Chain, learner_of, stats, trainer, weights
 
 
 class CountedChain(Chain):
-    steps = 0
+    steps = episodes = 0
 
     def step(self, action):
+        outcome = super().step(action)
         CountedChain.steps += 1
-        return super().step(action)
+        CountedChain.episodes += outcome[2]
+        return outcome
 
 
 @given(length=st.integers(1, 5), fragment=st.integers(1, 6), envs=st.integers(1, 3))
 def test_a_reset_is_no_step_wherever_it_falls_in_a_fragment(length, fragment, envs):
-    CountedChain.steps = 0
+    CountedChain.steps = CountedChain.episodes = 0
     with trainer(
         env=CountedChain,
         env_config={"rewards": [2] * length},
@@ -39,7 +41,7 @@ def test_a_reset_is_no_step_wherever_it_falls_in_a_fragment(length, fragment, en
     rl = result["rl"]
     assert rl["step"] == result["timesteps_total"] == CountedChain.steps
     assert rl["throughput"]["trained_steps_per_s"] == rl["throughput"]["sampled_steps_per_s"]
-    assert rl["sampling"]["episodes"] == envs * (rl["step"] // envs // length)
+    assert rl["sampling"]["episodes"] == CountedChain.episodes
     assert (rl["sampling"]["return_max"], rl["sampling"]["length_mean"]) == (2 * length, length)
     assert all(map(math.isfinite, stats(result).values()))
 
