@@ -46,6 +46,7 @@ class TrainBatch:
     units: Tensor | None = None  # The indices of the current minibatch's steps or fragments.
     target_outputs: Tensor | None = None
     outputs_before: Tensor | None = None  # What the policy gave before the first epoch.
+    advantage_deviation: float = nan  # In the current epoch, if the rewards are scaled.
 
 
 class ImpalaLearner:
@@ -232,9 +233,11 @@ class ImpalaLearner:
             )
         if not config.standardize_advantages:
             return prepared
-        advantages = standardized(
+        advantages, deviation = standardized(
             prepared.advantages if prepared else rewards, batch.valid, self._gather
         )
+        if self.batch and config.has_minibatches and config.scale_rewards:
+            self.batch.advantage_deviation = deviation.item()
         return prepared and dataclasses.replace(prepared, advantages=advantages)
 
     def _target_outputs(self, batch: Fragment[Tensor], current: Prediction) -> Tensor:
@@ -262,7 +265,10 @@ class ImpalaLearner:
         config, entropy_coeff = self.config, self.config.entropy_coeff
         if entropy_coeff is None:  # A bonus would let a Gaussian's deviation grow without end.
             entropy_coeff = 0.0 if self.model.distribution.num_log_stds else _DISCRETE_ENTROPY_COEFF
-        lr = self.adaptive_lr if config.lr is None else config.lr
+        deviation = self.batch.advantage_deviation if self.batch else nan
+        lr = (
+            learning_rate.damped_lr(self.adaptive_lr, deviation) if config.lr is None else config.lr
+        )
         settings = {
             "cur_lr": scheduled(config.lr_schedule, lr, step),
             "entropy_coeff": scheduled(config.entropy_coeff_schedule, entropy_coeff, step),

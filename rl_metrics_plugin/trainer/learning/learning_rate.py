@@ -9,6 +9,9 @@ _MANY_UPDATES = 40
 # highest rate falls as the run goes on, in a way that needs no budget of steps.
 _HIGHEST, _HIGHEST_IN_THE_END, _STEPS_TO_HALF = 3e-3, 3e-4, 250_000
 
+# In units of the deviation of the discounted return. Advantages below this are mostly noise.
+_FAINT_ADVANTAGES, _LEAST_SHARE = 0.05, 0.1
+
 
 def adapted_lr(lr: float, kl: float, updates: int, step: int) -> float:
     """Return the next rate, given the KL over a batch's `updates`, at sampled step `step`."""
@@ -19,3 +22,13 @@ def adapted_lr(lr: float, kl: float, updates: int, step: int) -> float:
         lr *= _FACTOR
     highest = max(_HIGHEST / (1 + step / _STEPS_TO_HALF), _HIGHEST_IN_THE_END)
     return min(max(lr, _LOWEST), highest)
+
+
+def damped_lr(lr: float, advantage_deviation: float) -> float:
+    """Return the rate for one epoch, which is lower when the advantages are faint.
+
+    Standardizing blows them up to full size, and epochs on that noise make a good policy drift.
+    """
+    if not advantage_deviation < _FAINT_ADVANTAGES:  # NaN too.
+        return lr
+    return max(lr * max(advantage_deviation / _FAINT_ADVANTAGES, _LEAST_SHARE), _LOWEST)

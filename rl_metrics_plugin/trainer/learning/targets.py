@@ -60,12 +60,16 @@ def with_targets(
     )
 
 
-def standardized(advantages: Tensor, valid: Tensor, gather: Callable[[Tensor], Tensor]) -> Tensor:
-    """Give the advantages of the valid steps of all towers a mean of 0 and a deviation of 1."""
+def standardized(
+    advantages: Tensor, valid: Tensor, gather: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Return the advantages with a mean of 0 and a deviation of 1, and the deviation that they had.
+
+    Both are taken over the valid steps of all towers.
+    """
     kept = advantages.where(valid, 0.0).double()
-    count, total, squares = gather(torch.stack([valid.sum(), kept.sum(), kept.square().sum()])).sum(
-        0
-    )
+    sums = torch.stack([valid.sum(), kept.sum(), kept.square().sum()])
+    count, total, squares = gather(sums).sum(0)
     mean = total / count
     deviation = (squares / count - mean.square()).clamp(min=_SMALLEST_DEVIATION**2).sqrt()
-    return torch.div(kept - mean, deviation).float()
+    return torch.div(kept - mean, deviation).float(), deviation

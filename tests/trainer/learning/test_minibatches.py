@@ -219,3 +219,17 @@ def test_the_defaults_fit_any_given_sizes_and_replace_none(kind, given):
     config = parse_config(kind, {"env": "x", **given})
     assert {name: getattr(config, name) for name in given} == given
     assert config.num_epochs == 1 or kind is APPOConfig
+
+
+def test_faint_advantages_lower_the_rate_down_to_a_tenth():
+    rates = [learning_rate.damped_lr(1e-3, size) for size in (1, 0.05, 0.025, 0, math.nan)]
+    assert rates == pytest.approx([1e-3, 1e-3, 5e-4, 1e-4, 1e-3])
+
+
+@pytest.mark.parametrize(("given", "share"), [(None, 0.1), (1e-3, 1)])
+def test_only_an_unset_rate_is_lowered_when_nothing_is_left_to_learn(given, share):
+    config = {"env": Chain, "env_config": {"rewards": [1]}, "lr": given}
+    with trainer(APPO, MINIBATCHES, **config) as built:
+        *_, result = (built.train() for _ in range(12))
+        full = given or learner_of(built).adaptive_lr
+    assert stats(result)["learning_rate"] == pytest.approx(share * full, rel=0.01)
