@@ -53,6 +53,9 @@ def test_every_released_name_is_public():
 @pytest.mark.parametrize("name", API["signatures"])
 def test_a_signature_has_only_gained_optional_parameters(name):
     released, current = API["signatures"][name], cases.signatures()[name]
+    if name in ("APPO", "IMPALA") and ray.__version__ != EXPECTED["versions"]["ray"]:
+        assert getattr(plugin, name).__init__ is tune.Trainable.__init__  # It changes with Ray.
+        return
     assert current[: len(released)] == released
     assert [each for each in current[len(released) :] if each[2] is None] == []
 
