@@ -129,7 +129,7 @@ def print_table(env: str, runs: Runs) -> None:
         times = [seconds_to(points, GOALS[env]) for points in seeds]
         ends = [points[-1] for points in seeds]
         median = statistics.median(end.seconds for end in ends)
-        first, over = first or median, "over " * (statistics.median(times) == math.inf)
+        first, over = first or median, "over " * (statistics.median(times) > median)
         by_seed = ", ".join(
             f"{end.seconds:.0f}"
             + f" (stopped at a return of {end.mean_return:.0f})" * (t == math.inf)

@@ -1,6 +1,8 @@
 """RLlib's PPO, on the new API stack, with standardized observations."""
 
 import math
+import statistics
+from collections import deque
 
 import ray
 import torch
@@ -19,12 +21,13 @@ def main() -> None:
     torch.set_num_threads(1)
     ray.init(num_cpus=3, include_dashboard=False)
     algorithm = config.build_algo()
+    returns: deque[float] = deque(maxlen=100)  # RLlib's own mean covers only one iteration.
     while True:
         sampling = algorithm.train()["env_runners"]
-        report(
-            float(sampling["num_env_steps_sampled_lifetime"]),
-            sampling.get("episode_return_mean", math.nan),
-        )
+        if episodes := int(sampling.get("num_episodes", 0)):
+            returns += [sampling["episode_return_mean"]] * episodes
+        steps = float(sampling["num_env_steps_sampled_lifetime"])
+        report(steps, statistics.fmean(returns or [math.nan]))
 
 
 if __name__ == "__main__":

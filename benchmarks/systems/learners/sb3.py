@@ -3,6 +3,7 @@
 import math
 import statistics
 
+import gymnasium
 import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
@@ -24,7 +25,8 @@ class Reporter(BaseCallback):
 def main() -> None:
     env, seed, settings = arguments()
     torch.set_num_threads(settings.pop("threads"))
-    envs = make_vec_env(env, settings.pop("n_envs"), seed)
+    # Given an id, it would set a render mode, in which LunarLander also simulates its exhaust.
+    envs = make_vec_env(lambda: gymnasium.make(env), settings.pop("n_envs"), seed)
     if settings.pop("normalize", False):
         envs = VecNormalize(envs, gamma=settings["gamma"])
     if network := settings.get("policy_kwargs"):
