@@ -130,7 +130,8 @@ class Model(nn.Module):
             torch.from_numpy(state),
             with_values=False,
         )
-        return outputs.detach().numpy()[0], new_state.numpy()
+        # Without an LSTM, `new_state` wraps `state`. Passing it on would keep every step's alive.
+        return outputs.detach().numpy()[0], new_state.numpy() if self.state_size else state
 
     def initial_state(self, num_envs: int) -> Array:
         return np.zeros((num_envs, self.state_size), np.float32)

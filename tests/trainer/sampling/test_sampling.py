@@ -1,4 +1,5 @@
 import math
+import weakref
 
 import gymnasium as gym
 import numpy as np
@@ -10,8 +11,10 @@ from hypothesis import strategies as st
 from ray import tune
 
 from rl_metrics_plugin import APPO, IMPALA, check_train_results
+from rl_metrics_plugin.trainer.config import ModelConfig
 from rl_metrics_plugin.trainer.data.queues import EpochScheduler
 from rl_metrics_plugin.trainer.models.distributions import distribution_for
+from rl_metrics_plugin.trainer.models.model import Model, ModelSpec
 from tests.trainer.probes import Chain, learner_of, stats, trainer, weights
 
 
@@ -192,3 +195,14 @@ def test_a_final_observation_that_no_policy_can_act_on_does_no_harm(kind, env_co
 def test_bounds_at_the_limits_of_float32_are_no_bounds():
     most = np.finfo(np.float32).max
     assert distribution_for(gym.spaces.Box(-most, most)).to_env(np.array([[2.0]])) == 2
+
+
+@pytest.mark.parametrize("use_lstm", [False, True])
+def test_acting_keeps_no_earlier_state_alive(use_lstm):
+    grid = gym.spaces.Box(0, 1, (6, 6, 2), bool)
+    model = Model(ModelSpec(grid, gym.spaces.Discrete(2), ModelConfig(use_lstm=use_lstm), False))
+    state, references = model.initial_state(1), []
+    for _ in range(10):
+        _, state = model.step([np.zeros((1, 6, 6, 2), bool)], np.zeros(1, bool), state)
+        references.append(weakref.ref(state))
+    assert {id(each()) for each in references if each() is not None} == {id(state)}
