@@ -54,7 +54,7 @@ TASKS = (
 
 
 class Recorder(tune.Callback):
-    """Writes a trial's curve, its random baseline and the checks that have fired, once it ends."""
+    """Writes a trial's curve and its random baseline, once it ends."""
 
     def __init__(self, tasks: dict[str, Task]) -> None:
         self._tasks, self._points = tasks, {}
@@ -65,11 +65,9 @@ class Recorder(tune.Callback):
 
     def on_trial_complete(self, iteration, trials, trial, **info) -> None:
         rl = trial.last_result["rl"]
-        counts = {**rl["health"]["checks"], **rl["health"]["rules"]}
         run = {
             "points": [p for p in self._points[trial.trial_id] if not math.isnan(p[1])],
             "random": rl["step_zero"]["random"]["return_mean"],
-            "fired": [name for name, count in counts.items() if count],
         }
         self._tasks[trial.config["env"]].file(trial.config["seed"]).write_text(json.dumps(run))
 
@@ -106,13 +104,12 @@ def kept_share(run: dict) -> float:
 
 def print_table(runs: dict[Task, list[dict]]) -> bool:
     """Print a row for each task, and return whether every median has reached its goal."""
-    print("| task | steps | goal | median | by seed | least gain kept | checks and rules fired |")
-    print("| --- " * 7 + "|")
+    print("| task | steps | goal | median | by seed | least gain kept |")
+    print("| --- " * 6 + "|")
     medians = {}
     for task, seeds in runs.items():
         steps, returns = zip(*(run["points"][-1] for run in seeds), strict=True)
         medians[task] = statistics.median(returns)
-        fired = sorted({f"`{name}`" for run in seeds for name in run["fired"]})
         cells = (
             task.name.replace("-", ", ", 1),
             f"{statistics.median(steps) / 1e6:.1f}M",
@@ -120,7 +117,6 @@ def print_table(runs: dict[Task, list[dict]]) -> bool:
             f"{medians[task]:.4g}{', a miss' * (medians[task] < task.goal)}",
             ", ".join(f"{mean:.4g}" for mean in returns),
             f"{min(map(kept_share, seeds)):.0%}",
-            ", ".join(fired) or "none",
         )
         print(f"| {' | '.join(cells)} |")
     return all(median >= task.goal for task, median in medians.items())
