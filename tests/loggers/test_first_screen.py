@@ -10,7 +10,7 @@ from tests import recorded
 from tests.board import Run, serve
 from tests.browser import chromium
 from tests.planted import watched
-from tests.trainer.probes import SMALL
+from tests.trainer.probes import MINIBATCHES
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +18,7 @@ def logdir(tmp_path_factory):
     folder = tmp_path_factory.mktemp("logs")
     callbacks = [*default_callbacks(), HealthChecks(kl_spike=0)]
     with watched(
-        APPO(config={**SMALL, "evaluation_interval": 1}), folder / "run", callbacks
+        APPO(config={**MINIBATCHES, "evaluation_interval": 1}), folder / "run", callbacks
     ) as built:
         for _ in range(3):
             built.train()

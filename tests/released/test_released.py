@@ -228,8 +228,10 @@ def test_tuner_restore_goes_on_with_the_recorded_callbacks(cluster, tmp_path):
     ).fit()
     assert (trial.error, trial.metrics["iterations_since_restore"]) == (None, 2)
     assert_has_the_recorded_options(trial.metrics["rl"], trial.path)
-    assert trial.metrics["rl"]["health"]["checks"]["kl_spike"] == 4
     table = pd.read_csv(Path(trial.path, "progress.csv"))
+    # The count goes on from 2. Its threshold is 0, and with no lag the KL is 0 but for rounding.
+    spikes = (table["rl/learner/default_policy/behaviour_kl"][2:] > 0).cumsum()
+    assert table["rl/health/checks/kl_spike"].tolist() == [1, 2, *(2 + spikes)]
     assert table["training_iteration"].tolist() == [1, 2, 3, 4]
     assert Run(trial.path).steps("sampling/episodes") == [0, *table["rl/step"]]
 
