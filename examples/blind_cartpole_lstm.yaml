@@ -6,12 +6,5 @@ blind-cartpole-lstm:
     rl/sampling/return_mean: 350
     rl/step: 2e6
   config:
-    lr: 2e-3
-    rollout_fragment_length: 16
-    train_batch_size: 512
-    scale_rewards: true
-    observation_filter: MeanStdFilter
     model:
       use_lstm: true
-      fcnet_hiddens: [64]
-      vf_share_layers: true
