@@ -1,6 +1,6 @@
-"""For each health check, a real run that is broken on purpose, so that the check fires.
+"""Real runs that are broken on purpose, each so that one health check fires. The tests run them.
 
-The tests and the health benchmark both run these.
+The other checks fire on the recorded runs in `benchmarks/health/`.
 """
 
 import math
@@ -59,7 +59,7 @@ def ppo(stack):
 def ppo_with_no_policy_to_train():
     from ray.rllib.env.multi_agent_env import make_multi_agent
 
-    config = ppo("old").environment(make_multi_agent("CartPole-v1"), env_config={"num_agents": 2})
+    config = ppo("new").environment(make_multi_agent("CartPole-v1"), env_config={"num_agents": 2})
     return config.multi_agent(
         policies={"p0", "p1"},
         policy_mapping_fn=lambda agent, *_, **__: f"p{agent}",
@@ -102,21 +102,11 @@ def uneven(config):
 
 
 TINY = {"num_envs_per_worker": 2, "rollout_fragment_length": 8, "train_batch_size": 16}
-WIDE = {"num_envs_per_worker": 1024, "train_batch_size": 32768, "model": {"fcnet_hiddens": [4]}}
 
 BROKEN = {
     "nan_or_inf": impala("a NaN reward", 1, env=NanReward, num_envs_per_worker=128),
     "entropy_collapsed": impala("`lr=1`", 10, lr=1, entropy_coeff=0),
     "kl_spike": impala("`lr=0.3` and 8 passes", 3, lr=0.3, num_sgd_iter=8),
-    "critic_not_learning": impala(
-        "Pendulum, `vf_loss_coeff=0`",
-        32,
-        env="Pendulum-v1",
-        vf_loss_coeff=0,
-        lr=1e-4,
-        rollout_fragment_length=128,
-        num_envs_per_worker=8,
-    ),
     "always_clipped": impala("`grad_clip=0.001`", 11, grad_clip=0.001),
     "vanishing_gradients": impala("rewards and observations all 0", 4, env=blank),
     "frozen_layer": impala("`vf_loss_coeff=0`", 12, vf_loss_coeff=0),
@@ -133,7 +123,6 @@ BROKEN = {
         lr=None,
         lr_schedule=[[0, 0.003], [60_000, 0.003], [60_001, 1]],
     ),
-    "no_better_than_random": impala("`lr=0`", 66, lr=0, **WIDE),
     "towers_disagree": impala(
         "one tower's rewards 100 times the other's", 6, env=uneven, num_gpus=2, _fake_gpus=True
     ),

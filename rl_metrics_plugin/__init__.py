@@ -11,6 +11,7 @@ from .common.old_pickles import MovedModules
 
 if TYPE_CHECKING:
     from .diagnostics.base import Diagnostic as Diagnostic
+    from .diagnostics.plasticity import Plasticity as Plasticity
     from .diagnostics.rules.rule import DEFAULT_RULES as DEFAULT_RULES
     from .diagnostics.rules.rule import Rule as Rule
     from .diagnostics.update import Update as Update
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from .integrations.tune.callbacks import GradientSnapshots as GradientSnapshots
     from .integrations.tune.callbacks import HealthChecks as HealthChecks
     from .integrations.tune.callbacks import NormalizeStats as NormalizeStats
+    from .integrations.tune.callbacks import Rollback as Rollback
     from .integrations.tune.callbacks import StepZero as StepZero
     from .integrations.tune.console import ConsoleLogger as ConsoleLogger
     from .integrations.tune.defaults import default_callbacks as default_callbacks
@@ -41,13 +43,14 @@ __version__ = "0.1.0"
 
 _NAMES_BY_MODULE = {
     "diagnostics.base": "Diagnostic",
+    "diagnostics.plasticity": "Plasticity",
     "diagnostics.rules.rule": "DEFAULT_RULES Rule",
     "diagnostics.update": "Update",
     "health.base": "HealthCheck",
     "integrations.attach": "attach",
     "integrations.rllib.hook": "on_train_result",
     "integrations.tune.callbacks": (
-        "DebugHooks GradientSnapshots HealthChecks NormalizeStats StepZero"
+        "DebugHooks GradientSnapshots HealthChecks NormalizeStats Rollback StepZero"
     ),
     "integrations.tune.console": "ConsoleLogger",
     "integrations.tune.defaults": "default_callbacks",

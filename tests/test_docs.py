@@ -47,14 +47,15 @@ def test_each_of_rllibs_keys_maps_to_a_metric_of_the_schema(table):
 def check_rows():
     for check in BUILT_IN:
         threshold = f"{check.threshold:,}" if hasattr(check, "threshold") else ""
-        yield f"| `{check.name}` | {meaning_of(check())} | {threshold} | {check.patience} |"
+        cells = f"`{check.name}`", meaning_of(check()), threshold, check.patience, check.severity
+        yield f"| {' | '.join(map(str, cells))} |"
 
 
-def test_the_health_page_has_each_check_with_its_reasoning_and_its_broken_run():
+def test_the_health_page_has_each_check_with_its_reasoning():
     page, rows = (ROOT / "docs/health.md").read_text(), "\n".join(check_rows())
     assert f"--- |\n{rows}\n\n" in page
-    for section in page.partition("## Why these thresholds")[2].split("## On real runs"):
-        assert [check.name for check in BUILT_IN if f"`{check.name}`" not in section] == []
+    reasons = page.partition("## Why these thresholds")[2]
+    assert [check.name for check in BUILT_IN if f"`{check.name}`" not in reasons] == []
 
 
 @pytest.mark.parametrize(

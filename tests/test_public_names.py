@@ -22,6 +22,8 @@ PUBLIC_NAMES = [
     "Metric",
     "Metrics",
     "NormalizeStats",
+    "Plasticity",
+    "Rollback",
     "Rule",
     "StepZero",
     "TensorBoardLogger",

@@ -238,6 +238,8 @@ def _result_keys(config: Config) -> tuple[set[str], dict[str, ModelSpec]]:
     added = schema.paths(
         ("step_zero/untrained", "step_zero/random", "gradients/<policy>", "health"), names
     )
+    added.remove("health/rollbacks")  # Only some runs have it.
+    added = [path for path in added if not path.startswith("health/not_checked/")]
     added.remove("health/logger_faults")  # Loggers run after the stop conditions.
     return {
         *flatten_dict(result),

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -41,6 +41,9 @@ def train(
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on with this command's latest run.")
     ] = False,
+    rollback: Annotated[
+        bool, typer.Option("--rollback", help="Go back to healthy weights after a NaN or collapse.")
+    ] = False,
 ) -> None:
     """Train with the bundled IMPALA or APPO, and write TensorBoard curves."""
     with _refusing(InputError):
@@ -56,7 +59,7 @@ def train(
         from .experiments import read_experiments
         from .train import train_all
 
-        status = train_all(read_experiments(document), output, resume=resume)
+        status = train_all(read_experiments(document), output, resume=resume, rollback=rollback)
     raise typer.Exit(status)
 
 
@@ -133,6 +136,10 @@ def report(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
     ignore: _Ignored = None,
     check: _Checks = None,
+    fail_on: Annotated[
+        Literal["info", "warning", "error"] | None,
+        typer.Option(help="Exit with 1 if a finding is at least this severe."),
+    ] = None,
 ) -> None:
     """Print each trial's return against its baselines, and its health findings."""
     _import_tensorboardx_alone()
@@ -142,7 +149,7 @@ def report(
 
     with _refusing(StoredError, OSError):
         options = options_from(ignore or [], check or [])
-        status = report_all(Place.of(path), options, as_json=as_json)
+        status = report_all(Place.of(path), options, as_json=as_json, fail_on=fail_on)
     raise typer.Exit(status)
 
 

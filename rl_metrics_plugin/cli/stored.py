@@ -15,6 +15,7 @@ from rl_metrics_plugin.core.options import Options
 from rl_metrics_plugin.core.requests import Feature, resolve
 from rl_metrics_plugin.health.base import HealthCheck, validate_check
 from rl_metrics_plugin.health.checks import built_in_checks
+from rl_metrics_plugin.health.findings import SEVERITIES, Severity
 from rl_metrics_plugin.runs import convert
 from rl_metrics_plugin.runs.discover import StoredTrial, find_trials
 from rl_metrics_plugin.runs.readers.result_file import StoredError
@@ -23,7 +24,7 @@ from rl_metrics_plugin.runs.report import TrialReport
 
 from .output import say
 
-_UNREADABLE = 1
+_UNREADABLE = _UNHEALTHY = 1
 
 
 def options_from(ignore: list[str], paths: list[str]) -> Options:
@@ -68,7 +69,7 @@ def convert_all(path: Place, output: Place, options: Options) -> int:
     return _status(reports)
 
 
-def report_all(path: Place, options: Options, *, as_json: bool) -> int:
+def report_all(path: Place, options: Options, *, as_json: bool, fail_on: Severity | None) -> int:
     """Print a report on every trial at `path`, and return the exit status."""
     reports = _read_all(
         find_trials(path), options, "Reading", lambda _, reader, report: report.read(reader)
@@ -77,6 +78,9 @@ def report_all(path: Place, options: Options, *, as_json: bool) -> int:
         say(json.dumps({"trials": [report.plain() for report in reports]}, indent=2))
     else:
         say("\n\n".join(map(str, reports)))
+    failing = SEVERITIES[SEVERITIES.index(fail_on) :] if fail_on else ()
+    if any(report.severities.intersection(failing) for report in reports):
+        return _UNHEALTHY
     return _status(reports)
 
 

@@ -36,6 +36,8 @@ def summary(results: Iterable[tune.Result]) -> str:
                 f"Trial {name}: {_cause(result.error)}",
                 f"Traceback: {shlex.quote(str(traceback))}",
             ]
+        elif reason := last.get("stop_reason"):
+            errors += ["", f"Trial {name} was stopped: {reason}"]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     return "\n".join([*lines, *errors])
@@ -49,4 +51,5 @@ def _cause(error: BaseException) -> str:
 def status(result: tune.Result) -> str:
     if result.error:
         return "failed"
-    return "done" if (result.metrics or {}).get("done") else "interrupted"
+    last = result.metrics or {}
+    return "diverged" if "stop_reason" in last else "done" if last.get("done") else "interrupted"

@@ -12,6 +12,8 @@ import ray
 from ray import tune
 
 from rl_metrics_plugin.common.storage import Place
+from rl_metrics_plugin.diagnostics.rules.rule import Rule
+from rl_metrics_plugin.integrations.tune.callbacks import DebugHooks, Rollback
 from rl_metrics_plugin.integrations.tune.console import ConsoleLogger
 from rl_metrics_plugin.integrations.tune.defaults import default_callbacks
 from rl_metrics_plugin.trainer.distributed import resources
@@ -30,7 +32,7 @@ _QUIET_TUNE = {
 }
 
 
-def train_all(experiments: list[Experiment], location: str, *, resume: bool) -> int:
+def train_all(experiments: list[Experiment], location: str, *, resume: bool, rollback: bool) -> int:
     """Run the experiments in turn, and return the exit status."""
     try:
         output = Place.of(location if "://" in location else Path(location).expanduser().absolute())
@@ -48,21 +50,21 @@ def train_all(experiments: list[Experiment], location: str, *, resume: bool) -> 
     for experiment, folder in zip(experiments, folders, strict=True):
         networks = [] if folder.exists() else experiment.networks  # A checkpoint has its own.
         say("\n".join([f"{experiment.name}: {_plan(experiment, folder)}", *networks]))
-        results = list(_tuner(experiment, folder).fit())  # type: ignore[call-overload]
+        results = list(_tuner(experiment, folder, rollback).fit())  # type: ignore[call-overload]
         say(f"\n{summary(results)}\n\nResults and checkpoints are in {shlex.quote(str(folder))}\n")
         statuses.update(map(status, results))
         if "interrupted" in statuses:
             break
-    if statuses != {"done"}:
+    if statuses - {"done", "diverged"}:
         say("To go on, run the same command with --resume.")
     logdir = folders[0] if len(folders) == 1 else output
     say(f"See the curves with:\n\n    {shlex.join([_tensorboard(), '--logdir', str(logdir)])}")
-    return _INTERRUPTED if "interrupted" in statuses else _FAILED if "failed" in statuses else 0
+    return _INTERRUPTED if "interrupted" in statuses else 0 if statuses == {"done"} else _FAILED
 
 
 def _plan(experiment: Experiment, folder: Place) -> str:
     if folder.exists():
-        return f"resuming {folder}, with the settings and the stop that it started with"
+        return f"resuming {folder}, with the settings, the stop and the flags that it started with"
     goals = (f"{key} reaches {value:,.10g}" for key, value in experiment.stop.items())
     return f"training until {' or '.join(goals)}"
 
@@ -97,7 +99,7 @@ def _start_ray(experiments: list[Experiment]) -> None:
                 )
 
 
-def _tuner(experiment: Experiment, folder: Place) -> tune.Tuner:
+def _tuner(experiment: Experiment, folder: Place, rollback: bool) -> tune.Tuner:
     if folder.exists():
         try:
             return tune.Tuner.restore(
@@ -108,6 +110,8 @@ def _tuner(experiment: Experiment, folder: Place) -> tune.Tuner:
             )
         except ValueError as error:
             raise InputError(f"{folder} cannot be resumed: {error}") from None
+    # Stopping before the step keeps the weights finite, and so the last checkpoint usable.
+    stop = Rule("diverged", lambda update: {"gradients", "weights"} & {*update.non_finite}, "stop")
     checkpoints = tune.CheckpointConfig(
         checkpoint_frequency=ITERATIONS_BETWEEN_CHECKPOINTS, checkpoint_at_end=True, num_to_keep=2
     )
@@ -120,7 +124,11 @@ def _tuner(experiment: Experiment, folder: Place) -> tune.Tuner:
             storage_path=folder.parent.path,
             storage_filesystem=folder.filesystem,
             stop=experiment.stop,
-            callbacks=[*default_callbacks(), ConsoleLogger()],
+            callbacks=[
+                *default_callbacks(),
+                Rollback() if rollback else DebugHooks([stop]),
+                ConsoleLogger(),
+            ],
             checkpoint_config=checkpoints,
             verbose=0,
         ),

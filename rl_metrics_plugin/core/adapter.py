@@ -11,6 +11,8 @@ from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.diagnostics.messages import LearnerReport, LearnerSetup
 from rl_metrics_plugin.metrics.episodes import Episode
 
+_EXTENDED_EPISODES, _FURTHER_STEPS, _FURTHER_S = 400, 1000, 3
+
 
 class StopRollout(BaseException):
     """Unwinds a trainer's own sampling loop, which has no other way to stop in mid-episode.
@@ -20,18 +22,28 @@ class StopRollout(BaseException):
 
 
 class EpisodeCollector:
-    """Collects finished episodes, and ends the rollout once it has enough or reaches a cap."""
+    """Collects finished episodes, and ends the rollout once it has enough or reaches a cap.
 
-    def __init__(self, episodes: int, max_steps: int, timeout_s: float) -> None:
+    With `extends`, it goes on a little after that if episodes are short, for a more exact mean.
+    """
+
+    def __init__(
+        self, episodes: int, max_steps: int, timeout_s: float, *, extends: bool = False
+    ) -> None:
         self.episodes: list[Episode] = []
         self.steps = 0
-        self._wanted, self._max_steps = episodes, max_steps
+        self._wanted, self._max_steps, self._extends = episodes, max_steps, extends
         self._deadline = time.monotonic() + timeout_s
 
     def add(self, episode: Episode) -> None:
         self.episodes.append(episode)
-        if len(self.episodes) >= self._wanted:
+        if len(self.episodes) < self._wanted:
+            return
+        if not self._extends or self.steps > _FURTHER_STEPS or self._wanted >= _EXTENDED_EPISODES:
             raise StopRollout
+        self._wanted, self._extends = _EXTENDED_EPISODES, False
+        self._max_steps = min(self._max_steps, self.steps + _FURTHER_STEPS)
+        self._deadline = min(self._deadline, time.monotonic() + _FURTHER_S)
 
     def before_step(self) -> None:
         if self.steps >= self._max_steps or time.monotonic() >= self._deadline:
@@ -69,6 +81,22 @@ class TrainerAdapter(ABC):
     @abstractmethod
     def watch(self, setup: LearnerSetup) -> WatchedLearners:
         """Start to watch the updates of each learner."""
+
+    @property
+    def can_lower_rate(self) -> bool:
+        """Whether `roll_back` obeys its `lr_factor`."""
+        return True
+
+    def keep_lowered_rate(self) -> None:  # noqa: B027 - Most trainers do so by themselves.
+        """Keep the rate of a restored checkpoint, which an earlier rollback has lowered."""
+
+    def snapshot(self) -> Any:
+        """Return a copy of all that training changes, or None if a part of it is not finite."""
+        raise NotImplementedError("it needs the bundled trainer, or RLlib's new API stack")
+
+    def roll_back(self, snapshot: Any, lr_factor: float) -> None:
+        """Put a snapshot back, with its learning rate times `lr_factor`, and start new episodes."""
+        raise NotImplementedError
 
 
 class RandomActions:

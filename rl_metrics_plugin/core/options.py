@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass, field
 
-from rl_metrics_plugin.common.validate import check_arguments, seconds, whole
+from rl_metrics_plugin.common.validate import check_arguments, seconds, whole, within
 from rl_metrics_plugin.diagnostics.base import Diagnostic
 from rl_metrics_plugin.diagnostics.rules.rule import Rule, RuleLimits
 from rl_metrics_plugin.health.base import HealthCheck, meaning_of
@@ -25,6 +25,19 @@ class StepZeroOptions:
 
 
 @dataclass(frozen=True)
+class RollbackOptions:
+    """The options of `Rollback`, which documents them."""
+
+    max_rollbacks: int = 3
+    lr_factor: float = 0.3
+    snapshots: int = 3
+
+    def __post_init__(self) -> None:
+        counts = {"max_rollbacks": whole(1), "snapshots": whole(2)}
+        check_arguments("Rollback", vars(self), lr_factor=within(1e-3, 1), **counts)
+
+
+@dataclass(frozen=True)
 class Options:
     """With the defaults, a monitor only normalizes results."""
 
@@ -34,6 +47,7 @@ class Options:
     limits: RuleLimits = field(default_factory=RuleLimits)
     checks: tuple[HealthCheck, ...] = ()
     stock_tags: bool = True
+    rollback: RollbackOptions | None = None
 
     @functools.cached_property
     def declared(self) -> Declared:

@@ -5,7 +5,7 @@ Of two that the user gave, the later wins.
 """
 
 import copy
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from rl_metrics_plugin.common.faults import Faults
@@ -14,7 +14,7 @@ from rl_metrics_plugin.diagnostics.rules.rule import DEFAULT_RULES, Rule, RuleLi
 from rl_metrics_plugin.health.base import HealthCheck, validate_check
 from rl_metrics_plugin.health.checks import built_in_checks
 
-from .options import Options, StepZeroOptions
+from .options import Options, RollbackOptions, StepZeroOptions
 
 
 class Feature(NamedTuple):
@@ -68,19 +68,30 @@ def resolve(requests: Sequence[Request], faults: Faults | None = None) -> Option
     checks |= {check.name: check for check in own}
     diagnostics = [request for request in requests if isinstance(request, Diagnostic)]
 
-    gradients: list[Diagnostic] = []
-    if "gradients" in given:  # Only this feature needs PyTorch, which `report` starts without.
-        from rl_metrics_plugin.diagnostics.gradients.collector import GradientStatsCollector
-
-        gradients.append(GradientStatsCollector(**given["gradients"]))
     return Options(
         step_zero=StepZeroOptions(**given["step_zero"]) if "step_zero" in given else None,
-        diagnostics=(*gradients, *_distinct(diagnostics, _shared_metric_names, faults)),
+        diagnostics=(
+            *_built_in_diagnostics(given),
+            *_distinct(diagnostics, _shared_metric_names, faults),
+        ),
         rules=tuple(rules.values()),
         limits=RuleLimits(**given.get("rules", {})),
         checks=tuple(checks.values()),
+        rollback=RollbackOptions(**given["rollback"]) if "rollback" in given else None,
         **given.get("tensorboard", {}),
     )
+
+
+def _built_in_diagnostics(given: Mapping[str, Mapping[str, Any]]) -> Iterator[Diagnostic]:
+    """Only these need PyTorch, which `report` starts without."""
+    if "gradients" in given:
+        from rl_metrics_plugin.diagnostics.gradients.collector import GradientStatsCollector
+
+        yield GradientStatsCollector(**given["gradients"])
+    if "gradients" in given and "health" in given:
+        from rl_metrics_plugin.diagnostics.batches import BatchStatsCollector
+
+        yield BatchStatsCollector()
 
 
 def _shared_metric_names(old: Diagnostic, new: Diagnostic) -> list[str]:

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import numpy as np
 
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.metrics.episodes import EpisodeMetrics, summarize
+from rl_metrics_plugin.metrics.episodes import Episode, EpisodeMetrics, summarize
 
 from .adapter import EpisodeCollector, StopRollout, TrainerAdapter
 from .options import StepZeroOptions
@@ -27,14 +27,26 @@ _LEFT_OUT = {
 
 
 def measure_baselines(
-    adapter: TrainerAdapter, options: StepZeroOptions, faults: Faults
+    adapter: TrainerAdapter, options: StepZeroOptions, faults: Faults, *, extends: bool = False
 ) -> dict[str, EpisodeMetrics]:
-    """Return the metrics of `rl/step_zero`. After a fault, return those measured before it."""
+    """Return the metrics of `rl/step_zero`. After a fault, return those measured before it.
+
+    `extends` adds the more exact random baseline that the health checks compare with.
+    """
     baselines, cut_short = {}, []
     for baseline, consequence in _LEFT_OUT.items():
         with faults.guard(consequence):
-            collector = _roll_out(adapter, options, random_actions=baseline == "random")
-            baselines[baseline] = summarize(collector.episodes)
+            is_random = baseline == "random"
+            collector = EpisodeCollector(
+                options.episodes,
+                options.max_steps,
+                options.timeout_s,
+                extends=extends and is_random,
+            )
+            _roll_out(adapter, options, collector, random_actions=is_random)
+            baselines[baseline] = summarize(collector.episodes[: options.episodes])
+            if extends and is_random and len(collector.episodes) > 1:
+                baselines[baseline]["extended"] = _mean_and_deviation(collector.episodes)
             if (episodes := len(collector.episodes)) < options.episodes:
                 cut_short.append(f"the {baseline} policy {episodes} in {collector.steps} steps")
         if not baselines:
@@ -48,15 +60,25 @@ def measure_baselines(
     return baselines
 
 
+def _mean_and_deviation(episodes: list[Episode]) -> EpisodeMetrics:
+    returns = np.array([episode.total_return for episode in episodes])
+    with np.errstate(invalid="ignore"):  # A return that is not finite gives a NaN.
+        mean, deviation = float(returns.mean()), float(returns.std(ddof=1))
+    return {"return_mean": mean, "return_std": deviation, "episodes": len(episodes)}
+
+
 def _roll_out(
-    adapter: TrainerAdapter, options: StepZeroOptions, *, random_actions: bool
-) -> EpisodeCollector:
+    adapter: TrainerAdapter,
+    options: StepZeroOptions,
+    collector: EpisodeCollector,
+    *,
+    random_actions: bool,
+) -> None:
     """Collect one baseline's episodes.
 
     The rollout runs in a thread, so that training can start even if the environment never returns.
     """
     seed = int(options.seed)
-    collector = EpisodeCollector(options.episodes, options.max_steps, options.timeout_s)
     errors: list[BaseException] = []
 
     def run_rollout() -> None:
@@ -75,7 +97,6 @@ def _roll_out(
     if errors:
         cause = errors[0].__cause__ or errors[0]  # RLlib wraps errors in a bare RuntimeError.
         raise cause if isinstance(cause, Exception) else RuntimeError(repr(cause))
-    return collector
 
 
 @contextmanager

@@ -79,3 +79,19 @@ class LayerTensors(CopiedOnRead):
             layer_norms = read([self.norms])[0]
         # Not `math.hypot`, in which an infinity hides a NaN.
         return math.sqrt(sum([norm * norm for norm in layer_norms.values()]))
+
+
+def finite_copy(state: Any) -> Any:
+    """Return a copy on the CPU of a learner's nested tensors, or None if they have blown up.
+
+    Only under a key that starts with "optimizer" is an infinity a fault. A model may hold one on
+    purpose, as in an attention mask, and one in its weights soon gives a NaN.
+    """
+    for path, leaf in tree.flatten_with_path(state):
+        if isinstance(leaf, Tensor):
+            is_moment = any(str(key).startswith("optimizer") for key in path)
+            if (~leaf.isfinite() if is_moment else leaf.isnan()).any():
+                return None
+    return tree.map_structure(
+        lambda leaf: leaf.detach().to("cpu", copy=True) if isinstance(leaf, Tensor) else leaf, state
+    )

@@ -8,15 +8,19 @@ from typing import Any
 from rl_metrics_plugin.common.extension import Extension
 from rl_metrics_plugin.common.nested import is_nan, mapping_at
 from rl_metrics_plugin.common.public import public
-from rl_metrics_plugin.common.validate import check_arguments, flag, instance, whole
+from rl_metrics_plugin.common.validate import check_arguments, flag, instance, one_of, whole
 from rl_metrics_plugin.metrics.episodes import is_placeholder
-from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
 
+from .findings import SEVERITIES, Role, Severity
 from .history import RunHistory
 
 
 class CannotEvaluateError(KeyError):
     """A result lacks what a check needs. The argument, if there is one, is the missing key."""
+
+    def __init__(self, *key: str, reason: str = "") -> None:
+        super().__init__(*key)
+        self.reason = reason
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,9 @@ class ResultView:
     def __getitem__(self, key: str) -> Any:
         """Return the value at `key`. If it is absent, the check is left out for this result."""
         if (value := self.get(key)) is None:
-            raise CannotEvaluateError(key)
+            section = "/".join(key.split("/")[:2])
+            missing = key if section in self else section
+            raise CannotEvaluateError(key, reason=f"the results have no {missing}")
         return value
 
     def __contains__(self, key: str) -> bool:
@@ -60,6 +66,7 @@ class HealthCheck(Extension):
         name: The name in messages and keys. The default is the class's name in snake case. A check
             with the name of a built-in one takes its place.
         advice: What to try, as a sentence. It is printed under the finding.
+        severity: `"info"`, `"warning"` or `"error"`, for `rl-metrics report --fail-on`.
         patience: The check fires once this many results in a row have shown the problem.
         per_policy: If true, each policy gets its own copy, and `result.policy` is its id.
 
@@ -76,6 +83,10 @@ class HealthCheck(Extension):
     advice: str = ""
     patience: int = 1
     per_policy: bool = False
+    severity: Severity = "warning"
+
+    _role: Role = "alone"
+    _size = 0.0  # How bad the latest problem is. A much worse relapse is a finding of its own.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -92,11 +103,15 @@ class HealthCheck(Extension):
         """
         raise NotImplementedError
 
+    def _advise(self, result: ResultView) -> str:
+        return self.advice
+
 
 def validate_check(check: HealthCheck) -> None:
     """Raise if a check could never work, so that the mistake shows before training starts."""
     label, text = type(check).__name__, instance(str, "a string")
     validators = {"name": text, "advice": text, "patience": whole(1), "per_policy": flag}
+    validators["severity"] = one_of(*SEVERITIES)
     check_arguments(label, {name: getattr(check, name) for name in validators}, **validators)
     if type(check).evaluate is HealthCheck.evaluate:
         raise TypeError(f"{label} needs a method evaluate(self, result)")
@@ -107,19 +122,3 @@ def validate_check(check: HealthCheck) -> None:
 def meaning_of(check: HealthCheck) -> str:
     """Return the first paragraph of a check's docstring, which says what the check looks for."""
     return " ".join((type(check).__doc__ or check.name).partition("\n\n")[0].split()).rstrip(".")
-
-
-@dataclass(frozen=True)
-class HealthFinding:
-    """What a check has seen, the first time that it fired. `report --json` prints these fields."""
-
-    check: str
-    policy: str | None
-    step: int
-    seen: str
-    advice: str
-
-    def __str__(self) -> str:
-        whose = "" if self.policy in (None, DEFAULT_POLICY) else f" of policy {self.policy}"
-        text = f"Check {self.check}{whose}, at step {self.step:,}: {self.seen}\n{self.advice}"
-        return text.rstrip()

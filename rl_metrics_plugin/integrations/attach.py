@@ -107,10 +107,11 @@ class Attachment:
         with monitor.faults.guard("A restored run goes on without its step zero and counts"):
             if adapter := adapter_for(self._algorithm):
                 self._notice_restore(adapter)
-        if (reason := monitor.learners.stop_reason) is not None:
-            raise RuntimeError(f'A rule has stopped this run, and set result["done"].\n{reason}')
+        if (reason := monitor.stop_reason) is not None:
+            by = "A rule" if monitor.learners.stop_reason else "Rollback"
+            raise RuntimeError(f'{by} has stopped this run, and set result["done"].\n{reason}')
         monitor.before_iteration(adapter)
-        monitor.process(result := call.run(), self._algorithm)
+        monitor.process(result := monitor.run_iteration(call.run), self._algorithm)
         monitor.log(result, monitor.take_artifacts())
         if adapter:
             with monitor.faults.guard("If this run is restored, it will go on without its history"):

@@ -148,6 +148,17 @@ GRADIENTS = (
     Metric("layers/<layer>/gradient", "histogram of one layer's gradient, before clipping"),
     Metric("layers/<layer>/weight", "histogram of one layer's weights"),
 )
+BATCH = (
+    Metric("observation_range", "largest range of any observed feature; 0 if none varies"),
+    Metric("observation_scale", "largest mean absolute value of any floating-point feature"),
+    Metric("repeated_observations", "share of rows that repeat a new continuous observation"),
+    Metric("action_entropy", "entropy of a discrete action over the whole batch, in nats"),
+)
+EXTENDED_BASELINE = (
+    Metric("return_mean", "mean return"),
+    Metric("return_std", "standard deviation of one episode's return"),
+    Metric("episodes", "episodes that these cover, including the first ones"),
+)
 THROUGHPUT = (
     _on("Steps per second", "sampled_steps_per_s", "environment steps sampled per second"),
     _on("Steps per second", "trained_steps_per_s", "environment steps trained on per second"),
@@ -160,6 +171,8 @@ HEALTH = (
     Metric("skipped_updates", "updates so far that a rule has skipped", "sum", "max"),
     Metric("rules/<rule>", "times so far that this rule has fired, on all towers", "sum"),
     Metric("checks/<check>", "results so far in which this health check has fired"),
+    Metric("not_checked/<check>", "1, for as long as this health check has not been able to run"),
+    Metric("rollbacks", "times so far that `Rollback` has put back a snapshot"),
     Metric("notes/<name>", "text that says what a check or a rule has seen, and what to try"),
     Metric("sampler_restarts", "samplers so far that have failed and been replaced"),
     Metric("plugin_faults", "faults of this package so far; the trial's log has their causes"),
@@ -186,8 +199,10 @@ GROUPS = (
     *_episodes("evaluation", "Over the latest evaluation"),
     *_episodes("step_zero/untrained", "Of the untrained policy", on_dashboard=False),
     *_episodes("step_zero/random", "Of a uniformly random policy"),
+    Group("step_zero/random/extended", EXTENDED_BASELINE, "Of the random policy, played longer"),
     Group("learner/<policy>", LEARNER),
     Group("gradients/<policy>", GRADIENTS),
+    Group("batch/<policy>", BATCH, "In the first batch of the iteration"),
     Group("towers/<policy>/<tower>", LEARNER, "On this tower alone", on_dashboard=False),
     Group("diagnostics/<policy>", ()),
     Group("health", HEALTH),

@@ -9,7 +9,7 @@ from typing import Any
 
 from rl_metrics_plugin.common.nested import count, mapping_at
 from rl_metrics_plugin.common.text import printable
-from rl_metrics_plugin.health.base import HealthFinding
+from rl_metrics_plugin.health.findings import HealthFinding, by_cause, describe
 from rl_metrics_plugin.health.history import number
 from rl_metrics_plugin.metrics.episodes import is_placeholder
 from rl_metrics_plugin.metrics.sources.rllib import layouts
@@ -35,19 +35,25 @@ class TrialReport:
     faults: int = 0  # How often a check or the reading of a result has failed.
     other_checks: dict[str, int] = field(default_factory=dict)  # The firings of those not run here.
     evaluation: dict[str, float] = field(default_factory=dict)  # Its first, best and last return.
+    not_checked: dict[str, str] = field(default_factory=dict)  # Why each of these could not run.
+    rollbacks: int = 0
+    stop_reason: str | None = None  # Why a rule or `Rollback` has ended the run.
 
     def read(self, reader: TrialReader) -> None:
         for result in reader:
             self.results += 1
+            self.stop_reason = str(reason) if (reason := result.get("stop_reason")) else None
             if layouts.is_normalized(result):
                 self._add(result["rl"])
-        self.findings, self.faults = reader.findings, reader.monitor.faults.count
-        self.has_baseline = reader.monitor.health.history.baseline is not None
+        health, self.faults = reader.monitor.health, reader.monitor.faults.count
+        self.findings, self.not_checked = by_cause(health.log.findings), health.not_checked
+        self.has_baseline = health.history.baseline is not None
         for check in reader.monitor.options.checks:
             self.other_checks.pop(check.name, None)
 
     def _add(self, rl: dict[str, Any]) -> None:
         self.steps = count(rl.get("step", self.steps))
+        self.rollbacks = count(mapping_at(rl, "health").get("rollbacks")) or 0
         self.rules, self.other_checks = (
             {
                 name: n
@@ -64,6 +70,12 @@ class TrialReport:
                 best = returns.get("best", math.nan)
                 returns.setdefault("first", last)
                 returns.update(best=last if last > best or math.isnan(best) else best, last=last)
+
+    @property
+    def severities(self) -> set[str]:
+        """Those of its findings. A stop counts as an error, and any other check as a warning."""
+        others = {"error"} if self.stop_reason else {"warning"} if self.other_checks else set()
+        return others | {finding.severity for finding in self.findings}
 
     def plain(self) -> dict[str, Any]:
         """Return the fields for strict JSON: an absent return is null, and a NaN is a string."""
@@ -90,7 +102,7 @@ class TrialReport:
         unplayed = "" if "random" in self.returns else " (no step zero was played)"
         no_episode = f"No {'training ' * bool(self.evaluation)}episode has ended."
         health = [
-            *(str(finding).replace("\n", "\n  ") for finding in self.findings),
+            *map(describe, self.findings),
             *(
                 f"Check {k} fired in {n:,} results of the run."
                 for k, n in self.other_checks.items()
@@ -105,8 +117,17 @@ class TrialReport:
             f"Return: {_listed(self.returns)}{unplayed}" if self.returns else no_episode,
             *[f"Evaluation: {_listed(self.evaluation)}"] * bool(self.evaluation),
             *(health or [f"No check fires.{unchecked}"]),
+            *[f"Rollbacks: {self.rollbacks:,}"] * bool(self.rollbacks),
+            *[f"It was stopped: {printable(self.stop_reason or '')}"] * bool(self.stop_reason),
+            *self._unchecked_lines(),
             *[f"Checking has failed {self.faults:,} times. See the warnings."] * bool(self.faults),
         ]
+
+    def _unchecked_lines(self) -> list[str]:
+        by_reason: dict[str, list[str]] = {}
+        for check, reason in self.not_checked.items():
+            by_reason.setdefault(reason, []).append(check)
+        return [f"Not checked, since {why}: {', '.join(names)}" for why, names in by_reason.items()]
 
 
 def _return_in(metrics: Mapping[str, Any]) -> float | None:

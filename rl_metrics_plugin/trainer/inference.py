@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rl_metrics_plugin.common.action_masks import find_mask
+from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.public import public
 
 from . import checkpoint as checkpoints
@@ -99,4 +100,11 @@ def load_policy(
     model = Model(spec)
     checkpoints.check_fit(saved, model)
     model.load_state_dict(saved["model"])
+    if not all(p.isfinite().all() for p in model.parameters()) or any(
+        buffer.isnan().any() for buffer in model.buffers()
+    ):
+        Faults().tell(
+            f"The weights in {checkpoint} are NaN or infinite, so this policy's actions mean"
+            " nothing. Load an earlier checkpoint."
+        )
     return Policy(model, seed)

@@ -159,6 +159,12 @@ class TrainingLoop:
         self.progress = Progress.from_state(state["progress"])
         self._restart()
 
+    def roll_back(self, learners: dict[str, Any], lr_factor: float) -> None:
+        """Put back an earlier `Tower.state`. The counts go on, and so the seeds are new ones."""
+        self.towers.each(Tower.roll_back, learners, lr_factor)
+        self.progress.recent.clear()  # Those episodes say nothing of these weights.
+        self._restart()
+
     def close(self) -> None:
         self._started.close()
 

@@ -130,6 +130,24 @@ def test_a_failed_trial_shows_its_cause_and_sets_the_exit_status(tmp_path):
     assert Path(re.search(r"Traceback: (.*)", summary)[1]).is_file()
 
 
+def test_a_run_that_diverges_stops_with_1_unless_it_may_roll_back(tmp_path):
+    config = "{num_workers: 0, env_config: {at: 100, reward: .nan}}"
+    options = ["--run", "IMPALA", "--env", "poisoned:Poisoned-v0", "--config", config]
+    (tmp_path / "poisoned.py").write_text(
+        "import gymnasium\nfrom tests.planted import Faulty\n"
+        "gymnasium.register('Poisoned-v0', lambda **fault: Faulty(fault))\n"
+    )
+    command = [*COMMAND, *options, "--stop", "{rl/step: 3e4}"]
+    stopped = subprocess.run(command, cwd=tmp_path, **PIPES)
+    assert stopped.returncode == 1, stopped.stdout
+    assert "was stopped: Rules non_finite, diverged fired" in stopped.stdout
+    assert "--resume" not in stopped.stdout
+
+    healed = subprocess.run([*command, "--rollback"], cwd=tmp_path, **PIPES)
+    assert healed.returncode == 0, healed.stdout
+    assert "Rollback 1 of at most 3: The weights are not finite" in healed.stdout
+
+
 def test_gpus_that_are_not_there_are_refused_before_any_trial(tmp_path):
     options = ["--run", "APPO", "--env", "CartPole-v1", "--config", "{num_gpus: 64}"]
     stop = ["--stop", "{rl/towers/default_policy/63/entropy: 1}"]

@@ -14,6 +14,7 @@ from rl_metrics_plugin import HealthCheck, HealthChecks, default_callbacks
 from rl_metrics_plugin.cli.main import app
 from rl_metrics_plugin.core.monitor import RunMonitor
 from rl_metrics_plugin.core.requests import resolve
+from rl_metrics_plugin.health.findings import by_cause
 from tests.board import Run
 from tests.experiments import fit
 
@@ -56,7 +57,9 @@ def findings_of(results, restored_after=()):
         monitor.process(dict(result))
         state = json.dumps(monitor.state_dict())
         assert monitor.faults.count == 0
-    return [vars(finding) for finding in found]
+    kept = monitor.health.log.findings
+    assert [(each.check, each.step) for each in found] == [(each.check, each.step) for each in kept]
+    return [vars(finding) for finding in by_cause(kept)]
 
 
 def report(folder, *options):

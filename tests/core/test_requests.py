@@ -41,8 +41,16 @@ def options_of(callbacks):
             lambda o: sorted(map(repr, o.rules)),
             [repr(MINE), repr(DEFAULT_RULES[1])],
         ),
-        (HealthChecks(kl_spike=2), lambda o: o.checks[2].threshold, 2),
-        (HealthChecks(ignore=["kl_spike"]), lambda o: o.checks[2].name, "critic_not_learning"),
+        (
+            HealthChecks(kl_spike=2),
+            lambda o: [c.threshold for c in o.checks if c.name == "kl_spike"],
+            [2],
+        ),
+        (
+            HealthChecks(ignore=["kl_spike"]),
+            lambda o: "kl_spike" in [c.name for c in o.checks],
+            False,
+        ),
         (TensorBoardLogger(stock_tags=False), lambda o: o.stock_tags, False),
     ],
 )

@@ -9,13 +9,10 @@ from rl_metrics_plugin import APPO, HealthChecks, check_train_results, default_c
 from rl_metrics_plugin.health.checks import BUILT_IN
 from tests.board import Run
 from tests.experiments import Results, fit
-from tests.planted import model_of, watched
+from tests.planted import build, model_of, watched
 from tests.trainer.probes import SMALL
 
-CASES = [
-    pytest.param(check.name, marks=[pytest.mark.ray] * BROKEN[check.name].needs_ray)
-    for check in BUILT_IN
-]
+CASES = [pytest.param(name, marks=[pytest.mark.ray] * BROKEN[name].needs_ray) for name in BROKEN]
 
 
 @pytest.mark.slow
@@ -33,7 +30,7 @@ def test_a_broken_run_fires_its_check_and_is_told_once(name, tmp_path, warned, r
     (message,) = [each for each in warned() if f"Check {name}" in each]
     seen, advice = message.splitlines()
     run = Run(tmp_path)
-    (note,) = run.values(f"health/notes/{name}")
+    note, *_recovery = run.values(f"health/notes/{name}")
     assert seen.endswith(note.decode().splitlines()[0].strip())
     assert advice in note.decode()
     assert run.values("at_a_glance/2_warnings")[-1] > 0
@@ -49,6 +46,26 @@ def test_a_healthy_run_fires_nothing(tmp_path, warned):
     assert rl["health"]["checks"] == {check.name: 0 for check in BUILT_IN}
     assert set(Run(tmp_path).values("at_a_glance/2_warnings")) == {0}
     assert warned() == []
+    assert rl["step_zero"]["random"]["episodes"] == 10
+    extended = rl["step_zero"]["random"]["extended"]
+    assert (extended["episodes"] > 40, extended["return_mean"]) == (True, pytest.approx(22, abs=4))
+
+
+def test_a_check_that_has_not_run_keeps_its_key_and_is_not_drawn(tmp_path):
+    with watched(APPO(config=SMALL), tmp_path, gradients=False) as trainer:
+        health = trainer.train()["rl"]["health"]
+    assert (health["checks"]["always_clipped"], health["not_checked"]["always_clipped"]) == (0, 1)
+    tags = Run(tmp_path).tags()
+    assert "health/checks/nan_or_inf" in tags
+    assert [tag for tag in tags if "always_clipped" in tag or "not_checked" in tag] == []
+
+
+def test_a_rare_large_reward_is_no_outlier(tmp_path, warned):
+    trainer = build("bundled", {"at": 200, "reward": 5000}, scale_rewards=False)
+    with watched(trainer, tmp_path) as trainer:
+        results = [trainer.train()["rl"] for _ in range(40)]
+    assert max(rl["sampling"]["return_max"] for rl in results[5:]) > 5000
+    assert results[-1]["health"]["rules"]["outlier"] == 0
 
 
 def test_rllibs_skip_nan_gradients_does_write_nan_into_the_weights(cluster):

@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 from ray import tune
 from ray.rllib.env.multi_agent_env import make_multi_agent
+from ray.tune.utils import flatten_dict
 
 from rl_metrics_plugin import (
     HealthChecks,
@@ -41,7 +42,8 @@ def test_a_plain_loop_gets_curves_and_carries_them_over_a_restore(cluster, stack
     second.stop()
 
     check_train_results(result)
-    assert result["rl"]["step_zero"]["random"] == pytest.approx(before["step_zero"]["random"])
+    now, earlier = (flatten_dict(rl["step_zero"]["random"]) for rl in (result["rl"], before))
+    assert now == pytest.approx(earlier)
     run = Run(tmp_path / "log")
     assert run.points("sampling/episodes") == [(0, 0), (64, 3), (128, 6)]
     assert warned() == []

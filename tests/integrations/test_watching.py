@@ -426,4 +426,5 @@ def test_what_cannot_be_watched_gets_one_warning_and_its_stats_as_before(tmp_pat
     assert "only PyTorch" in warning
     assert "total_loss" in rl["learner"][POLICY]
     assert set(rl["health"].pop("checks").values()) == {0}
+    assert "always_clipped" in rl["health"].pop("not_checked")
     assert rl["health"] == {"plugin_faults": 1}

@@ -362,12 +362,23 @@ def test_the_report_has_returns_and_findings_as_text_and_as_strict_json(tmp_path
         "last": "nan",
     }
     assert [(each["check"], each["step"]) for each in fell["findings"]] == [
+        ("nan_or_inf", 130),  # The likely cause leads.
         ("return_fell", 120),
-        ("nan_or_inf", 130),
     ]
 
     command("convert", tmp_path / "fell", "-o", tmp_path / "out")
     assert Run(tmp_path / "out/fell").steps("health/notes/return_fell") == [120]
+
+
+@pytest.mark.parametrize(
+    ("last", "severity", "status"), [(30, "warning", 1), (30, "error", 0), (math.nan, "error", 1)]
+)
+def test_fail_on_sets_the_exit_status(tmp_path, last, severity, status):
+    returns = [20, 400, *[30] * 10, last]
+    store(tmp_path, "result.json", "".join(line(n, 10 * n, r) for n, r in enumerate(returns, 1)))
+    done = command("report", tmp_path, "--fail-on", severity)
+    assert (done.exit_code, "Check return_fell" in done.stdout) == (status, True)
+    assert "Not checked, since the results have no learner metrics: " in done.stdout
 
 
 def test_a_path_with_no_trial_is_refused(tmp_path):

@@ -5,6 +5,13 @@ from collections.abc import Mapping
 FACTOR = 1000
 FIRST_LIMIT = 1e15  # For a value that has no history yet.
 
+# A task may pay a rare large reward, so rewards and their sums have more room.
+_REWARD_FACTOR = 50_000
+_REWARDS = tuple(
+    f"batch/{k}" for k in ("rewards", "discounted_returns", "value_targets", "advantages")
+)
+_LARGE_REWARD = 10
+
 
 class OutlierDetector:
     """Sets the limits above which a magnitude, such as a loss or a gradient norm, is an outlier.
@@ -26,7 +33,16 @@ class OutlierDetector:
     def limits(self, sizes: Mapping[str, float]) -> dict[str, float]:
         """Return, for each name in `sizes`, the limit above which its next value is an outlier."""
         levels = self._levels
-        return {name: FACTOR * levels[name] if name in levels else FIRST_LIMIT for name in sizes}
+        factors: dict[str, float] = dict.fromkeys(_REWARDS, _REWARD_FACTOR)
+        excess = max(
+            (sizes[k] / levels[k] for k in _REWARDS if k in sizes and k in levels), default=0
+        )
+        if _LARGE_REWARD < excess <= _REWARD_FACTOR:  # The critic's squared error follows from it.
+            factors |= {"loss": FACTOR * excess**2, "gradients": FACTOR * excess}
+        return {
+            name: factors.get(name, FACTOR) * levels[name] if name in levels else FIRST_LIMIT
+            for name in sizes
+        }
 
     def add(self, sizes: Mapping[str, float], step: int) -> None:
         """Record one update's magnitudes. All updates on one batch have the same `step`."""

@@ -6,26 +6,39 @@ from typing import Any
 from rl_metrics_plugin.common.validate import check_arguments, within
 
 from ..base import HealthCheck
-from . import data_flow, returns, updates
+from . import data_flow, environment, returns, settings, updates
 from .base import ThresholdCheck
 
+# Of several that first fire on one result, the earliest here is taken for the cause of the others.
 BUILT_IN: tuple[type[HealthCheck], ...] = (
+    settings.LearningRateTooHigh,
     returns.NanOrInf,
-    returns.EntropyCollapsed,
-    updates.KlSpike,
-    returns.CriticNotLearning,
-    updates.AlwaysClipped,
-    updates.VanishingGradients,
-    updates.FrozenLayer,
+    data_flow.LearnerSilent,
+    environment.EpisodesNeverEnd,
+    environment.NoReward,
+    environment.ObservationsConstant,
+    environment.ObservationsStale,
+    environment.ObservationsBadlyScaled,
+    settings.LearningRateTooLow,
+    settings.HorizonTooShort,
+    settings.EntropyBonusTooHigh,
+    settings.ValueLossClipped,
     data_flow.PolicyLagHigh,
     data_flow.PolicyLagGrowing,
-    data_flow.LearnerStarved,
-    data_flow.LearnerSilent,
-    returns.ReturnFell,
-    returns.NoBetterThanRandom,
     updates.TowersDisagree,
-    updates.SkipNanGradients,
-    updates.OneTowerClipped,
+    updates.KlSpike,
+    returns.PolicyIgnoresObservations,
+    returns.EntropyCollapsed,
+    updates.VanishingGradients,
+    updates.FrozenLayer,
+    returns.ReturnFell,
+    returns.PolicyStillUniform,
+    returns.CriticNotLearning,
+    returns.NoBetterThanRandom,
+    updates.AlwaysClipped,
+    data_flow.LearnerStarved,
+    settings.SkipNanGradients,
+    settings.OneTowerClipped,
 )
 
 

@@ -1,22 +1,74 @@
 """What the built-in checks share."""
 
 import math
+import re
 from typing import Any
 
 from rl_metrics_plugin.common.nested import scalar
 
-from ..base import CannotEvaluateError, HealthCheck
+from ..base import CannotEvaluateError, HealthCheck, ResultView
+
+# The bundled trainer's settings that advice names. Its results hold only those that were given.
+BUNDLED_SETTINGS = frozenset(
+    {"broadcast_interval", "entropy_coeff", "gamma", "grad_clip", "learner_queue_size", "lr"}
+    | {"num_epochs", "num_workers", "observation_filter", "scale_rewards", "vf_loss_coeff"}
+)
+RUINOUS_KL = 0.5
+_SETTING = re.compile(r"`(\w+)`")
 
 
-class ThresholdCheck(HealthCheck):
+class BuiltInCheck(HealthCheck):
+    """A check whose advice is a list of tips, with settings in backticks.
+
+    A tip is given only if the run's trainer has each of its settings.
+    """
+
+    tips: tuple[str, ...] = ()
+
+    def _advise(self, result: ResultView) -> str:
+        return advice_from(self.tips, result)
+
+
+class ThresholdCheck(BuiltInCheck):
     """A check whose `threshold` the user can set, within `span`, through `HealthChecks`."""
 
     threshold: float
     span: tuple[float, float] = (0, math.inf)
 
 
+def advice_from(tips: tuple[str, ...], result: ResultView) -> str:
+    usable = (tip for tip in tips if all(_has(name, result) for name in _SETTING.findall(tip)))
+    return " ".join(usable).replace("`", "")
+
+
+def _has(setting: str, result: ResultView) -> bool:
+    if is_bundled(result):
+        return setting in BUNDLED_SETTINGS
+    if setting == "observation_filter" and result.get("config/enable_env_runner_and_connector_v2"):
+        return False  # It is in that config, and has no effect.
+    return f"config/{setting}" in result
+
+
+def is_bundled(result: ResultView) -> bool:
+    return "rl/health/sampler_restarts" in result
+
+
 def known(value: Any) -> float:
     """Return `value` as a number. A NaN says nothing about a trend, so the check is left out."""
     if (number := scalar(value)) is None or math.isnan(number):
-        raise CannotEvaluateError
+        raise CannotEvaluateError(reason="its metric is not a number")
     return number
+
+
+def setting(result: ResultView, name: str, metric: str | None = None) -> float:
+    """Return the value that a setting has now: from the learner's metrics, or else the config."""
+    now = result.get(f"rl/learner/<policy>/{metric or name}")
+    if (value := scalar(result.get(f"config/{name}") if now is None else now)) is None:
+        raise CannotEvaluateError(reason=f"the results do not hold the value of {name}")
+    return value
+
+
+def kl_of(result: ResultView) -> float:
+    """Return the KL from the behaviour policy, or else the only KL. It is 0 if there is none."""
+    learner = result.get("rl/learner/<policy>", {})
+    return float(learner.get("behaviour_kl", learner.get("kl", 0)))

@@ -1,15 +1,25 @@
 """Checks on the flow of samples to the learner, and of weights back to the samplers."""
 
 import itertools
+from collections.abc import Mapping
+from typing import Any
 
 from rl_metrics_plugin.common.nested import count, mapping_at
 
 from ..base import CannotEvaluateError, ResultView
-from .base import ThresholdCheck, known
+from .base import RUINOUS_KL, ThresholdCheck, is_bundled, kl_of, known
 
-_HARMLESS_LAG = 10
+HARMLESS_LAG = 10
+_QUEUED_LAG = 4  # A queue that fills at the start of a run adds about this much.
 _WINDOW = 10
 _UPDATES_PER_BATCH = "rl/learner/<policy>/updates_per_batch"
+_TRAINED_STEPS = (
+    "num_agent_steps_trained",
+    "info/num_agent_steps_trained",
+    "info/num_env_steps_trained",
+    "info/num_steps_trained",
+    "num_env_steps_trained",
+)
 _WARM_UPS = ("num_steps_sampled_before_learning_starts", "learning_starts")
 
 
@@ -17,10 +27,10 @@ def _unit(result: ResultView) -> str:
     return "batches" if _UPDATES_PER_BATCH in result else "updates"
 
 
-def _policy_lag(result: ResultView) -> float:
+def policy_lag(result: ResultView) -> float:
     """Return the lag of IMPALA or APPO. Replay buffers and PPO's epochs make a lag by design."""
     if "rl/learner/<policy>/importance_ratio_mean" not in result and "config/vtrace" not in result:
-        raise CannotEvaluateError
+        return 0.0
     return known(result["rl/learner/<policy>/policy_lag"]) / known(
         result.get(_UPDATES_PER_BATCH, 1)
     )
@@ -29,64 +39,79 @@ def _policy_lag(result: ResultView) -> float:
 class PolicyLagHigh(ThresholdCheck):
     """IMPALA's or APPO's policy lag is above the threshold, in updates or in batches."""
 
-    advice = "Lower broadcast_interval or the queue sizes, or use fewer samplers or larger batches."
-    threshold, patience, per_policy = 50, 3, True
+    tips = (
+        "Use fewer samplers, or larger batches.",
+        "Check that `broadcast_interval` and `learner_queue_size` are small.",
+    )
+    threshold, patience, per_policy, _role = 50, 3, True, "cause"
 
     def evaluate(self, result: ResultView) -> str | None:
-        lag = _policy_lag(result)
+        lag = policy_lag(result)
         seen = f"Samples are {lag:.3g} {_unit(result)} old, above {self.threshold:g}"
         return seen if lag > self.threshold else None
 
 
 class PolicyLagGrowing(ThresholdCheck):
-    """Policy lag is above 10, has risen throughout 10 iterations, and has grown by this factor."""
+    """Policy lag has grown by this factor: to above 10 in 10 results, or 4 with a high KL."""
 
-    advice = "Check that weights reach the samplers (broadcast_interval), and that no queue fills."
-    threshold, per_policy = 2, True
+    tips = ("Check that weights reach the samplers.", "`broadcast_interval` says how often.")
+    threshold, per_policy, _role = 2, True, "link"
     recent: tuple[float, ...] = ()
 
     def evaluate(self, result: ResultView) -> str | None:
-        self.recent = (*self.recent, _policy_lag(result))[-_WINDOW:]
+        self.recent = (*self.recent, policy_lag(result))[-_WINDOW:]
         first, lag = self.recent[0], self.recent[-1]
-        rises = sum(old < new for old, new in itertools.pairwise(self.recent)) == _WINDOW - 1
+        rises = all(old < new for old, new in itertools.pairwise(self.recent))
+        is_long = len(self.recent) == _WINDOW and lag > HARMLESS_LAG
+        is_sure = rises and (is_long or (kl_of(result) > RUINOUS_KL and lag > _QUEUED_LAG))
         seen = f"Policy lag has risen from {first:.3g} to {lag:.3g} {_unit(result)}"
-        seen += f" in {_WINDOW} iterations"
-        return seen if rises and lag > max(_HARMLESS_LAG, self.threshold * first) else None
+        seen += f" in {len(self.recent)} iterations"
+        return seen if is_sure and lag > self.threshold * first else None
 
 
 class LearnerStarved(ThresholdCheck):
     """The bundled trainer's learner waits for more than this share of the time."""
 
-    advice = "Raise num_workers, or speed up the environment. More epochs would cost little."
-    threshold, span, patience = 0.9, (0, 1), 5
+    tips = ("Raise `num_workers`, or speed up the environment. More epochs would cost little.",)
+    threshold, span, patience, severity = 0.9, (0, 1), 5, "info"
 
     def evaluate(self, result: ResultView) -> str | None:
+        if not is_bundled(result) and "rl/throughput/learner_wait_share" not in result:
+            return None
         share = known(result["rl/throughput/learner_wait_share"])
         seen = f"The learner waits for samples {share:.0%} of the time"
         return seen if share > self.threshold else None
 
 
-class LearnerSilent(ThresholdCheck):
-    """This many train batches have been sampled, after any warm-up, with no loss reported."""
+def _has_updated(learner: Mapping[str, Any]) -> bool:
+    """Whether any policy has a metric other than its settings, which an idle one reports too."""
+    names = (name for policy in learner for name in mapping_at(learner, policy))
+    return any(not name.endswith(("learning_rate", "_coeff")) for name in names)
 
-    advice = "Check policies_to_train, and the trial's log for a learner that has died."
-    threshold, patience = 10, 5
+
+class LearnerSilent(ThresholdCheck):
+    """This many train batches have been sampled, after any warm-up, with no sign of an update."""
+
+    tips = ("Look in the trial's log for a learner that has died, and check which policies train.",)
+    threshold, patience, severity, _role = 10, 5, "error", "cause"
     has_learned = False
-    silent_since: int | None = None  # The step of the last loss, or that at which watching began.
+    silent_since: int | None = None  # The step of the last sign, or that at which watching began.
+    trained_steps = 0
 
     def evaluate(self, result: ResultView) -> str | None:
         run, learner = result._history, result.get("rl/learner", {})
-        # An idle learner may go on reporting its settings, so only a loss counts.
-        if any("loss" in name for policy in learner for name in mapping_at(learner, policy)):
+        before = self.trained_steps
+        self.trained_steps = max(count(result.get(key)) or 0 for key in _TRAINED_STEPS)
+        if _has_updated(learner) or self.trained_steps > before:
             self.silent_since, self.has_learned = run.step, True
         elif self.silent_since is None:
             self.silent_since = 0 if run.is_whole else run.step
         batch = count(result.get("config/_train_batch_size_per_learner"))
         batch = batch or count(result.get("config/train_batch_size"))
-        if not run.has_sampled or not (batch or self.has_learned):  # It may have no learner.
-            raise CannotEvaluateError
+        if not run.has_sampled or not (batch or self.has_learned):
+            raise CannotEvaluateError(reason="the results do not show that there is a learner")
         holders = "config", "config/replay_buffer_config"
         warm_up = max(count(result.get(f"{at}/{key}")) or 0 for at in holders for key in _WARM_UPS)
         steps = run.step - max(self.silent_since, warm_up)
-        seen = f"{steps:,} steps have been sampled with no loss from the learner"
+        seen = f"{steps:,} steps have been sampled with no update from the learner"
         return seen if steps > self.threshold * (batch or 1) else None

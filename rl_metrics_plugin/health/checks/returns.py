@@ -1,79 +1,152 @@
 """Checks on whether the run learns."""
 
 import math
+import statistics
 
 from rl_metrics_plugin.common.nested import mapping_at
+from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
 
-from ..base import CannotEvaluateError, HealthCheck, ResultView
-from .base import ThresholdCheck, known
+from ..base import ResultView
+from .base import BuiltInCheck, ThresholdCheck, advice_from, known
+from .standing import Standing
+
+_PATIENT_STEPS, _PATIENT_EPISODES = 100_000, 1000  # What a run gets before it has to show a gain.
+_LOWEST_UNIFORM_ENTROPY = 0.6  # Two equal actions have 0.69 nats.
+_USELESS_CRITIC = 0.05
+_WINDOW = 10
 
 
-class NanOrInf(HealthCheck):
+class NanOrInf(BuiltInCheck):
     """A loss or the return is NaN or infinite."""
 
-    advice = "Run rl-metrics explain on the trial. If it has no dump, train again with DebugHooks."
+    tips = ("rl-metrics explain finds its origin in the dump that DebugHooks leaves.",)
+    severity, _role = "error", "link"
 
     def evaluate(self, result: ResultView) -> str | None:
         values = {"The return": result.get("rl/sampling/return_mean")}
         for policy in (learner := result.get("rl/learner", {})):
             metrics = mapping_at(learner, policy)
-            values |= {f"{policy}'s {name}": metrics[name] for name in metrics if "loss" in name}
+            whose = "The" if policy == DEFAULT_POLICY else f"{policy}'s"
+            values |= {f"{whose} {name}": metrics[name] for name in metrics if "loss" in name}
         return next((f"{k} is {v}" for k, v in values.items() if not math.isfinite(v or 0)), None)
 
 
 class EntropyCollapsed(ThresholdCheck):
-    """Entropy is below the threshold, in nats, while the return is poor."""
+    """Entropy is below the threshold, in nats, and the run has not gained."""
 
-    advice = "Raise entropy_coeff, lower lr, or scale the rewards down."
+    tips = ("The policy has stopped exploring.", "Raise `entropy_coeff`.", "Try a lower `lr`.")
     threshold, span, patience, per_policy = 0.05, (-math.inf, math.inf), 3, True
+    _role = "symptom"
     first = math.nan
 
     def evaluate(self, result: ResultView) -> str | None:
-        entropy, run = known(result["rl/learner/<policy>/entropy"]), result._history
+        entropy = known(result["rl/learner/<policy>/entropy"])
         self.first = self.first if math.isfinite(self.first) else entropy
         # A Gaussian's entropy may be below 0 from the start. Then it has to fall by a nat.
-        limit = self.threshold if entropy >= 0 else min(self.threshold, self.first - 1)
-        seen = f"Entropy is {entropy:.3g} nats, and the return {run.mean_return:.4g}"
-        return f"{seen} against {run.baseline}" if entropy < limit and run.is_return_poor else None
+        if entropy >= (self.threshold if entropy >= 0 else min(self.threshold, self.first - 1)):
+            return None
+        standing = Standing.of(result)
+        seen = f"Entropy is {entropy:.3g} nats, and the return is {standing}"
+        return None if standing.has_gained else seen
+
+
+class PolicyIgnoresObservations(ThresholdCheck):
+    """Observations tell under this many nats of the action and none of the value, with no gain."""
+
+    tips = (
+        "Check that the observation holds what the reward depends on.",
+        "If that lies in earlier steps, stack frames or use an LSTM.",
+        "Then check that the actions reach the environment.",
+    )
+    threshold, patience, per_policy, _role = 0.1, 3, True, "link"
+    recent: tuple[float, ...] = ()  # A policy follows noise now and then, so these are averaged.
+
+    def evaluate(self, result: ResultView) -> str | None:
+        learner = "rl/learner/<policy>"
+        explained = known(result[f"{learner}/explained_variance"])
+        overall = known(result["rl/batch/<policy>/action_entropy"])
+        self.recent = (*self.recent, overall - known(result[f"{learner}/entropy"]))[-_WINDOW:]
+        if explained >= _USELESS_CRITIC or statistics.fmean(self.recent) >= self.threshold:
+            return None
+        standing = Standing.of(result)
+        seen = "The policy acts alike on all observations, the critic explains nothing from them"
+        return f"{seen}, and the return is {standing}" if standing.is_stuck(60_000, 600) else None
+
+
+class PolicyStillUniform(ThresholdCheck):
+    """Entropy still has this share of its first value, and the run has not gained."""
+
+    tips = (
+        "Check that the actions reach the environment and change the reward.",
+        "Then try a higher `lr`.",
+        "A lower `entropy_coeff` may help too.",
+    )
+    threshold, span, per_policy, _role = 0.9, (0, 1), True, "symptom"
+    first = math.nan
+
+    def evaluate(self, result: ResultView) -> str | None:
+        entropy = known(result["rl/learner/<policy>/entropy"])
+        self.first = self.first if math.isfinite(self.first) else entropy
+        if entropy < max(self.threshold * self.first, _LOWEST_UNIFORM_ENTROPY):
+            return None
+        standing = Standing.of(result)
+        seen = f"Entropy has gone from {self.first:.3g} to {entropy:.3g} nats, and the return is"
+        return (
+            f"{seen} {standing}" if standing.is_stuck(_PATIENT_STEPS, _PATIENT_EPISODES) else None
+        )
 
 
 class CriticNotLearning(ThresholdCheck):
-    """Explained variance has never reached the threshold, and the run has never been good."""
+    """Explained variance is below the threshold, and the run has no gain or is losing it."""
 
-    advice = "Raise vf_loss_coeff, or scale the rewards down. In RLlib's PPO, raise vf_clip_param."
-    threshold, span, patience, per_policy = 0.05, (-math.inf, 1), 30, True
-    best = -math.inf
+    threshold, span, patience, per_policy = _USELESS_CRITIC, (-math.inf, 1), 10, True
+    _role = "symptom"
 
     def evaluate(self, result: ResultView) -> str | None:
-        now, run = known(result["rl/learner/<policy>/explained_variance"]), result._history
-        self.best = max(self.best, now)
-        seen = f"Explained variance is {now:.2g}, and has never been above {self.best:.2g}"
-        return seen if self.best < self.threshold and run.baseline and not run.was_good else None
+        if (explained := known(result["rl/learner/<policy>/explained_variance"])) >= self.threshold:
+            return None
+        standing = Standing.of(result)
+        seen = f"Explained variance is {explained:.2g}, and the return is {standing}"
+        is_failing = standing.is_losing or standing.is_stuck(40_000, 100)
+        return seen if is_failing else None
+
+    def _advise(self, result: ResultView) -> str:
+        tips = ("Check that the observations predict the rewards.",)
+        if result.get("config/vf_loss_coeff") == 0:
+            return advice_from(("Raise `vf_loss_coeff` above 0.",), result)
+        if (loss := result.get("rl/learner/<policy>/value_loss", 0)) > 10:
+            large = f"The value loss of {loss:.3g} is large, so scale the rewards down."
+            return advice_from((large, "Setting `scale_rewards` does."), result)
+        return advice_from(tips, result)
 
 
 class ReturnFell(ThresholdCheck):
-    """A run that was good has lost this share of its best gain over the baseline."""
+    """The run has lost this share of its best gain over the baseline."""
 
-    advice = "Restore a checkpoint from near the best, and go on with a lower lr."
-    threshold, span, patience = 0.75, (0, 1), 10
+    tips = ("Restore a checkpoint from near the best return.", "Go on with a lower `lr`.")
+    threshold, span, patience, _role = 0.6, (0, 1), 10, "symptom"
 
     def evaluate(self, result: ResultView) -> str | None:
-        if (run := result._history).baseline is None:
-            raise CannotEvaluateError
-        now, best = known(run.mean_return), run.best_return
-        has_fallen = best - now > self.threshold * (best - run.baseline.mean)
-        seen = f"The return has fallen from {best:.4g} to {now:.4g}, against {run.baseline}"
-        return seen if run.was_good and has_fallen else None
+        standing = Standing.of(result)
+        if standing.lost_share <= self.threshold or (best := standing.best) is None:
+            return None
+        self._size = best.mean - standing.run.latest.mean
+        return f"The return has fallen from {best.mean:.4g} to {standing}"
 
 
 class NoBetterThanRandom(ThresholdCheck):
-    """After this many steps the return is poor, and has never been good."""
+    """After this many steps, or sooner with many episodes, the run has never gained."""
 
-    advice = "Check that the reward depends on the actions and the observations, then sweep lr."
-    threshold = 2_000_000
+    tips = (
+        "Check that the reward depends on the actions and on the observations.",
+        "Then try other values of `lr`.",
+    )
+    threshold, _role = 900_000, "symptom"
 
     def evaluate(self, result: ResultView) -> str | None:
-        run = result._history
-        seen = f"After {run.step:,} steps the return is {run.mean_return:.4g}"
-        is_stuck = run.step >= self.threshold and run.is_return_poor and not run.was_good
-        return f"{seen}, against {run.baseline}" if is_stuck else None
+        standing = Standing.of(result)
+        is_given = "threshold" in vars(self)  # The user's own counts steps alone.
+        wait = (self.threshold, 0) if is_given else (_PATIENT_STEPS, _PATIENT_EPISODES)
+        if standing.ever_gained or not standing.is_stuck(*wait):
+            return None
+        return f"After {standing.run.step:,} steps the return is {standing}"

@@ -1,19 +1,25 @@
 """Checks on the size of the updates and their gradients."""
 
 import math
+from contextlib import suppress
 
-from rl_metrics_plugin.common.nested import count, mapping_at
+from rl_metrics_plugin.common.nested import mapping_at
 
-from ..base import CannotEvaluateError, HealthCheck, ResultView
+from ..base import CannotEvaluateError, ResultView
 from ..history import number
-from .base import ThresholdCheck, known
+from .base import RUINOUS_KL, ThresholdCheck, advice_from, known
+from .data_flow import HARMLESS_LAG, policy_lag
+from .standing import has_gained
+
+_CERTAIN_ENTROPY = 0.05
+_IDLE_RATE = 1e-7
 
 
 class KlSpike(ThresholdCheck):
     """The KL from the behaviour policy, or else the only KL, is above the threshold, in nats."""
 
-    advice = "Lower lr or the passes per batch, or raise the batch size."
-    threshold, per_policy = 0.5, True
+    tips = ("The updates are too large.", "Lower `lr`.", "Fewer `num_epochs` help too.")
+    threshold, per_policy, _role = RUINOUS_KL, True, "link"
 
     def evaluate(self, result: ResultView) -> str | None:
         name = "behaviour_kl" if "rl/learner/<policy>/behaviour_kl" in result else "kl"
@@ -21,12 +27,19 @@ class KlSpike(ThresholdCheck):
         seen = f"The KL divergence is {kl:.3g} nats, above {self.threshold:g}"
         return seen if kl > self.threshold else None
 
+    def _advise(self, result: ResultView) -> str:
+        with suppress(CannotEvaluateError):
+            if (lag := policy_lag(result)) > HARMLESS_LAG:
+                stale = f"The policy lag is {lag:.3g}, so check that weights reach the samplers."
+                return advice_from((stale, "`broadcast_interval` says how often."), result)
+        return super()._advise(result)
+
 
 class AlwaysClipped(ThresholdCheck):
     """The share of clipped updates is above the threshold."""
 
-    advice = "Unless you mean to normalize every gradient, raise grad_clip or scale rewards down."
-    threshold, span, patience, per_policy = 0.95, (0, 1), 10, True
+    tips = ("The clip sets the size of every step.", "Unless you mean that, raise `grad_clip`.")
+    threshold, span, patience, per_policy, severity = 0.95, (0, 1), 10, True, "info"
 
     def evaluate(self, result: ResultView) -> str | None:
         share = known(result["rl/gradients/<policy>/clipped_fraction"])
@@ -36,25 +49,34 @@ class AlwaysClipped(ThresholdCheck):
 
 
 class VanishingGradients(ThresholdCheck):
-    """The global gradient norm is below the threshold."""
+    """The global gradient norm is below the threshold, and the run has not gained."""
 
-    advice = "Check that rewards arrive, and scale observations that saturate the activations."
-    threshold, patience, per_policy = 1e-6, 3, True
+    tips = ("Check that rewards arrive, and scale observations that saturate the activations.",)
+    threshold, patience, per_policy, _role = 1e-6, 3, True, "symptom"
 
     def evaluate(self, result: ResultView) -> str | None:
         norm = known(result["rl/gradients/<policy>/norm_before_clip_mean"])
         seen = f"The gradient norm is {norm:.3g}, below {self.threshold:g}"
-        return seen if norm < self.threshold else None
+        return seen if norm < self.threshold and not has_gained(result) else None
 
 
 class FrozenLayer(ThresholdCheck):
     """A layer's update ratio is below the threshold."""
 
-    advice = "Check lr and its schedule, and that a loss term with a weight above 0 reaches it."
-    threshold, patience, per_policy = 1e-9, 2, True
+    tips = ("Check that a loss term with a weight above 0 reaches that layer.",)
+    threshold, patience, per_policy, _role = 1e-9, 2, True, "symptom"
+    skipped_updates = 0
 
     def evaluate(self, result: ResultView) -> str | None:
+        before = self.skipped_updates
+        self.skipped_updates = result.get("rl/health/skipped_updates", 0)
         layers = result["rl/gradients/<policy>/layers"]
+        if self.skipped_updates > before:
+            raise CannotEvaluateError(reason="the updates were skipped")
+        is_idle = result.get("rl/learner/<policy>/learning_rate", math.inf) < _IDLE_RATE
+        is_certain = result.get("rl/learner/<policy>/entropy", math.inf) < _CERTAIN_ENTROPY
+        if is_idle or (is_certain and has_gained(result)):  # Then no step is meant, or needed.
+            return None
         ratios = {layer: number(mapping_at(layers, layer), "update_ratio") for layer in layers}
         if not (frozen := [layer for layer, ratio in ratios.items() if ratio < self.threshold]):
             return None
@@ -65,11 +87,11 @@ class FrozenLayer(ThresholdCheck):
 class TowersDisagree(ThresholdCheck):
     """One tower's value or Q loss is this many times another's, or alone is not finite."""
 
-    advice = "Check that all samplers run the same environment, with the same scale of rewards."
-    threshold, patience, per_policy = 10, 5, True
+    tips = ("Check that all samplers run the same environment, with the same scale of rewards.",)
+    threshold, patience, per_policy, _role = 10, 5, True, "cause"
 
     def evaluate(self, result: ResultView) -> str | None:
-        towers = result["rl/towers/<policy>"]
+        towers = result.get("rl/towers/<policy>", {})
         for name in ("value_loss", "value_loss_sum", "q_loss", "critic_loss"):
             losses = {tower: abs(stats[name]) for tower, stats in towers.items() if name in stats}
             if len(losses) > 1:
@@ -77,27 +99,4 @@ class TowersDisagree(ThresholdCheck):
                 low, high = known(losses[least]), losses[most]
                 seen = f"{name} is {high:.3g} on tower {most}, and {low:.3g} on tower {least}"
                 return None if high <= self.threshold * low else seen
-        raise CannotEvaluateError
-
-
-class SkipNanGradients(HealthCheck):
-    """`torch_skip_nan_gradients` is True on RLlib's new stack."""
-
-    advice = 'Set it to False. To skip such updates, give DebugHooks a Rule with do="skip".'
-
-    def evaluate(self, result: ResultView) -> str | None:
-        is_new_stack = result["config/enable_rl_module_and_learner"]
-        seen = "torch_skip_nan_gradients is True, with which RLlib writes NaN into the weights"
-        return seen if is_new_stack and result["config/torch_skip_nan_gradients"] else None
-
-
-class OneTowerClipped(HealthCheck):
-    """`grad_clip` is set with several towers on RLlib's old stack."""
-
-    advice = "Watch gradients/<policy>/norm_after_clip_max, or use one GPU or the new API stack."
-
-    def evaluate(self, result: ResultView) -> str | None:
-        clip, gpus = result["config/grad_clip"], count(result["config/num_gpus"]) or 0
-        stack = result["config/enable_rl_module_and_learner"], result["config/framework"]
-        seen = f"grad_clip is {clip}, but RLlib clips only the first of {gpus} towers"
-        return seen if stack == (False, "torch") and gpus > 1 and clip else None
+        return None

@@ -15,6 +15,7 @@ from rl_metrics_plugin.core.adapter import (
 )
 from rl_metrics_plugin.diagnostics.hooks import UpdateHooks
 from rl_metrics_plugin.diagnostics.messages import LearnerReport, LearnerSetup
+from rl_metrics_plugin.diagnostics.tensors import finite_copy
 from rl_metrics_plugin.diagnostics.update_monitor import UpdateMonitor
 from rl_metrics_plugin.trainer.distributed.tower_pool import TowerPool
 from rl_metrics_plugin.trainer.envs.base import open_envs
@@ -33,6 +34,12 @@ class BundledAdapter(TrainerAdapter):
 
     def watch(self, setup: LearnerSetup) -> WatchedLearners:
         return _WatchedTowers(self.trainer._loop.towers, setup)
+
+    def snapshot(self) -> Any:
+        return finite_copy(self.trainer._loop.towers.first(Tower.state))
+
+    def roll_back(self, snapshot: Any, lr_factor: float) -> None:
+        self.trainer._loop.roll_back(snapshot, lr_factor)
 
     def roll_out(self, collector: EpisodeCollector, *, seed: int, random_actions: bool) -> None:
         loop = self.trainer._loop

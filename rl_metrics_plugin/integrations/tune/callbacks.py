@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from rl_metrics_plugin.common.public import public
 from rl_metrics_plugin.common.validate import check_arguments, optional, whole
-from rl_metrics_plugin.core.options import StepZeroOptions
+from rl_metrics_plugin.core.options import RollbackOptions, StepZeroOptions
 from rl_metrics_plugin.core.requests import Feature
 from rl_metrics_plugin.diagnostics.rules.rule import DEFAULT_RULES, Rule, RuleLimits
 from rl_metrics_plugin.health.checks import built_in_checks
@@ -132,3 +132,32 @@ class HealthChecks(TrialCallback):
 
     def _request(self) -> Feature:
         return Feature("health", self._given, ignored_checks=self._ignored)
+
+
+@public
+class Rollback(TrialCallback):
+    """Puts back a healthy snapshot of the learner when its weights blow up or its return collapses.
+
+    Unlike the default callbacks, this one changes the run. It works on the bundled trainer and on
+    RLlib's new API stack.
+
+    Args:
+        max_rollbacks: A fault after this many rollbacks stops the trial.
+        lr_factor: Multiplies the learning rate after a collapse, and after each repeated fault.
+        snapshots: How many snapshots are kept in the trial's memory: the best, and the latest.
+
+    Example:
+        >>> callbacks = [*default_callbacks(), Rollback(max_rollbacks=5)]
+    """
+
+    _feature = "rollback"
+
+    @records_options
+    def __init__(
+        self,
+        max_rollbacks: int = RollbackOptions.max_rollbacks,
+        *,
+        lr_factor: float = RollbackOptions.lr_factor,
+        snapshots: int = RollbackOptions.snapshots,
+    ) -> None:
+        RollbackOptions(max_rollbacks, lr_factor, snapshots)  # It raises if one is not valid.

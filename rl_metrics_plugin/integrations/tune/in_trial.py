@@ -45,7 +45,7 @@ class _WatchedTrial:
                 self.has_started = True
                 self.monitor.options = resolve(self.requests, self.monitor.faults)
             self.monitor.before_iteration(adapter := adapter_for(trainer))
-        start, result = time.time(), call.run()
+        start, result = time.time(), self.monitor.run_iteration(call.run)
         if adapter and isinstance(result, dict):  # Tune would count step zero as training time.
             result.setdefault("time_this_iter_s", time.time() - start)
         return result

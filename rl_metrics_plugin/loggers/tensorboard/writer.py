@@ -158,6 +158,7 @@ class TensorBoardWriter:
             self._rl.write(at, texts.items())
         metrics = {k: v for k, v in rl.items() if k not in ("step", "step_zero", "evaluation")}
         metrics["sampling"] = _plottable(rl["sampling"])
+        metrics["health"] = _without_unchecked(mapping_at(rl, "health"))
         if step == 0:  # Nothing was sampled, and the untrained policy holds this point.
             metrics.update(sampling={}, throughput={}, health={})
         evaluation = _fingerprint(mapping_at(rl, "evaluation"))
@@ -223,6 +224,14 @@ def _plottable(metrics: Mapping[str, Any], *, with_count: bool = True) -> dict[s
         return dict(metrics)
     policies = {p: _plottable(stats, with_count=False) for p, stats in metrics["policies"].items()}
     return {**metrics, "policies": policies}
+
+
+def _without_unchecked(health: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out the checks that have not run, whose flat 0 would pass for good news."""
+    plotted = dict(health)
+    unchecked = plotted.pop("not_checked", ())
+    counts = {name: n for name, n in mapping_at(health, "checks").items() if name not in unchecked}
+    return {**plotted, "checks": counts}
 
 
 def _at_step_zero(step_zero: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,6 @@ from typing import Any
 from rl_metrics_plugin.common.nested import mapping_at, with_value
 from rl_metrics_plugin.core.monitor import RunMonitor
 from rl_metrics_plugin.core.options import Options
-from rl_metrics_plugin.health.base import HealthFinding
 from rl_metrics_plugin.health.checks import BUILT_IN
 
 from ..discover import StoredTrial
@@ -24,10 +23,7 @@ class TrialReader:
     def __init__(
         self, trial: StoredTrial, options: Options, advance: Callable[[int], None]
     ) -> None:
-        self.findings: list[HealthFinding] = []
-        self.monitor = RunMonitor(
-            trial.name, is_with_trainer=False, on_finding=self.findings.append
-        )
+        self.monitor = RunMonitor(trial.name, is_with_trainer=False, on_finding=lambda _: None)
         self.monitor.options, self._trial = options, trial
         self.has_steps = False  # Whether any result counts a step. It is known from the first on.
         self._remarks: list[str] = []
@@ -39,12 +35,14 @@ class TrialReader:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         config, built_in = self._trial.config(), {check.name for check in BUILT_IN}
+        own = {check.name for check in self.monitor.options.checks}
         for result in self._results():
             result.setdefault("config", config)
             # The built-in checks are run anew. The counts of a user's own stay as they were stored.
-            if stored := mapping_at(result, "rl", "health", "checks"):
-                counts = {name: n for name, n in stored.items() if name not in built_in}
-                result = with_value(result, ("rl", "health", "checks"), counts)
+            for part, rerun in (("checks", built_in), ("not_checked", built_in | own)):
+                if stored := mapping_at(result, "rl", "health", part):
+                    kept = {name: n for name, n in stored.items() if name not in rerun}
+                    result = with_value(result, ("rl", "health", part), kept)
             self.monitor.process(result)
             yield result
 

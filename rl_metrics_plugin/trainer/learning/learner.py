@@ -64,6 +64,7 @@ class ImpalaLearner:
         self.model = Model(spec, seed, config.initial_log_std).to(group.device)
         self.return_moments = RunningMoments().to(group.device)
         self.updates, self.adaptive_lr = 0, learning_rate.FIRST
+        self.lr_scale = 1.0  # A rollback lowers it.
         self.weights = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self._parameters, self._seed, self._lr_adapted_at = list(self.weights.values()), seed, 0
         self.optimizer = Optimizer(self._parameters, config)
@@ -270,7 +271,7 @@ class ImpalaLearner:
             learning_rate.damped_lr(self.adaptive_lr, deviation) if config.lr is None else config.lr
         )
         settings = {
-            "cur_lr": scheduled(config.lr_schedule, lr, step),
+            "cur_lr": self.lr_scale * scheduled(config.lr_schedule, lr, step),
             "entropy_coeff": scheduled(config.entropy_coeff_schedule, entropy_coeff, step),
         }
         if self.batch and self.batch.shuffler:
@@ -285,6 +286,7 @@ class ImpalaLearner:
             "return_moments": self.return_moments.state_dict(),
             "updates": self.updates,
             "adaptive_lr": self.adaptive_lr,
+            "lr_scale": self.lr_scale,
         }
 
     def load_state(self, state: dict[str, Any]) -> None:
@@ -293,6 +295,7 @@ class ImpalaLearner:
         self.return_moments.load_state_dict(state["return_moments"])
         self.updates = self._lr_adapted_at = state["updates"]
         self.adaptive_lr = state.get("adaptive_lr", learning_rate.FIRST)
+        self.lr_scale = state.get("lr_scale", 1.0)
         self.optimizer.load(state["optimizer"] if state["opt_type"] == self.config.opt_type else {})
 
 

@@ -89,5 +89,10 @@ class Tower:
         for policy, learner in self.learners.items():
             learner.load_state(states[policy])
 
+    def roll_back(self, states: Mapping[str, dict[str, Any]], lr_factor: float) -> None:
+        for policy, learner in self.learners.items():
+            learner.load_state({**states[policy], "updates": learner.updates})
+            learner.lr_scale *= lr_factor
+
     def close(self) -> None:
         self._loader.close()

@@ -22,7 +22,8 @@ from rl_metrics_plugin.diagnostics.messages import LearnerSetup
 from rl_metrics_plugin.metrics.episodes import Episode
 
 from ..step_zero import refuse_shared, throwaway_config
-from .learner_group import WatchedLearnerGroup
+from . import rollback
+from .learner_group import WatchedLearnerGroup, call_learners
 
 
 class NewStackAdapter(TrainerAdapter):
@@ -32,6 +33,20 @@ class NewStackAdapter(TrainerAdapter):
 
     def watch(self, setup: LearnerSetup) -> WatchedLearners:
         return WatchedLearnerGroup(self.trainer, setup)
+
+    @property
+    def can_lower_rate(self) -> bool:
+        """A schedule would set the rate again after the next update."""
+        return not isinstance(self.trainer.config.lr, list | tuple)
+
+    def keep_lowered_rate(self) -> None:
+        call_learners(self.trainer.learner_group, rollback.release_fixed_rates)
+
+    def snapshot(self) -> Any:
+        return rollback.take_snapshot(self.trainer)
+
+    def roll_back(self, snapshot: Any, lr_factor: float) -> None:
+        rollback.roll_back(self.trainer, snapshot, lr_factor)
 
     def roll_out(self, collector: EpisodeCollector, *, seed: int, random_actions: bool) -> None:
         config = throwaway_config(self.trainer)

@@ -29,7 +29,7 @@ class WatchedLearnerGroup(WatchedLearners):
         self._samplers = WatchedEnvRunners(algorithm.env_runner_group, setup)
         self._actors = [] if group.is_local else list(group._worker_manager.actors().values())
         try:
-            self._in_each(functools.partial(_install, setup=setup))
+            call_learners(group, functools.partial(_install, setup=setup))
         except Exception:
             self.close()
             raise
@@ -56,12 +56,13 @@ class WatchedLearnerGroup(WatchedLearners):
             for actor in self._actors:
                 actor.apply.remote(_remove)
 
-    def _in_each(self, function: Any) -> None:
-        """Call `function` in each learner. After an error, `foreach_learner` would drop it."""
-        if self._group.is_local:
-            function(self._group._learner)
-        else:
-            ray.get([actor.apply.remote(function) for actor in self._actors], timeout=_TIMEOUT_S)
+
+def call_learners(group: Any, function: Any, *, only_first: bool = False) -> list[Any]:
+    """Call `function` in each learner. After an error, `foreach_learner` would drop that one."""
+    if group.is_local:
+        return [function(group._learner)]
+    actors = list(group._worker_manager.actors().values())[: 1 if only_first else None]
+    return ray.get([actor.apply.remote(function) for actor in actors], timeout=_TIMEOUT_S)
 
 
 def _install(learner: Any, setup: LearnerSetup) -> None:
