@@ -103,7 +103,7 @@ class RollbackKeeper:
         return standing.lost_share, seen
 
     def _best(self) -> _Snapshot:
-        return max(reversed(self._kept), key=lambda s: s.score.mean if s.score else -math.inf)
+        return max(reversed(self._kept), key=lambda s: s.score.assured if s.score else -math.inf)
 
     def _keep(self, snapshot: _Snapshot, most: int) -> None:
         """Keep the snapshot with the best return, and the latest of the others."""

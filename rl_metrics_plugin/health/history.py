@@ -29,6 +29,11 @@ class Estimate(NamedTuple):
     deviation: float  # The standard deviation of one episode's return.
     episodes: int
 
+    @property
+    def assured(self) -> float:
+        """The mean less two of its standard errors, which one rare large reward cannot raise."""
+        return self.mean - 2 * self.deviation / math.sqrt(self.episodes)
+
     def errors_above(self, other: "Estimate") -> float:
         """Return by how many standard errors of their difference this mean is above the other."""
         errors = (each.deviation / math.sqrt(each.episodes) for each in (self, other))
@@ -88,7 +93,7 @@ class RunHistory:
         """Return the latest return if it is above `best` and no matter of luck, and else `best`."""
         if not self.recent or self.fresh_episodes < _SETTLED_EPISODES:
             return best
-        return self.latest if best is None or self.latest.mean > best.mean else best
+        return self.latest if best is None or self.latest.assured > best.assured else best
 
     def count_rollbacks(self, rollbacks: int) -> None:
         """Take in the count after a result. Earlier episodes say nothing of restored weights."""

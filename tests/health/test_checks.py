@@ -198,6 +198,13 @@ def test_a_constant_return_of_zero_is_a_gain_only_if_no_episode_had_more(earlier
     assert fired(rows, steps=10_000, random=random) == [("no_reward", 40_000)] * fires
 
 
+def test_a_rare_large_reward_hides_neither_a_gain_nor_a_later_fall():
+    good = ({"return_mean": 49, "return_min": 45, "return_max": 50}, {})
+    jackpot = ({"return_mean": 99, "return_min": 45, "return_max": 5050}, {})
+    assert fired([good, jackpot, good], steps=500_000) == []
+    assert fired([good, jackpot, *[(20, {})] * 10]) == [("return_fell", 12_000)]
+
+
 def test_a_consequence_points_to_its_cause_and_gives_no_advice_of_its_own():
     cause, effect = findings([(9, {"learning_rate": 1.0, "kl": 3.0})])
     assert (cause.check, cause.follows_from) == ("learning_rate_too_high", None)
