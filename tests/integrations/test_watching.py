@@ -284,7 +284,7 @@ def test_skip_leaves_rllibs_weights_and_moments(tmp_path, stack):
         assert state_of(model_of(algorithm), optimizers_of(algorithm)) == before
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["bundled", matrix("new"), matrix("old")])
 def test_with_skip_a_run_with_one_poisoned_batch_goes_on_to_learn(tmp_path, kind):
     settings = {"train_batch_size": 500, "minibatch_size": 125, "num_epochs": 4, "lr": 0.01}
     fault = {"at": 70, "reward": math.nan, "where": (0, 0)}

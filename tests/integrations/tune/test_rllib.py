@@ -169,7 +169,8 @@ def test_stop_metric_and_asha_use_one_key_though_no_episode_ends_at_first(stack,
     checked_run(grid.get_best_result())
 
 
-@pytest.mark.parametrize("stack", ["new", matrix("old")])
+@pytest.mark.parametrize("stack", ["new", "old"])
+@pytest.mark.matrix
 def test_a_pbt_clone_takes_its_donors_step_zero_and_keeps_its_own_curve(stack, tmp_path):
     scheduler = PopulationBasedTraining(
         time_attr="training_iteration",

@@ -187,6 +187,7 @@ def test_a_set_up_that_fails_half_way_or_a_stop_leaves_nothing():
     assert nothing_is_left()
 
 
+@pytest.mark.matrix
 def test_two_trials_with_towers_run_side_by_side_and_one_resumes_after_a_death(tmp_path):
     config = {**SMALL, **fragile(tmp_path, dies=True), "lr_schedule": [[0, 0.01], [10_000, 0]]}
     config["model"]["custom_model_config"]["at"] = tune.grid_search([13, None])
@@ -214,6 +215,7 @@ def script(name, *arguments):
     return subprocess.run(command, cwd=ROOT, check=False).returncode
 
 
+@pytest.mark.matrix
 def test_after_the_driver_is_killed_tuner_restore_shows_each_step_once(tmp_path):
     address = ray.get_runtime_context().gcs_address
     assert script("killed_driver", address, tmp_path) == -signal.SIGKILL
@@ -225,6 +227,7 @@ def test_after_the_driver_is_killed_tuner_restore_shows_each_step_once(tmp_path)
     assert all(200 < later - earlier < 400 for earlier, later in itertools.pairwise(steps))
 
 
+@pytest.mark.matrix
 def test_a_run_across_nodes_survives_losing_one_and_stores_its_files(tmp_path):
     assert script("across_nodes", tmp_path) == 0
     nodes = {

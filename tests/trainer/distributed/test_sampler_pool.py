@@ -85,6 +85,7 @@ def test_the_callbacks_give_curves_from_zero_and_change_no_bit(tmp_path, warned)
     assert warned() == []
 
 
+@pytest.mark.matrix
 def test_ours_and_rllibs_appo_share_a_process(cluster, tmp_path):
     theirs = on_stack(APPOConfig().environment("CartPole-v1"), "new")
     theirs.reporting(min_time_s_per_iteration=0)
