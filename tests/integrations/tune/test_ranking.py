@@ -66,12 +66,6 @@ BY_ITERATION = {"time_attr": "training_iteration"}
         (schedulers.MedianStoppingRule(**BY_ITERATION, grace_period=1, min_samples_required=2), 1),
         matrix(schedulers.ASHAScheduler(max_t=6, reduction_factor=2), 1),
         matrix(schedulers.HyperBandScheduler(max_t=6), 4),
-        matrix(
-            schedulers.PopulationBasedTraining(
-                **BY_ITERATION, perturbation_interval=1, hyperparam_mutations={"x": [0, 1]}
-            ),
-            4,
-        ),
     ],
     ids=lambda value: type(value).__name__,
 )
@@ -93,3 +87,15 @@ def test_the_best_trial_is_kept_though_it_scores_late(cluster, tmp_path, schedul
     assert (grid[3].metrics["training_iteration"], grid[3].config["score"]) == (6, 9)
     assert 9 in searcher.shown
     assert not any(map(math.isnan, searcher.shown))
+
+
+@pytest.mark.matrix
+def test_pbt_does_not_replace_the_best_trial_though_it_scores_late(cluster, tmp_path):
+    """Tune allows no searcher beside PBT, so a grid gives the scores."""
+    scheduler = schedulers.PopulationBasedTraining(
+        **BY_ITERATION, perturbation_interval=1, hyperparam_mutations={"x": [0, 1]}
+    )
+    config = tune.TuneConfig(metric=METRIC, mode="max", scheduler=scheduler, reuse_actors=True)
+    space, stop = {"x": 0, "score": tune.grid_search([2, 3, 1, 9])}, {"training_iteration": 6}
+    grid = fit(Late, space, tmp_path, callbacks=[NormalizeStats()], tune_config=config, stop=stop)
+    assert (grid[3].metrics["training_iteration"], grid[3].config["score"]) == (6, 9)
