@@ -102,6 +102,7 @@ class Flag(tune.Callback):
         Path(trial.config["env_config"]["flag"]).touch()
 
 
+@pytest.mark.matrix
 def test_one_trials_step_zero_does_not_hold_up_another(cluster, tmp_path):
     env_config = {"waits": tune.grid_search([True, False]), "flag": str(tmp_path / "flag")}
     config = ppo("new", WaitsForTheOtherTrial).environment(env_config=env_config)

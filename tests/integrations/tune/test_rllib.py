@@ -154,7 +154,8 @@ def long_episodes(stack):
     return ppo(stack, Counting).environment(env_config={"length": tune.grid_search([100, 70])})
 
 
-@pytest.mark.parametrize("stack", ["new", matrix("old")])
+@pytest.mark.parametrize("stack", ["new", "old"])
+@pytest.mark.matrix
 def test_stop_metric_and_asha_use_one_key_though_no_episode_ends_at_first(stack, tmp_path):
     scheduler = ASHAScheduler(grace_period=2, reduction_factor=2)
     config = tune.TuneConfig(metric=RETURN, mode="max", scheduler=scheduler)
@@ -200,7 +201,8 @@ class Crashing(PPO):
         return super().step()
 
 
-@pytest.mark.parametrize("stack", [matrix("new"), "old"])
+@pytest.mark.parametrize("stack", ["new", "old"])
+@pytest.mark.matrix
 def test_after_tuner_restore_each_step_shows_once_and_step_zero_stays(stack, tmp_path):
     crash = tmp_path / "crash"
     crash.touch()

@@ -60,6 +60,7 @@ def train_until(built, condition):
     return rl
 
 
+@pytest.mark.matrix
 def test_a_sampler_that_raises_dies_or_hangs_is_replaced_and_counted(tmp_path, warned):
     with simulated(tmp_path, num_workers=2, learner_queue_timeout=3) as built:
         for count, fault in enumerate(["raise", "die", "hang"], start=1):

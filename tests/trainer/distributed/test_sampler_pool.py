@@ -18,7 +18,6 @@ from rl_metrics_plugin import (
 )
 from tests.board import Run
 from tests.experiments import Results, fit, on_stack
-from tests.marks import matrix
 from tests.trainer.probes import SMALL, Chain, stats, trainer, weights
 
 
@@ -107,7 +106,8 @@ def test_a_misspelt_key_fails_a_tuner_before_any_actor_starts(cluster, tmp_path)
         fit(IMPALA, {**SMALL, "gama": 0.9}, tmp_path, callbacks=[MustNotStart()])
 
 
-@pytest.mark.parametrize("reuse_actors", [matrix(False), True])
+@pytest.mark.parametrize("reuse_actors", [False, True])
+@pytest.mark.matrix
 def test_pbt_changes_the_learning_rate_of_a_clone(cluster, tmp_path, reuse_actors):
     scheduler = PopulationBasedTraining(
         time_attr="training_iteration",

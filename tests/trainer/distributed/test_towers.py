@@ -235,7 +235,8 @@ def test_gpus_that_are_not_there_are_refused_and_under_a_tuner_warned_of(warned)
     assert "the trial waits" in warned()[0]
 
 
-@pytest.mark.parametrize(("kind", "config"), [(IMPALA, {}), matrix(APPO, KL)])
+@pytest.mark.parametrize(("kind", "config"), [(IMPALA, {}), (APPO, KL)])
+@pytest.mark.matrix
 def test_two_towers_with_an_lstm_learn_cartpole(kind, config):
     config = {
         **config,
