@@ -8,6 +8,7 @@ from typing import Any
 
 from rl_metrics_plugin.common.nested import count, mapping_at
 from rl_metrics_plugin.health.base import CannotEvaluateError
+from rl_metrics_plugin.health.checks.base import RUINOUS_KL, kl_name
 from rl_metrics_plugin.health.checks.standing import Standing
 from rl_metrics_plugin.health.history import Estimate, RunHistory, number
 from rl_metrics_plugin.metrics.artifacts import Note
@@ -16,7 +17,7 @@ from .adapter import TrainerAdapter
 from .options import RollbackOptions
 
 _COLLAPSED_SHARE, _COLLAPSED_RESULTS = 0.7, 6
-_HEALTHY_SHARE, _HEALTHY_KL, _KL_JUMP = 0.2, 0.5, 3
+_HEALTHY_SHARE, _KL_JUMP = 0.2, 3
 _DUMP = re.compile(r"\S*dumps/\S+\.npz")
 
 
@@ -85,7 +86,7 @@ class RollbackKeeper:
 
         usual_kl, self._kl = self._kl, _highest_kl(rl)
         pending, self._pending = self._pending, None
-        if lost_share <= _HEALTHY_SHARE and self._kl <= max(_HEALTHY_KL, _KL_JUMP * usual_kl):
+        if lost_share <= _HEALTHY_SHARE and self._kl <= max(RUINOUS_KL, _KL_JUMP * usual_kl):
             if pending:
                 pending.score, self._dump = history.better_of(None), None
                 self._keep(pending, options.snapshots)
@@ -147,5 +148,5 @@ class RollbackKeeper:
 
 def _highest_kl(rl: Mapping[str, Any]) -> float:
     policies = (mapping_at(rl, "learner", policy) for policy in mapping_at(rl, "learner"))
-    found = (number(each, "behaviour_kl" if "behaviour_kl" in each else "kl") for each in policies)
+    found = (number(each, kl_name(each)) for each in policies)
     return max((kl for kl in found if not math.isnan(kl)), default=0.0)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from rl_metrics_plugin.common.nested import scalar
@@ -14,6 +15,7 @@ BUNDLED_SETTINGS = frozenset(
     | {"num_epochs", "num_workers", "observation_filter", "scale_rewards", "vf_loss_coeff"}
 )
 RUINOUS_KL = 0.5
+COLLAPSED_ENTROPY = 0.05
 _SETTING = re.compile(r"`(\w+)`")
 
 
@@ -68,7 +70,12 @@ def setting(result: ResultView, name: str, metric: str | None = None) -> float:
     return value
 
 
+def kl_name(learner: Mapping[str, Any]) -> str:
+    """Return the name of the KL from the behaviour policy, or else that of the only KL."""
+    return "behaviour_kl" if "behaviour_kl" in learner else "kl"
+
+
 def kl_of(result: ResultView) -> float:
     """Return the KL from the behaviour policy, or else the only KL. It is 0 if there is none."""
     learner = result.get("rl/learner/<policy>", {})
-    return float(learner.get("behaviour_kl", learner.get("kl", 0)))
+    return float(learner.get(kl_name(learner), 0))

@@ -108,7 +108,7 @@ class ObservationsStale(ThresholdCheck):
         seen = (
             f"{share:.0%} of a batch's observations are exact repeats, and the return is {standing}"
         )
-        return seen if standing.is_stuck(10_000, 20, counts_small_gains=False) else None
+        return seen if standing.gains_little(10_000, 20) else None
 
 
 class ObservationsBadlyScaled(ThresholdCheck):
@@ -132,7 +132,5 @@ class ObservationsBadlyScaled(ThresholdCheck):
         standing = Standing.of(result)
         seen = f"One observed feature has a mean size of {scale:.3g}"
         seen = seen if is_large else f"No observed feature varies by more than {spread:.2g}"
-        is_harmful = scale > self.threshold**2 or standing.is_stuck(
-            30_000, 50, counts_small_gains=False
-        )
+        is_harmful = scale > self.threshold**2 or standing.gains_little()
         return f"{seen}, and the return is {standing}" if is_harmful else None

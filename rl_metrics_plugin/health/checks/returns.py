@@ -7,7 +7,7 @@ from rl_metrics_plugin.common.nested import mapping_at
 from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
 
 from ..base import ResultView
-from .base import BuiltInCheck, ThresholdCheck, advice_from, known
+from .base import COLLAPSED_ENTROPY, BuiltInCheck, ThresholdCheck, advice_from, known
 from .standing import Standing
 
 _PATIENT_STEPS, _PATIENT_EPISODES = 100_000, 1000  # What a run gets before it has to show a gain.
@@ -35,7 +35,7 @@ class EntropyCollapsed(ThresholdCheck):
     """Entropy is below the threshold, in nats, and the run has not gained."""
 
     tips = ("The policy has stopped exploring.", "Raise `entropy_coeff`.", "Try a lower `lr`.")
-    threshold, span, patience, per_policy = 0.05, (-math.inf, math.inf), 3, True
+    threshold, span, patience, per_policy = COLLAPSED_ENTROPY, (-math.inf, math.inf), 3, True
     _role = "symptom"
     first = math.nan
 

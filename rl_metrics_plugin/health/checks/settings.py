@@ -5,10 +5,18 @@ import math
 from rl_metrics_plugin.common.nested import count, scalar
 
 from ..base import ResultView
-from .base import RUINOUS_KL, BuiltInCheck, ThresholdCheck, is_bundled, kl_of, known, setting
-from .standing import Standing, has_gained
+from .base import (
+    COLLAPSED_ENTROPY,
+    RUINOUS_KL,
+    BuiltInCheck,
+    ThresholdCheck,
+    is_bundled,
+    kl_of,
+    known,
+    setting,
+)
+from .standing import Standing
 
-_COLLAPSED_ENTROPY = 0.05
 _HORIZONS_PER_EPISODE = 3
 _CHANGED_LENGTH = 1.5  # A factor, either way.
 
@@ -34,7 +42,7 @@ class HorizonTooShort(ThresholdCheck):
         )
         # If learning changes how long episodes last, an action has effects beyond its own reward.
         looks_ahead = abs(math.log(length / self.first_length)) > math.log(_CHANGED_LENGTH)
-        if looks_ahead or standing.is_stuck(30_000, 50, counts_small_gains=False):
+        if looks_ahead or standing.gains_little():
             return f"{seen}, and the return is {standing}"
         return None
 
@@ -51,7 +59,7 @@ class EntropyBonusTooHigh(ThresholdCheck):
             return None
         standing = Standing.of(result)
         seen = f"The entropy bonus has a weight of {weight:.3g}, and the return is {standing}"
-        return seen if standing.is_stuck(30_000, 50, counts_small_gains=False) else None
+        return seen if standing.gains_little() else None
 
 
 class LearningRateTooLow(ThresholdCheck):
@@ -69,7 +77,7 @@ class LearningRateTooLow(ThresholdCheck):
         seen = (
             f"The learning rate has been {self.highest:.2g} at most, and the return is {standing}"
         )
-        return seen if standing.is_stuck(30_000, 50, counts_small_gains=False) else None
+        return seen if standing.gains_little() else None
 
 
 class LearningRateTooHigh(ThresholdCheck):
@@ -87,10 +95,10 @@ class LearningRateTooHigh(ThresholdCheck):
         if any(not math.isfinite(value) for name, value in learner.items() if "loss" in name):
             return f"{seen}, and the loss is not finite"
         standing = Standing.of(result)
-        has_collapsed = learner.get("entropy", math.inf) < _COLLAPSED_ENTROPY and not has_gained(
-            result
+        has_collapsed = (
+            learner.get("entropy", math.inf) < COLLAPSED_ENTROPY and not standing.has_gained
         )
-        is_stuck = has_collapsed or standing.is_stuck(30_000, 50, counts_small_gains=False)
+        is_stuck = has_collapsed or standing.gains_little()
         return f"{seen}, and the return is {standing}" if is_stuck else None
 
 
@@ -111,7 +119,7 @@ class ValueLossClipped(ThresholdCheck):
             return None
         standing = Standing.of(result)
         seen = f"The value loss is {loss:.3g} with a clip of {clip:g}, so the critic gets almost no"
-        is_stuck = standing.is_stuck(60_000, 100, counts_small_gains=False)
+        is_stuck = standing.gains_little(60_000, 100)
         return f"{seen} gradient, and the return is {standing}" if is_stuck else None
 
 

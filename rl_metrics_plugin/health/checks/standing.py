@@ -75,10 +75,16 @@ class Standing:
         """Whether the return has lately reached a new level, which may be below the baseline."""
         return self.run.level_step > (1 - _RECENT_SHARE) * self.run.step and not self.is_losing
 
-    def is_stuck(self, steps: float, episodes: int, *, counts_small_gains: bool = True) -> bool:
+    def is_stuck(self, steps: float, episodes: int) -> bool:
         """Whether the run has not gained, although it has had this many steps and episodes."""
-        if (self.has_gained or self.is_rising) if counts_small_gains else self.has_gained_much:
-            return False
+        return not (self.has_gained or self.is_rising) and self._has_had(steps, episodes)
+
+    def gains_little(self, steps: float = 30_000, episodes: int = 50) -> bool:
+        """Whether the gain is small at best, although the run has had these steps and episodes."""
+        return not self.has_gained_much and self._has_had(steps, episodes)
+
+    def _has_had(self, steps: float, episodes: int) -> bool:
+        """Return True, or leave the check out if the run is still too short."""
         run = self.run
         if run.step < steps * (1 if run.episodes >= episodes else _STEPS_FOR_FEW_EPISODES):
             raise CannotEvaluateError(reason="the run is too short to tell")

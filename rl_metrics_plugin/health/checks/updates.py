@@ -7,11 +7,10 @@ from rl_metrics_plugin.common.nested import mapping_at
 
 from ..base import CannotEvaluateError, ResultView
 from ..history import number
-from .base import RUINOUS_KL, ThresholdCheck, advice_from, known
+from .base import COLLAPSED_ENTROPY, RUINOUS_KL, ThresholdCheck, advice_from, kl_name, known
 from .data_flow import HARMLESS_LAG, policy_lag
 from .standing import has_gained
 
-_CERTAIN_ENTROPY = 0.05
 _IDLE_RATE = 1e-7
 
 
@@ -22,7 +21,7 @@ class KlSpike(ThresholdCheck):
     threshold, per_policy, _role = RUINOUS_KL, True, "link"
 
     def evaluate(self, result: ResultView) -> str | None:
-        name = "behaviour_kl" if "rl/learner/<policy>/behaviour_kl" in result else "kl"
+        name = kl_name(result.get("rl/learner/<policy>", {}))
         kl = known(result[f"rl/learner/<policy>/{name}"])
         seen = f"The KL divergence is {kl:.3g} nats, above {self.threshold:g}"
         return seen if kl > self.threshold else None
@@ -74,7 +73,7 @@ class FrozenLayer(ThresholdCheck):
         if self.skipped_updates > before:
             raise CannotEvaluateError(reason="the updates were skipped")
         is_idle = result.get("rl/learner/<policy>/learning_rate", math.inf) < _IDLE_RATE
-        is_certain = result.get("rl/learner/<policy>/entropy", math.inf) < _CERTAIN_ENTROPY
+        is_certain = result.get("rl/learner/<policy>/entropy", math.inf) < COLLAPSED_ENTROPY
         if is_idle or (is_certain and has_gained(result)):  # Then no step is meant, or needed.
             return None
         ratios = {layer: number(mapping_at(layers, layer), "update_ratio") for layer in layers}
