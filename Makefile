@@ -45,7 +45,7 @@ benchmark: .venv/installed .venv-sample-factory/installed
 .venv/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt \
-		-e ".[rllib,tensorboard,atari,pettingzoo,dev]"
+		-e ".[rllib,tensorboard,atari,pettingzoo,sb3,dev]"
 	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
 	touch $@
 
@@ -55,7 +55,7 @@ benchmark: .venv/installed .venv-sample-factory/installed
 	sed -nE '/^atari =/,/^[a-z]/d; s/^ +([[:alnum:]-]+)(\[.*\])?>=/\1==/p' setup.cfg > .venv-oldest/floors.txt
 	.venv-oldest/bin/pip install --quiet uv
 	.venv-oldest/bin/uv pip install --quiet --python .venv-oldest -c .venv-oldest/floors.txt \
-		-e ".[rllib,tensorboard,pettingzoo,dev]"
+		-e ".[rllib,tensorboard,pettingzoo,sb3,dev]"
 	touch $@
 
 # Sample Factory needs an older NumPy and gymnasium than this package.

@@ -1,16 +1,18 @@
-"""What `default_callbacks()` costs, step zero apart: `python -m benchmarks.watching`.
+"""What `default_callbacks()` costs, step zero apart: `python -m benchmarks.watching [NAME]`.
 
 Two trainers with one seed take turns, one watched and one not. Watching changes nothing, so in each
 pair of iterations both do the same amount of work, and the machine's slow spells hit both alike.
 """
 
 import statistics
+import sys
 import tempfile
 import time
 
 import ray
 import torch
 from ray.rllib.algorithms.ppo import PPOConfig
+from stable_baselines3 import PPO
 
 from rl_metrics_plugin import APPO, IMPALA, attach, default_callbacks
 
@@ -23,7 +25,12 @@ def rllib_ppo():
     return config.training(train_batch_size=128).debugging(seed=0).build_algo()
 
 
+def sb3_ppo():
+    return PPO("MlpPolicy", "LunarLander-v3", seed=0)
+
+
 TRAINERS = {
+    "Stable-Baselines3 PPO": (sb3_ppo, 40),
     "RLlib PPO": (rllib_ppo, 60),
     "bundled IMPALA": (lambda: IMPALA(config=BUNDLED), 100),
     "bundled APPO": (lambda: APPO(config=BUNDLED), 100),
@@ -33,7 +40,10 @@ TRAINERS = {
 
 def seconds(trainer) -> float:
     start = time.perf_counter()
-    trainer.train()
+    if isinstance(trainer, PPO):
+        trainer.learn(trainer.n_steps, reset_num_timesteps=False)
+    else:
+        trainer.train()
     return time.perf_counter() - start
 
 
@@ -49,8 +59,9 @@ def slowdowns(build, pairs: int) -> list[float]:
             order = (plain, watched) if pair % 2 else (watched, plain)
             taken = {trainer: seconds(trainer) for trainer in order}
             ratios.append(taken[watched] / taken[plain] - 1)
-    plain.stop()
-    watched.stop()
+    if not isinstance(plain, PPO):
+        plain.stop()
+        watched.stop()
     return ratios[1:]
 
 
@@ -58,6 +69,8 @@ def main() -> None:
     torch.set_num_threads(1)  # As in a trial with one CPU.
     ray.init(num_cpus=2, include_dashboard=False)
     for name, (build, pairs) in TRAINERS.items():
+        if sys.argv[1:] and sys.argv[1] not in name:
+            continue
         low, median, high = statistics.quantiles(slowdowns(build, pairs), n=4)
         print(f"{name}: {median:+.1%} (quartiles {low:+.1%} to {high:+.1%}, {pairs} pairs)")
 

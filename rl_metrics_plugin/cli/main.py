@@ -99,7 +99,7 @@ def replay(
 _Stored = Annotated[
     str,
     typer.Argument(
-        help="A Tune trial, an experiment, a folder of those, or one file; as a path or a URI."
+        help="A run, a Tune experiment, a folder of those, or one file; as a path or a URI."
     ),
 ]
 _Ignored = Annotated[
@@ -109,6 +109,15 @@ _Checks = Annotated[
     list[str] | None,
     typer.Option(help="A HealthCheck of yours to run too, as module:Class. It may be given again."),
 ]
+_Maps = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--map",
+        metavar="TAG=NAME",
+        help="Read another library's tag as one of our metrics, as in my/reward=return_mean."
+        " It may be given again.",
+    ),
+]
 
 
 @app.command()
@@ -117,16 +126,17 @@ def convert(
     output: Annotated[str, typer.Option("--output", "-o", help="Where the event files go.")],
     ignore: _Ignored = None,
     check: _Checks = None,
+    maps: _Maps = None,
 ) -> None:
-    """Write runs of any Ray release as TensorBoard curves under today's names."""
+    """Write runs of Ray, Stable-Baselines3 or CleanRL as TensorBoard curves under our names."""
     _import_tensorboardx_alone()
     from rl_metrics_plugin.runs.readers.result_file import StoredError
 
-    from .stored import convert_all, options_from
+    from .stored import convert_all, reading_from
 
     with _refusing(StoredError, OSError):
-        options = options_from(ignore or [], check or [])
-        status = convert_all(Place.of(path), Place.of(output), options)
+        reading = reading_from(ignore or [], check or [], maps or [])
+        status = convert_all(Place.of(path), Place.of(output), reading)
     raise typer.Exit(status)
 
 
@@ -136,6 +146,7 @@ def report(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
     ignore: _Ignored = None,
     check: _Checks = None,
+    maps: _Maps = None,
     fail_on: Annotated[
         Literal["info", "warning", "error"] | None,
         typer.Option(help="Exit with 1 if a finding is at least this severe."),
@@ -145,11 +156,11 @@ def report(
     _import_tensorboardx_alone()
     from rl_metrics_plugin.runs.readers.result_file import StoredError
 
-    from .stored import options_from, report_all
+    from .stored import reading_from, report_all
 
     with _refusing(StoredError, OSError):
-        options = options_from(ignore or [], check or [])
-        status = report_all(Place.of(path), options, as_json=as_json, fail_on=fail_on)
+        reading = reading_from(ignore or [], check or [], maps or [])
+        status = report_all(Place.of(path), reading, as_json=as_json, fail_on=fail_on)
     raise typer.Exit(status)
 
 

@@ -6,6 +6,7 @@ import pkgutil
 import shlex
 import sys
 from collections.abc import Callable
+from typing import NamedTuple
 
 import typer
 
@@ -16,6 +17,8 @@ from rl_metrics_plugin.core.requests import Feature, resolve
 from rl_metrics_plugin.health.base import HealthCheck, validate_check
 from rl_metrics_plugin.health.checks import built_in_checks
 from rl_metrics_plugin.health.findings import SEVERITIES, Severity
+from rl_metrics_plugin.loggers.tensorboard.tags import STOCK_PREFIX
+from rl_metrics_plugin.metrics.sources.tags import Tag, parse_tag
 from rl_metrics_plugin.runs import convert
 from rl_metrics_plugin.runs.discover import StoredTrial, find_trials
 from rl_metrics_plugin.runs.readers.result_file import StoredError
@@ -27,13 +30,28 @@ from .output import say
 _UNREADABLE = _UNHEALTHY = 1
 
 
-def options_from(ignore: list[str], paths: list[str]) -> Options:
-    """Return the options that `--ignore` and `--check` ask for."""
+class Reading(NamedTuple):
+    """How stored runs are to be read."""
+
+    options: Options
+    own_tags: list[Tag]
+
+
+def reading_from(ignore: list[str], paths: list[str], maps: list[str]) -> Reading:
+    """Return what `--ignore`, `--check` and `--map` ask for."""
     try:
         built_in_checks(ignore, {}, owner="--ignore")
     except ValueError as error:
         raise StoredError(str(error)) from None
-    return resolve([Feature("health", {}, ignored_checks=ignore), *map(_load_check, paths)])
+    options = resolve([Feature("health", {}, ignored_checks=ignore), *map(_load_check, paths)])
+    return Reading(options, list(map(_own_tag, maps)))
+
+
+def _own_tag(text: str) -> Tag:
+    try:
+        return parse_tag(text.removeprefix(STOCK_PREFIX))
+    except ValueError as error:
+        raise StoredError(f"--map {text}: {error}.") from None
 
 
 def _load_check(path: str) -> HealthCheck:
@@ -48,7 +66,7 @@ def _load_check(path: str) -> HealthCheck:
     return check
 
 
-def convert_all(path: Place, output: Place, options: Options) -> int:
+def convert_all(path: Place, output: Place, reading: Reading) -> int:
     """Convert every trial at `path`, and return the exit status."""
     trials = find_trials(path)
     convert.check_output(path, output, trials)
@@ -57,7 +75,7 @@ def convert_all(path: Place, output: Place, options: Options) -> int:
     def write(trial: StoredTrial, reader: TrialReader, report: TrialReport) -> None:
         report.results = convert.convert(reader, output / trial.name, params[trial])
 
-    reports = _read_all(trials, options, "Converting", write)
+    reports = _read_all(trials, reading, "Converting", write)
     for report in reports:
         say(
             printable(report.trial, keep="")
@@ -69,10 +87,10 @@ def convert_all(path: Place, output: Place, options: Options) -> int:
     return _status(reports)
 
 
-def report_all(path: Place, options: Options, *, as_json: bool, fail_on: Severity | None) -> int:
+def report_all(path: Place, reading: Reading, *, as_json: bool, fail_on: Severity | None) -> int:
     """Print a report on every trial at `path`, and return the exit status."""
     reports = _read_all(
-        find_trials(path), options, "Reading", lambda _, reader, report: report.read(reader)
+        find_trials(path), reading, "Reading", lambda _, reader, report: report.read(reader)
     )
     if as_json:
         say(json.dumps({"trials": [report.plain() for report in reports]}, indent=2))
@@ -86,7 +104,7 @@ def report_all(path: Place, options: Options, *, as_json: bool, fail_on: Severit
 
 def _read_all(
     trials: list[StoredTrial],
-    options: Options,
+    reading: Reading,
     label: str,
     job: Callable[[StoredTrial, TrialReader, TrialReport], None],
 ) -> list[TrialReport]:
@@ -96,7 +114,8 @@ def _read_all(
         length=size, label=label, file=sys.stderr, update_min_steps=max(1, size // 200)
     ) as bar:
         for trial in trials:
-            reader, report = TrialReader(trial, options, bar.update), TrialReport(trial.name)
+            reader = TrialReader(trial, reading.options, bar.update, reading.own_tags)
+            report = TrialReport(trial.name)
             try:
                 job(trial, reader, report)
                 report.remarks = reader.remarks

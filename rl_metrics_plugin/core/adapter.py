@@ -70,6 +70,11 @@ class TrainerAdapter(ABC):
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
 
+    @property
+    def is_untrained(self) -> bool:
+        """Whether the trainer has made no update yet, so that step zero can be measured."""
+        return bool(self.trainer.iteration == 0)
+
     @abstractmethod
     def steps_sampled(self) -> int:
         """Return the environment steps so far. Right after a restore, those of the checkpoint."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.common.nested import count, mapping_at, with_value
+from rl_metrics_plugin.common.nested import count, mapping_at, scalar, with_value
 from rl_metrics_plugin.diagnostics.messages import LearnerSetup
 from rl_metrics_plugin.health.findings import HealthFinding
 from rl_metrics_plugin.health.runner import HealthCheckRunner
@@ -64,6 +64,7 @@ class RunMonitor:
         self._artifacts = Artifacts()
         self._latest: Mapping[str, Any] = {}  # The `rl` of the latest result.
         self._baselines: Mapping[str, Any] | None = None
+        self.iteration, self.seconds = 0, 0.0  # Those of the latest result.
         self._earlier_faults = 0
         self._rollbacks = RollbackKeeper({})
         self._adapter: TrainerAdapter | None = None  # Set while the run can be rolled back.
@@ -77,13 +78,14 @@ class RunMonitor:
         """Return all that a restored run needs to go on as this one would, as plain data."""
         rl = {name: self._latest[name] for name in _RESUMED_SECTIONS if name in self._latest}
         learners = {"diagnostics": self.learners.states, "updates": self.learners.updates}
-        rollbacks = self._rollbacks.state_dict()
-        return {"rl": rl, "health": self.health.state_dict(), "rollbacks": rollbacks, **learners}
+        parts = {"health": self.health.state_dict(), "rollbacks": self._rollbacks.state_dict()}
+        return {"rl": rl, "iteration": self.iteration, "seconds": self.seconds, **parts, **learners}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a checkpoint. One of release 0.1.0 has only the `rl` of its result."""
         with self.faults.guard("A restored run goes on without its history"):
             self._latest = rl = mapping_at(state, "rl")
+            self.iteration, self.seconds = state.get("iteration", 0), state.get("seconds", 0.0)
             self._baselines = mapping_at(rl, "step_zero") or self._baselines or {}
             faults = count(mapping_at(rl, "health").get(_PLUGIN_FAULTS)) or 0
             self._earlier_faults = max(self._earlier_faults, faults - self.faults.count)
@@ -99,7 +101,7 @@ class RunMonitor:
         options = self.options
         if adapter and options.step_zero and self._baselines is None:
             self._baselines = {}
-            if adapter.trainer.iteration == 0:
+            if adapter.is_untrained:
                 self._baselines = measure_baselines(
                     adapter, options.step_zero, self.faults, extends=self._follows_the_return
                 )
@@ -176,6 +178,8 @@ class RunMonitor:
             faults = self._earlier_faults + self.faults.count
             result["rl"] = with_value(result["rl"], ("health", _PLUGIN_FAULTS), faults)
         self._latest = result["rl"]
+        self.iteration = count(result.get("training_iteration")) or 0
+        self.seconds = scalar(result.get("time_total_s")) or 0.0
 
     def _check_health(self, result: dict[str, Any]) -> None:
         declared = self.options.declared if self._is_with_trainer else None

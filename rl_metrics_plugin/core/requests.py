@@ -29,6 +29,12 @@ class Feature(NamedTuple):
 Request = Feature | Diagnostic | HealthCheck
 E = TypeVar("E", Diagnostic, HealthCheck)
 
+# What `default_callbacks()` asks for. `attach` uses these, since the callbacks would import Ray.
+DEFAULT_REQUESTS = (
+    *(Feature(name, {}) for name in ("step_zero", "gradients", "health")),
+    Feature("rules", {}, rules=DEFAULT_RULES),
+)
+
 
 def validate(request: Request) -> None:
     """Raise if a user's diagnostic or health check is not complete."""

@@ -46,6 +46,8 @@ class Shard:
     unclipped_below: float = 0.0  # Clipping is known to leave a lower global norm as it is.
     real_step_mask: Callable[[], Any] = lambda: None  # It gives None if all rows are real steps.
     is_empty: bool = False  # It has no real step.
+    # The magnitudes of a larger batch that this one is cut from, measured once for all its parts.
+    batch_bounds: Mapping[str, float] | None = None
 
 
 Shards = Callable[[], Sequence[Shard]]

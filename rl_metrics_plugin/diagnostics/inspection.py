@@ -34,6 +34,7 @@ class UpdateHistory:
     def __init__(self) -> None:
         self.outliers = OutlierDetector()
         self.recent: deque[dict[str, float]] = deque(maxlen=RECENT_UPDATES)
+        self.ordinary_bounds: Mapping[str, float] | None = None  # The latest without an outlier.
 
 
 class UpdateInspection:
@@ -53,7 +54,20 @@ class UpdateInspection:
         # The mean over the batch, since a sound policy may well be certain in a few states.
         lowest = 0.0 if log_std is None else log_std.reshape(-1, log_std.shape[-1]).mean(0).min()
         scalars = {"loss": shard.loss, "log_std": lowest}
-        return [scalars, self._gradients.norms, self._weights.norms, magnitudes(shard.batch)]
+        return [scalars, self._gradients.norms, self._weights.norms, self._batch_magnitudes()]
+
+    def _batch_magnitudes(self) -> Mapping[str, Tensor | float]:
+        """Measure the batch, unless it is part of one in which all values are ordinary."""
+        if (bounds := self.shard.batch_bounds) is not None:
+            history = self._history
+            if bounds is not history.ordinary_bounds:
+                sizes = {f"batch/{name}": size for name, size in bounds.items()}
+                limits = history.outliers.limits(sizes)
+                if all(size <= limits[name] for name, size in sizes.items()):
+                    history.ordinary_bounds = bounds
+            if bounds is history.ordinary_bounds:
+                return bounds
+        return magnitudes(self.shard.batch)
 
     def compare(
         self, measured: Iterator[dict[str, float]], terms: dict[str, float], step: int, number: int

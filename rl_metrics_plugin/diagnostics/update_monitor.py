@@ -55,19 +55,34 @@ class UpdateMonitor(UpdateHooks):
 
     @contextmanager
     def around_backward(self, models: Models, unfinished: Shards) -> Iterator[None]:
-        if self._setup.rules:
-            with self.faults.guard(UNWATCHED):
-                self._buffers = Buffers(models())
-                self._generators.save()
+        self.before_forward(models)
         try:
             with distributions_unchecked() if self._may_skip else nullcontext():
                 yield
         except ValueError as error:
-            # This is how a NaN ends most runs: a distribution refuses it, before any loss exists.
-            if "to satisfy the constraint" in str(error) or "within the support" in str(error):
-                with self.faults.guard(UNWATCHED), torch.no_grad():
-                    self._act(self._inspect(unfinished), error=str(error)[:500])
+            self.after_error(error, unfinished)
             raise
+
+    def before_forward(self, models: Models) -> None:
+        """Save what the forward pass changes, for a dump or a skip."""
+        if self._setup.rules:
+            with self.faults.guard(UNWATCHED):
+                self._buffers = Buffers(models())
+                self._generators.save()
+
+    def after_error(self, error: Exception, unfinished: Shards) -> None:
+        """Run the rules if a distribution has refused a NaN, which is how most such runs end."""
+        if "to satisfy the constraint" in str(error) or "within the support" in str(error):
+            with self.faults.guard(UNWATCHED), torch.no_grad():
+                self._act(self._inspect(unfinished), error=str(error)[:500])
+
+    @property
+    def updates(self) -> int:
+        return self._updates
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._verdict is Verdict.STOP
 
     def after_backward(self, shards: Shards) -> bool:
         with torch.no_grad():

@@ -11,6 +11,7 @@ from .archive import Archive, read_archive
 from .columns import Suspect
 
 FORMAT_VERSION = 1
+USERS_LOOP = "pytorch"  # The `trainer` of an update whose loss comes from code that no dump holds.
 STORED_DUMP = StoredFields(
     "trainer written_at step number policy tower loss error batch weights rules terms grad_norm"
     " weight_norm log_std limits history labels train_batch_suspects gradients sharing_towers"

@@ -12,7 +12,7 @@ from itertools import pairwise
 from torch import Tensor
 
 from .columns import Suspect, suspects
-from .format import Dump
+from .format import USERS_LOOP, Dump
 
 FROM_ENVIRONMENT = ("obs", "new_obs", "rewards")
 FROM_REWARDS = ("advantages", "value_targets", "discounted_returns")
@@ -21,7 +21,6 @@ LARGE_INPUT = 1e6  # Suspect even if the run began with such inputs, so that the
 COLLAPSED_LOG_STD = -6  # A standard deviation of 0.0025, where policies start at about 1.
 LOW_LOG_STD = -3  # A standard deviation of 0.05.
 
-_REPLAY = "`rl-metrics replay` on the dump names the operation."
 _ADVICE = {
     "obs": "Check what the environment and its wrappers return there. Scale or clip large values.",
     "rewards": "Check what the environment pays there. Scale or clip large rewards.",
@@ -151,7 +150,7 @@ def _forward_pass(dump: Dump) -> RootCause | None:
     """Blame a non-finite loss on its first non-finite term, or else on the forward pass."""
     if math.isfinite(dump.loss):
         return None
-    advice = f"Look for a logarithm, root, division or exponential. {_REPLAY}"
+    advice = f"Look for a logarithm, root, division or exponential. {_next_step(dump)}"
     broken = [name for name, value in _loss_terms(dump.terms).items() if not math.isfinite(value)]
     if not broken:
         finding = "It began in the forward pass: the batch and the weights are finite."
@@ -175,15 +174,15 @@ def _backward_pass(dump: Dump) -> RootCause | None:
         f"It began in the backward pass, at layer {module} or just after it. The loss is finite,"
         f" and {len(broken)} of {len(dump.gradients)} gradients are not."
     )
-    advice = f"Look there for an infinite slope, such as a root or a norm at 0. {_REPLAY}"
+    advice = f"Look there for an infinite slope, such as a root or a norm at 0. {_next_step(dump)}"
     return RootCause("layer", module, finding, advice)
 
 
 def _large_loss(dump: Dump) -> RootCause | None:
     """Blame the largest loss term if the loss is an outlier."""
-    terms = _loss_terms(dump.terms)
-    if not terms or not _is_outlier(dump, "loss", dump.loss):
+    if not _is_outlier(dump, "loss", dump.loss):
         return None
+    terms = _loss_terms(dump.terms) or {"loss": dump.loss}
     name = max(terms, key=lambda name: abs(terms[name]))
     earlier = [update[name] for update in dump.history if name in update]
     finding = f"It began in the loss term {name}, which is {terms[name]:.3g}"
@@ -213,6 +212,12 @@ def _no_fault(dump: Dump) -> RootCause:
             *_largest_gradient(dump)
         )
     return RootCause("none", "", finding, "Look at the batch: `numpy.load` opens a dump.")
+
+
+def _next_step(dump: Dump) -> str:
+    if dump.trainer == USERS_LOOP:
+        return "`torch.autograd.set_detect_anomaly(True)` names the operation."
+    return "`rl-metrics replay` on the dump names the operation."
 
 
 def _is_outlier(dump: Dump, name: str, value: float) -> bool:

@@ -1,156 +1,131 @@
-"""Watches a plain `train()` loop, without Tune."""
+"""Picks the way to watch an algorithm, a Stable-Baselines3 model or a loop of the user's own."""
 
+import functools
 import os
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
-from pyarrow.fs import LocalFileSystem
-from ray.tune import Callback
-
-from rl_metrics_plugin.common.faults import log
-from rl_metrics_plugin.common.nested import mapping_at, with_value
 from rl_metrics_plugin.common.public import public
-from rl_metrics_plugin.core.adapter import TrainerAdapter
-from rl_metrics_plugin.core.options import Options
-from rl_metrics_plugin.core.requests import resolve, validate
-from rl_metrics_plugin.diagnostics.base import Diagnostic
-from rl_metrics_plugin.health.base import HealthCheck
-from rl_metrics_plugin.loggers.progress_csv import ProgressWriter
-from rl_metrics_plugin.loggers.state_log import StateLog
-from rl_metrics_plugin.loggers.tensorboard.writer import TensorBoardWriter
 
-from .detect import adapter_for
-from .monitors import attached_monitor, hold_monitor, remember_monitor
-from .patches import Call, Patches
-from .tune.base import FeatureCallback, TrialCallback
-from .tune.defaults import default_callbacks
-from .tune.loggers import CSVLogger, TensorBoardLogger
+from .attachment import AlgorithmAttachment, Attachment, OpenDestination
+from .destination import Choices, Folder
+from .detect import is_instance
+from .monitors import attached_monitor
+
+if TYPE_CHECKING:
+    from .pytorch.attachment import LoopAttachment
+
+Logdir = str | os.PathLike[str] | None
+
+_WATCHABLE = (
+    "It watches a built algorithm with a train() method, such as RLlib's or this package's IMPALA"
+    " and APPO; a Stable-Baselines3 model; or a PyTorch module, together with optimizer=."
+)
 
 
+@overload
+def attach(
+    algorithm: Any,
+    *,
+    logdir: Logdir = None,
+    callbacks: Iterable[Any] | None = None,
+    env: Any = None,
+) -> Attachment: ...
+@overload
+def attach(
+    algorithm: Any,
+    *,
+    optimizer: Any,
+    logdir: Logdir = None,
+    callbacks: Iterable[Any] | None = None,
+    env: Any = None,
+    act: Callable[[Any], Any] | None = None,
+) -> "LoopAttachment": ...
 @public
 def attach(
     algorithm: Any,
     *,
-    logdir: str | os.PathLike[str],
-    callbacks: Iterable[Callback | Diagnostic | HealthCheck] | None = None,
-) -> "Attachment":
-    """Watch each `algorithm.train()` from now on, until the returned attachment is closed.
+    logdir: Logdir = None,
+    callbacks: Iterable[Any] | None = None,
+    optimizer: Any = None,
+    env: Any = None,
+    act: Callable[[Any], Any] | None = None,
+) -> Attachment:
+    """Watch a training run from now on, until the returned attachment is closed.
 
-    Step zero is played in the first `train()`, unless the algorithm has trained or was restored by
-    then.
+    Step zero is played before the first update, unless the run has trained or was restored by then.
 
     Args:
-        algorithm: A built RLlib algorithm, or this package's `IMPALA` or `APPO`.
+        algorithm: A built RLlib algorithm, or this package's `IMPALA` or `APPO`, whose `train()` is
+            watched. A Stable-Baselines3 model, whose `learn()` is watched. Or, with `optimizer`, a
+            PyTorch module, or a list or dict of them; then call the attachment's `report`.
         logdir: The local folder for event files, `progress.csv` and dumps. Give a restored run its
-            earlier folder, so that its curves and counts go on.
+            earlier folder, so that its curves and counts go on. In a Tune function trainable leave
+            it out, and the results are reported to Tune.
         callbacks: This package's callbacks, and your own diagnostics and health checks. The default
-            is `default_callbacks()`.
+            is `default_callbacks()`, or under Tune the Tuner's callbacks.
+        optimizer: The PyTorch optimizer of your own loop, or a list or dict of them.
+        env: Where step zero is played: a gymnasium id, a function that makes an environment, or an
+            environment to copy. A Stable-Baselines3 model needs it if its own cannot be copied.
+        act: For step zero in your own loop: a function from an observation of `env` to an action.
 
     Example:
         >>> trainer = IMPALA(config={"env": "CartPole-v1", "num_workers": 0})
         >>> with attach(trainer, logdir="runs/impala"):
         ...     result = trainer.train()
     """
+    if is_instance(algorithm, "stable_baselines3.common.base_class", "BaseAlgorithm"):
+        from .sb3.attachment import ModelAttachment
+
+        _refuse("a Stable-Baselines3 model", optimizer=optimizer, act=act)
+        return ModelAttachment(algorithm, _destination(logdir, callbacks), env)
+
+    if optimizer is not None:
+        from .pytorch.arguments import loop_of
+        from .pytorch.attachment import LoopAttachment
+
+        if (env is None) != (act is None) or not (act is None or callable(act)):
+            raise TypeError("For step zero, attach needs both env= and a function as act=.")
+        loop = loop_of(algorithm, optimizer)
+        return LoopAttachment(loop, _destination(logdir, callbacks), env, act)
+
+    kind = type(algorithm).__name__
+    if is_instance(algorithm, "torch.nn", "Module"):
+        raise TypeError(f"attach cannot watch a {kind} without its optimizer. {_WATCHABLE}")
     if not callable(getattr(algorithm, "train", None)) or isinstance(algorithm, type):
-        raise TypeError(
-            f"attach needs a built algorithm with a train() method, not {type(algorithm).__name__}"
-        )
+        raise TypeError(f"attach cannot watch a {kind}. {_WATCHABLE}")
+    _refuse("an algorithm with a train() method", env=env, act=act)
     if attached_monitor(algorithm):
         raise ValueError("This algorithm is attached already. Close the first attachment.")
+    return AlgorithmAttachment(algorithm, _destination(logdir, callbacks))
+
+
+def _refuse(kind: str, **arguments: Any) -> None:
+    if given := [name for name, value in arguments.items() if value is not None]:
+        raise TypeError(f"attach needs no {given[0]}= for {kind}, which has its own.")
+
+
+def _destination(logdir: Logdir, callbacks: Iterable[Any] | None) -> OpenDestination:
+    choices = None if callbacks is None else Choices.of(callbacks)
+    if logdir is None:
+        if not _is_in_trial():
+            raise TypeError("attach needs logdir=, except inside a Tune function trainable.")
+        from .tune.destination import Trial
+
+        return lambda monitor: Trial(choices)
     if "://" in os.fspath(logdir):
         raise ValueError(f"logdir must be a local folder, not {logdir!r}")
     folder = Path(logdir).expanduser().absolute()
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"logdir is a file, not a folder: {folder}")
-    if not isinstance(callbacks, Iterable | None):
-        raise TypeError(f"callbacks must be a list, such as [*default_callbacks(), {callbacks!r}]")
-    chosen: list[Any] = default_callbacks() if callbacks is None else list(callbacks)
-    for callback in chosen:
-        if not isinstance(callback, FeatureCallback | CSVLogger | Diagnostic | HealthCheck):
-            raise TypeError(
-                f"attach takes instances of this package's callbacks, not {callback!r}. They are"
-                " those of default_callbacks(), diagnostics and health checks."
-            )
-    return Attachment(algorithm, folder, chosen)
+    return functools.partial(Folder, folder=folder, choices=choices or Choices())
 
 
-class Attachment:
-    """Returned by `attach`. Close it, or use it in a `with` block, to stop watching."""
+def _is_in_trial() -> bool:
+    if "ray.tune" not in sys.modules:
+        return False
+    from .tune import internals
 
-    def __init__(self, algorithm: Any, folder: Path, callbacks: list[Any]) -> None:
-        def has(kinds: Any) -> bool:
-            return any(isinstance(callback, kinds) for callback in callbacks)
-
-        asking = (callback for callback in callbacks if not isinstance(callback, CSVLogger))
-        requests = [c._request() if isinstance(c, FeatureCallback) else c for c in asking]
-        for request in requests:
-            validate(request)
-        self._algorithm, self._patches, self._states = algorithm, Patches(), StateLog(folder)
-        self._monitor = monitor = hold_monitor(algorithm, self._patches)
-        monitor.options = options = resolve(requests, monitor.faults)
-        self._iteration: int | None = None  # Where the algorithm stands unless it is restored.
-        self._table = ProgressWriter(folder, monitor.faults) if has(CSVLogger) else None
-        self._board = None
-        if has(TensorBoardLogger):
-            self._board = TensorBoardWriter(
-                folder, monitor.faults, stock_tags=options.stock_tags, declared=options.declared
-            )
-            self._board.start({}, {})
-        if has(TrialCallback | Diagnostic | HealthCheck):
-            monitor.storage = LocalFileSystem(), folder.as_posix()
-        monitor.loggers = [logger for logger in (self._board, self._table) if logger]
-        self._patches.wrap(algorithm, {"train": self._train})
-
-    def _train(self, call: Call) -> Any:
-        monitor, adapter = self._monitor, None
-        with monitor.faults.guard("A restored run goes on without its step zero and counts"):
-            if adapter := adapter_for(self._algorithm):
-                self._notice_restore(adapter)
-        if (reason := monitor.stop_reason) is not None:
-            by = "A rule" if monitor.learners.stop_reason else "Rollback"
-            raise RuntimeError(f'{by} has stopped this run, and set result["done"].\n{reason}')
-        monitor.before_iteration(adapter)
-        monitor.process(result := monitor.run_iteration(call.run), self._algorithm)
-        monitor.log(result, monitor.take_artifacts())
-        if adapter:
-            with monitor.faults.guard("If this run is restored, it will go on without its history"):
-                self._states.append(monitor.state_dict(), mapping_at(result, "config"))
-        return result
-
-    def _notice_restore(self, adapter: TrainerAdapter) -> None:
-        """Go on from the logged state if the algorithm was restored, or start the logs anew."""
-        expected, self._iteration = self._iteration, self._algorithm.iteration + 1
-        if self._algorithm.iteration == expected:
-            return
-        if self._algorithm.iteration > 0:
-            state = self._states.find(step := adapter.steps_sampled())
-            if state is None:  # Release 0.1.0 logged no state, so its event files stand in.
-                state = {"rl": self._board.recall(step) if self._board else {}}
-            self._monitor.load_state_dict(state := with_value(state, ("rl", "step"), step))
-            if self._board:
-                self._board.start({}, state)
-            return
-        self._states.start_over()
-        if self._table:
-            self._table.start_over()
-        if self._board and self._board.start_over():
-            log.warning(
-                "rl_metrics_plugin: logdir holds an earlier run, and this one takes its place in"
-                " TensorBoard. Give each run a folder of its own."
-            )
-
-    def close(self) -> None:
-        """Leave the algorithm as it was before `attach`. All results so far are on disk already."""
-        algorithm, self._algorithm, monitor = self._algorithm, None, self._monitor
-        if algorithm is not None:
-            monitor.learners.close()
-            monitor.options, monitor.storage, monitor.loggers = Options(), None, []
-            self._patches.close()
-            remember_monitor(algorithm, monitor)
-
-    def __enter__(self) -> "Attachment":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    return internals.is_in_function_trainable()

@@ -12,8 +12,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
-
-import ray
+from typing import Any
 
 from rl_metrics_plugin.common.faults import log
 from rl_metrics_plugin.diagnostics.update import Update
@@ -48,13 +47,19 @@ def _paused(update: Update) -> FrameType:
     return sys._getframe()  # Try `p update`, `update.batch` or `update.gradients`.
 
 
+def _running_ray() -> Any:
+    """Return the module `ray` if this process is part of a cluster, without importing it."""
+    ray = sys.modules.get("ray")
+    return ray if ray and ray.is_initialized() else None
+
+
 def _host() -> str:
     """Return the address to listen on.
 
     Whoever connects can run code. So, as in Ray, other hosts need `--ray-debugger-external`.
     """
     with suppress(AttributeError):
-        if ray.is_initialized() and ray._private.worker.global_worker.ray_debugger_external:
+        if (ray := _running_ray()) and ray._private.worker.global_worker.ray_debugger_external:
             return str(ray.util.get_node_ip_address())
     return "127.0.0.1"
 
@@ -62,7 +67,7 @@ def _host() -> str:
 @contextmanager
 def _listed(address: str) -> Iterator[str]:
     """Put the breakpoint on the list of `ray debug`, and yield the words for that command."""
-    if not ray.is_initialized():
+    if not (ray := _running_ray()):
         yield ""
         return
     from ray._private.ray_constants import KV_NAMESPACE_PDB

@@ -23,7 +23,7 @@ class Episode:
     """Describes one finished episode. `policy_returns` may name a policy once for each agent."""
 
     total_return: float
-    length: int
+    length: int | None  # A user's own loop may report only returns.
     policy_returns: Sequence[tuple[str, float]] = field(default=())
     info: Mapping[str, float] = field(default_factory=dict)  # The numbers in its last `info`.
     agent_returns: Sequence[tuple[str, str, float]] = ()  # Each agent, its policy and its return.
@@ -47,7 +47,8 @@ def summarize(episodes: Sequence[Episode]) -> EpisodeMetrics:
     if not episodes:
         return no_episodes()
     metrics: EpisodeMetrics = _return_stats([episode.total_return for episode in episodes])
-    metrics["length_mean"] = float(np.mean([episode.length for episode in episodes]))
+    if lengths := [episode.length for episode in episodes if episode.length is not None]:
+        metrics["length_mean"] = float(np.mean(lengths))
     metrics["episodes"] = len(episodes)
     info = mean_info([episode.info for episode in episodes])
     if name := next((name for name in _SUCCESS if name in info), None):

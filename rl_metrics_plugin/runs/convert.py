@@ -14,12 +14,11 @@ from rl_metrics_plugin.common.storage import Place
 from rl_metrics_plugin.loggers.tensorboard.event_file import EVENT_FILE, EventFile, event_files
 from rl_metrics_plugin.loggers.tensorboard.writer import TensorBoardWriter
 
-from .discover import StoredTrial
+from .discover import CONVERTED, StoredTrial
 from .readers.result_file import StoredError
 from .readers.trial import TrialReader
 
-_WRITER = "converted"  # Ends a file's name, where a live run has its host.
-_LATEST_TIME = 9_999_999_999  # That name has ten digits for it.
+_LATEST_TIME = 9_999_999_999  # An event file's name has ten digits for it.
 _ADDRESS = re.compile(" at 0x[0-9a-f]+")
 
 
@@ -32,7 +31,7 @@ def check_output(root: Place, output: Place, trials: list[StoredTrial]) -> None:
         above = (Place(str(parent)) for parent in PurePosixPath(folder.path).parents)
         if folder == trials[0].folder.resolve() or not inputs.isdisjoint([folder, *above]):
             raise StoredError(f"{folder} lies within the input. Give another output.")
-        if not all(name.endswith(f".{_WRITER}") for name in _event_files(folder)):
+        if not all(name.endswith(f".{CONVERTED}") for name in _event_files(folder)):
             raise StoredError(f"{folder} holds the event files of a live run. Give another output.")
 
 
@@ -61,7 +60,7 @@ def convert(reader: TrialReader, folder: Place, params: Mapping[str, Any]) -> in
     with tempfile.TemporaryDirectory() as name:
         partial, declared = Path(name), monitor.options.declared
         # The run's own times, so that a second conversion gives the same bytes.
-        file = _StrictFile(partial, clock=lambda: now, writer=_WRITER)
+        file = _StrictFile(partial, clock=lambda: now, writer=CONVERTED)
         writer = TensorBoardWriter(
             partial, monitor.faults, stock_tags=False, declared=declared, file=file
         )

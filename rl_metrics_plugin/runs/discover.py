@@ -6,15 +6,18 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Any
 
 from rl_metrics_plugin.common.nested import mapping_at
 from rl_metrics_plugin.common.storage import Place
 from rl_metrics_plugin.loggers import progress_csv, state_log
+from rl_metrics_plugin.loggers.tensorboard.event_file import EVENT_FILE
 
 from .readers.result_file import MAX_LINE, StoredError
 
-_FILES = ("result.json", progress_csv.NAME)
+_FILES = ("result.json", progress_csv.NAME, "progress.json")  # The last is Stable-Baselines3's.
+CONVERTED = "converted"  # Ends the name of an event file from `convert`, where others have a host.
 _PARAMS = "params.json"
 _CHECKPOINT = re.compile(r"checkpoint_(-?\d+|tmp\w*)")
 
@@ -26,6 +29,10 @@ class StoredTrial:
     name: str  # Its path below the folder that was given, or that folder's own name.
     folder: Place
     files: tuple[Place, ...]  # In order of preference. An empty trial may have none.
+
+    @property
+    def has_only_events(self) -> bool:
+        return bool(self.files and EVENT_FILE.match(self.files[0].name))
 
     @property
     def size(self) -> int:
@@ -50,13 +57,28 @@ def find_trials(root: Place) -> list[StoredTrial]:
         files = tuple(
             folder / file for file in _FILES if file in names and (folder / file).is_file()
         )
+        files = files or tuple(folder / name for name in sorted(filter(EVENT_FILE.match, names)))
         if files or _PARAMS in names:
             base = root.resolve().name if folder == root else base
             name = posixpath.join(base, posixpath.relpath(folder.path, root.path))
             trials.append(StoredTrial(posixpath.normpath(name), folder, files))
     if not trials:
-        raise StoredError(f"{root} has no {' or '.join(_FILES)}. Give a Tune trial or experiment.")
-    return trials
+        raise StoredError(
+            f"{root} has no result.json or progress.csv, and no event files. Give the folder of a"
+            " run, a Tune trial or an experiment."
+        )
+    return _without_copies(trials)
+
+
+def _without_copies(trials: list[StoredTrial]) -> list[StoredTrial]:
+    """Leave out the event files that repeat a trial: those within its folder, or from `convert`."""
+    whole = {trial.folder.path for trial in trials if trial.files and not trial.has_only_events}
+
+    def is_copy(trial: StoredTrial) -> bool:
+        above = map(str, PurePosixPath(trial.folder.path).parents)
+        return trial.files[0].name.endswith(f".{CONVERTED}") or not whole.isdisjoint(above)
+
+    return [trial for trial in trials if not (trial.has_only_events and is_copy(trial))] or trials
 
 
 def walk(root: Place) -> Iterator[tuple[Place, list[str]]]:

@@ -23,12 +23,18 @@ from rl_metrics_plugin.diagnostics.forward_state import generators_restored, set
 from rl_metrics_plugin.diagnostics.hooks import Models, Shard, Shards, UpdateHooks
 from rl_metrics_plugin.diagnostics.rules import sampler_crash
 from rl_metrics_plugin.diagnostics.update_monitor import distributions_unchecked
-from rl_metrics_plugin.dumps.format import Dump, DumpError
+from rl_metrics_plugin.dumps.format import USERS_LOOP, Dump, DumpError
 
 from .dump_files import find_dumps
 from .tracer import Operation, Tracer
 
 _TRAINERS = {"bundled": "bundled", "rllib_new": "rllib.new_stack", "rllib_old": "rllib.old_stack"}
+_NOT_REPLAYABLE = (
+    "It is from Stable-Baselines3 or a loop of your own, and no dump holds the code that computed"
+    " its loss, so neither the forward nor the backward pass can run again. `rl-metrics explain`"
+    " does say where the fault began. To run the update yourself, open the dump with numpy.load: it"
+    " has the weights, the gradients, the optimizer's state and any batch that was observed."
+)
 _TOLERANCE = 1e-3  # Relative. Another device, or other threads, round differently.
 
 
@@ -78,6 +84,8 @@ def replay(
     _, file, dump, _ = min(firings, key=lambda f: math.isfinite(f.dump.loss + f.dump.grad_norm))
     if dump.trainer == sampler_crash.TRAINER:
         raise DumpError(f"{file} is of a sampler's crash, so it holds no update to replay.")
+    if dump.trainer == USERS_LOOP:
+        raise DumpError(f"{file} cannot be replayed. {_NOT_REPLAYABLE}")
 
     def code() -> Any:
         if dump.code is None:

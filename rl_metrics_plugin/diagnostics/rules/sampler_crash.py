@@ -27,13 +27,17 @@ def report_crash(
     step: int,
     model: nn.Module,
     observations: Columns,
+    number: int = 0,
 ) -> None:
-    """Warn and dump, if the last observations or the weights explain why a sampler raised."""
+    """Warn and dump, if the last observations or the weights explain why a sampler raised.
+
+    `number` is that of the coming update, if it is known. It puts the dump after earlier ones.
+    """
     dump = Dump(
         trainer=TRAINER,
         written_at=time.time(),
         step=step,
-        number=0,
+        number=number,
         policy=policy,
         tower=sampler,
         loss=math.nan,

@@ -14,6 +14,16 @@ BUNDLED_SETTINGS = frozenset(
     {"broadcast_interval", "entropy_coeff", "gamma", "grad_clip", "learner_queue_size", "lr"}
     | {"num_epochs", "num_workers", "observation_filter", "scale_rewards", "vf_loss_coeff"}
 )
+# What Stable-Baselines3 and CleanRL call those settings.
+_SPELLINGS = {
+    "lr": ("learning_rate",),
+    "entropy_coeff": ("ent_coef",),
+    "grad_clip": ("max_grad_norm",),
+    "num_epochs": ("n_epochs", "update_epochs"),
+    "vf_loss_coeff": ("vf_coef",),
+}
+# For a loop whose settings we do not know.
+_IN_WORDS = {"lr": "learning rate", "entropy_coeff": "entropy bonus", "gamma": "gamma"}
 RUINOUS_KL = 0.5
 COLLAPSED_ENTROPY = 0.05
 _SETTING = re.compile(r"`(\w+)`")
@@ -39,16 +49,19 @@ class ThresholdCheck(BuiltInCheck):
 
 
 def advice_from(tips: tuple[str, ...], result: ResultView) -> str:
-    usable = (tip for tip in tips if all(_has(name, result) for name in _SETTING.findall(tip)))
-    return " ".join(usable).replace("`", "")
+    usable = (tip for tip in tips if all(_name_of(name, result) for name in _SETTING.findall(tip)))
+    return _SETTING.sub(lambda match: _name_of(match[1], result), " ".join(usable))
 
 
-def _has(setting: str, result: ResultView) -> bool:
+def _name_of(setting: str, result: ResultView) -> str:
+    """Return what the run's trainer calls a setting, or "" if it has no such setting."""
     if is_bundled(result):
-        return setting in BUNDLED_SETTINGS
+        return setting if setting in BUNDLED_SETTINGS else ""
     if setting == "observation_filter" and result.get("config/enable_env_runner_and_connector_v2"):
-        return False  # It is in that config, and has no effect.
-    return f"config/{setting}" in result
+        return ""  # It is in that config, and has no effect.
+    spellings = (setting, *_SPELLINGS.get(setting, ()))
+    in_words = "" if "config/train_batch_size" in result else _IN_WORDS.get(setting, "")
+    return next((name for name in spellings if f"config/{name}" in result), in_words)
 
 
 def is_bundled(result: ResultView) -> bool:

@@ -97,12 +97,14 @@ class LearnerSilent(ThresholdCheck):
     has_learned = False
     silent_since: int | None = None  # The step of the last sign, or that at which watching began.
     trained_steps = 0
+    longest_wait = 0  # Between two signs. It stands in for a batch size that no config gives.
 
     def evaluate(self, result: ResultView) -> str | None:
         run, learner = result._history, result.get("rl/learner", {})
         before = self.trained_steps
         self.trained_steps = max(count(result.get(key)) or 0 for key in _TRAINED_STEPS)
-        if _has_updated(learner) or self.trained_steps > before:
+        if _has_updated(learner) or "rl/gradients" in result or self.trained_steps > before:
+            self.longest_wait = max(self.longest_wait, run.step - (self.silent_since or 0))
             self.silent_since, self.has_learned = run.step, True
         elif self.silent_since is None:
             self.silent_since = 0 if run.is_whole else run.step
@@ -114,4 +116,4 @@ class LearnerSilent(ThresholdCheck):
         warm_up = max(count(result.get(f"{at}/{key}")) or 0 for at in holders for key in _WARM_UPS)
         steps = run.step - max(self.silent_since, warm_up)
         seen = f"{steps:,} steps have been sampled with no update from the learner"
-        return seen if steps > self.threshold * (batch or 1) else None
+        return seen if steps > self.threshold * (batch or self.longest_wait) else None

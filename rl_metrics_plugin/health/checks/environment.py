@@ -11,7 +11,7 @@ from .standing import Standing
 _SHARE_WITH_EVIDENCE = 0.2  # Of the threshold, for when step zero has ended no episode either.
 _STEPS_WITH_MANY_EPISODES = 20_000
 _STEPS_WITH_FEW_EPISODES = 200_000
-_ENVS = ("num_envs_per_worker", "num_envs_per_env_runner")
+_ENVS = ("num_envs_per_worker", "num_envs_per_env_runner", "n_envs", "num_envs")
 _RUNNERS = ("num_workers", "num_env_runners")
 _USUAL_ENVS = 32
 _SMOKE_TEST_STEPS = 10_000  # A shorter run may well use a dummy environment.

@@ -61,6 +61,11 @@ class _WatchedTrial:
 _trial: _WatchedTrial | None = None  # An actor's process hosts one trial at a time.
 
 
+def watched_trial() -> _WatchedTrial | None:
+    """Return the trial that runs in this process, if our callbacks have reached it."""
+    return _trial
+
+
 def register(
     name: str,
     driver_host: str,

@@ -53,3 +53,15 @@ def fetch_from_storage(trial: Any, wanted: Callable[[str], object]) -> None:
 def storage_of(trainable: Any) -> tuple[pyarrow.fs.FileSystem, str]:
     """Return a trial's storage, from inside the trial. A crash would lose files in `logdir`."""
     return trainable._storage.storage_filesystem, str(trainable._storage.trial_fs_path)
+
+
+def is_in_function_trainable() -> bool:
+    from ray.train._internal.session import get_session
+
+    return get_session() is not None
+
+
+def storage_of_session() -> tuple[pyarrow.fs.FileSystem, str]:
+    """Return a trial's storage, from inside its function trainable."""
+    storage = ray.tune.get_context().get_storage()
+    return storage.storage_filesystem, str(storage.trial_fs_path)

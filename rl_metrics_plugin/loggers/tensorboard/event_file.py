@@ -10,7 +10,9 @@ import socket
 import struct
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 from crc32c import crc32c
 from tensorboardX.proto.event_pb2 import Event
@@ -20,6 +22,11 @@ EVENT_FILE = re.compile(r"events\.out\.tfevents\.(\d+)")
 
 _HEADER = struct.Struct("<QI")  # The length of a record's data, and a checksum of that length.
 _CHECKSUM = struct.Struct("<I")
+_LARGEST_RECORD = 2**31  # No protocol buffer is larger.
+
+
+class DamagedRecordError(ValueError):
+    """Signals that a record is cut short, or does not match its checksum."""
 
 
 class EventFile:
@@ -71,15 +78,19 @@ class EventFile:
 def read_events(folder: Path) -> Iterator[Event]:
     """Yield the events of all files in `folder`, oldest first. A damaged record ends its file."""
     for _, path in event_files(folder):
-        with path.open("rb") as file:
-            while len(header := file.read(_HEADER.size)) == _HEADER.size:
-                length, checksum = _HEADER.unpack(header)
-                if checksum != _checksum(header[:8]):
-                    break
-                data = file.read(length)
-                if file.read(_CHECKSUM.size) != _CHECKSUM.pack(_checksum(data)):
-                    break
-                yield Event.FromString(data)
+        with path.open("rb") as file, suppress(DamagedRecordError):
+            yield from read_records(file)
+
+
+def read_records(file: IO[bytes]) -> Iterator[Event]:
+    """Yield the events of one file, and raise `DamagedRecordError` where they break off."""
+    while header := file.read(_HEADER.size):
+        if header[8:] != _CHECKSUM.pack(_checksum(header[:8])):
+            raise DamagedRecordError
+        data = file.read(min(_HEADER.unpack(header)[0], _LARGEST_RECORD))
+        if file.read(_CHECKSUM.size) != _CHECKSUM.pack(_checksum(data)):
+            raise DamagedRecordError
+        yield Event.FromString(data)
 
 
 def event_files(folder: Path) -> list[tuple[int, Path]]:

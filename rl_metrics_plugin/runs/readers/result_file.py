@@ -1,11 +1,12 @@
 """Reads the lines of a file of stored results, and collects remarks about damaged lines."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from rl_metrics_plugin.common.storage import Place
+from rl_metrics_plugin.metrics.sources.tags import KNOWN_TAGS, STEP, Tag
 
 MAX_LINE = 2**24  # Characters. Parsed, a line of numbers takes about 14 times as many bytes.
 MAX_REMARKS = 20
@@ -23,6 +24,9 @@ class ResultFile:
 
     path: Place
     advance: Callable[[int], None] = lambda characters: None
+    tags: Sequence[Tag] = KNOWN_TAGS  # For a file that is not from Ray.
+    parts: Sequence[Place] = ()  # Of a run in event files: all of them, oldest first.
+    seen_tags: set[str] = field(default_factory=set)  # Those that were read through `tags`.
     remarks: dict[str, None] = field(default_factory=dict)  # Ordered set: a reread adds nothing.
     line: int = 0  # The number of the last line read.
     has_line_break: bool = True  # Whether that line ended in a line break.
@@ -30,6 +34,10 @@ class ResultFile:
     @property
     def is_json(self) -> bool:
         return self.path.name.lower().endswith((".json", ".jsonl"))
+
+    @property
+    def step_tags(self) -> set[str]:
+        return {row.tag for row in self.tags if row.name == STEP}
 
     def lines(self) -> Iterator[str]:
         """Yield the file's lines. Raise `StoredError` for overlong lines or text such as UTF-16."""

@@ -60,9 +60,15 @@ def read(source: ResultFile) -> Rows:
             column
             for _, flat in _values(source, first, mark)
             for column, value in flat.items()
-            if type(value) in (int, float) or column.rpartition("/")[2] in _METRIC_KEYS
+            if type(value) in (int, float)
+            or column.rpartition("/")[2] in _METRIC_KEYS
+            or any(row.tag == column for row in source.tags)
         }
-        totals = Totals({*_MAIN_COLUMNS, "timestamp", "time_total_s", "rl/sampling/return_mean"})
+        places, returns = (
+            _KNOWN_COLUMNS | source.step_tags,
+            ("rl/sampling/return_mean", "rollout/ep_rew_mean"),
+        )
+        totals = Totals({*_MAIN_COLUMNS, *places, *returns, "timestamp", "time_total_s"})
         for line, flat in _values(source, itertools.chain(first, rows), mark):
             if totals.is_summary(flat):
                 source.remark(line, "it only sums up the rows above it, and is left out")
@@ -70,7 +76,7 @@ def read(source: ResultFile) -> Rows:
             for column in [c for c in flat if c in numeric and isinstance(flat[c], str)]:
                 text = flat.pop(column)[:40]
                 source.remark(line, f"{text!r} in {column} is no number, and is left out")
-            if _KNOWN_COLUMNS.isdisjoint(flat):
+            if places.isdisjoint(flat):
                 source.remark(line, "it has no iteration and no step, and is left out")
             else:
                 yield line, unflatten(flat)
@@ -99,24 +105,33 @@ def _find_header(source: ResultFile) -> tuple[int, str] | None:
     lines = list(itertools.islice(source.lines(), _HEADER_WITHIN))
     for (number, line), delimiter in itertools.product(enumerate(lines, 1), _DELIMITERS):
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        if _is_header([cell.strip() for cell in cells]):
+        if _is_header([cell.strip() for cell in cells], source):
             return number, delimiter
     if "".join(lines).strip():
-        raise source.error(1, "no header has the column training_iteration or timesteps_total")
+        raise source.error(
+            1,
+            "no header has the column training_iteration or timesteps_total. If another column"
+            " counts the steps, name it with --map COLUMN=step",
+        )
     return None
 
 
-def _is_header(cells: list[str]) -> bool:
+def _is_header(cells: list[str], source: ResultFile) -> bool:
     """Tell a header from a row of results, whose text may also name a column."""
     names = [cell.lower() for cell in cells]
-    return not _KNOWN_COLUMNS.isdisjoint(names) and sum(map(str.isdigit, names)) < 2
+    places = _KNOWN_COLUMNS.union(map(str.lower, source.step_tags))
+    return not places.isdisjoint(names) and sum(map(str.isdigit, names)) < 2
 
 
-def _column_names(header: list[str]) -> list[str]:
-    """Return the columns' names as Tune spelled them, if their letter case has been changed."""
-    is_recased = _KNOWN_COLUMNS.isdisjoint(header)  # Then no name is in the user's own case.
+def _column_names(header: list[str], source: ResultFile) -> list[str]:
+    """Return the columns' names as they were logged, if their letter case has been changed."""
+    # Then no name is in the user's own case.
+    is_recased = (_KNOWN_COLUMNS | source.step_tags).isdisjoint(header)
+    tags = {row.tag.lower(): row.tag for row in source.tags}
 
     def spelled(name: str) -> str:
+        if (tag := tags.get(name.lower())) and tag not in header:
+            return tag
         parts = name.lower().split("/")
         if not is_recased and parts[-1] not in _MAIN_COLUMNS:
             return name
@@ -134,8 +149,11 @@ def _rows(source: ResultFile, header_line: int, delimiter: str) -> Iterator[tupl
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     for row in reader:
         line, cells = source.line, [cell.strip() for cell in row]
-        if _is_header(cells):  # Some releases repeat the header after a restore.
-            columns, width = _column_names(cells), max(n for n, name in enumerate(cells, 1) if name)
+        if _is_header(cells, source):  # Some releases repeat the header after a restore.
+            columns, width = (
+                _column_names(cells, source),
+                max(n for n, name in enumerate(cells, 1) if name),
+            )
             name, uses = Counter(filter(None, columns)).most_common(1)[0]
             if uses > 1:
                 raise source.error(line, f"two columns are named {name}")

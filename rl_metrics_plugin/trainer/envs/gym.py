@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from rl_metrics_plugin.common.nested import Array
+from rl_metrics_plugin.metrics.episode_info import finished_episode
 from rl_metrics_plugin.metrics.episodes import Episode
 from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
 
-from .episode_info import finished_episode
 from .steppers import Outcome, Stepper
 
 _ATARI_FRAME = "episode_frame_number"  # It counts the frames of one game, over all of its lives.

@@ -7,10 +7,10 @@ import numpy as np
 
 from rl_metrics_plugin.common.action_masks import find_mask
 from rl_metrics_plugin.common.nested import Array
+from rl_metrics_plugin.metrics.episode_info import numbers_in
 from rl_metrics_plugin.metrics.episodes import Episode, mean_info
 
 from ..settings import ConfigError
-from .episode_info import numbers_in
 from .spaces import Observations, action_at
 
 

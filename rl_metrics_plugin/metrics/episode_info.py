@@ -5,10 +5,18 @@ from typing import Any
 
 from rl_metrics_plugin.common.action_masks import MASK
 from rl_metrics_plugin.common.nested import NUMBERS, flatten, is_mapping, mapping_at, scalar
-from rl_metrics_plugin.metrics.episodes import Episode
+
+from .episodes import Episode
 
 _MOST_NAMES = 100
-_NOT_METRICS = (MASK, "final_obs", "env_id", "frame_number", "episode_frame_number")
+_NOT_METRICS: tuple[str, ...] = (
+    MASK,
+    "final_obs",
+    "env_id",
+    "frame_number",
+    "episode_frame_number",
+)
+_NOT_METRICS += ("terminal_observation", "TimeLimit.truncated")  # Stable-Baselines3 adds these.
 
 
 def finished_episode(total_return: float, length: int, info: Mapping[str, Any]) -> Episode:

@@ -1,0 +1,1 @@
+"""Any PyTorch training loop, watched through its optimizers."""

@@ -1,0 +1,181 @@
+"""What a user's own loop calls: `observe` and `report`."""
+
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from types import TracebackType
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from rl_metrics_plugin.common.nested import NUMBERS, all_numbers, count, flatten, is_mapping, scalar
+from rl_metrics_plugin.core.monitor import RunMonitor
+from rl_metrics_plugin.dumps.columns import float_columns
+from rl_metrics_plugin.metrics.episodes import Episode
+from rl_metrics_plugin.metrics.sources.named import RESERVED_KEYS
+from rl_metrics_plugin.metrics.sources.tags import VOCABULARY
+
+from ..attachment import NOT_RESUMED, Attachment, OpenDestination, TimedResults
+from ..patches import Patches
+from .adapter import LoopAdapter
+from .batch import Batch
+from .optimizers import Loop
+
+
+class LoopAttachment(Attachment):
+    """Watches a loop of your own. `attach(model, optimizer=...)` returns one."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        open_destination: OpenDestination,
+        env: Any,
+        act: Callable[[Any], Any] | None,
+    ) -> None:
+        super().__init__(open_destination(RunMonitor()), Patches())
+        self._loop, self._adapter = loop, LoopAdapter(loop, env, act)
+        self._has_trained = any(optimizer.state for optimizer in loop.optimizers.values())
+        self._adapter.is_untrained = act is not None and not self._has_trained
+        self._watch()
+        self._results = TimedResults(self._monitor)
+
+    def observe(self, loss: Any, batch: Mapping[str, Any] | None = None) -> None:
+        """Show the loss and the batch of the coming backward pass, so a dump can blame an input.
+
+        Args:
+            loss: The tensor that is about to be differentiated, before any `GradScaler` scales it.
+            batch: Tensors or arrays by name, with one row for each step. Call the observations
+                `"obs"`, the next ones `"new_obs"`, and the rewards `"rewards"`.
+        """
+        with self._monitor.faults.guard("What observe was given is left out"):
+            self._loop.loss, self._loop.batch = None, Batch()
+            if not (batch is None or is_mapping(batch)):
+                raise TypeError(f"batch must be a dict of tensors, not a {type(batch).__name__}")
+            columns = {str(name): _column(values) for name, values in (batch or {}).items()}
+            self._loop.batch = Batch(columns)
+            if not (loss.numel() == 1 if isinstance(loss, Tensor) else isinstance(loss, NUMBERS)):
+                raise TypeError(f"loss must be one number, not {loss!r:.60}")
+            self._loop.loss = loss if isinstance(loss, Tensor) else float(loss)
+
+    def report(
+        self, step: int, returns: Any = None, lengths: Any = None, **metrics: Any
+    ) -> dict[str, Any]:
+        """End an iteration: check its health, log it, and return its normalized result.
+
+        Under Tune this also reports the result. If a rule has stopped the run, the result has
+        `"done": True`, no optimizer steps any more, and a further call raises.
+
+        Args:
+            step: The environment steps sampled so far.
+            returns: The return of each episode that has ended since the last report.
+            lengths: The lengths of those episodes.
+            **metrics: Numbers or one-element tensors. A name from the vocabulary, such as
+                `entropy`, `kl` or `value_loss`, goes to its place under `rl`, and so does
+                `evaluation={"return_mean": ...}`. Any other name stays at the top of the result.
+        """
+        if self._is_closed:
+            raise RuntimeError("This attachment is closed. Call report inside its `with` block.")
+        self._refuse_if_stopped()
+        faults = self._monitor.faults
+        if (steps := count(step)) is None:
+            raise ValueError(f"report: step must be the number of steps so far, not {step!r:.60}")
+        if self.result is None:
+            with faults.guard(NOT_RESUMED):
+                self._place_in_destination(steps)
+        with faults.guard("The returns of a report are left out"):
+            for episode in _episodes(returns, lengths):
+                self._results.add_episode(episode)
+        result = self._results.build(steps, *self._sorted(metrics))
+        result["config"] = self._destination.config
+        self._publish(result, self._loop)
+        self._adapter.steps, self._loop.batch = steps, Batch()
+        self._watch()
+        return result
+
+    def _watch(self) -> None:
+        self._monitor.before_iteration(self._adapter)
+        if watched := self._adapter.watched:
+            watched.hooks.step = self._adapter.steps
+            watched.check_distributions()
+            watched.uncheck_distributions()  # Any part of the loop may be its forward pass.
+
+    def _place_in_destination(self, first_step: int) -> None:
+        """Only the first report shows whether this run goes on from an earlier one."""
+        if not (self._has_trained or self._destination.ends_before(first_step)):
+            self._destination.start_over()
+        elif self._destination.resume(max(first_step - 1, 0)):
+            self._results = TimedResults(self._monitor)
+
+    def _sorted(self, metrics: Mapping[str, Any]) -> tuple[dict[str, float], dict[str, Any]]:
+        """Split a report's metrics into those of the vocabulary and the user's own."""
+        named, own, faults = self._learning_rate(), dict[str, Any](), self._monitor.faults
+        if is_mapping(evaluation := metrics.get("evaluation")):
+            others = {name: value for name, value in metrics.items() if name != "evaluation"}
+            metrics = {**others, **flatten({"evaluation": evaluation} if evaluation else {})}
+        for name, value in metrics.items():
+            with faults.guard(f"The metric {name!r} is left out"):
+                if name in RESERVED_KEYS:
+                    raise ValueError("results use that name themselves. Choose another")
+                if name not in VOCABULARY:
+                    own[name] = _plain(value)
+                elif (number := scalar(value)) is not None:
+                    named[name] = number
+                elif value is not None:
+                    raise TypeError(f"it must be one number, not {value!r:.60}")
+        return named, own
+
+    def _learning_rate(self) -> dict[str, float]:
+        """Return the learning rate if the loop has only one."""
+        groups = [g for optimizer in self._loop.optimizers.values() for g in optimizer.param_groups]
+        rates = {scalar(group.get("lr")) for group in groups}
+        return (
+            {"learning_rate": rate} if len(rates) == 1 and (rate := rates.pop()) is not None else {}
+        )
+
+    def __exit__(self, *exception: Any) -> None:
+        _, error, trace = exception
+        if isinstance(error, Exception) and (watched := self._adapter.watched):
+            with self._monitor.faults.guard("The loop's error is not explained"):
+                watched.explain_failed_action(error, _last_inputs(trace, self._loop.model))
+        self.close()
+
+
+def _column(values: Any) -> Any:
+    is_list_of_numbers = isinstance(values, list) and values and not isinstance(values[0], Tensor)
+    return np.asarray(values) if is_list_of_numbers else values
+
+
+def _plain(value: Any) -> Any:
+    """Return a tensor as a number or an array, so that a result keeps no graph alive."""
+    if is_mapping(value):
+        return {name: _plain(part) for name, part in value.items()}
+    if isinstance(value, Tensor):
+        return value.item() if value.numel() == 1 else all_numbers(value)
+    return value
+
+
+def _episodes(returns: Any, lengths: Any) -> Iterable[Episode]:
+    if (totals := all_numbers(() if returns is None else returns)) is None:
+        raise TypeError(f"returns must be a list of numbers, not {returns!r:.60}")
+    if lengths is None:
+        return [Episode(total, None) for total in totals.tolist()]
+    if (steps := all_numbers(lengths)) is None or len(steps) != len(totals):
+        raise ValueError(f"lengths must have a number for each of the {len(totals)} returns")
+    return [Episode(total, round(n)) for total, n in zip(totals.tolist(), steps, strict=True)]
+
+
+def _last_inputs(trace: TracebackType | None, model: nn.Module) -> Any:
+    """Return what the model was given when the loop raised, as far as the traceback shows.
+
+    That is its first argument if the error came from inside the model, and else the loop's
+    variables whose names say that they hold observations.
+    """
+    modules, named = set(map(id, model.modules())), dict[str, Any]()
+    for frame, _ in traceback.walk_tb(trace):
+        variables = frame.f_locals
+        if id(variables.get("self")) in modules:
+            for value in variables.values():
+                if float_columns({"obs": value}):  # `Module.__call__` has them as `*args`.
+                    return value[0] if isinstance(value, tuple) else value
+        named |= float_columns({k: v for k, v in variables.items() if "obs" in k or k == "state"})
+    return named

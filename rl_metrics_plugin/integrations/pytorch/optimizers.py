@@ -1,0 +1,270 @@
+"""Makes the update hooks' calls around the steps of PyTorch optimizers, through their own hooks."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from rl_metrics_plugin.core.adapter import WatchedLearners
+from rl_metrics_plugin.diagnostics.hooks import UNWATCHED, ReplayContext, Shard, Tensors
+from rl_metrics_plugin.diagnostics.messages import LearnerReport, LearnerSetup
+from rl_metrics_plugin.diagnostics.rules.sampler_crash import report_crash
+from rl_metrics_plugin.diagnostics.update_monitor import UpdateMonitor, distributions_unchecked
+from rl_metrics_plugin.dumps.columns import Columns
+from rl_metrics_plugin.dumps.format import USERS_LOOP
+
+from ..debugger import offer_debugger
+from .backward import (
+    BackwardListener,
+    BackwardPass,
+    Scaling,
+    gradients_of,
+    running_scaler,
+    scaled,
+    scaling_of,
+)
+from .batch import Batch, joined
+
+_LOG_STD = re.compile(r"log_?(std|sigma)(dev)?s?$", re.IGNORECASE)
+_NO_BACKWARD = (
+    "An optimizer has stepped with gradients that no backward() made. They are taken as they are"
+    " at the step, so their norm before clipping is that after it."
+)
+
+watched_optimizers: "WeakSet[Optimizer]" = WeakSet()
+
+
+@dataclasses.dataclass
+class Loop:
+    """Describes a training loop. Its owner keeps `batch` and `loss` up to date."""
+
+    model: nn.Module
+    optimizers: Mapping[str, Optimizer]  # Each is reported as a policy of that name.
+    unclipped_below: float = 0.0  # As in `Shard`.
+    loss_terms: Callable[[str], Mapping[str, Tensor]] = lambda policy: {}
+    batch: Batch = dataclasses.field(default_factory=Batch)
+    loss: Tensor | float | None = None  # As the user has shown it, until the next step.
+
+
+class WatchedLoop(WatchedLearners):
+    """Watches each step of each optimizer as one update."""
+
+    def __init__(self, loop: Loop, setup: LearnerSetup) -> None:
+        self.loop, self._setup = loop, setup
+        self.hooks = UpdateMonitor(setup, offer_debugger)
+        self.may_skip = setup.may("skip", "stop")
+        self._optimizers = [_WatchedOptimizer(self, *each) for each in loop.optimizers.items()]
+        self._unchecked = ExitStack()
+        self.before_forward()
+
+    def refresh(self) -> None:
+        for optimizer in self._optimizers:
+            optimizer.find_weights()
+
+    def reports(self) -> list[tuple[int, LearnerReport]]:
+        for optimizer in self._optimizers:
+            optimizer.drop_passes()
+        return [(0, dataclasses.replace(self.hooks.report(), tower_stats={}))]
+
+    def close(self) -> None:
+        self.check_distributions()
+        for optimizer in self._optimizers:
+            optimizer.close()
+
+    def before_forward(self) -> None:
+        """Save the model's buffers, which a skipped update puts back."""
+        if self.may_skip:
+            self.hooks.before_forward(lambda: [self.loop.model])
+
+    def uncheck_distributions(self) -> None:
+        """Let a NaN through to the rules that would skip it, until `check_distributions`."""
+        if self.may_skip:
+            self._unchecked.enter_context(distributions_unchecked())
+
+    def check_distributions(self) -> None:
+        self._unchecked.close()
+
+    def explain_failed_update(self, error: Exception) -> None:
+        """Run the rules on the batch whose forward pass has raised."""
+        first = self._optimizers[0]
+        self.hooks.after_error(error, lambda: [first.shard(self.loop.batch, math.nan, {}, {})])
+
+    def explain_failed_action(self, error: Exception, observations: Columns) -> None:
+        """Warn and dump, if these observations or the weights explain why the policy has raised."""
+        policy, step, number = self._optimizers[0].policy, self.hooks.step, self.hooks.updates + 1
+        report_crash(self._setup, error, policy, 0, step, self.loop.model, observations, number)
+
+
+class _WatchedOptimizer:
+    """Runs the hooks just before an optimizer's step, and skips it by hiding the gradients."""
+
+    def __init__(self, owner: WatchedLoop, policy: str, optimizer: Optimizer) -> None:
+        self._owner, self.policy, self._optimizer = owner, policy, optimizer
+        self._loop, self._hooks = owner.loop, owner.hooks
+        self._guard = self._hooks.faults.guard(UNWATCHED)
+        self._weights: Tensors = {}
+        self._trained: list[int] = []
+        self._log_std: Tensor | None = None
+        self._listener: BackwardListener | None = None
+        # Since the gradients were last cleared: each pass's loss as shown and as found, and batch.
+        self._passes: list[tuple[Tensor | float | None, Tensor | None, Batch]] = []
+        self._unclipped: Tensors = {}
+        self._hidden: Tensors = {}
+        self._is_stepping = False
+        self._may_be_scaled = True  # Until a step shows that no `GradScaler` is in use.
+        self.find_weights()
+        self._handles = [
+            optimizer.register_step_pre_hook(self._before_step),
+            optimizer.register_step_post_hook(self._after_step),
+        ]
+        watched_optimizers.add(optimizer)
+
+    def find_weights(self) -> None:
+        """Listen to all that the optimizer trains now. What is not in the model has its name."""
+        groups = self._optimizer.param_groups
+        trained = [p for group in groups for p in group["params"] if p.requires_grad]
+        if list(map(id, trained)) == self._trained:
+            return
+        self._trained = list(map(id, trained))
+        names = {p: name for name, p in self._loop.model.named_parameters()}
+        self._weights = {names.get(p, f"{self.policy}.{n}"): p for n, p in enumerate(trained)}
+        self._log_std = next((p for k, p in self._weights.items() if _LOG_STD.search(k)), None)
+        if self._listener:
+            self._listener.close()
+        self._listener = BackwardListener(self._weights, self._add_pass, self._hooks.faults)
+
+    def close(self) -> None:
+        watched_optimizers.discard(self._optimizer)
+        for handle in self._handles:
+            handle.remove()
+        if self._listener:
+            self._listener.close()
+
+    def _add_pass(self, backward: BackwardPass) -> None:
+        if backward.is_first:
+            self.drop_passes(are_cleared=True)
+        self._is_stepping, self._unclipped = False, backward.gradients
+        self._passes.append((self._loop.loss, backward.loss, self._loop.batch))
+
+    def drop_passes(self, *, are_cleared: bool = False) -> None:
+        """Look at the passes that have led to no step, and forget them if they never will.
+
+        A `GradScaler` skips a step whose gradients overflow, which is no fault. It also skips one
+        whose loss is not finite, and the rules have to see that.
+        """
+        if self._passes and self._may_be_scaled and self._has_bad_loss():
+            with self._guard:
+                self._inspect(Scaling())
+                self._hooks.before_optimizer_step(lambda: {self.policy: self._unclipped})
+                self._hooks.after_optimizer_step()
+            are_cleared = True
+        if are_cleared:
+            self._passes, self._unclipped = [], {}
+
+    def _has_bad_loss(self) -> bool:
+        """A loss that was found, and not shown, is scaled. So it may be infinite by overflow."""
+        return any(
+            found is not None and bool(found.isnan()) if shown is None else not math.isfinite(shown)
+            for shown, found, _ in self._passes
+        )
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Watch the update now, or else once the closure has run. `args` starts with `self`."""
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            return self._watch_update()
+
+        def watched_closure() -> Any:
+            loss = closure()
+            self._watch_update()
+            return loss
+
+        return args[:1], {**kwargs, "closure": watched_closure}
+
+    def _watch_update(self) -> None:
+        if self._is_stepping:  # The step of a subclass has called that of its base class.
+            return
+        with self._guard, torch.no_grad():
+            scaler = running_scaler() if self._may_be_scaled else None
+            self._may_be_scaled = scaler is not None
+            scaling = scaling_of(scaler, self._optimizer) if scaler else Scaling()
+            live = gradients_of(self._weights)
+            if scaling.has_overflowed or not live:
+                return
+            if not self._passes:
+                self._hooks.faults.report(_NO_BACKWARD)
+                self._passes, self._unclipped = [(self._loop.loss, None, self._loop.batch)], live
+            self._is_stepping, may_step = True, self._inspect(scaling)
+            self._hooks.before_optimizer_step(
+                lambda: {self.policy: _unscaled(live, scaling.remaining)}
+            )
+            if not may_step:
+                self._hidden = live
+                for name in live:
+                    self._weights[name].grad = None
+
+    def _inspect(self, scaling: Scaling) -> bool:
+        """Run the rules and diagnostics on the passes so far. Return whether the step may run."""
+
+        def shards() -> list[Shard]:
+            batches = list({batch: None for _, _, batch in self._passes if batch.columns})
+            if self._loop.batch not in batches and self._loop.batch.columns:
+                batches = [self._loop.batch]  # It was shown after the backward pass.
+            loss, terms = self._loss(scaling.backward), self._loop.loss_terms(self.policy)
+            gradients = _unscaled(self._unclipped, scaling.backward)
+            return [self.shard(joined(batches or [self._loop.batch]), loss, terms, gradients)]
+
+        return self._hooks.after_backward(shards)
+
+    def _loss(self, scale: float) -> Any:
+        """Return the sum of the passes' losses. One that is not known counts as 0."""
+        losses: list[Any] = []
+        for shown, found, _ in self._passes:
+            if shown is not None:
+                losses.append(shown)
+            elif found is not None:
+                losses.append(found if scale == 1 else found.detach() / scale)
+        return sum(losses[1:], losses[0]) if losses else 0.0
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not self._is_stepping:
+            return
+        with self._guard:
+            for name, gradient in self._hidden.items():
+                self._weights[name].grad = gradient
+            self._hooks.after_optimizer_step()
+            self._owner.before_forward()
+        self._is_stepping, self._loop.loss = False, None
+        self._passes, self._unclipped, self._hidden = [], {}, {}
+
+    def shard(self, batch: Batch, loss: Any, terms: Mapping[str, Any], gradients: Tensors) -> Shard:
+        if isinstance(loss, Tensor) and loss.ndim:
+            loss = loss.reshape(())
+        return Shard(
+            policy=self.policy,
+            tower=0,
+            model=self._loop.model,
+            batch=batch.columns,
+            loss=loss,
+            terms=terms,
+            weights=self._weights,
+            gradients=gradients,
+            replay_context=lambda: ReplayContext(
+                USERS_LOOP, {self.policy: self._optimizer.state_dict()}, {}, **batch.origin()
+            ),
+            log_std=None if self._log_std is None else torch.atleast_1d(self._log_std),
+            unclipped_below=self._loop.unclipped_below,
+            real_step_mask=batch.every_row,
+            batch_bounds=batch.bounds,
+        )
+
+
+def _unscaled(gradients: Tensors, scale: float) -> Tensors:
+    return gradients if scale == 1 else scaled(gradients, 1 / scale)

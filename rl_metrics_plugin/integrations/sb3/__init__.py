@@ -1,0 +1,1 @@
+"""Stable-Baselines3, watched through a callback and its optimizers."""

@@ -1,0 +1,77 @@
+"""Describes a Stable-Baselines3 model as a loop, and rolls out its step zero."""
+
+import math
+import sys
+from contextlib import closing
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
+from stable_baselines3.common.vec_env import unwrap_vec_normalize
+from torch import Tensor
+from torch.optim import Optimizer
+
+from rl_metrics_plugin.core.adapter import EpisodeCollector, RandomActions
+from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
+
+from ..pytorch.adapter import LoopAdapter
+from ..pytorch.backward import callers
+from ..pytorch.optimizers import Loop
+from ..vector_episodes import FairEpisodes
+from .envs import is_monitored, raw_rewards, real_ends, second_env
+
+# For each optimizer, the variables of `train()` that hold the terms of its loss, and our names.
+_LOSS_TERMS = {
+    DEFAULT_POLICY: {name: name for name in ("policy_loss", "value_loss", "entropy_loss")},
+    "actor": {"actor_loss": "policy_loss"},
+    "critic": {"critic_loss": "critic_loss"},
+    "ent_coef": {"ent_coef_loss": "alpha_loss"},
+}
+_STOCK_TRAINS = {kind.train for kind in (A2C, DQN, PPO, SAC, TD3)}
+
+
+def loop_of(model: Any) -> Loop:
+    """Find the model's optimizers among the parts that it saves."""
+    parts = {path: attrgetter(path)(model) for path in model._get_torch_save_params()[0]}
+    optimizers = {
+        path.removesuffix("optimizer").rstrip("._"): part
+        for path, part in parts.items()
+        if isinstance(part, Optimizer)
+    }
+    if len(optimizers) == 1:
+        optimizers = dict.fromkeys([DEFAULT_POLICY], *optimizers.values())
+    is_stock = type(model).train in _STOCK_TRAINS
+    clip = getattr(model, "max_grad_norm", math.inf) if is_stock else 0.0
+    return Loop(model.policy, optimizers, clip, _running_loss_terms)
+
+
+def _running_loss_terms(policy: str) -> dict[str, Tensor]:
+    """Read the terms of the loss from the running `train()`, which logs only their means."""
+    frames = (frame for frame in callers(sys._getframe()) if frame.f_code.co_name == "train")
+    variables = next((frame.f_locals for frame in frames), {})
+    names = _LOSS_TERMS.get(policy, {}).items()
+    return {ours: found for name, ours in names if isinstance(found := variables.get(name), Tensor)}
+
+
+class ModelAdapter(LoopAdapter):
+    def __init__(self, model: Any, env: Any) -> None:
+        super().__init__(loop_of(model), env)
+        self._model = model
+
+    def roll_out(self, collector: EpisodeCollector, *, seed: int, random_actions: bool) -> None:
+        with closing(second_env(self._model.env, self._env)) as envs:
+            episodes, monitored = FairEpisodes(collector, envs.num_envs), is_monitored(envs)
+            normalizer = unwrap_vec_normalize(envs)
+            random = RandomActions(lambda _: envs.action_space, seed)
+            envs.seed(seed)
+            observations, state, dones = envs.reset(), None, np.ones(envs.num_envs, bool)
+            while True:
+                collector.before_step()
+                if random_actions:
+                    actions = np.stack([random.draw() for _ in range(envs.num_envs)])
+                else:
+                    actions, state = self._model.policy.predict(observations, state, dones, False)
+                observations, rewards, dones, infos = envs.step(actions)
+                ended = real_ends(dones, infos, monitored)
+                episodes.step(raw_rewards(normalizer, rewards), ended, infos)

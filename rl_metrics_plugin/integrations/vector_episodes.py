@@ -1,0 +1,52 @@
+"""Follows the episodes of environments that step side by side."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rl_metrics_plugin.core.adapter import EpisodeCollector
+from rl_metrics_plugin.metrics.episode_info import finished_episode
+from rl_metrics_plugin.metrics.episodes import Episode
+
+Infos = Sequence[Mapping[str, Any]]
+
+
+class RunningEpisodes:
+    """Adds up the rewards and steps of each environment's episode."""
+
+    def __init__(self, num_envs: int) -> None:
+        self._returns, self._lengths = np.zeros(num_envs), np.zeros(num_envs, int)
+
+    def step(
+        self, rewards: Any, ended: Any, infos: Infos, is_real: Any = True
+    ) -> list[tuple[int, Episode]]:
+        """Return the episodes that have ended, each with the number of its environment."""
+        self._returns += rewards * is_real
+        self._lengths += is_real
+        finished = []
+        for index in np.flatnonzero(ended).tolist():
+            total, length = float(self._returns[index]), int(self._lengths[index])
+            finished.append((index, finished_episode(total, length, infos[index])))
+            self._returns[index] = self._lengths[index] = 0
+        return finished
+
+
+class FairEpisodes:
+    """Gives a collector one episode of each environment in turn.
+
+    The episodes that end first are the shortest, so taking them as they come would bias the mean.
+    """
+
+    def __init__(self, collector: EpisodeCollector, num_envs: int) -> None:
+        self._collector, self._running = collector, RunningEpisodes(num_envs)
+        self._waiting: list[deque[Episode]] = [deque() for _ in range(num_envs)]
+        self._turn = 0
+
+    def step(self, rewards: Any, ended: Any, infos: Infos, is_real: Any = True) -> None:
+        for index, episode in self._running.step(rewards, ended, infos, is_real):
+            self._waiting[index].append(episode)
+        while waiting := self._waiting[self._turn]:
+            self._turn = (self._turn + 1) % len(self._waiting)
+            self._collector.add(waiting.popleft())
