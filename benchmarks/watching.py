@@ -30,7 +30,7 @@ def sb3_ppo():
 
 
 TRAINERS = {
-    "Stable-Baselines3 PPO": (sb3_ppo, 40),
+    "Stable-Baselines3 PPO": (sb3_ppo, 30),
     "RLlib PPO": (rllib_ppo, 60),
     "bundled IMPALA": (lambda: IMPALA(config=BUNDLED), 100),
     "bundled APPO": (lambda: APPO(config=BUNDLED), 100),
@@ -67,10 +67,11 @@ def slowdowns(build, pairs: int) -> list[float]:
 
 def main() -> None:
     torch.set_num_threads(1)  # As in a trial with one CPU.
-    ray.init(num_cpus=2, include_dashboard=False)
     for name, (build, pairs) in TRAINERS.items():
         if sys.argv[1:] and sys.argv[1] not in name:
             continue
+        if build is not sb3_ppo and not ray.is_initialized():
+            ray.init(num_cpus=2, include_dashboard=False)
         low, median, high = statistics.quantiles(slowdowns(build, pairs), n=4)
         print(f"{name}: {median:+.1%} (quartiles {low:+.1%} to {high:+.1%}, {pairs} pairs)")
 

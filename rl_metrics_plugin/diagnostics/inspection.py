@@ -4,7 +4,7 @@ import functools
 import math
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from types import MappingProxyType
 from typing import Any
@@ -22,10 +22,13 @@ from rl_metrics_plugin.metrics.sources.rllib import learners
 
 from .hooks import Shard
 from .rules.outliers import OutlierDetector
-from .tensors import CopiedOnRead, LayerTensors, copy_of
+from .tensors import CopiedOnRead, copy_of, global_norm, without_overflow
 from .update import Update
 
 RECENT_UPDATES = 32
+
+_SUMMARY = ("step", "loss", "grad_norm", "weight_norm")  # What `recent` has beside the terms.
+_UNBOUNDED = frozenset(f"batch/{name}" for name in UNBOUNDED)
 
 
 class UpdateHistory:
@@ -33,7 +36,9 @@ class UpdateHistory:
 
     def __init__(self) -> None:
         self.outliers = OutlierDetector()
-        self.recent: deque[dict[str, float]] = deque(maxlen=RECENT_UPDATES)
+        self.recent: deque[tuple[dict[str, float], tuple[float, ...]]] = deque(
+            maxlen=RECENT_UPDATES
+        )
         self.ordinary_bounds: Mapping[str, float] | None = None  # The latest without an outlier.
 
 
@@ -41,76 +46,86 @@ class UpdateInspection:
     """Compares one shard's loss, gradients and inputs with earlier updates, to find outliers.
 
     It works in steps, so that all shards of an update share one transfer from the device: read what
-    `measure` returns, pass the numbers to `compare`, and call `record` once the rules have run.
+    `measure` returns, pass the numbers to `take`, and call `record` once the rules have run.
+    Only an update that a rule or a diagnostic will see needs `compare`, which builds `update`.
     """
 
-    def __init__(self, shard: Shard, history: UpdateHistory) -> None:
-        self.shard, self._history = shard, history
-        self._gradients, self._weights = LayerTensors(shard.gradients), LayerTensors(shard.weights)
+    def __init__(self, shard: Shard, history: UpdateHistory, step: int, number: int) -> None:
+        self.shard, self._history, self._step, self._number = shard, history, step, number
 
-    def measure(self) -> list[Mapping[str, Tensor | float]]:
+    def measure(self) -> dict[str, Tensor | float]:
         """Reduce the shard to a few numbers, on its device."""
         shard, log_std = self.shard, self.shard.log_std
         # The mean over the batch, since a sound policy may well be certain in a few states.
         lowest = 0.0 if log_std is None else log_std.reshape(-1, log_std.shape[-1]).mean(0).min()
-        scalars = {"loss": shard.loss, "log_std": lowest}
-        return [scalars, self._gradients.norms, self._weights.norms, self._batch_magnitudes()]
+        return {
+            **self._batch_magnitudes(),
+            "weights": global_norm(shard.weights),
+            "loss": shard.loss,
+            "gradients": global_norm(shard.gradients),
+            "log_std": lowest,
+        }
 
     def _batch_magnitudes(self) -> Mapping[str, Tensor | float]:
         """Measure the batch, unless it is part of one in which all values are ordinary."""
-        if (bounds := self.shard.batch_bounds) is not None:
-            history = self._history
-            if bounds is not history.ordinary_bounds:
-                sizes = {f"batch/{name}": size for name, size in bounds.items()}
-                limits = history.outliers.limits(sizes)
-                if all(size <= limits[name] for name, size in sizes.items()):
-                    history.ordinary_bounds = bounds
+        history, bounds = self._history, self.shard.batch_bounds
+        if bounds is not None:
             if bounds is history.ordinary_bounds:
-                return bounds
-        return magnitudes(self.shard.batch)
+                return {}  # The first part of that batch has put them into the history.
+            sizes = _bounded(_as_columns(bounds))
+            limits = history.outliers.limits(sizes)
+            if all(size <= limits[name] for name, size in sizes.items()):
+                history.ordinary_bounds = bounds
+                return sizes
+        return _as_columns(magnitudes(self.shard.batch))
 
-    def compare(
-        self, measured: Iterator[dict[str, float]], terms: dict[str, float], step: int, number: int
-    ) -> None:
-        """Build `update` from the next dicts of `measured`, which are those of `measure`."""
-        shard, scalars = self.shard, next(measured)
-        grad_norm = self._gradients.global_norm(next(measured))
-        weight_norm = self._weights.global_norm(next(measured))
-        columns = next(measured).items()
-        sizes = {
-            f"batch/{k}": size for k, size in columns if k not in UNBOUNDED or math.isnan(size)
-        }
-        sizes |= {"weights": weight_norm, "loss": abs(scalars["loss"]), "gradients": grad_norm}
-        self._sizes, self._limits = sizes, self._history.outliers.limits(sizes)
+    def take(self, measured: dict[str, float], terms: dict[str, float]) -> None:
+        """Take the numbers of `measure`, and those of the shard's terms."""
+        shard, self._terms = self.shard, terms
+        self.loss, self._has_collapsed = (
+            measured["loss"],
+            measured.pop("log_std") < COLLAPSED_LOG_STD,
+        )
+        self.grad_norm = measured["gradients"] = without_overflow(
+            measured["gradients"], shard.gradients
+        )
+        measured["weights"] = without_overflow(measured["weights"], shard.weights)
+        measured["loss"] = abs(self.loss)
+        self._sizes = _bounded(measured)
+
+    def is_ordinary(self) -> bool:
+        """A quick test that is true only if nothing is non-finite or an outlier."""
+        return not self._has_collapsed and self._history.outliers.are_ordinary(self._sizes)
+
+    def compare(self) -> None:
+        shard, sizes = self.shard, self._sizes
+        if shard.batch_bounds is not None and shard.batch_bounds is self._history.ordinary_bounds:
+            sizes = {**_bounded(_as_columns(shard.batch_bounds)), **sizes}
+        self._limits = self._history.outliers.limits(sizes)
         odd = [(name, size) for name, size in sizes.items() if not size <= self._limits[name]]
-        odd += [("log_std", 0)] if scalars["log_std"] < COLLAPSED_LOG_STD else []
+        odd += [("log_std", 0)] if self._has_collapsed else []
         self.update = Update(
-            step=step,
-            number=number,
+            step=self._step,
+            number=self._number,
             policy=shard.policy,
             tower=shard.tower,
-            loss=scalars["loss"],
-            terms=MappingProxyType(
-                dict(zip(_vocabulary(tuple(terms)), terms.values(), strict=True))
-            ),
-            grad_norm=grad_norm,
+            loss=self.loss,
+            terms=MappingProxyType(_in_vocabulary(self._terms)),
+            grad_norm=self.grad_norm,
             non_finite=tuple(name for name, size in odd if not math.isfinite(size)),
             outliers=tuple(name for name, size in odd if math.isfinite(size)),
             batch=CopiedOnRead(shard.batch),
-            gradients=self._gradients,
+            gradients=CopiedOnRead(shard.gradients),
             model=shard.model,
             transitions=_Transitions(shard),
-            weights=self._weights,
+            weights=CopiedOnRead(shard.weights),
         )
 
     def record(self) -> None:
         """Add this update to the history that later ones are compared with."""
-        update = self.update
-        summary = {"step": update.step, "loss": update.loss, "grad_norm": update.grad_norm}
-        self._history.recent.append(
-            {**update.terms, **summary, "weight_norm": self._sizes["weights"]}
-        )
-        self._history.outliers.add(self._sizes, update.step)
+        summary = self._step, self.loss, self.grad_norm, self._sizes["weights"]
+        self._history.recent.append((self._terms, summary))
+        self._history.outliers.add(self._sizes, self._step)
 
     def dump(self, rules: list[str], generators: dict[str, Any], error: str | None) -> Dump:
         """Describe the update in full. The dump shares the live tensors, so write it at once."""
@@ -134,7 +149,10 @@ class UpdateInspection:
             weight_norm=self._sizes["weights"],
             error=error,
             limits=self._limits,
-            history=list(self._history.recent),
+            history=[
+                {**_in_vocabulary(terms), **dict(zip(_SUMMARY, summary, strict=True))}
+                for terms, summary in self._history.recent
+            ],
             batch=dict(shard.batch),
             labels=dict(context.labels),
             train_batch_suspects=suspects(context.train_batch, context.train_batch_labels, limits),
@@ -146,6 +164,17 @@ class UpdateInspection:
             state=dict(context.state),
             code=code,
         )
+
+
+def _as_columns(sizes: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"batch/{name}": size for name, size in sizes.items()}
+
+
+def _bounded(sizes: dict[str, float]) -> dict[str, float]:
+    """Leave out the columns that may hold any value but NaN, unless they do hold one."""
+    if _UNBOUNDED.isdisjoint(sizes):
+        return sizes
+    return {k: size for k, size in sizes.items() if k not in _UNBOUNDED or math.isnan(size)}
 
 
 class _Transitions(CopiedOnRead):
@@ -197,6 +226,10 @@ def _forward_order(shard: Shard) -> list[str]:
                 used[key] = min(used.get(key, when), when)
             nodes.append(parent)
     return sorted(shard.gradients, key=lambda layer: used.get(id(shard.weights[layer]), 0))
+
+
+def _in_vocabulary(terms: Mapping[str, float]) -> dict[str, float]:
+    return dict(zip(_vocabulary(tuple(terms)), terms.values(), strict=True))
 
 
 @functools.lru_cache(maxsize=256)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,11 +15,14 @@ from rl_metrics_plugin.metrics.reduce import Reducer
 from rl_metrics_plugin.metrics.schema import Metric, pattern
 
 from .base import Diagnostic
+from .gradients.collector import GradientStatsCollector, clipping_metrics, norm_after_clip
 from .hooks import Tensors
 from .inspection import UpdateInspection
 from .messages import LearnerReport, LearnerSetup
-from .tensors import LayerTensors, read
+from .tensors import CopiedOnRead, global_norm, read, without_overflow
 from .update import Update
+
+_Taker = Callable[[dict[Any, float]], None]  # Takes values once they have left the device.
 
 _MARGIN = 0.99  # For a clip that rounds differently, or adds an epsilon to the norm.
 
@@ -36,6 +39,14 @@ class _RunningDiagnostic(RunningCopy[Diagnostic]):
     def start_iteration(self) -> None:
         self.reducer = Reducer(lambda key: self.metrics[key].over_updates)
         self.histograms: dict[KeyPath, Histogram] = {}
+
+    def add(self, values: dict[KeyPath, float]) -> None:
+        self.reducer.add(values)
+
+    def add_norms(self, norms: dict[str, float]) -> None:
+        """Add what the built-in diagnostic would have returned for these two gradient norms."""
+        metrics: dict[str, Any] = clipping_metrics(norms["before"], norms["after"])
+        self.reducer.add({(name,): value for name, value in metrics.items()})
 
     def call(self, hook: str, *update: Update) -> dict[KeyPath, Tensor | float]:
         """Run a hook, and return its valid values. Tensors stay on their device."""
@@ -88,7 +99,8 @@ class DiagnosticRunner:
     def __init__(self, setup: LearnerSetup, faults: Faults) -> None:
         self._setup, self._faults = setup, faults
         self._running: dict[str, _RunningDiagnostic] = {}  # These keys name the saved states.
-        self._unread: list[tuple[_RunningDiagnostic, dict[KeyPath, Tensor | float]]] = []
+        self._collectors: dict[str, _RunningDiagnostic] = {}  # The built-in one, by policy.
+        self._unread: list[tuple[_Taker, Mapping[Any, Tensor | float]]] = []
         self._updates: dict[bool, list[Update]] = {}  # What diagnostics see, by their `per_tower`.
         self._unclipped: set[str] = set()  # The policies whose gradients the clip leaves alone.
 
@@ -96,9 +108,26 @@ class DiagnosticRunner:
         """Bring `groups` to the host, together with what the hooks have returned since."""
         unread, self._unread = self._unread, []
         numbers = read([*(values for _, values in unread), *groups])
-        for (running, _), values in zip(unread, numbers, strict=False):
-            running.reducer.add(values)
+        for (take, _), values in zip(unread, numbers, strict=False):
+            take(values)
         return numbers[len(unread) :]
+
+    def need_only_norms(self, policy: str) -> bool:
+        """Whether `add_gradient_norms` can stand in for all three hooks in the coming update."""
+        if not self._setup.diagnostics:
+            return True
+        running = self._collectors.get(policy) if len(self._setup.diagnostics) == 1 else None
+        return bool(running and running.metrics) and not cast(Any, running).instance.is_snapshot_due
+
+    def add_gradient_norms(
+        self, inspection: UpdateInspection, gradients: Callable[[], Mapping[str, Tensors]]
+    ) -> None:
+        policy = inspection.shard.policy
+        if (running := self._collectors.get(policy)) and inspection.shard.gradients:
+            clipped = None if _is_below_clip(inspection) else gradients()[policy]
+            before = inspection.grad_norm
+            norms = {"before": before, "after": norm_after_clip(before, clipped)}
+            self._unread.append((running.add_norms, norms))
 
     def after_backward(self, inspections: Sequence[UpdateInspection]) -> None:
         updates = [inspection.update for inspection in inspections]
@@ -106,11 +135,7 @@ class DiagnosticRunner:
             True: [each.update for each in inspections if not each.shard.is_empty],
             False: [_over_towers(update, updates) for update in updates if update.tower == 0],
         }
-        self._unclipped = {
-            each.shard.policy
-            for each in inspections
-            if each.update.grad_norm < _MARGIN * each.shard.unclipped_below
-        }
+        self._unclipped = {each.shard.policy for each in inspections if _is_below_clip(each)}
         self._call("after_backward")
 
     def before_optimizer_step(self, gradients: Callable[[], Mapping[str, Tensors]]) -> None:
@@ -118,7 +143,7 @@ class DiagnosticRunner:
             for index, update in enumerate(updates):
                 if update.policy not in self._unclipped:
                     updates[index] = replace(
-                        update, gradients=LayerTensors(gradients()[update.policy])
+                        update, gradients=CopiedOnRead(gradients()[update.policy])
                     )
         self._call("before_optimizer_step")
 
@@ -136,12 +161,14 @@ class DiagnosticRunner:
                     self._running[key] = _RunningDiagnostic(
                         original, update.policy, saved, self._faults
                     )
+                    if type(original) is GradientStatsCollector:
+                        self._collectors[update.policy] = self._running[key]
                 if values := self._running[key].call(hook, update):
-                    self._unread.append((self._running[key], values))
+                    self._unread.append((self._running[key].add, values))
 
     def finish_iteration(self, report: LearnerReport) -> None:
         """Add the iteration's metrics and histograms to `report`, and each diagnostic's state."""
-        self._unread += [(each, each.call("after_iteration")) for each in self._running.values()]
+        self._unread += [(r.add, r.call("after_iteration")) for r in self._running.values()]
         self.read([])
         for name, running in self._running.items():
             for key, value in running.reducer.result().items():
@@ -150,6 +177,10 @@ class DiagnosticRunner:
             report.artifacts.histograms.update(running.histograms)
             report.states[name] = running.changed_state()
             running.start_iteration()
+
+
+def _is_below_clip(inspection: UpdateInspection) -> bool:
+    return inspection.grad_norm < _MARGIN * inspection.shard.unclipped_below
 
 
 def _over_towers(first: Update, updates: Sequence[Update]) -> Update:
@@ -161,5 +192,5 @@ def _over_towers(first: Update, updates: Sequence[Update]) -> Update:
         layer: torch.stack([tower[layer].to(gradient.device) for tower in towers]).mean(0)
         for layer, gradient in first.gradients.items()
     }
-    gradients = LayerTensors(means)
-    return replace(first, gradients=gradients, grad_norm=gradients.global_norm())
+    norm = without_overflow(float(global_norm(means)), means)
+    return replace(first, gradients=CopiedOnRead(means), grad_norm=norm)

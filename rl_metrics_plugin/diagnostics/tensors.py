@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +13,10 @@ from torch import Tensor
 from .hooks import Tensors
 
 Key = TypeVar("Key")
+
+_SMALL = 2**16  # Entries.
+vector_norm: Callable[..., Tensor] = torch.linalg.vector_norm
+_flatten = torch._C._nn.flatten_dense_tensors
 
 
 def read(groups: Sequence[Mapping[Key, Tensor | float]]) -> list[dict[Key, float]]:
@@ -30,13 +34,61 @@ def read(groups: Sequence[Mapping[Key, Tensor | float]]) -> list[dict[Key, float
     return [dict(zip(group, rest, strict=False)) for group in groups]
 
 
-def norms(tensors: Tensors, *, wide: bool = False) -> dict[str, Tensor]:
-    """Return each tensor's norm. Float32 overflows from 1e19 on, and the slower `wide` does not."""
-    if not tensors:
-        return {}
-    dense = [each.to_dense() if each.is_sparse else each for each in tensors.values()]
-    found = torch._foreach_norm([each.double() for each in dense] if wide else dense)
-    return dict(zip(tensors, found, strict=True))
+class FlatCopy(Mapping[str, Tensor]):
+    """Copies small tensors into one flat tensor, which is quicker than to copy each."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._originals, self.flat = tensors, _flatten(list(tensors.values()))
+        if len(tensors) == 1:  # PyTorch has returned a view.
+            self.flat = self.flat.clone()
+
+    @functools.cached_property
+    def _views(self) -> dict[str, Tensor]:
+        parts = self.flat.split([each.numel() for each in self._originals.values()])
+        pairs = zip(self._originals.items(), parts, strict=True)
+        return {name: part.view(original.shape) for (name, original), part in pairs}
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._views[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._originals)
+
+    def __len__(self) -> int:
+        return len(self._originals)
+
+
+def _are_small(tensors: Collection[Tensor]) -> bool:
+    """Whether the overhead of one operation for each tensor outweighs that of a copy of all."""
+    room = _SMALL
+    for each in tensors:
+        room -= each.numel() if each.is_cpu and not each.is_sparse else _SMALL
+    return room > 0
+
+
+def copies_of(tensors: Tensors) -> Tensors:
+    if tensors and _are_small(tensors.values()):
+        return FlatCopy(tensors)
+    return {name: each.clone() for name, each in tensors.items()}
+
+
+def global_norm(tensors: Tensors, *, wide: bool = False) -> Tensor | float:
+    """Return the norm of all entries. Float32 overflows from 1e19 on, and `wide` does not."""
+    if isinstance(tensors, FlatCopy) and not wide:
+        return vector_norm(tensors.flat)
+    if not (parts := list(tensors.values())):
+        return 0.0
+    if not wide and _are_small(parts):
+        return vector_norm(_flatten(parts))
+    parts = [each.to_dense() if each.is_sparse else each for each in parts]
+    norms = torch._foreach_norm(parts, dtype=torch.float64 if wide else None)
+    device = parts[0].device
+    return vector_norm(torch.stack([norm.to(device) for norm in norms]), dtype=torch.float64)
+
+
+def without_overflow(norm: float, tensors: Tensors) -> float:
+    """Return `norm`, or measure it again if it is infinite, since the entries may be finite."""
+    return float(global_norm(tensors, wide=True)) if norm == math.inf else norm
 
 
 def copy_of(leaf: Any) -> Any:
@@ -62,23 +114,6 @@ class CopiedOnRead(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"<copies of {', '.join(map(str, self))}>"
-
-
-class LayerTensors(CopiedOnRead):
-    """The weights or the gradients of a model, with their norms, which are computed only once."""
-
-    @functools.cached_property
-    def norms(self) -> dict[str, Tensor]:
-        return norms(self.originals)
-
-    def global_norm(self, layer_norms: Mapping[str, float] | None = None) -> float:
-        """Return the norm over all layers. Pass `layer_norms` if `norms` have been read already."""
-        layer_norms = read([self.norms])[0] if layer_norms is None else layer_norms
-        if math.inf in layer_norms.values():  # The values behind it may be finite.
-            self.norms = norms(self.originals, wide=True)
-            layer_norms = read([self.norms])[0]
-        # Not `math.hypot`, in which an infinity hides a NaN.
-        return math.sqrt(sum([norm * norm for norm in layer_norms.values()]))
 
 
 def finite_copy(state: Any) -> Any:

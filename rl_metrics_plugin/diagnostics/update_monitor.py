@@ -52,6 +52,8 @@ class UpdateMonitor(UpdateHooks):
         self._counts: Counter[KeyPath] = Counter()
         self._updates, self._verdict = setup.earlier_updates, Verdict.STEP
         self._buffers, self._generators = Buffers([]), Generators()
+        self._guard = self.faults.guard(UNWATCHED)
+        self._ordinary: UpdateInspection | None = None  # The running update, if it is so.
 
     @contextmanager
     def around_backward(self, models: Models, unfinished: Shards) -> Iterator[None]:
@@ -66,15 +68,15 @@ class UpdateMonitor(UpdateHooks):
     def before_forward(self, models: Models) -> None:
         """Save what the forward pass changes, for a dump or a skip."""
         if self._setup.rules:
-            with self.faults.guard(UNWATCHED):
+            with self._guard:
                 self._buffers = Buffers(models())
                 self._generators.save()
 
     def after_error(self, error: Exception, unfinished: Shards) -> None:
         """Run the rules if a distribution has refused a NaN, which is how most such runs end."""
         if "to satisfy the constraint" in str(error) or "within the support" in str(error):
-            with self.faults.guard(UNWATCHED), torch.no_grad():
-                self._act(self._inspect(unfinished), error=str(error)[:500])
+            with self._guard, torch.no_grad():
+                self._act(self._test_rules(self._measure(unfinished)), error=str(error)[:500])
 
     @property
     def updates(self) -> int:
@@ -85,15 +87,19 @@ class UpdateMonitor(UpdateHooks):
         return self._verdict is Verdict.STOP
 
     def after_backward(self, shards: Shards) -> bool:
+        inspections: list[UpdateInspection] = []
+        inspected: Inspected = {}
         with torch.no_grad():
-            inspected: Inspected = {}
-            with self.faults.guard(UNWATCHED):
-                inspected = self._inspect(shards)
+            with self._guard:
+                inspections = self._measure(shards)
+                self._ordinary = self._only_ordinary(inspections)
+                inspected = {} if self._ordinary else self._test_rules(inspections)
             if self._may_skip:  # First, so that no learner waits here for a dump or a debugger.
                 self._decide([rule for rules in inspected.values() for rule in rules])
-            with self.faults.guard(UNWATCHED):
-                self._act(inspected)
-            self._run_diagnostics(self._diagnostics.after_backward, list(inspected))
+            if not self._ordinary:
+                with self._guard:
+                    self._act(inspected)
+                self._run_diagnostics(self._diagnostics.after_backward, list(inspected))
             if self._verdict is not Verdict.STEP:
                 self._counts[SKIPPED] += 1
                 with self.faults.guard("A skipped update has changed the model's buffers"):
@@ -101,33 +107,59 @@ class UpdateMonitor(UpdateHooks):
         return self._verdict is Verdict.STEP
 
     def before_optimizer_step(self, gradients: Callable[[], Mapping[str, Tensors]]) -> None:
-        self._run_diagnostics(self._diagnostics.before_optimizer_step, gradients)
+        if self._ordinary:
+            with self._guard, self._lock:
+                self._ordinary.record()
+                self._diagnostics.add_gradient_norms(self._ordinary, gradients)
+        else:
+            self._run_diagnostics(self._diagnostics.before_optimizer_step, gradients)
 
     def after_optimizer_step(self) -> None:
-        self._run_diagnostics(self._diagnostics.after_optimizer_step)
+        if not self._ordinary:
+            self._run_diagnostics(self._diagnostics.after_optimizer_step)
+        self._ordinary = None
 
     def _run_diagnostics(self, hook: Callable[..., None], *arguments: object) -> None:
         if self._setup.diagnostics:
-            with self.faults.guard(UNWATCHED), self._lock, torch.no_grad():
+            with self._guard, self._lock, torch.no_grad():
                 hook(*arguments)
 
-    def _inspect(self, describe: Shards) -> Inspected:
-        """Measure each shard, in the update's one transfer from the device, and test the rules."""
+    def _measure(self, describe: Shards) -> list[UpdateInspection]:
+        """Measure each shard, in the update's one transfer from the device."""
         self._updates += 1
+        self._ordinary = None
         self._generators.after_backward()
         shards = describe()
-        detailed = shards if self._setup.rules or self._setup.diagnostics else ()
-        inspections = [UpdateInspection(s, self._histories[s.policy, s.tower]) for s in detailed]
-        groups = [group for inspection in inspections for group in inspection.measure()]
+        inspections = [
+            UpdateInspection(
+                each, self._histories[each.policy, each.tower], self.step, self._updates
+            )
+            for each in (shards if self._setup.rules or self._setup.diagnostics else ())
+        ]
+        groups = [shard.terms for shard in shards] + [each.measure() for each in inspections]
         with self._lock:
-            numbers = iter(self._diagnostics.read([*(shard.terms for shard in shards), *groups]))
-            terms = [next(numbers) for _ in shards]
-            for shard, stats in zip(shards, terms, strict=True):
-                self._tower_stats[shard.policy, shard.tower].add(stats)
-        for inspection, stats in zip(inspections, terms, strict=False):
-            inspection.compare(numbers, stats, self.step, self._updates)
-        updates = [inspection.update for inspection in inspections]
-        self._counts[NON_FINITE] += not all(isfinite(u.loss + u.grad_norm) for u in updates)
+            numbers = self._diagnostics.read(groups)
+            for shard, terms in zip(shards, numbers, strict=False):
+                self._tower_stats[shard.policy, shard.tower].add(terms)
+        for index, inspection in enumerate(inspections):
+            inspection.take(numbers[len(shards) + index], numbers[index])
+        return inspections
+
+    def _only_ordinary(self, inspections: list[UpdateInspection]) -> UpdateInspection | None:
+        """Return the update's one shard, if no rule and no diagnostic has to see it.
+
+        That is so for nearly all updates under the default callbacks, and saves most of their cost.
+        """
+        if len(inspections) == 1 and self._rules.fire_only_on_faults:
+            (only,) = inspections
+            if only.is_ordinary() and self._diagnostics.need_only_norms(only.shard.policy):
+                return only
+        return None
+
+    def _test_rules(self, inspections: list[UpdateInspection]) -> Inspected:
+        for inspection in inspections:
+            inspection.compare()
+        self._counts[NON_FINITE] += not all(isfinite(i.loss + i.grad_norm) for i in inspections)
         is_over = self._verdict is Verdict.STOP
         return {each: [] if is_over else self._rules.fired(each.update) for each in inspections}
 

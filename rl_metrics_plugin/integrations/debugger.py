@@ -36,8 +36,11 @@ def offer_debugger(update: Update, timeout_s: float) -> None:
                 log.warning("rl_metrics_plugin: no debugger has attached, so training goes on.")
                 return
     connection.settimeout(timeout_s)
-    with suppress(OSError), connection, connection.makefile("rw", errors="replace") as terminal:
-        debugger = pdb.Pdb(stdin=terminal, stdout=terminal, nosigint=True, readrc=False)
+    # Two files, since writing to a single one would discard the lines that were typed ahead.
+    commands = connection.makefile("r", errors="replace")
+    answers = connection.makefile("w", errors="replace")
+    with suppress(OSError), connection, commands, answers:
+        debugger = pdb.Pdb(stdin=commands, stdout=answers, nosigint=True, readrc=False)
         debugger.reset()
         # Unlike `set_trace`, this leaves no tracing behind in the learner's thread.
         debugger.interaction(_paused(update), None)

@@ -17,19 +17,25 @@ class RunningEpisodes:
     """Adds up the rewards and steps of each environment's episode."""
 
     def __init__(self, num_envs: int) -> None:
-        self._returns, self._lengths = np.zeros(num_envs), np.zeros(num_envs, int)
+        self._returns, self._steps = np.zeros(num_envs), 0
+        self._starts = np.zeros(num_envs, int)  # The value of `_steps` as each episode began.
+
+    def go_on(self, rewards: Any) -> None:
+        """Take a step in which no episode has ended."""
+        self._returns += rewards
+        self._steps += 1
 
     def step(
         self, rewards: Any, ended: Any, infos: Infos, is_real: Any = True
     ) -> list[tuple[int, Episode]]:
         """Return the episodes that have ended, each with the number of its environment."""
-        self._returns += rewards * is_real
-        self._lengths += is_real
+        self.go_on(rewards * is_real)
+        self._starts += np.logical_not(is_real)
         finished = []
         for index in np.flatnonzero(ended).tolist():
-            total, length = float(self._returns[index]), int(self._lengths[index])
+            total, length = float(self._returns[index]), self._steps - int(self._starts[index])
             finished.append((index, finished_episode(total, length, infos[index])))
-            self._returns[index] = self._lengths[index] = 0
+            self._returns[index], self._starts[index] = 0, self._steps
         return finished
 
 

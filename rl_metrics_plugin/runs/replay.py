@@ -81,7 +81,8 @@ def replay(
         raise trials[0].errors[0]
     for damage in trials[0].errors:
         log.warning("rl_metrics_plugin: %s", printable(str(damage)))
-    _, file, dump, _ = min(firings, key=lambda f: math.isfinite(f.dump.loss + f.dump.grad_norm))
+    updates = [each for each in firings if each.dump.trainer != sampler_crash.TRAINER] or firings
+    _, file, dump, _ = min(updates, key=lambda f: math.isfinite(f.dump.loss + f.dump.grad_norm))
     if dump.trainer == sampler_crash.TRAINER:
         raise DumpError(f"{file} is of a sampler's crash, so it holds no update to replay.")
     if dump.trainer == USERS_LOOP:

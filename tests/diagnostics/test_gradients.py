@@ -13,8 +13,9 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.overrides import TorchFunctionMode
 
 import rl_metrics_plugin
-from rl_metrics_plugin import GradientSnapshots, LearnerInfoBuilder
+from rl_metrics_plugin import DEFAULT_RULES, GradientSnapshots, LearnerInfoBuilder, Rule
 from rl_metrics_plugin.diagnostics.gradients.layers import LayerSnapshot
+from rl_metrics_plugin.dumps.format import read_dump
 from rl_metrics_plugin.metrics.reduce import Reducer
 from tests.diagnostics.bench import Bench
 
@@ -168,3 +169,18 @@ def test_memory_does_not_grow_with_the_updates(tmp_path):
 def test_a_wrong_interval_raises_at_construction(interval):
     with pytest.raises((TypeError, ValueError), match="layer_interval must be a whole number"):
         GradientSnapshots(layer_interval=interval)
+
+
+@pytest.mark.parametrize("kind", CLIPS)
+def test_updates_that_no_rule_has_to_see_give_the_same_metrics_and_dumps(tmp_path, kind):
+    slopes = np.random.default_rng(0).lognormal(size=(40, 3)).tolist()
+    outcomes = []
+    for name, extra in (("quick", []), ("full", [Rule("never", lambda update: False)])):
+        bench = Bench(tmp_path / name, clip=CLIPS[kind], rules=[*DEFAULT_RULES, *extra])
+        for *first, second in [*slopes, [1e6, 1.0, 1.0]]:
+            bench.update(first, [second], terms={"entropy": second})
+        (file,) = (tmp_path / name).rglob("*.npz")
+        with file.open("rb") as stream:
+            dump = read_dump(stream, name)
+        outcomes.append((bench.gradients(), dump.number, dump.history, dump.limits))
+    assert outcomes[0] == outcomes[1]

@@ -3,16 +3,34 @@
 import math
 from typing import Any, cast
 
-import torch
+from torch import Tensor
 
 from rl_metrics_plugin.metrics import schema
 
 from ..base import Diagnostic, Values
-from ..tensors import LayerTensors, norms
+from ..hooks import Tensors
+from ..tensors import CopiedOnRead, global_norm
 from ..update import Update
 from .layers import LayerSnapshot
 
 _ROUNDING = 1e-6
+
+
+def norm_after_clip(before: float, clipped: Tensors | None) -> Tensor | float:
+    """`clipped` is None if the clip is known to have left the gradients alone."""
+    return before if clipped is None else global_norm(clipped, wide=before > 1e18)
+
+
+def clipping_metrics(before: float, after: Any) -> dict[str, Tensor | float]:
+    """Return one update's metrics. Any way of clipping shows as a change in the global norm."""
+    return {
+        "norm_before_clip_mean": before,
+        "norm_before_clip_max": before,
+        "norm_after_clip_mean": after,
+        "norm_after_clip_max": after,
+        "clipped_fraction": 1.0 * (abs(after - before) > _ROUNDING * before),
+        "non_finite_count": int(not math.isfinite(before)),
+    }
 
 
 class GradientStatsCollector(Diagnostic):
@@ -27,33 +45,25 @@ class GradientStatsCollector(Diagnostic):
         self._started: LayerSnapshot | None = None
         self._finished: LayerSnapshot | None = None
 
+    @property
+    def is_snapshot_due(self) -> bool:
+        return bool(self._interval) and self._iterations_to_snapshot <= 0
+
     def after_backward(self, update: Update) -> None:
-        self._unclipped = gradients = cast(LayerTensors, update.gradients)
-        if self._interval and self._iterations_to_snapshot <= 0 and gradients:
+        self._unclipped = gradients = cast(CopiedOnRead, update.gradients)
+        if self._interval and self.is_snapshot_due and gradients:
             self._iterations_to_snapshot = self._interval
             self._started = LayerSnapshot(
-                cast(LayerTensors, update.weights).originals, gradients.originals
+                cast(CopiedOnRead, update.weights).originals, gradients.originals
             )
 
     def before_optimizer_step(self, update: Update) -> Values:
         unclipped, self._unclipped = self._unclipped, None
         if not unclipped:
             return None
-        before, after, clipped = update.grad_norm, cast(Any, update.grad_norm), cast(Any, 0.0)
-        if update.gradients is not unclipped:
-            # Comparing each layer's norm before and after serves any way of clipping.
-            found = norms(cast(LayerTensors, update.gradients).originals, wide=before > 1e18)
-            old = torch.stack(list(unclipped.norms.values()))
-            new = torch.stack([found[k] if k in found else old.new_zeros(()) for k in unclipped])
-            after, clipped = new.double().norm(), ((new - old).abs() > _ROUNDING * old).any()
-        return {
-            "norm_before_clip_mean": before,
-            "norm_before_clip_max": before,
-            "norm_after_clip_mean": after,
-            "norm_after_clip_max": after,
-            "clipped_fraction": clipped,
-            "non_finite_count": int(not math.isfinite(before)),
-        }
+        now = cast(CopiedOnRead, update.gradients)
+        after = norm_after_clip(update.grad_norm, None if now is unclipped else now.originals)
+        return clipping_metrics(update.grad_norm, after)
 
     def after_optimizer_step(self, update: Update) -> None:
         if self._started:

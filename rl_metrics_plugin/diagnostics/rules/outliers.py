@@ -44,6 +44,11 @@ class OutlierDetector:
             for name in sizes
         }
 
+    def are_ordinary(self, sizes: Mapping[str, float]) -> bool:
+        """A quick test that is true only if no size is an outlier, and each has a history."""
+        levels = self._levels
+        return all(size <= FACTOR * levels.get(name, -1) for name, size in sizes.items())
+
     def add(self, sizes: Mapping[str, float], step: int) -> None:
         """Record one update's magnitudes. All updates on one batch have the same `step`."""
         self._updates += 1

@@ -5,6 +5,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from operator import attrgetter
 
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.storage import Place
@@ -15,7 +16,7 @@ from rl_metrics_plugin.metrics.artifacts import Note
 
 from ..messages import Announcement, LearnerSetup
 from ..update import Update
-from .rule import Rule
+from .rule import DEFAULT_RULES, Rule
 
 Debugger = Callable[[Update, float], None]  # Offers a debugger, with a timeout in seconds.
 
@@ -37,6 +38,12 @@ class RuleRunner:
 
     def __init__(self, setup: LearnerSetup, debugger: Debugger, faults: Faults) -> None:
         self.firings = {rule.name: 0 for rule in setup.rules}
+        # An `attrgetter` has no equality, and is another object once it has been pickled.
+        conditions = [repr(rule.when) for rule in DEFAULT_RULES]
+        self.fire_only_on_faults = all(
+            isinstance(rule.when, attrgetter) and repr(rule.when) in conditions
+            for rule in setup.rules
+        )
         self._rules, self._limits = setup.rules, setup.limits
         self._setup, self._debugger, self._faults = setup, debugger, faults
         self._lock = threading.Lock()  # IMPALA and APPO update in a thread of their own.

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.diagnostics.hooks import UNWATCHED, Tensors
+from rl_metrics_plugin.diagnostics.tensors import copies_of
 
 _BACKWARD = torch.autograd.backward.__code__
 _after_backward = torch.autograd.Variable._execution_engine.queue_callback
@@ -51,13 +52,13 @@ class BackwardListener:
             _after_backward(lambda: _after_backward(self._on_end))
 
     def _on_end(self) -> None:
-        with self._guard, torch.no_grad():
+        with self._guard:
             live = gradients_of(self._weights)
             first, (earlier, version) = next(iter(live.values())), self._witness
             self._witness = first, first._version
             # Accumulating is one change in place. Clearing is another, or makes a new tensor.
             is_first = first is not earlier or first._version > version + 1
-            self._on_pass(BackwardPass(_running_loss(), scaled(live, 1.0), is_first))
+            self._on_pass(BackwardPass(_running_loss(), copies_of(live), is_first))
 
 
 def gradients_of(weights: Tensors) -> dict[str, Tensor]:
@@ -81,13 +82,18 @@ def _running_loss() -> Tensor | None:
 
     On a GPU the pass ends in a thread of PyTorch's, so the other threads are searched too.
     """
-    for top in (sys._getframe(), *sys._current_frames().values()):
+    for top in _stacks():
         for frame in callers(top):
             if frame.f_code is _BACKWARD:
                 roots: Any = frame.f_locals["tensors"]
                 is_one = len(roots) == 1 and isinstance(roots[0], Tensor) and roots[0].numel() == 1
                 return roots[0] if is_one else None
     return None
+
+
+def _stacks() -> Iterator[FrameType | None]:
+    yield sys._getframe().f_back
+    yield from sys._current_frames().values()
 
 
 class Scaling(NamedTuple):

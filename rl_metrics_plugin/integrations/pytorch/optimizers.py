@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rl_metrics_plugin.common.nested import scalar
 from rl_metrics_plugin.core.adapter import WatchedLearners
 from rl_metrics_plugin.diagnostics.hooks import UNWATCHED, ReplayContext, Shard, Tensors
 from rl_metrics_plugin.diagnostics.messages import LearnerReport, LearnerSetup
@@ -171,7 +172,9 @@ class _WatchedOptimizer:
     def _has_bad_loss(self) -> bool:
         """A loss that was found, and not shown, is scaled. So it may be infinite by overflow."""
         return any(
-            found is not None and bool(found.isnan()) if shown is None else not math.isfinite(shown)
+            found is not None and bool(found.isnan())
+            if shown is None
+            else not math.isfinite(scalar(shown) or 0)
             for shown, found, _ in self._passes
         )
 
@@ -191,7 +194,7 @@ class _WatchedOptimizer:
     def _watch_update(self) -> None:
         if self._is_stepping:  # The step of a subclass has called that of its base class.
             return
-        with self._guard, torch.no_grad():
+        with self._guard:
             scaler = running_scaler() if self._may_be_scaled else None
             self._may_be_scaled = scaler is not None
             scaling = scaling_of(scaler, self._optimizer) if scaler else Scaling()
@@ -224,13 +227,18 @@ class _WatchedOptimizer:
         return self._hooks.after_backward(shards)
 
     def _loss(self, scale: float) -> Any:
-        """Return the sum of the passes' losses. One that is not known counts as 0."""
+        """Return the sum of the passes' losses. An unknown one counts as 0.
+
+        A loss is also unknown if it has overflowed as it was scaled, and its gradients have not.
+        """
         losses: list[Any] = []
         for shown, found, _ in self._passes:
             if shown is not None:
                 losses.append(shown)
             elif found is not None:
-                losses.append(found if scale == 1 else found.detach() / scale)
+                losses.append(
+                    found if scale == 1 else (found.detach() / scale).nan_to_num(math.nan, 0, 0)
+                )
         return sum(losses[1:], losses[0]) if losses else 0.0
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:

@@ -4,6 +4,7 @@ import math
 import sys
 from contextlib import closing
 from operator import attrgetter
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,6 @@ from rl_metrics_plugin.core.adapter import EpisodeCollector, RandomActions
 from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
 
 from ..pytorch.adapter import LoopAdapter
-from ..pytorch.backward import callers
 from ..pytorch.optimizers import Loop
 from ..vector_episodes import FairEpisodes
 from .envs import is_monitored, raw_rewards, real_ends, second_env
@@ -48,8 +48,10 @@ def loop_of(model: Any) -> Loop:
 
 def _running_loss_terms(policy: str) -> dict[str, Tensor]:
     """Read the terms of the loss from the running `train()`, which logs only their means."""
-    frames = (frame for frame in callers(sys._getframe()) if frame.f_code.co_name == "train")
-    variables = next((frame.f_locals for frame in frames), {})
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name != "train":
+        frame = frame.f_back
+    variables = frame.f_locals if frame else {}
     names = _LOSS_TERMS.get(policy, {}).items()
     return {ours: found for name, ours in names if isinstance(found := variables.get(name), Tensor)}
 

@@ -64,7 +64,8 @@ class ModelAttachment(Attachment):
         self._before_learning(arguments.arguments.get("reset_num_timesteps", True))
         with closing(Patches()) as patches:
             callback = _Callback(self, patches)
-            arguments.arguments["callback"] = [*_listed(arguments.arguments["callback"]), callback]
+            theirs = _listed(arguments.arguments["callback"])
+            arguments.arguments["callback"] = [*theirs, callback] if theirs else callback
             try:
                 return call.method(*arguments.args, **arguments.kwargs)
             except Exception as error:
@@ -164,19 +165,26 @@ class _Callback(BaseCallback):
         self._attachment._report()
         self._first_step, self._final_observations = self.model.num_timesteps, {}
 
+    def update_locals(self, locals_: dict[str, Any]) -> None:
+        self._step = locals_  # The base class would copy them all, on each step.
+
     def _on_step(self) -> bool:
         with self._guard:
-            step = self.locals
-            dones, infos = step["dones"], step["infos"]
-            rewards = raw_rewards(self._normalizer, step["rewards"])
-            ended = real_ends(dones, infos, self._is_monitored)
-            for index, episode in self._episodes.step(rewards, ended, infos):
-                assert self._attachment._results is not None
-                self._attachment._results.add_episode(episode)
-                if self._is_on_policy and infos[index].get("TimeLimit.truncated"):
-                    final = infos[index]["terminal_observation"]
-                    self._final_observations[index, step["n_steps"]] = final
+            rewards = raw_rewards(self._normalizer, self._step["rewards"])
+            if True in self._step["dones"].tolist():
+                self._end_episodes(rewards, self._step["dones"], self._step["infos"])
+            else:
+                self._episodes.go_on(rewards)
         return self._attachment._monitor.stop_reason is None
+
+    def _end_episodes(self, rewards: Any, dones: Any, infos: Any) -> None:
+        assert self._attachment._results is not None
+        ended = real_ends(dones, infos, self._is_monitored)
+        for index, episode in self._episodes.step(rewards, ended, infos):
+            self._attachment._results.add_episode(episode)
+            if self._is_on_policy and infos[index].get("TimeLimit.truncated"):
+                final = infos[index]["terminal_observation"]
+                self._final_observations[index, self._step["n_steps"]] = final
 
     def _on_rollout_end(self) -> None:
         self.is_updating, model = True, self.model

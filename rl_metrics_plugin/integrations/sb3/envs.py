@@ -25,7 +25,7 @@ def is_monitored(envs: Any) -> bool:
 
 
 def real_ends(dones: Any, infos: Any, monitored: bool) -> Any:
-    return np.array(["episode" in info for info in infos]) if monitored and dones.any() else dones
+    return np.array(["episode" in info for info in infos]) if monitored else dones
 
 
 def raw_rewards(normalizer: Any, rewards: Any) -> Any:
