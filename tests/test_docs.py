@@ -6,6 +6,7 @@ import pytest
 from rl_metrics_plugin.health.base import meaning_of
 from rl_metrics_plugin.health.checks import BUILT_IN
 from rl_metrics_plugin.metrics import schema
+from rl_metrics_plugin.metrics.sources import tags
 from rl_metrics_plugin.metrics.sources.rllib import names
 from rl_metrics_plugin.trainer.config import APPOConfig, Config, ModelConfig
 from rl_metrics_plugin.trainer.defaults import RECIPES
@@ -26,6 +27,18 @@ def markdown_rows(table):
 def test_the_page_on_rllibs_keys_has_the_table_of_names(table):
     rows = "\n".join(markdown_rows(getattr(names, table)))
     assert f"--- |\n{rows}\n\n" in (ROOT / "docs/rllib-keys.md").read_text()
+
+
+def tag_rows(table):
+    for row in table:
+        remarks = ["negated"] * row.is_negated + [f"only without `{row.unless}`"] * bool(row.unless)
+        yield f"| `{row.tag}` | {', '.join([f'`{row.name}`', *remarks])} |"
+
+
+@pytest.mark.parametrize("table", [tags.STABLE_BASELINES3, tags.CLEANRL])
+def test_the_page_on_other_libraries_has_their_tags(table):
+    rows = "\n".join(tag_rows(table))
+    assert f"--- |\n{rows}\n" in (ROOT / "docs/other-libraries.md").read_text()
 
 
 def metric_rows(table):
@@ -107,6 +120,14 @@ def test_the_trainer_pages_python_runs(tmp_path, monkeypatch):
         exec(block, names)
     assert names["action"] in (0, 1)
     assert names["result"]["timesteps_total"] >= 10_000
+
+
+def test_the_python_on_other_libraries_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for block in python_blocks("other-libraries.md"):
+        exec(block, names)
+    assert names["result"]["rl"]["health"]["plugin_faults"] == 0
 
 
 def test_the_extending_pages_python_runs(tmp_path, monkeypatch, capsys):
