@@ -3,7 +3,7 @@ BIN := .venv/bin
 BENCHMARKS ?= learning time_to_score examples peers shares watching logger_cpu scaling memory \
 	sizing health rollback
 
-.PHONY: demo test test-fast test-all test-oldest lint format check-wheel benchmark
+.PHONY: docs demo test test-fast test-all test-oldest lint format check-wheel benchmark
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -29,6 +29,9 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/installed
+	$(BIN)/python -m docs.tables
+
 format: .venv/installed
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
@@ -45,7 +48,7 @@ benchmark: .venv/installed .venv-sample-factory/installed
 .venv/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt \
-		-e ".[rllib,tensorboard,atari,pettingzoo,sb3,dev]"
+		-e ".[rllib,tensorboard,atari,onnx,pettingzoo,sb3,video,dev]"
 	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
 	touch $@
 
@@ -55,7 +58,7 @@ benchmark: .venv/installed .venv-sample-factory/installed
 	sed -nE '/^atari =/,/^[a-z]/d; s/^ +([[:alnum:]-]+)(\[.*\])?>=/\1==/p' setup.cfg > .venv-oldest/floors.txt
 	.venv-oldest/bin/pip install --quiet uv
 	.venv-oldest/bin/uv pip install --quiet --python .venv-oldest -c .venv-oldest/floors.txt \
-		-e ".[rllib,tensorboard,pettingzoo,sb3,dev]"
+		-e ".[rllib,tensorboard,pettingzoo,sb3,video,dev]"
 	touch $@
 
 # Sample Factory needs an older NumPy and gymnasium than this package.

@@ -19,7 +19,10 @@ Keys = tuple[str, ...]
 
 
 class InputError(Exception):
-    """Signals that the user's input cannot be used. The message is one line naming the place."""
+    """Signals that the user's input cannot be used. Each argument is a problem, with its place."""
+
+    def __str__(self) -> str:
+        return "\n".join(self.args)
 
 
 class _Loader(yaml.SafeLoader):
@@ -57,10 +60,10 @@ class Document:
 
     @classmethod
     def from_options(
-        cls, *, run: str, env: str, config: str | None, stop: str | None
+        cls, *, run: str, env: str, config: str | None, stop: str | None, name: str | None = None
     ) -> "Document":
         """Build one experiment from command-line options. `config` and `stop` are YAML."""
-        name = re.sub(r"[^\w.-]", "_", f"{run}_{env}")
+        name = name or re.sub(r"[^\w.-]", "_", f"{run}_{env}")
         experiment = {"run": run, "env": env}
         for key, text in (("config", config), ("stop", stop)):
             if text is not None:
@@ -75,6 +78,14 @@ class Document:
         while keys not in self.places:
             keys = keys[:-1]
         return InputError(f"{self.places[keys]}: {problem}")
+
+
+def read_mapping(text: str | None, option: str) -> dict[Any, Any]:
+    """Read the YAML that was given for a command-line option."""
+    value = _load((text or "{}").encode(errors="replace"), option)[0]
+    if not isinstance(value, dict):
+        raise InputError(f"{option} must be a mapping, such as '{{key: value}}', not {text!r}")
+    return value
 
 
 def _load(text: bytes, source: str) -> tuple[Any, dict[Keys, int]]:

@@ -1,45 +1,45 @@
 """Checks an experiment file from end to end, before Ray starts."""
 
-import dataclasses
 import itertools
 import math
 import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from ray.tune.search.variant_generator import generate_variants
-from ray.tune.utils import flatten_dict
 
-from rl_metrics_plugin.common.validate import ExpectedError, nearest, number, whole
-from rl_metrics_plugin.diagnostics.rules.rule import DEFAULT_RULES
-from rl_metrics_plugin.health.checks import BUILT_IN
-from rl_metrics_plugin.metrics import schema
+from rl_metrics_plugin.common.validate import ExpectedError, number, spelling_hint, whole
 from rl_metrics_plugin.trainer.config import Config
-from rl_metrics_plugin.trainer.defaults import parse_config
-from rl_metrics_plugin.trainer.loop import TrainingLoop
+from rl_metrics_plugin.trainer.defaults import for_spaces, parse_config, translated
 from rl_metrics_plugin.trainer.models.description import describe_policy
 from rl_metrics_plugin.trainer.models.model import ModelSpec
-from rl_metrics_plugin.trainer.settings import ConfigError, settings_of
+from rl_metrics_plugin.trainer.rllib_settings.draft import Draft
+from rl_metrics_plugin.trainer.rllib_settings.translate import note, translate_stop_key
+from rl_metrics_plugin.trainer.sampling.video import CannotRenderError
+from rl_metrics_plugin.trainer.settings import ConfigError
 from rl_metrics_plugin.trainer.trainable import APPO, IMPALA, Trainer, env_source
 
 from .document import Document, InputError, Keys
+from .try_out import result_shape, try_out
 
 MAX_TRIALS = 10_000
 DEFAULT_STEPS = 1_000_000
+ITERATIONS_BETWEEN_CHECKPOINTS = 10
 
 _TRAINERS: dict[str, type[Trainer]] = {"IMPALA": IMPALA, "APPO": APPO}
-_KEYS = ("env", "run", "stop", "config", "num_samples")
-_TUNE_KEYS = ("training_iteration", "iterations_since_restore", "timestamp")
-_TUNE_TIMES = ("time_total_s", "time_this_iter_s", "time_since_restore")
-_STOP_HINTS = {
-    r"evaluation/": "rl/evaluation/return_mean, with evaluation_interval set",
-    r"episode_(return|reward)_mean": "rl/sampling/return_mean",
-    r"steps_sampled": "rl/step",
-}
+_KEYS = ("env", "run", "stop", "config", "num_samples", "checkpoint_freq", "max_failures")
+# Further keys of RLlib's experiment files. The command has options or habits of its own for these.
+_KEYS_WITHOUT_EFFECT = (
+    "checkpoint_at_end checkpoint_config checkpoint_score_attr keep_checkpoints_num local_dir"
+    " pass_criteria resources_per_trial storage_path verbose"
+)
+_KNOWN_AFTER_AN_EPISODE = re.compile(
+    "rl/(sampling|evaluation)/(success_rate|info/.+|agents/.+/return_mean)"
+)
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,17 @@ class Experiment:
     param_space: dict[str, Any]
     stop: dict[str, float]
     num_samples: int
-    configs: list[Config]  # Of its trials.
+    configs: list[Config]  # One for each point of the grid, with all defaults filled in.
     networks: list[str]  # Each describes one policy's spaces and network.
+    notes: list[str]  # On what was translated from RLlib's settings.
+    stated: frozenset[str]  # The keys that the user gave, such as "stop".
+    checkpoint_freq: int
+    max_failures: int
+
+    @property
+    def goal(self) -> str:
+        goals = (f"{key} reaches {value:,.10g}" for key, value in self.stop.items())
+        return f"training until {' or '.join(goals)}"
 
 
 def read_experiments(document: Document) -> list[Experiment]:
@@ -62,47 +71,94 @@ def read_experiments(document: Document) -> list[Experiment]:
     folder = str(document.folder.absolute())
     sys.path.append(folder)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), folder]))
-    return [_Reader(document, str(name), spec).read() for name, spec in document.data.items()]
+    problems: list[str] = []
+    readers = [_Reader(document, str(name), spec, problems) for name, spec in document.data.items()]
+    experiments = []
+    for reader in readers:
+        with reader.collecting():
+            experiments.append(reader.read())
+    if problems:
+        raise InputError(*dict.fromkeys(problems))
+    return experiments
 
 
 @dataclass(frozen=True)
 class _Reader:
+    """Reads one experiment. It goes on after a problem where it can, so that all are listed."""
+
     document: Document
     name: str
     spec: Any
+    problems: list[str]
 
     def error(self, problem: str, *keys: str) -> InputError:
         return self.document.error((self.name, *keys), problem)
 
-    def read(self) -> Experiment:
-        self._check_form()
-        trainer = _TRAINERS[self.spec["run"].upper()]
-        space = {**self._dict("config"), **{k: v for k, v in self.spec.items() if k == "env"}}
-        stop = {
-            str(k): self._checked(number(-math.inf), v, "stop", k)
-            for k, v in self._dict("stop").items()
-        }
-        num_samples = self._checked(whole(1), self.spec.get("num_samples", 1), "num_samples")
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Add an error from the block to `problems`."""
         try:
-            configs = [
-                parse_config(trainer._config_class, v) for v in self._variants(space, num_samples)
-            ]
-            distinct = {_result_shape(config): config for config in configs}.values()
-            networks = [text for config in distinct for text in self._try_out(stop, config)]
+            yield
+        except InputError as error:
+            self.problems.extend(error.args)
         except ConfigError as error:
-            at_top = error.path == ("env",) and "env" in self.spec
-            raise self.error(str(error), *(() if at_top else ("config",)), *error.path) from None
+            for part in error.parts:
+                within = () if part.path == ("env",) and "env" in self.spec else ("config",)
+                self.problems.extend(self.error(str(part), *within, *part.path).args)
+
+    def read(self) -> Experiment:
+        trainer = self._check_form()
+        space = {**self._dict("config"), **{k: v for k, v in self.spec.items() if k == "env"}}
+        stop, written = {}, {}  # By our name for the key: its value, and the name in the file.
+        for key, value in self._dict("stop").items():
+            with self.collecting():
+                written[ours := translate_stop_key(str(key))] = str(key)
+                stop[ours] = self._checked(number(-math.inf), value, "stop", str(key))
+        num_samples = self._whole("num_samples", self.spec.get("num_samples", 1), low=1)
+        period = self._dict("checkpoint_config").get("checkpoint_frequency")
+        period = self._whole(
+            "checkpoint_freq", self.spec.get("checkpoint_freq", period or 0), low=0
+        )
+        max_failures = self._whole("max_failures", self.spec.get("max_failures", 0), low=-1)
+
+        configs, networks, variants = [], [], self._variants(space, num_samples)
+        models: dict[str, dict[str, ModelSpec]] = {}  # By `result_shape`.
+        for variant in variants:
+            with self.collecting():
+                config = parse_config(trainer._config_class, variant)
+                if (shape := result_shape(config)) not in models:
+                    models[shape] = {}  # If it fails, the other trials need not fail alike.
+                    models[shape] = self._try_out(written, config)
+                    networks += _describe(models[shape])
+                configs.append(for_spaces(config, models[shape].values()))
+        if len(configs) < len(variants):
+            raise InputError
         return Experiment(
-            self.name,
-            trainer,
-            space,
-            stop or _default_stop(configs),
-            num_samples,
-            configs,
-            list(dict.fromkeys(networks)),
+            name=self.name,
+            trainer=trainer,
+            param_space=space,
+            stop=stop or _default_stop(configs),
+            num_samples=num_samples,
+            configs=configs,
+            networks=list(dict.fromkeys(networks)),
+            notes=self._notes(variants, written),
+            stated=frozenset(key for key, value in self.spec.items() if value),
+            checkpoint_freq=period or ITERATIONS_BETWEEN_CHECKPOINTS,
+            max_failures=max_failures,
         )
 
-    def _check_form(self) -> None:
+    def _notes(self, variants: list[dict[str, Any]], stop_keys: dict[str, str]) -> list[str]:
+        """Return one note for the whole experiment, if anything in it is RLlib's."""
+        whole_draft = Draft({})
+        for draft in map(translated, variants):
+            whole_draft.add_record_of(draft)
+        whole_draft.translated += [
+            f"stop key {a} becomes {b}" for b, a in stop_keys.items() if a != b
+        ]
+        whole_draft.ignored += [key for key in self.spec if key not in _KEYS]
+        return list(filter(None, [note(whole_draft)]))
+
+    def _check_form(self) -> type[Trainer]:
         if not isinstance(self.spec, dict):
             raise self.error(
                 f"{self.name} must be an experiment: `name: {{env, run, stop, config}}`"
@@ -110,15 +166,18 @@ class _Reader:
         if not re.fullmatch(r"\w[^/\\\0]{0,199}", self.name):
             raise self.error(f"{self.name!r} cannot be the name of a folder")
         for key in map(str, self.spec):
-            if key not in _KEYS:
-                hint = f"The nearest valid one is {nearest(key, _KEYS)!r}"
-                raise self.error(f"An experiment has no key {key!r}. {hint}", key)
+            if key not in (*_KEYS, *_KEYS_WITHOUT_EFFECT.split()):
+                hint = " Use --from." if key == "restore" else spelling_hint(key, _KEYS)
+                self.problems.extend(
+                    self.error(f"An experiment has no key {key!r}.{hint}", key).args
+                )
         run = self.spec.get("run")
         if not isinstance(run, str) or run.upper() not in _TRAINERS:
             raise self.error(f"run must be IMPALA or APPO, not {run!r}", "run")
         envs = [holder["env"] for holder in (self.spec, self._dict("config")) if "env" in holder]
         if len(envs) == 2 and envs[0] != envs[1]:
             raise self.error("env is given twice, and the two differ", "config", "env")
+        return _TRAINERS[run.upper()]
 
     def _dict(self, key: str) -> dict[Any, Any]:
         value = self.spec.get(key)
@@ -131,6 +190,11 @@ class _Reader:
             return check(value)
         except ExpectedError as expected:
             raise self.error(f"{keys[-1]} must be {expected}, not {value!r}", *keys) from None
+
+    def _whole(self, key: str, value: Any, low: int) -> int:
+        with self.collecting():
+            return int(self._checked(whole(low), value, key))
+        return low
 
     def _variants(self, space: dict[str, Any], num_samples: int) -> list[dict[str, Any]]:
         for keys, branch in _dicts(space):
@@ -150,32 +214,35 @@ class _Reader:
             raise self.error(f"the number of trials is over the limit of {MAX_TRIALS:,}")
         return variants
 
-    def _try_out(self, stop: dict[str, float], config: Config) -> list[str]:
-        """Make one tiny update, and describe each policy.
+    def _try_out(self, stop_keys: dict[str, str], config: Config) -> dict[str, ModelSpec]:
+        """Make one tiny update, and return each policy's model.
 
         Refuse a stop key that no result holds. Tune would only warn, and run for ever.
         """
         try:
-            held, models = _result_keys(config)
+            held, models = try_out(config)
         except ConfigError:
             raise
+        except CannotRenderError as error:
+            raise self.error(str(error), "config", "record_video") from None
         except Exception as error:  # The environment is the user's code.
             problem = f"a first trial step failed with {type(error).__name__}: {error}"
             raise self.error(problem, "env") from None
-        for key in stop.keys() - held:
-            if re.fullmatch(
-                "rl/(sampling|evaluation)/(success_rate|info/.+|agents/.+/return_mean)", key
-            ):
-                continue  # Only a finished episode can tell.
-            ours = (hint for pattern, hint in _STOP_HINTS.items() if re.search(pattern, key))
-            hint = next(ours, None) or nearest(key, held)
-            raise self.error(f"no result holds the stop key {key!r}. Try {hint}", "stop", key)
-        return [
-            "\n".join(
-                f"  {f'{policy}: ' * (len(models) > 1)}{line}" for line in describe_policy(spec)
-            )
-            for policy, spec in models.items()
-        ]
+        for key, written in stop_keys.items():
+            if key not in held and not _KNOWN_AFTER_AN_EPISODE.fullmatch(key):
+                hint = spelling_hint(key, held) or " Try rl/step or rl/sampling/return_mean."
+                if key.startswith("rl/evaluation/") and not config.evaluation_interval:
+                    hint = " It is there with evaluation_interval set."
+                problem = f"no result holds the stop key {written!r}.{hint}"
+                self.problems.extend(self.error(problem, "stop", written).args)
+        return models
+
+
+def _describe(models: dict[str, ModelSpec]) -> list[str]:
+    return [
+        "\n".join(f"  {f'{policy}: ' * (len(models) > 1)}{line}" for line in describe_policy(spec))
+        for policy, spec in models.items()
+    ]
 
 
 def _dicts(tree: Any, keys: Keys = ()) -> Iterator[tuple[Keys, dict[Any, Any]]]:
@@ -184,69 +251,6 @@ def _dicts(tree: Any, keys: Keys = ()) -> Iterator[tuple[Keys, dict[Any, Any]]]:
     if isinstance(tree, dict | list):
         for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from _dicts(value, (*keys, str(key)))
-
-
-def _result_shape(config: Config) -> str:
-    """Return the settings in which configs must agree to fail alike and give the same keys."""
-    names = (
-        "env",
-        "env_config",
-        "env_wrappers",
-        "has_minibatches",
-        "observation_filter",
-        "model",
-        "num_gpus",
-        "vtrace",
-        "use_kl_loss",
-        "evaluation_interval",
-    )
-    return repr([getattr(config, name, None) for name in names])
-
-
-def _result_keys(config: Config) -> tuple[set[str], dict[str, ModelSpec]]:
-    """Return the keys that every result has, with those that callbacks add, and the models."""
-    tiny = dataclasses.replace(
-        config,
-        num_workers=0,
-        num_aggregation_workers=0,
-        num_gpus=config.num_gpus if config.num_towers == 1 else 0,
-        num_envs_per_worker=1,
-        rollout_fragment_length=2,
-        train_batch_size=2,
-        minibatch_size=1 if config.has_minibatches else None,
-        min_sample_timesteps_per_iteration=0,
-        min_time_s_per_iteration=0,
-        given=frozenset(field.name for field in settings_of(config)),  # So no default returns.
-    )
-    with closing(TrainingLoop(tiny, env_source(tiny))) as loop:
-        result = loop.iterate()
-    rl = result["rl"]  # From one tiny update.
-    for metrics in rl["learner"].values():  # It is undefined for so few steps.
-        metrics.setdefault("explained_variance", 0.0)
-    for entry in result["info"]["learner"].values():
-        entry["learner_stats"].setdefault("vf_explained_var", 0.0)
-    if config.num_towers > 1:
-        towers = list(map(str, range(config.num_towers)))
-        rl["towers"] = {policy: dict.fromkeys(towers, row) for policy, row in rl["learner"].items()}
-    if config.evaluation_interval:
-        rl["evaluation"] = rl["sampling"]
-    names = {
-        "<policy>": list(loop.models),
-        "<rule>": [rule.name for rule in DEFAULT_RULES],
-        "<check>": [check.name for check in BUILT_IN],
-    }
-    added = schema.paths(
-        ("step_zero/untrained", "step_zero/random", "gradients/<policy>", "health"), names
-    )
-    added.remove("health/rollbacks")  # Only some runs have it.
-    added = [path for path in added if not path.startswith("health/not_checked/")]
-    added.remove("health/logger_faults")  # Loggers run after the stop conditions.
-    return {
-        *flatten_dict(result),
-        *(f"rl/{path}" for path in added),
-        *_TUNE_KEYS,
-        *_TUNE_TIMES,
-    }, loop.models
 
 
 def _default_stop(configs: list[Config]) -> dict[str, float]:

@@ -16,6 +16,17 @@ from .output import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
+_Checkpoints = Annotated[
+    str, typer.Argument(help="A checkpoint, a trial or an experiment; as a path or a URI.")
+]
+_Latest = Annotated[
+    bool, typer.Option("--latest", help="Take the latest checkpoint, and not the best.")
+]
+_CustomModel = Annotated[
+    str | None, typer.Option(help="The run's custom model as module:Class, if it is not found.")
+]
+_Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+
 
 @app.callback()
 def main() -> None:
@@ -44,23 +55,107 @@ def train(
     rollback: Annotated[
         bool, typer.Option("--rollback", help="Go back to healthy weights after a NaN or collapse.")
     ] = False,
+    start: Annotated[
+        str | None,
+        typer.Option("--from", help="Train on from a checkpoint, a trial or an experiment."),
+    ] = None,
+    latest: _Latest = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only check the experiment, and print its settings.")
+    ] = False,
 ) -> None:
     """Train with the bundled IMPALA or APPO, and write TensorBoard curves."""
     with _refusing(InputError):
         if file is not None and (run, env, config, stop) != (None,) * 4:
             raise InputError("--file has the whole experiment: drop --run, --env, --config, --stop")
-        if file is not None:
-            document = Document.from_file(file)
-        elif run is None or env is None:
-            raise InputError("Give --file, or both --run and --env. See rl-metrics train --help")
-        else:
+        if latest and start is None:
+            raise InputError("--latest chooses among the checkpoints of --from. Give that too")
+        document = None if file is None else Document.from_file(file)
+        if start is not None:
+            from . import policies, train_from
+
+            with _refusing(ValueError, OSError):
+                found = policies.find(start, latest=latest)
+            document = document or train_from.document_from(
+                found, run=run, env=env, config=config, stop=stop
+            )
+        elif document is None:
+            if run is None or env is None:
+                raise InputError(
+                    "Give --file, or both --run and --env. See rl-metrics train --help"
+                )
             document = Document.from_options(run=run, env=env, config=config, stop=stop)
 
+        from .dry_run import describe
         from .experiments import read_experiments
         from .train import train_all
 
-        status = train_all(read_experiments(document), output, resume=resume, rollback=rollback)
+        experiments = read_experiments(document)
+        if start is not None:
+            experiments = [train_from.starting_from(found, each) for each in experiments]
+        if dry_run:
+            say("\n\n".join(map(describe, experiments)))
+            raise typer.Exit
+        status = train_all(experiments, output, resume=resume, rollback=rollback)
     raise typer.Exit(status)
+
+
+@app.command()
+def evaluate(
+    path: _Checkpoints,
+    episodes: Annotated[int, typer.Option(min=1, max=100_000, help="How many to play.")] = 100,
+    explore: Annotated[
+        bool, typer.Option("--explore", help="Draw actions as in training, and not greedily.")
+    ] = False,
+    seed: Annotated[int, typer.Option(min=0, help="Seeds the environments and actions.")] = 0,
+    env: Annotated[
+        str | None, typer.Option(help="Another environment: a gymnasium id, or module:function.")
+    ] = None,
+    env_config: Annotated[
+        str | None, typer.Option(help="Changes to the run's env_config, such as '{gravity: -5}'.")
+    ] = None,
+    max_steps: Annotated[
+        int, typer.Option(min=1, help="The longest episode to wait for.")
+    ] = 30_000,
+    video: Annotated[
+        Path | None, typer.Option(help="Write one episode to this .mp4 or .gif file.")
+    ] = None,
+    as_json: _Json = False,
+    latest: _Latest = False,
+    policy_map: Annotated[
+        str | None, typer.Option(help="Each agent's policy, if the checkpoint does not say.")
+    ] = None,
+    custom_model: _CustomModel = None,
+) -> None:
+    """Play a trained policy, and print its mean return beside that of a random policy."""
+    from rl_metrics_plugin.trainer.evaluation import Evaluation
+
+    from . import policies
+    from .evaluate import check_video_name, evaluate
+
+    with _refusing(InputError, ValueError, OSError):
+        if video:
+            check_video_name(video)
+        found = policies.find(path, latest=latest)
+        source = policies.environment_of(found, env, env_config, policy_map)
+        models = {p: policies.model_of(found, p, custom_model) for p in found.contents["policies"]}
+        evaluation = Evaluation(models, source, seed, max_steps)
+        evaluate(found, evaluation, episodes, video, explore=explore, as_json=as_json)
+
+
+@app.command()
+def export(
+    path: _Checkpoints,
+    output: Annotated[str, typer.Option("--output", "-o", help="The file.")] = "policy.onnx",
+    policy: Annotated[str | None, typer.Option(help="Its id, if the run has several.")] = None,
+    latest: _Latest = False,
+    custom_model: _CustomModel = None,
+) -> None:
+    """Write a trained policy as an ONNX model, from raw observations to greedy actions."""
+    from . import policies
+
+    with _refusing(InputError, ValueError, OSError):
+        policies.export(policies.find(path, latest=latest), output, policy, custom_model)
 
 
 @app.command()
@@ -143,7 +238,7 @@ def convert(
 @app.command()
 def report(
     path: _Stored,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+    as_json: _Json = False,
     ignore: _Ignored = None,
     check: _Checks = None,
     maps: _Maps = None,
@@ -176,9 +271,10 @@ def _import_tensorboardx_alone() -> None:
 
 @contextmanager
 def _refusing(*errors: type[Exception]) -> Iterator[None]:
-    """Turn these errors, which stand for bad input, into one line and exit status 2."""
+    """Turn these errors, which stand for bad input, into a line per problem and exit status 2."""
     try:
         yield
     except errors as error:
-        say(f"Error: {' '.join(str(error).split())}", err=True)
+        for problem in error.args if isinstance(error, InputError) else [error]:
+            say(f"Error: {' '.join(str(problem).split())}", err=True)
         raise typer.Exit(2) from None

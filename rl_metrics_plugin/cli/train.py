@@ -17,13 +17,13 @@ from rl_metrics_plugin.integrations.tune.callbacks import DebugHooks, Rollback
 from rl_metrics_plugin.integrations.tune.console import ConsoleLogger
 from rl_metrics_plugin.integrations.tune.defaults import default_callbacks
 from rl_metrics_plugin.trainer.distributed import resources
+from rl_metrics_plugin.trainer.trainable import Trainer
 
 from .document import InputError
 from .experiments import Experiment
 from .output import say
+from .resume import restored_tuner, train_on_hint
 from .summary import status, summary
-
-ITERATIONS_BETWEEN_CHECKPOINTS = 10
 
 _FAILED, _INTERRUPTED = 1, 130
 _QUIET_TUNE = {
@@ -44,15 +44,21 @@ def train_all(experiments: list[Experiment], location: str, *, resume: bool, rol
         output.create()
     except OSError as error:
         raise InputError(f"--output {location}: {error.strerror or error}") from None
+    Trainer._tells_translation = False
+    tuners = [
+        restored_tuner(each, folder) if folder.exists() else None
+        for each, folder in zip(experiments, folders, strict=True)
+    ]
     _start_ray(experiments)
 
     statuses: set[str] = set()
-    for experiment, folder in zip(experiments, folders, strict=True):
-        networks = [] if folder.exists() else experiment.networks  # A checkpoint has its own.
-        say("\n".join([f"{experiment.name}: {_plan(experiment, folder)}", *networks]))
-        results = list(_tuner(experiment, folder, rollback).fit())  # type: ignore[call-overload]
+    for experiment, folder, tuner in zip(experiments, folders, tuners, strict=True):
+        say(_plan(experiment, folder))
+        results = list((tuner or _new_tuner(experiment, folder, rollback)).fit())  # type: ignore[call-overload]
         say(f"\n{summary(results)}\n\nResults and checkpoints are in {shlex.quote(str(folder))}\n")
         statuses.update(map(status, results))
+        if tuner and set(map(status, results)) == {"done"}:
+            say(f"Every trial has reached its stop. {train_on_hint(folder)}")
         if "interrupted" in statuses:
             break
     if statuses - {"done", "diverged"}:
@@ -64,9 +70,12 @@ def train_all(experiments: list[Experiment], location: str, *, resume: bool, rol
 
 def _plan(experiment: Experiment, folder: Place) -> str:
     if folder.exists():
-        return f"resuming {folder}, with the settings, the stop and the flags that it started with"
-    goals = (f"{key} reaches {value:,.10g}" for key, value in experiment.stop.items())
-    return f"training until {' or '.join(goals)}"
+        return (
+            f"{experiment.name}: resuming {folder}, with the settings, the stop and the flags that"
+            " it started with"
+        )
+    notes = (f"  {note}" for note in experiment.notes)
+    return "\n".join([f"{experiment.name}: {experiment.goal}", *notes, *experiment.networks])
 
 
 def _folder(output: Place, name: str, *, resume: bool) -> Place:
@@ -99,25 +108,15 @@ def _start_ray(experiments: list[Experiment]) -> None:
                 )
 
 
-def _tuner(experiment: Experiment, folder: Place, rollback: bool) -> tune.Tuner:
-    if folder.exists():
-        try:
-            return tune.Tuner.restore(
-                folder.path,
-                experiment.trainer,
-                resume_errored=True,
-                storage_filesystem=folder.filesystem,
-            )
-        except ValueError as error:
-            raise InputError(f"{folder} cannot be resumed: {error}") from None
+def _new_tuner(experiment: Experiment, folder: Place, rollback: bool) -> tune.Tuner:
     # Stopping before the step keeps the weights finite, and so the last checkpoint usable.
     stop = Rule("diverged", lambda update: {"gradients", "weights"} & {*update.non_finite}, "stop")
     checkpoints = tune.CheckpointConfig(
-        checkpoint_frequency=ITERATIONS_BETWEEN_CHECKPOINTS, checkpoint_at_end=True, num_to_keep=2
+        checkpoint_frequency=experiment.checkpoint_freq, checkpoint_at_end=True, num_to_keep=2
     )
     return tune.Tuner(
         experiment.trainer,
-        param_space=experiment.param_space,
+        param_space={"keep_best_checkpoint": True, **experiment.param_space},
         tune_config=tune.TuneConfig(num_samples=experiment.num_samples),
         run_config=tune.RunConfig(
             name=folder.name,
@@ -130,6 +129,7 @@ def _tuner(experiment: Experiment, folder: Place, rollback: bool) -> tune.Tuner:
                 ConsoleLogger(),
             ],
             checkpoint_config=checkpoints,
+            failure_config=tune.FailureConfig(max_failures=experiment.max_failures),
             verbose=0,
         ),
     )

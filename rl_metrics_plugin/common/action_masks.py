@@ -14,11 +14,11 @@ from .nested import Array
 MASK = "action_mask"
 
 
-def find_mask(observation: Any, info: Any) -> Array | None:
-    """Return the mask in one agent's observation or else in its `info`, if there is one."""
+def find_mask(observation: Any, info: Any, rows: tuple[int, ...] = ()) -> Array | None:
+    """Return the mask in an observation or else in its `info`, if any. A batch has `rows`."""
     for holder in (observation, info):
         if isinstance(holder, Mapping) and (mask := holder.get(MASK)) is not None:
-            return flat_mask(mask)
+            return flat_mask(mask, rows)
     return None
 
 

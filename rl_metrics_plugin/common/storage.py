@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import IO, Any
@@ -23,8 +23,10 @@ class Place:
     filesystem: Any = field(default=None, compare=False)  # None is the local disk.
 
     @classmethod
-    def of(cls, location: Location, filesystem: Any = None) -> "Place":
+    def of(cls, location: "Location | Place", filesystem: Any = None) -> "Place":
         """Read a local path, a URI, or a path on `filesystem`. Raise `OSError` for a bad URI."""
+        if isinstance(location, Place):
+            return location
         path = os.fspath(location)
         if filesystem is None and "://" in path:
             import pyarrow.fs  # Slow to import, and seldom needed.
@@ -117,6 +119,24 @@ class Place:
 
     def delete(self) -> None:
         (self.filesystem.delete_file if self.filesystem else os.remove)(self.path)
+
+
+def walk(
+    root: Place, skip: Callable[[str], object] = lambda name: False
+) -> Iterator[tuple[Place, list[str]]]:
+    """Yield each folder below `root` with the names of its files, in sorted order.
+
+    It follows links, but visits no folder twice, and none for whose name `skip` is true.
+    """
+    pending, seen = [root], set()
+    while pending:
+        folder = pending.pop()
+        if (real := folder.resolve()) not in seen:
+            seen.add(real)
+            entries = folder.entries().items()
+            inner = [name for name, is_dir in entries if is_dir and not skip(name)]
+            yield folder, [name for name, is_dir in entries if not is_dir]
+            pending += [folder / name for name in reversed(inner)]
 
 
 def _is_dir(info: Any) -> bool:

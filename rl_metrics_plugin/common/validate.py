@@ -31,9 +31,15 @@ def check_arguments(owner: str, values: Mapping[str, Any], /, **validators: Vali
             raise error.kind(f"{owner}: {name} must be {error}, not {values[name]!r}") from None
 
 
-def nearest(word: str, words: Iterable[str]) -> str:
-    """Return the one of `words` that a misspelt `word` most likely stands for."""
-    return difflib.get_close_matches(word, list(words), n=1, cutoff=0)[0]
+def spelling_hint(word: str, words: Iterable[str]) -> str:
+    """Return a sentence that names the one of `words` that `word` misspells, or else nothing.
+
+    The sentence starts with a space. Names that merely share a part, such as `num_`, do not count.
+    """
+    words = list(words)
+    swapped = [each for each in words if sorted(each) == sorted(word.lower())]
+    close = swapped or difflib.get_close_matches(word.lower(), words, n=1, cutoff=0.8)
+    return f" The nearest valid one is {close[0]!r}." if close else ""
 
 
 def within(low: float, high: float, expected: str = "") -> Validator:

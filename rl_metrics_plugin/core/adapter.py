@@ -9,6 +9,7 @@ from typing import Any
 from rl_metrics_plugin.common.action_masks import sample_legal
 from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.diagnostics.messages import LearnerReport, LearnerSetup
+from rl_metrics_plugin.metrics.artifacts import Video
 from rl_metrics_plugin.metrics.episodes import Episode
 
 _EXTENDED_EPISODES, _FURTHER_STEPS, _FURTHER_S = 400, 1000, 3
@@ -74,6 +75,15 @@ class TrainerAdapter(ABC):
     def is_untrained(self) -> bool:
         """Whether the trainer has made no update yet, so that step zero can be measured."""
         return bool(self.trainer.iteration == 0)
+
+    @property
+    def baselines(self) -> tuple[str, ...]:
+        """The baselines to measure, if the run has none yet."""
+        return ("untrained", "random") if self.is_untrained else ()
+
+    def take_videos(self) -> list[Video]:
+        """Return the episodes that the trainer has filmed since the last call."""
+        return []
 
     @abstractmethod
     def steps_sampled(self) -> int:

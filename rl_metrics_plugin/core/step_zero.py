@@ -34,8 +34,8 @@ def measure_baselines(
     `extends` adds the more exact random baseline that the health checks compare with.
     """
     baselines, cut_short = {}, []
-    for baseline, consequence in _LEFT_OUT.items():
-        with faults.guard(consequence):
+    for baseline in adapter.baselines:
+        with faults.guard(_LEFT_OUT[baseline]):
             is_random = baseline == "random"
             collector = EpisodeCollector(
                 options.episodes,

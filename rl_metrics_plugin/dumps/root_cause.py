@@ -152,6 +152,10 @@ def _forward_pass(dump: Dump) -> RootCause | None:
         return None
     advice = f"Look for a logarithm, root, division or exponential. {_next_step(dump)}"
     broken = [name for name, value in _loss_terms(dump.terms).items() if not math.isfinite(value)]
+    if not dump.batch and dump.trainer == USERS_LOOP:
+        finding = "The loss is not finite, though the weights are. The batch was not seen."
+        advice = "Call run.observe(loss, batch) before backward(), so that an input can be blamed."
+        return RootCause("forward", "", finding, advice)
     if not broken:
         finding = "It began in the forward pass: the batch and the weights are finite."
         return RootCause("forward", "", finding, advice)
@@ -272,11 +276,14 @@ def describe(dump: Dump, origin: RootCause) -> str:
 
 
 def _headline(dump: Dump) -> str:
+    if not dump.rules and dump.number:  # Only a loop that acts by itself knows that number.
+        return f"The model raised an error near step {dump.step:,}."
     if not dump.rules:
         return f"Sampler {dump.tower} crashed near step {dump.step:,}, in policy {dump.policy}."
     rules = f"Rule{'s' * (len(dump.rules) > 1)} {', '.join(dump.rules)}"
     metrics = f"loss {dump.loss:.4g}, gradient norm {dump.grad_norm:.4g}"
+    tower = f" on tower {dump.tower}" * (dump.trainer != USERS_LOOP)
     return (
         f"{rules} fired at step {dump.step:,}, in update {dump.number:,} of policy {dump.policy}"
-        f" on tower {dump.tower}: {'the forward pass raised' if dump.error else metrics}."
+        f"{tower}: {'the forward pass raised' if dump.error else metrics}."
     )

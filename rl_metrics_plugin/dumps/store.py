@@ -9,9 +9,7 @@ from itertools import count
 from rl_metrics_plugin.common.storage import Place
 
 from .format import Dump
-
-FOLDER = "dumps"
-DUMP_FILE = re.compile(r"step-(\d+)_update-(\d+)_(.*?_tower-\d+)_([\w+-]+)(\.\d+)?\.npz")
+from .names import CRASH, DUMP_FILE, FOLDER
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ def _stem(dump: Dump) -> str:
     policy, *rules = (
         re.sub(r"[^\w-]", "-", name, flags=re.ASCII)[:50] for name in (dump.policy, *dump.rules)
     )
-    cause = "+".join(rules)[:120] or "crash"
+    cause = "+".join(rules)[:120] or CRASH
     return f"step-{dump.step:010}_update-{dump.number:07}_{policy}_tower-{dump.tower}_{cause}"
 
 

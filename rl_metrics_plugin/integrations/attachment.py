@@ -37,10 +37,10 @@ class Attachment:
             by = "A rule" if self._monitor.learners.stop_reason else "Rollback"
             raise RuntimeError(f'{by} has stopped this run, and set result["done"].\n{reason}')
 
-    def _publish(self, result: dict[str, Any], trainer: Any) -> None:
+    def _publish(self, result: dict[str, Any], trainer: Any, checkpoint: Any = None) -> None:
         self._monitor.process(result, trainer)
         self.result = result
-        self._destination.deliver(result)
+        self._destination.deliver(result, checkpoint)
 
     def close(self) -> None:
         """Leave all as it was before `attach`. The results so far are on disk already."""

@@ -62,7 +62,7 @@ class Destination(ABC):
     config: Mapping[str, Any] = {}  # The run's settings, as far as the destination knows them.
 
     @abstractmethod
-    def deliver(self, result: dict[str, Any]) -> None: ...
+    def deliver(self, result: dict[str, Any], checkpoint: Any = None) -> None: ...
 
     def ends_before(self, step: int) -> bool:
         """Whether this holds an earlier run, all of whose results lie before `step`."""
@@ -96,8 +96,10 @@ class Folder(Destination):
             monitor.storage = LocalFileSystem(), folder.as_posix()
         monitor.loggers = [logger for logger in (self._board, self._table) if logger]
 
-    def deliver(self, result: dict[str, Any]) -> None:
+    def deliver(self, result: dict[str, Any], checkpoint: Any = None) -> None:
         monitor = self.monitor
+        if checkpoint is not None:
+            monitor.faults.report("The checkpoint of a report is kept only under Tune.")
         monitor.log(result, monitor.take_artifacts())
         if "rl" in result:
             with monitor.faults.guard("If this run is restored, it will go on without its history"):

@@ -1,4 +1,4 @@
-"""Holds the histograms and notes that go to TensorBoard with a result, and to no other log."""
+"""Holds the histograms, notes and videos of a result. Only TensorBoard gets them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
@@ -29,17 +29,28 @@ class Note(NamedTuple):
     text: str
 
 
+class Video(NamedTuple):
+    """Holds one episode of the policy at an environment step."""
+
+    step: int
+    height: int
+    width: int
+    gif: str  # In base64, since Tune takes only plain data.
+
+
 @dataclass
 class Artifacts:
-    """Holds the histograms and notes that go with one result."""
+    """Holds the histograms, notes and videos that go with one result."""
 
     histograms: dict[tuple[str, ...], Histogram] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
+    videos: list[Video] = field(default_factory=list)
 
     def extend(self, newer: "Artifacts") -> None:
         """Merge in newer artifacts. A function trainable may train many times before it reports."""
         self.histograms |= newer.histograms
         self.notes = [*self.notes, *newer.notes][-_MAX_NOTES:]
+        self.videos += newer.videos
 
     def plain(self) -> list[Any]:
         """Return the artifacts as plain lists.
@@ -47,15 +58,16 @@ class Artifacts:
         Tune keeps a result with each checkpoint, and the checkpoint must load without this package.
         """
         histograms = [[list(path), list(astuple(hist))] for path, hist in self.histograms.items()]
-        return [histograms, list(map(list, self.notes))]
+        return [histograms, list(map(list, self.notes)), list(map(list, self.videos))]
 
     @classmethod
     def from_plain(cls, plain: Sequence[Any]) -> "Artifacts":
         """Rebuild artifacts from the lists that `plain` returned."""
-        histograms, notes = plain
+        histograms, notes, videos = plain
         return cls(
             {tuple(path): Histogram(*values) for path, values in histograms},
             [Note(*values) for values in notes],
+            [Video(*values) for values in videos],
         )
 
     def notes_by_step(self, first: int, last: int) -> Iterator[tuple[int, Mapping[KeyPath, str]]]:

@@ -3,14 +3,17 @@
 import json
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
+from rl_metrics_plugin.common import storage
 from rl_metrics_plugin.common.nested import mapping_at
 from rl_metrics_plugin.common.storage import Place
+from rl_metrics_plugin.common.text import printable
+from rl_metrics_plugin.dumps import names as dump_names
 from rl_metrics_plugin.loggers import progress_csv, state_log
 from rl_metrics_plugin.loggers.tensorboard.event_file import EVENT_FILE
 
@@ -18,7 +21,7 @@ from .readers.result_file import MAX_LINE, StoredError
 
 _FILES = ("result.json", progress_csv.NAME, "progress.json")  # The last is Stable-Baselines3's.
 CONVERTED = "converted"  # Ends the name of an event file from `convert`, where others have a host.
-_PARAMS = "params.json"
+_PARAMS, _ERROR = "params.json", "error.txt"
 _CHECKPOINT = re.compile(r"checkpoint_(-?\d+|tmp\w*)")
 
 
@@ -45,6 +48,24 @@ class StoredTrial:
                 return dict(mapping_at(json.loads(file.read(MAX_LINE))))
         return {}
 
+    def crash(self, last_step: int, counted_rules: Container[str]) -> str | None:
+        """Describe a failure that the results do not show, from Tune's error or from the dumps."""
+        if (error := self.folder / _ERROR).is_file():
+            with error.open() as file:
+                file.seek(max(error.size() - 2000, 0))
+                cause = file.read().decode(errors="replace").strip().rpartition("\n")[2]
+            return f"It has crashed: {printable(cause):.300}"
+        dumps = self.folder / dump_names.FOLDER
+        for name in dumps.entries() if dumps.is_dir() else ():
+            if (match := dump_names.DUMP_FILE.fullmatch(name)) and int(match[1]) >= last_step:
+                rules = [rule for rule in match[4].split("+") if rule not in counted_rules]
+                if {dump_names.CRASH, "non_finite"}.intersection(rules):
+                    return (
+                        f"It ended with a value that is not finite, near step {int(match[1]):,}."
+                        " See rl-metrics explain."
+                    )
+        return None
+
 
 def find_trials(root: Place) -> list[StoredTrial]:
     """Return the trials in a file, a trial, an experiment or any folder above. Raise if none."""
@@ -58,7 +79,7 @@ def find_trials(root: Place) -> list[StoredTrial]:
             folder / file for file in _FILES if file in names and (folder / file).is_file()
         )
         files = files or tuple(folder / name for name in sorted(filter(EVENT_FILE.match, names)))
-        if files or _PARAMS in names:
+        if files or _PARAMS in names or (folder / dump_names.FOLDER).is_dir():
             base = root.resolve().name if folder == root else base
             name = posixpath.join(base, posixpath.relpath(folder.path, root.path))
             trials.append(StoredTrial(posixpath.normpath(name), folder, files))
@@ -82,16 +103,5 @@ def _without_copies(trials: list[StoredTrial]) -> list[StoredTrial]:
 
 
 def walk(root: Place) -> Iterator[tuple[Place, list[str]]]:
-    """Yield each folder below `root` with the names of its files, in sorted order.
-
-    It follows links, but visits no folder twice and enters no checkpoint.
-    """
-    pending, seen = [root], set()
-    while pending:
-        folder = pending.pop()
-        if (real := folder.resolve()) not in seen:
-            seen.add(real)
-            entries = folder.entries().items()
-            inner = [name for name, is_dir in entries if is_dir and not _CHECKPOINT.fullmatch(name)]
-            yield folder, [name for name, is_dir in entries if not is_dir]
-            pending += [folder / name for name in reversed(inner)]
+    """Yield each folder below `root` with the names of its files, but enter no checkpoint."""
+    return storage.walk(root, skip=_CHECKPOINT.fullmatch)

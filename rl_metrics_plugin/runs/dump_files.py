@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from rl_metrics_plugin.common.storage import Location, Place
 from rl_metrics_plugin.dumps.format import Dump, DumpError, damaged, read_dump
+from rl_metrics_plugin.dumps.names import DUMP_FILE
 from rl_metrics_plugin.dumps.root_cause import RootCause, describe, root_causes
-from rl_metrics_plugin.dumps.store import DUMP_FILE, first_updates
+from rl_metrics_plugin.dumps.store import first_updates
 
 from .discover import walk
 

@@ -3,10 +3,11 @@
 import dataclasses
 import math
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from rl_metrics_plugin.common.display import json_ready
 from rl_metrics_plugin.common.nested import count, mapping_at
 from rl_metrics_plugin.common.text import printable
 from rl_metrics_plugin.health.findings import HealthFinding, by_cause, describe
@@ -38,9 +39,14 @@ class TrialReport:
     not_checked: dict[str, str] = field(default_factory=dict)  # Why each of these could not run.
     rollbacks: int = 0
     stop_reason: str | None = None  # Why a rule or `Rollback` has ended the run.
+    crash: str | None = None  # What shows that the run has failed after its last result.
 
-    def read(self, reader: TrialReader) -> None:
+    def read(self, reader: TrialReader, also: Callable[[Any], None] = lambda result: None) -> None:
+        """Read the trial's results. `also` gets each of them too."""
+        is_done = False
         for result in reader:
+            also(result)
+            is_done = result.get("done") is True
             self.results += 1
             self.stop_reason = str(reason) if (reason := result.get("stop_reason")) else None
             if layouts.is_normalized(result):
@@ -50,6 +56,7 @@ class TrialReport:
         self.has_baseline = health.history.baseline is not None
         for check in reader.monitor.options.checks:
             self.other_checks.pop(check.name, None)
+        self.crash = None if is_done else reader.trial.crash(self.steps or 0, self.rules)
 
     def _add(self, rl: dict[str, Any]) -> None:
         self.steps = count(rl.get("step", self.steps))
@@ -73,8 +80,9 @@ class TrialReport:
 
     @property
     def severities(self) -> set[str]:
-        """Those of its findings. A stop counts as an error, and any other check as a warning."""
-        others = {"error"} if self.stop_reason else {"warning"} if self.other_checks else set()
+        """Those of its findings. A stop or a crash is an error, and any other check a warning."""
+        has_ended = self.stop_reason or self.crash
+        others = {"error"} if has_ended else {"warning"} if self.other_checks else set()
         return others | {finding.severity for finding in self.findings}
 
     def plain(self) -> dict[str, Any]:
@@ -94,7 +102,7 @@ class TrialReport:
         if self.error:
             return ["It cannot be read."]
         if not self.results:
-            return ["No results."]
+            return ["No results.", *filter(None, [self.crash])]
         if self.steps is None and not self.returns and not self.evaluation:
             return [f"Results: {self.results:,}, with no steps and no return of RL."]
         unchecked = "" if self.has_baseline else " With no baseline, the return is not checked."
@@ -102,13 +110,14 @@ class TrialReport:
         unplayed = "" if "random" in self.returns else " (no step zero was played)"
         no_episode = f"No {'training ' * bool(self.evaluation)}episode has ended."
         health = [
+            *filter(None, [self.crash]),
             *map(describe, self.findings),
             *(
                 f"Check {k} fired in {n:,} results of the run."
                 for k, n in self.other_checks.items()
             ),
             *(
-                f"Rule {k} fired {n:,} times. See rl-metrics explain."
+                f"Rule {k} fired {n:,} time{'s' * (n > 1)}. See rl-metrics explain."
                 for k, n in self.rules.items()
             ),
         ]
@@ -140,5 +149,4 @@ def _listed(returns: Mapping[str, float]) -> str:
 
 
 def _plain(returns: Mapping[str, float], names: Sequence[str]) -> dict[str, float | str | None]:
-    strict = {name: mean if math.isfinite(mean) else str(mean) for name, mean in returns.items()}
-    return {name: strict.get(name) for name in names}
+    return {name: json_ready(returns.get(name)) for name in names}

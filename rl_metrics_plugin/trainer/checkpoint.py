@@ -4,7 +4,6 @@ import dataclasses
 import io
 import pickle
 import zipfile
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,14 +20,14 @@ FILE_NAME = "checkpoint.pt"
 FORMAT_VERSION = 2
 
 
-def write(folder: Path, contents: dict[str, Any]) -> None:
+def write(folder: Location | Place, contents: dict[str, Any]) -> None:
     archive = io.BytesIO()  # `torch.save` would hide a full disk behind an error of its own.
     torch.save({"format_version": FORMAT_VERSION, **contents}, archive)
     with (Place.of(folder) / FILE_NAME).writing() as file:
         file.write(archive.getbuffer())
 
 
-def read(location: Location) -> dict[str, Any]:
+def read(location: Location | Place) -> dict[str, Any]:
     """Read and verify a checkpoint, given its folder or its file, as a path or a URI."""
     path = Place.of(location)
     file = path if path.is_file() else path / FILE_NAME
@@ -56,6 +55,11 @@ def read(location: Location) -> dict[str, Any]:
             f" {FORMAT_VERSION}. Upgrade rl_metrics_plugin."
         )
     return contents
+
+
+def is_earlier_run(contents: dict[str, Any]) -> bool:
+    """Whether a checkpoint's run began with release 0.1.0, and so keeps that one's defaults."""
+    return bool(contents.get("is_earlier_run", contents["format_version"] == 1))
 
 
 def check_policies(saved: dict[str, Any], specs: dict[str, ModelSpec]) -> None:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+import os
+import pkgutil
 from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass
@@ -28,7 +30,25 @@ _POSITIVE = number(above=True)
 _SHARE = number(0, 1)
 _DICT = instance(Mapping, "a dict")
 _SIZES = sequence(whole(1), "a list of layer sizes")
-_FILTERS = "a list of [channels, kernel size, stride]"
+_FILTERS = 'a list of [channels, kernel size, stride], each with "same" after it to pad it'
+
+
+def _filter(value: Any) -> tuple[Any, ...]:
+    padding = list(value[3:]) if isinstance(value, list | tuple) else None
+    if padding not in ([], ["same"], ["valid"]):
+        raise ExpectedError(_FILTERS)
+    sizes: tuple[int, ...] = sequence(whole(1), _FILTERS, 3)(value[:3])
+    return (*sizes, "same") if padding == ["same"] else sizes
+
+
+def _custom_model(value: Any) -> Any:
+    expected = "an nn.Module class, or its import path as module:Class"
+    if isinstance(value, str) and ":" in value:
+        try:
+            value = pkgutil.resolve_name(value)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ExpectedError(f"{expected} ({error})") from None
+    return instance(Callable, expected)(value)
 
 
 @dataclass(frozen=True)
@@ -40,13 +60,13 @@ class ModelConfig:
     )
     fcnet_activation: str | None = setting(
         None,
-        one_of("tanh", "relu", "elu", "silu"),
+        one_of("tanh", "relu", "elu", "silu", "linear"),
         "`None` [picks by the inputs](trainer.md#models)",
     )
-    conv_filters: tuple[tuple[int, int, int], ...] | None = setting(
+    conv_filters: tuple[tuple[Any, ...], ...] | None = setting(
         None,
-        sequence(sequence(whole(1), _FILTERS, 3), _FILTERS),
-        "[channels, kernel size, stride] per layer; `None` picks by the image's size",
+        sequence(_filter, _FILTERS),
+        '[channels, kernel size, stride] per layer, and `"same"` to pad it; `None` picks by size',
     )
     vf_share_layers: bool | None = setting(
         None, flag, "one torso for policy and value; `None` shares it with convolutions"
@@ -54,7 +74,7 @@ class ModelConfig:
     use_lstm: bool = setting(False, flag, "an LSTM after the dense layers")
     lstm_cell_size: int = setting(64, whole(1), "its size")
     custom_model: Any = setting(
-        None, instance(Callable, "an nn.Module class"), "your own `nn.Module` class"
+        None, _custom_model, "your own `nn.Module` class, or its import path as `module:Class`"
     )
     custom_model_config: Mapping[str, Any] | None = setting(None, _DICT, "its keyword arguments")
 
@@ -71,6 +91,19 @@ def _model(value: Any) -> ModelConfig:
         message = "model.custom_model_config needs model.custom_model."
         raise ConfigError(message, ("model", "custom_model_config"))
     return model
+
+
+@dataclass(frozen=True)
+class EvaluationConfig:
+    explore: bool = setting(True, flag, "`False` takes the most likely action in each step")
+    env_config: Mapping[str, Any] | None = setting(
+        None, _DICT, "takes the place of the same keys in the run's `env_config`"
+    )
+
+
+def _evaluation(value: Any) -> EvaluationConfig:
+    given = _DICT({} if value is None else value)
+    return EvaluationConfig(**parse(EvaluationConfig, given, within=("evaluation_config",)))
 
 
 def _gpus(value: Any) -> float:
@@ -273,12 +306,27 @@ class Config:
         120, _POSITIVE, "seconds after which an evaluation ends with the episodes that it has"
     )
 
+    evaluation_config: EvaluationConfig = setting(
+        EvaluationConfig(), _evaluation, "see [Evaluation](#evaluation)"
+    )
+    record_video: bool = setting(
+        False, flag, "film one episode for TensorBoard at step zero and at each evaluation"
+    )
+    keep_best_checkpoint: bool = setting(
+        False, flag, "under Tune, keep [the best checkpoint](policies.md#the-best-checkpoint) too"
+    )
+    from_checkpoint: Any = setting(
+        None,
+        instance(str | os.PathLike, "a path or a URI"),
+        "a checkpoint, trial or experiment [to go on from](policies.md#train-on)",
+    )
+
     # The names of the settings that the user gave. No default takes the place of one of those.
     given: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
     is_earlier_run: bool = False  # It goes on from a checkpoint of release 0.1.0.
 
     def __post_init__(self) -> None:
-        for impossible, key, message in (
+        rules = (
             (self.env is None, "env", "env is missing. Give a gymnasium id, such as 'CartPole-v1'"),
             (
                 self.train_batch_size < self.rollout_fragment_length,
@@ -297,9 +345,11 @@ class Config:
                 f"num_multi_gpu_tower_stacks ({self.tower_stacks}) must be at least"
                 f" minibatch_buffer_size ({self.minibatch_buffer_size})",
             ),
-        ):
-            if impossible:
-                raise ConfigError(f"{message}.", (key,))
+        )
+        if errors := [
+            ConfigError(f"{text}.", (key,)) for is_broken, key, text in rules if is_broken
+        ]:
+            raise ConfigError.of_all(errors)
 
     @property
     def num_towers(self) -> int:
@@ -370,6 +420,11 @@ _NEEDS: tuple[tuple[str, str, Callable[[Any], object]], ...] = (
         "evaluation_duration evaluation_sample_timeout_s",
         "evaluation_interval",
         lambda c: c.evaluation_interval,
+    ),
+    (
+        "evaluation_config",
+        "evaluation_interval",
+        lambda c: c.evaluation_interval or c.record_video,
     ),
 )
 

@@ -7,10 +7,12 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from .config import APPOConfig, Config
+from .config import APPOConfig, Config, ModelConfig
 from .models.distributions import distribution_for
 from .models.model import ModelSpec
-from .settings import ConfigError, parse
+from .rllib_settings.draft import Draft
+from .rllib_settings.translate import translate
+from .settings import ConfigError, keys_of, parse_valid, settings_of
 
 _SIZES = "rollout_fragment_length", "train_batch_size", "minibatch_size", "num_epochs"
 
@@ -45,20 +47,46 @@ EARLIER_DEFAULTS: dict[str, Any] = {
 }
 EARLIER_APPO_DEFAULTS = {**EARLIER_DEFAULTS, "clip_param": 0.4, "target_network_update_freq": 2}
 
+_KEYS = frozenset(
+    prefix + key
+    for prefix, kind in (("", APPOConfig), ("model.", ModelConfig))
+    for field in settings_of(kind)
+    for key in keys_of(field)
+)
 _MOST_MINIBATCHES = 16  # In a larger batch, the default minibatch grows too.
 
 
-def parse_config(kind: type[Config], given: Mapping[str, Any]) -> Config:
-    """Validate a user's settings, and fill in the others as for observations that are vectors."""
+def parse_config(kind: type[Config], given: Any) -> Config:
+    """Validate a user's settings, and fill in the others as for observations that are vectors.
+
+    `given` may be written for RLlib, or be one of its config objects. One error names all problems.
+    """
+    draft = translated(given)
+    if kind is Config:
+        for key in [key for key in draft.values if key in vars(APPOConfig)["__annotations__"]]:
+            draft.refuse(key, f"{key} is a setting of APPO, and IMPALA does not have it.")
+    values, errors = parse_valid(kind, draft.values)
+    for error in errors:
+        error.path = draft.path_of(".".join(error.path))
+    errors = [*draft.problems, *errors]
+    if "num_sgd_iter" in draft.values:  # Without a minibatch size, this counts updates per batch.
+        values.setdefault("minibatch_size", None)
+    try:
+        config = _complete(kind, values)
+    except ConfigError as error:  # A setting that was refused above is missing here.
+        refused = {each.path[0] for each in errors}
+        errors += [part for part in error.parts if not any(k in str(part) for k in refused)]
+    if errors:
+        raise ConfigError.of_all(errors)
+    return config
+
+
+def translated(given: Any) -> Draft:
+    """Bring a config that may be RLlib's into this trainer's settings, without checking those."""
+    given = given.to_dict() if hasattr(given, "to_dict") else given
     if not isinstance(given, Mapping):
         raise ConfigError(f"The config must be a dict, not {type(given).__name__}.")
-    if kind is Config:
-        for key in given.keys() & vars(APPOConfig)["__annotations__"].keys():
-            raise ConfigError(f"{key} is a setting of APPO, and IMPALA does not have it.", (key,))
-    values = parse(kind, given)
-    if "num_sgd_iter" in given:  # Without a minibatch size, this counts the updates per batch.
-        values.setdefault("minibatch_size", None)
-    return _complete(kind, values)
+    return translate(given, _KEYS)
 
 
 def for_spaces(config: Config, models: Collection[ModelSpec]) -> Config:

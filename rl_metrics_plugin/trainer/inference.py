@@ -9,48 +9,83 @@ import numpy as np
 
 from rl_metrics_plugin.common.action_masks import find_mask
 from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.common.public import public
+from rl_metrics_plugin.diagnostics.tensors import finite_copy
 
 from . import checkpoint as checkpoints
+from .checkpoint_search import Found, Which, find
 from .envs.spaces import action_at
+from .models.greedy import GreedyPolicy
 from .models.model import Model
 from .sampling.masking import masked
 
 
 class Policy:
-    """Acts in one environment. Call `reset` at the start of each episode, to clear an LSTM."""
+    """Acts in one environment, or in a batch of them.
 
-    def __init__(self, model: Model, seed: int | None) -> None:
-        self._model = model.eval()
-        self._rng = np.random.default_rng(seed)
+    Attributes:
+        observation_space: That of one environment.
+        action_space: That of one environment.
+        module: An `nn.Module` from a batch of raw observations to greedy actions.
+        checkpoint: The path of the checkpoint that the policy is from.
+    """
+
+    def __init__(self, model: Model, seed: int | None, checkpoint: str = "") -> None:
+        self._model, self.module = model, GreedyPolicy(model).eval()
+        self._rng, self.checkpoint = np.random.default_rng(seed), checkpoint
         self.observation_space = model.spec.observation_space
         self.action_space = model.spec.action_space
-        self.reset()
+        self._state: Array | None = None
 
-    def reset(self) -> None:
-        self._state = self._model.initial_state(1)
+    def reset(self, ended: Any = None) -> None:
+        """Clear an LSTM's state at the start of an episode. `ended` flags rows of a batch."""
+        if ended is None or self._state is None:
+            self._state = None
+        elif self._model.state_size:
+            self._state = np.where(np.reshape(ended, (-1, 1)), np.float32(0), self._state)
 
     def act(self, observation: Any, *, explore: bool = False, info: Any = None) -> Any:
         """Return the most likely legal action, or with `explore` one drawn as in training.
 
+        Given a batch of observations, as from a vector environment, return a batch of actions.
         Pass the environment's `info` if that is where its `action_mask` is.
         """
-        mask = find_mask(observation, info)
-        if mask is None and self._model.spec.has_mask_in_info:
+        model, (leaves, rows) = self._model, self._leaves(observation)
+        mask = find_mask(observation, info, rows)
+        if mask is None and model.spec.has_mask_in_info:
             raise ValueError(
                 'This policy was trained with info["action_mask"], and without it would pick'
                 " illegal actions. Call act(observation, info=info)."
             )
-        observations, distribution = self._model.observations, self._model.distribution
-        leaves = observations.flatten(observation)
-        for leaf, space in zip(leaves, observations.leaves, strict=True):
-            if leaf.shape != space.shape:
-                raise ValueError(f"act takes one observation of {space}, not shape {leaf.shape}.")
-        batch = [leaf[None] for leaf in leaves]
-        outputs, self._state = self._model.step(batch, np.zeros(1, bool), self._state)
-        outputs = masked(outputs, None if mask is None else mask[None], self._model)
+        batch = leaves if rows else [leaf[None] for leaf in leaves]
+        count = len(batch[0])
+        if self._state is None or not model.state_size:
+            self._state = model.initial_state(count)
+        if len(self._state) != count:
+            raise ValueError(
+                f"The LSTM has a state for {len(self._state)} environments, and act was given"
+                f" {count}. Call reset() first."
+            )
+        outputs, self._state = model.step(batch, np.zeros(count, bool), self._state)
+        outputs = masked(outputs, None if mask is None else mask.reshape(count, -1), model)
+        distribution = model.distribution
         actions = distribution.sample(outputs, self._rng) if explore else distribution.mode(outputs)
-        return action_at(distribution.to_env(actions), 0)
+        return distribution.to_env(actions) if rows else action_at(distribution.to_env(actions), 0)
+
+    def _leaves(self, observation: Any) -> tuple[list[Array], tuple[int, ...]]:
+        """Return an observation's arrays, and the shape of its batch, which is () for one."""
+        expected = f"act takes one observation of {self.observation_space}, or a batch of them"
+        try:
+            leaves = self._model.observations.flatten(observation)
+        except (LookupError, TypeError, ValueError):
+            raise ValueError(f"{expected}, not {observation!r:.100}.") from None
+        shapes = [space.shape or () for space in self._model.observations.leaves]
+        rows = leaves[0].shape[:1] if leaves[0].ndim > len(shapes[0]) else ()
+        for leaf, shape in zip(leaves, shapes, strict=True):
+            if leaf.shape != (*rows, *shape) or rows == (0,):
+                raise ValueError(f"{expected}, not shape {leaf.shape}.")
+        return leaves, rows
 
 
 @public
@@ -61,15 +96,18 @@ def load_policy(
     seed: int | None = None,
     custom_model: Any = None,
     custom_model_config: Mapping[str, Any] | None = None,
+    which: Which = "best",
 ) -> Policy:
     """Load a policy that the bundled IMPALA or APPO has trained, to act with it. It needs no Ray.
 
     Args:
-        checkpoint: A path, a URI, a `tune.Checkpoint`, or what the trainer's `save()` returned.
+        checkpoint: The path or URI of a checkpoint, a trial or an experiment. Or a
+            `tune.Checkpoint`, or what the trainer's `save()` returned.
         policy_id: The policy to load, if the checkpoint has several.
         seed: Seeds the actions that `act(observation, explore=True)` draws.
         custom_model: The class of a custom model, since a checkpoint holds no code.
         custom_model_config: The keyword arguments of that class.
+        which: Of several checkpoints, the `"best"` by its mean return, or the `"latest"`.
 
     Example:
         >>> trainer = APPO(config={"env": "CartPole-v1", "num_workers": 0})
@@ -81,7 +119,21 @@ def load_policy(
     if is_path and not isinstance(checkpoint, str | os.PathLike):
         raise TypeError(f"checkpoint must be a path or a tune.Checkpoint, not {checkpoint!r}.")
     with nullcontext(checkpoint) if is_path else checkpoint.as_directory() as folder:
-        policies = checkpoints.read(folder)["policies"]
+        found = find(folder, which)
+    if found.choice:
+        Faults().tell(found.choice)
+    model = load_model(found, policy_id, custom_model, custom_model_config)
+    return Policy(model, seed, str(found.place) if is_path else checkpoint.path)
+
+
+def load_model(
+    found: Found,
+    policy_id: str | None,
+    custom_model: Any = None,
+    custom_model_config: Mapping[str, Any] | None = None,
+) -> Model:
+    """Build one policy's model from a checkpoint. `policy_id` may be None if it has only one."""
+    policies = found.contents["policies"]
     if policy_id is None and len(policies) == 1:
         (policy_id,) = policies
     if policy_id not in policies:
@@ -97,14 +149,12 @@ def load_policy(
     spec = checkpoints.rebuild_model(
         saved["spec"], custom_model=custom_model, custom_model_config=custom_model_config
     )
-    model = Model(spec)
+    model = Model(spec).eval()
     checkpoints.check_fit(saved, model)
     model.load_state_dict(saved["model"])
-    if not all(p.isfinite().all() for p in model.parameters()) or any(
-        buffer.isnan().any() for buffer in model.buffers()
-    ):
+    if not all(p.isfinite().all() for p in model.parameters()) or not finite_copy([saved["model"]]):
         Faults().tell(
-            f"The weights in {checkpoint} are NaN or infinite, so this policy's actions mean"
+            f"The weights in {found.place} are NaN or infinite, so this policy's actions mean"
             " nothing. Load an earlier checkpoint."
         )
-    return Policy(model, seed)
+    return model

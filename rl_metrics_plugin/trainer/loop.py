@@ -12,6 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from rl_metrics_plugin.diagnostics.forward_state import generators_restored
+from rl_metrics_plugin.loggers.tensorboard.pictures import as_video
+from rl_metrics_plugin.metrics.artifacts import Video
+
 from . import checkpoint
 from .config import Config
 from .defaults import for_spaces
@@ -27,10 +31,12 @@ from .learning.update_stats import over_towers
 from .models.model import Model
 from .models.policy_mapping import find_policies
 from .progress import Iteration, Progress
-from .sampling.rollout import evaluate
+from .sampling.rollout import counted_episodes, roll_out
 from .sampling.sampler import SamplerSpec
+from .sampling.video import Camera, thinned
 
 _WEIGHTS, _SAMPLING, _REPLAY, _EVALUATION = range(4)  # Independent random streams of one seed.
+_VIDEO_STEPS, _VIDEO_FRAMES, _VIDEO_SIDE = 5000, 200, 320
 
 
 class TrainingLoop:
@@ -42,7 +48,9 @@ class TrainingLoop:
     def __init__(self, config: Config, env: EnvSource) -> None:
         resources.claim(config)
         self._seed = secrets.randbits(32) if config.seed is None else config.seed
-        self.env, self.models, self._trained = find_policies(config, env)
+        self.env, self.models, self._trained, self._agents = find_policies(config, env)
+        changed = {**self.env.config, **(config.evaluation_config.env_config or {})}
+        self.evaluation_env = dataclasses.replace(self.env, config=changed)
         self.config = config = for_spaces(config, self.models.values())
         self.progress = Progress()
         sampler_spec = SamplerSpec(
@@ -62,6 +70,7 @@ class TrainingLoop:
             env_wrappers=None,
             after_train_step=None,
             policy_mapping_fn=None,
+            evaluation_config=Config.evaluation_config,
         )
         tower_spec = TowerSpec(self.models, tower_config, self._seed_for(_WEIGHTS))
         with contextlib.ExitStack() as started, _threads(config.num_cpus_for_main_process):
@@ -130,12 +139,22 @@ class TrainingLoop:
         """Evaluate in separate environments, and return how many episodes ended in time."""
         config = self.config
         episodes, timeout_s = config.evaluation_duration, config.evaluation_sample_timeout_s
-        envs = open_envs(self.env, min(episodes, config.num_envs_per_worker))
+        envs = open_envs(self.evaluation_env, min(episodes, config.num_envs_per_worker))
         with contextlib.closing(envs), _threads(config.num_cpus_for_main_process):
-            seed = self._seed_for(_EVALUATION)
-            finished = evaluate(self.copy_of_models(), envs, episodes, seed, timeout_s)
+            seed, explore = self._seed_for(_EVALUATION), config.evaluation_config.explore
+            steps = roll_out(self.copy_of_models(), envs, seed, explore=explore)
+            finished = list(counted_episodes(steps, envs.count, episodes, timeout_s=timeout_s))
         self.progress.add_evaluation(finished)
         return len(finished)
+
+    def film(self, max_steps: int = _VIDEO_STEPS) -> Video:
+        """Film one episode as in an evaluation, without a trace in the random generators."""
+        seed, explore = self._seed_for(_EVALUATION), self.config.evaluation_config.explore
+        with generators_restored(), _threads(self.config.num_cpus_for_main_process):
+            camera = Camera(self.evaluation_env)
+            pictures = camera.film(self.copy_of_models(), seed, max_steps, explore=explore)
+            frames, stride = thinned(pictures, _VIDEO_FRAMES, _VIDEO_SIDE)
+        return as_video(self.progress.steps, frames, camera.frames_per_second / stride)
 
     def state(self) -> dict[str, Any]:
         """Return the state to checkpoint.
@@ -149,6 +168,7 @@ class TrainingLoop:
         return {
             "policies": policies,
             "progress": self.progress.state(),
+            "agents": {str(agent): policy for agent, policy in self._agents.items()},
             "is_earlier_run": self.config.is_earlier_run,
         }
 

@@ -2,10 +2,16 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rl_metrics_plugin.common.validate import ExpectedError, Validator, nearest, number, sequence
+from rl_metrics_plugin.common.validate import (
+    ExpectedError,
+    Validator,
+    number,
+    sequence,
+    spelling_hint,
+)
 
 
 class ConfigError(ValueError):
@@ -13,7 +19,15 @@ class ConfigError(ValueError):
 
     def __init__(self, message: str, path: tuple[str, ...] = ()) -> None:
         super().__init__(message)
-        self.path = path
+        self.path, self.parts = path, [self]
+
+    @classmethod
+    def of_all(cls, errors: Sequence["ConfigError"]) -> "ConfigError":
+        """Join errors into one, with a line for each. `parts` lists them."""
+        parts = [part for error in errors for part in error.parts]
+        joined = cls("\n".join(map(str, parts)), parts[0].path)
+        joined.parts = parts
+        return joined
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle as a plain `ValueError`, since Tune stores a trial's error in its folder."""
@@ -37,26 +51,40 @@ def settings_of(kind: Any) -> list["dataclasses.Field[Any]"]:
 
 def parse(kind: type, given: Mapping[Any, Any], within: tuple[str, ...] = ()) -> dict[str, Any]:
     """Validate the given settings, and return them under the names of their fields."""
+    values, errors = parse_valid(kind, given, within)
+    if errors:
+        raise ConfigError.of_all(errors)
+    return values
+
+
+def parse_valid(
+    kind: type, given: Mapping[Any, Any], within: tuple[str, ...] = ()
+) -> tuple[dict[str, Any], list[ConfigError]]:
+    """Return the settings that are valid, and an error for each of the others."""
     fields = {key: field for field in settings_of(kind) for key in keys_of(field)}
     values: dict[str, Any] = {}
+    errors = []
     for key, value in given.items():
         path = (*within, str(key))
-        name = ".".join(path)
-        if key not in fields:
-            hint = f"The nearest valid one is {nearest(str(key), fields)!r}."
-            raise ConfigError(f"There is no setting {name!r}. {hint}", path)
-        field = fields[key]
         try:
-            value = (
-                None if value is None and field.default is None else field.metadata["check"](value)
-            )
-        except ExpectedError as expected:
-            raise ConfigError(f"{name} must be {expected}, not {value!r}.", path) from None
-        if field.name in values and values[field.name] != value:
-            both = " and ".join(each for each in keys_of(field) if each in given)
-            raise ConfigError(f"{both} are one setting, and differ. Give only one.", path)
-        values[field.name] = value
-    return values
+            if key not in fields:
+                hint = spelling_hint(str(key), fields)
+                raise ConfigError(f"There is no setting {'.'.join(path)!r}.{hint}", path)
+            field = fields[key]
+            checked = _checked(field, value, path)
+            if values.setdefault(field.name, checked) not in [checked]:
+                both = " and ".join(each for each in keys_of(field) if each in given)
+                raise ConfigError(f"{both} are one setting, and differ. Give only one.", path)
+        except ConfigError as error:
+            errors += error.parts
+    return values, errors
+
+
+def _checked(field: "dataclasses.Field[Any]", value: Any, path: tuple[str, ...]) -> Any:
+    try:
+        return None if value is None and field.default is None else field.metadata["check"](value)
+    except ExpectedError as expected:
+        raise ConfigError(f"{'.'.join(path)} must be {expected}, not {value!r}.", path) from None
 
 
 def schedule(value: Any) -> tuple[tuple[float, float], ...]:

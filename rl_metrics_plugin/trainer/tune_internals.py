@@ -1,9 +1,10 @@
-"""The two private parts of Tune that the trainer uses. Without one, only its feature is lost."""
+"""The private parts of Tune that the trainer uses. Without one, only its feature is lost."""
 
 from collections.abc import Callable
 from typing import Any
 
 from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.common.storage import Place
 
 _faults = Faults()
 
@@ -19,6 +20,13 @@ def registered_env(name: str) -> Callable[..., Any] | None:
         _faults.report_error("Names from tune.register_env are not found", error)
         return None
     return get(ENV_CREATOR, name) if is_registered else None
+
+
+def trial_folder(trainable: Any) -> Place:
+    """Return the folder of a trainable's trial in Tune's storage."""
+    if (storage := trainable._storage) is None:
+        raise ValueError("it needs a Tuner. In a loop of your own, call save()")
+    return Place.of(storage.trial_fs_path, storage.storage_filesystem)
 
 
 def clock_of(trainable: Any) -> tuple[int, float]:

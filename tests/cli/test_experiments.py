@@ -99,7 +99,7 @@ BOMB = "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(25)
         ("stop:", "stpo:", ":4: An experiment has no key 'stpo'. The nearest valid one is 'stop'"),
         ("1e5", "soon", ":5: timesteps_total must be a number"),
         ("timesteps_total", "timestep_total", ":5: no result holds the stop key 'timestep_total'"),
-        ("timesteps_total", "env_runners/episode_return_mean", "Try rl/sampling/return_mean"),
+        ("timesteps_total", "score", "Try rl/step or rl/sampling/return_mean"),
         ("timesteps_total", "rl/evaluation/return_mean", "with evaluation_interval set"),
         ("test:", "../test:", ":1: '../test' cannot be the name of a folder"),
         ("  run:", "  num_samples: 1e9\n  run:", "over the limit of 10,000"),

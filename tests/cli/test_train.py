@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.board import Run
+from tests.marks import matrix
 
 pytestmark = pytest.mark.ray
 
@@ -90,7 +92,8 @@ def test_the_readmes_convert_gives_that_run_a_curve_from_step_zero(readme_run):
     assert Run(file.parent).steps("sampling/return_mean")[0] == 0
 
 
-def test_it_resumes_after_ctrl_c_and_each_step_shows_once(tmp_path):
+@pytest.mark.parametrize("fault", [matrix(None), "damaged", matrix("gone")])
+def test_it_resumes_after_ctrl_c_and_each_step_shows_once(tmp_path, fault):
     (tmp_path / "gate.py").write_text(ENV)
     (tmp_path / "e.yaml").write_text(EXPERIMENT)
     command = [*COMMAND, "-f", str(tmp_path / "e.yaml"), "-o", str(tmp_path / "out")]
@@ -108,9 +111,15 @@ def test_it_resumes_after_ctrl_c_and_each_step_shows_once(tmp_path):
     assert "Traceback" not in rest
 
     (tmp_path / "go").touch()
+    newest = max(tmp_path.glob("out/*/*/checkpoint_*"))
+    if fault == "damaged":
+        (newest / "checkpoint.pt").write_bytes(b"torn")
+    elif fault == "gone":
+        shutil.rmtree(newest)
     second = subprocess.run([*command, "--resume"], **PIPES)
     assert second.returncode == 0, second.stdout
     assert "Traceback" not in second.stdout
+    assert ("goes on from the checkpoint before" in second.stdout) == bool(fault)
     (trial,) = tmp_path.glob("out/gate/rl_metrics_IMPALA*")
     steps, returns = zip(*Run(trial).points("sampling/return_mean"), strict=True)
     assert (steps[0], list(steps)) == (0, sorted(set(steps)))

@@ -53,6 +53,7 @@ def test_a_stored_ppo_run_has_the_curves_of_the_watched_one(ppo, kind, tmp_path)
         assert run.points(LEARNER + name) == live.points(LEARNER + name)[:-1]
     assert run.steps("evaluation/return_mean") == [100, 200, 300]
     assert LEARNER + "q_loss" not in run.tags()
+    assert reported(tmp_path / "out")["steps"] == 320
 
 
 def test_our_own_event_files_are_read_back(ppo, tmp_path):

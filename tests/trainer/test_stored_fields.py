@@ -28,6 +28,12 @@ CODE = {
     "model",
     "after_train_step",
     "policy_mapping_fn",
+    *(
+        "evaluation_config",
+        "record_video",
+        "keep_best_checkpoint",
+        "from_checkpoint",
+    ),  # No update's.
 }
 
 

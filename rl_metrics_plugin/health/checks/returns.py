@@ -6,7 +6,7 @@ import statistics
 from rl_metrics_plugin.common.nested import mapping_at
 from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
 
-from ..base import ResultView
+from ..base import CannotEvaluateError, ResultView
 from .base import COLLAPSED_ENTROPY, BuiltInCheck, ThresholdCheck, advice_from, known
 from .standing import Standing
 
@@ -21,14 +21,19 @@ class NanOrInf(BuiltInCheck):
 
     tips = ("rl-metrics explain finds its origin in the dump that DebugHooks leaves.",)
     severity, _role = "error", "link"
+    had_bad_loss = False
 
     def evaluate(self, result: ResultView) -> str | None:
+        if self.had_bad_loss and not result.get("rl/learner"):  # That is no sign of a recovery.
+            raise CannotEvaluateError(reason="the result has no loss")
         values = {"The return": result.get("rl/sampling/return_mean")}
         for policy in (learner := result.get("rl/learner", {})):
             metrics = mapping_at(learner, policy)
             whose = "The" if policy == DEFAULT_POLICY else f"{policy}'s"
             values |= {f"{whose} {name}": metrics[name] for name in metrics if "loss" in name}
-        return next((f"{k} is {v}" for k, v in values.items() if not math.isfinite(v or 0)), None)
+        bad = [f"{name} is {v}" for name, v in values.items() if not math.isfinite(v or 0)]
+        self.had_bad_loss = any("loss" in each for each in bad)
+        return bad[0] if bad else None
 
 
 class EntropyCollapsed(ThresholdCheck):

@@ -4,12 +4,8 @@ import dataclasses
 from contextlib import closing, suppress
 from typing import Any
 
-import numpy as np
-import tree
-
 from rl_metrics_plugin.core.adapter import (
     EpisodeCollector,
-    RandomActions,
     TrainerAdapter,
     WatchedLearners,
 )
@@ -17,10 +13,11 @@ from rl_metrics_plugin.diagnostics.hooks import UpdateHooks
 from rl_metrics_plugin.diagnostics.messages import LearnerReport, LearnerSetup
 from rl_metrics_plugin.diagnostics.tensors import finite_copy
 from rl_metrics_plugin.diagnostics.update_monitor import UpdateMonitor
+from rl_metrics_plugin.metrics.artifacts import Video
 from rl_metrics_plugin.trainer.distributed.tower_pool import TowerPool
 from rl_metrics_plugin.trainer.envs.base import open_envs
 from rl_metrics_plugin.trainer.learning.tower import Tower
-from rl_metrics_plugin.trainer.sampling.rollout import roll_out
+from rl_metrics_plugin.trainer.sampling import rollout
 from rl_metrics_plugin.trainer.trainable import Trainer
 
 from ..debugger import offer_debugger
@@ -28,6 +25,15 @@ from ..debugger import offer_debugger
 
 class BundledAdapter(TrainerAdapter):
     trainer: Trainer
+
+    @property
+    def baselines(self) -> tuple[str, ...]:
+        """A run that goes on from another's checkpoint has no untrained policy left to play."""
+        return ("random",) if self.trainer._starts_from_checkpoint else super().baselines
+
+    def take_videos(self) -> list[Video]:
+        videos, self.trainer._videos = self.trainer._videos, []
+        return videos
 
     def steps_sampled(self) -> int:
         return self.trainer._loop.progress.steps
@@ -44,16 +50,8 @@ class BundledAdapter(TrainerAdapter):
     def roll_out(self, collector: EpisodeCollector, *, seed: int, random_actions: bool) -> None:
         loop = self.trainer._loop
         with closing(open_envs(loop.env, 1)) as envs:
-            random = RandomActions(lambda policy: envs.slots[policy].action_space, seed)
-
-            def draw(policy: str) -> Any:
-                slots = envs.slots[policy]
-                masks = [None] * len(slots.environments) if slots.masks is None else slots.masks
-                drawn = [random.draw(policy, mask) for mask in masks]
-                return tree.map_structure(lambda *parts: np.stack(parts), *drawn)
-
-            models = loop.copy_of_models()
-            for finished in roll_out(models, envs, seed, draw if random_actions else None):
+            override = rollout.random_actions(envs, seed) if random_actions else None
+            for finished in rollout.roll_out(loop.copy_of_models(), envs, seed, override):
                 # A creator may give several environments. Their first episodes are the shortest.
                 for episode in (episode for index, episode in finished if index == 0):
                     collector.add(episode)

@@ -1,8 +1,9 @@
 """Gives the monitor a loop's optimizers to watch, and rolls out its step zero."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import gymnasium as gym
@@ -39,14 +40,17 @@ class LoopAdapter(TrainerAdapter):
         return self.watched
 
     def roll_out(self, collector: EpisodeCollector, *, seed: int, random_actions: bool) -> None:
-        """Run the user's own policy, since `act` cannot be copied, and put its buffers back."""
+        """Run the user's own policy, since `act` cannot be copied, and undo what that changes."""
         buffers = Buffers([self.trainer.model])
+        states = [(each, each.state) for each in _generators_near(self._act, self._env)]
         try:
             with closing(own_env(self._env)) as env, torch.no_grad():
                 self._play(env, collector, seed, random_actions)
         finally:
             with torch.no_grad():
                 buffers.restore()
+            for generator, state in states:
+                generator.state = state
 
     def _play(self, env: Any, collector: EpisodeCollector, seed: int, random_actions: bool) -> None:
         is_vector = isinstance(env, gym.vector.VectorEnv)
@@ -70,6 +74,19 @@ class LoopAdapter(TrainerAdapter):
             is_resetting = ended if spends_step_on_reset else False
             if not is_vector and ended[0]:
                 observation, info = env.reset()
+
+
+def _generators_near(act: Any, env: Any) -> list[np.random.BitGenerator]:
+    """Find the NumPy generators that `act` may draw from: by a name, or through an action space."""
+    holders = [env, *getattr(getattr(act, "__self__", None), "__dict__", {}).values()]
+    if inspect.isfunction(act) or inspect.ismethod(act):
+        with suppress(ValueError):  # A variable that it closes over is not assigned yet.
+            named = inspect.getclosurevars(act)
+            holders += [*named.nonlocals.values(), *named.globals.values()]
+    envs = [each for each in holders if isinstance(each, gym.Env | gym.vector.VectorEnv)]
+    holders += [getattr(e, n, None) for e in envs for n in ("action_space", "single_action_space")]
+    holders += [each.np_random for each in holders if isinstance(each, gym.Space)]
+    return [each.bit_generator for each in holders if isinstance(each, np.random.Generator)]
 
 
 def own_env(env: Any, leave_out: Iterable[Any] = ()) -> Any:

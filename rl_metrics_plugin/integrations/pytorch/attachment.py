@@ -19,7 +19,7 @@ from ..attachment import NOT_RESUMED, Attachment, OpenDestination, TimedResults
 from ..patches import Patches
 from .adapter import LoopAdapter
 from .batch import Batch
-from .optimizers import Loop
+from .optimizers import Loop, rates_of
 
 
 class LoopAttachment(Attachment):
@@ -58,7 +58,13 @@ class LoopAttachment(Attachment):
             self._loop.loss = loss if isinstance(loss, Tensor) else float(loss)
 
     def report(
-        self, step: int, returns: Any = None, lengths: Any = None, **metrics: Any
+        self,
+        step: int,
+        returns: Any = None,
+        lengths: Any = None,
+        *,
+        checkpoint: Any = None,
+        **metrics: Any,
     ) -> dict[str, Any]:
         """End an iteration: check its health, log it, and return its normalized result.
 
@@ -69,6 +75,7 @@ class LoopAttachment(Attachment):
             step: The environment steps sampled so far.
             returns: The return of each episode that has ended since the last report.
             lengths: The lengths of those episodes.
+            checkpoint: Under Tune, a `tune.Checkpoint` to store with this result.
             **metrics: Numbers or one-element tensors. A name from the vocabulary, such as
                 `entropy`, `kl` or `value_loss`, goes to its place under `rl`, and so does
                 `evaluation={"return_mean": ...}`. Any other name stays at the top of the result.
@@ -87,7 +94,7 @@ class LoopAttachment(Attachment):
                 self._results.add_episode(episode)
         result = self._results.build(steps, *self._sorted(metrics))
         result["config"] = self._destination.config
-        self._publish(result, self._loop)
+        self._publish(result, self._loop, checkpoint)
         self._adapter.steps, self._loop.batch = steps, Batch()
         self._watch()
         return result
@@ -105,6 +112,11 @@ class LoopAttachment(Attachment):
             self._destination.start_over()
         elif self._destination.resume(max(first_step - 1, 0)):
             self._results = TimedResults(self._monitor)
+            if not self._has_trained:
+                self._monitor.faults.tell(
+                    "logdir holds an earlier run that ends before this one's first report, so its"
+                    " curves go on. If this is a new run, give it a folder of its own."
+                )
 
     def _sorted(self, metrics: Mapping[str, Any]) -> tuple[dict[str, float], dict[str, Any]]:
         """Split a report's metrics into those of the vocabulary and the user's own."""
@@ -125,9 +137,10 @@ class LoopAttachment(Attachment):
         return named, own
 
     def _learning_rate(self) -> dict[str, float]:
-        """Return the learning rate if the loop has only one."""
-        groups = [g for optimizer in self._loop.optimizers.values() for g in optimizer.param_groups]
-        rates = {scalar(group.get("lr")) for group in groups}
+        """Return the learning rate of the latest updates, if all optimizers have the same."""
+        loop = self._loop
+        used = (loop.rates.get(name) or rates_of(each) for name, each in loop.optimizers.items())
+        rates = {scalar(rate) for of_groups in used for rate in of_groups}
         return (
             {"learning_rate": rate} if len(rates) == 1 and (rate := rates.pop()) is not None else {}
         )

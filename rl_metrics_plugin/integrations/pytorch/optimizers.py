@@ -52,6 +52,13 @@ class Loop:
     loss_terms: Callable[[str], Mapping[str, Tensor]] = lambda policy: {}
     batch: Batch = dataclasses.field(default_factory=Batch)
     loss: Tensor | float | None = None  # As the user has shown it, until the next step.
+    rates: dict[str, list[Any]] = dataclasses.field(
+        default_factory=dict
+    )  # In each one's last step.
+
+
+def rates_of(optimizer: Optimizer) -> list[Any]:
+    return [group.get("lr") for group in optimizer.param_groups]
 
 
 class WatchedLoop(WatchedLearners):
@@ -63,6 +70,8 @@ class WatchedLoop(WatchedLearners):
         self.may_skip = setup.may("skip", "stop")
         self._optimizers = [_WatchedOptimizer(self, *each) for each in loop.optimizers.items()]
         self._unchecked = ExitStack()
+        self._latest = self._optimizers[-1]  # The one that has stepped last.
+        self._followers: dict[_WatchedOptimizer, _WatchedOptimizer] = {}
         self.before_forward()
 
     def refresh(self) -> None:
@@ -79,6 +88,10 @@ class WatchedLoop(WatchedLearners):
         for optimizer in self._optimizers:
             optimizer.close()
 
+    def after_step_of(self, optimizer: "_WatchedOptimizer") -> None:
+        self._followers[self._latest], self._latest = optimizer, optimizer
+        self.before_forward()
+
     def before_forward(self) -> None:
         """Save the model's buffers, which a skipped update puts back."""
         if self.may_skip:
@@ -94,8 +107,8 @@ class WatchedLoop(WatchedLearners):
 
     def explain_failed_update(self, error: Exception) -> None:
         """Run the rules on the batch whose forward pass has raised."""
-        first = self._optimizers[0]
-        self.hooks.after_error(error, lambda: [first.shard(self.loop.batch, math.nan, {}, {})])
+        due = self._followers.get(self._latest, self._optimizers[0])
+        self.hooks.after_error(error, lambda: [due.shard(self.loop.batch, math.nan, {}, {})])
 
     def explain_failed_action(self, error: Exception, observations: Columns) -> None:
         """Warn and dump, if these observations or the weights explain why the policy has raised."""
@@ -233,7 +246,7 @@ class _WatchedOptimizer:
         """
         losses: list[Any] = []
         for shown, found, _ in self._passes:
-            if shown is not None:
+            if shown is not None and (found is None or scale != 1):
                 losses.append(shown)
             elif found is not None:
                 losses.append(
@@ -248,7 +261,8 @@ class _WatchedOptimizer:
             for name, gradient in self._hidden.items():
                 self._weights[name].grad = gradient
             self._hooks.after_optimizer_step()
-            self._owner.before_forward()
+            self._owner.after_step_of(self)
+            self._loop.rates[self.policy] = rates_of(self._optimizer)
         self._is_stepping, self._loop.loss = False, None
         self._passes, self._unclipped, self._hidden = [], {}, {}
 

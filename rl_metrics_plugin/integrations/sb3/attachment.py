@@ -128,7 +128,9 @@ class ModelAttachment(Attachment):
             if is_updating:
                 watched.explain_failed_update(error)
             else:
-                watched.explain_failed_action(error, self._model._last_obs)
+                normalizer = self._model.get_vec_normalize_env()  # It spreads a NaN to all rows.
+                seen = self._model._last_obs if normalizer is None else normalizer.old_obs
+                watched.explain_failed_action(error, seen)
 
 
 class _Callback(BaseCallback):
@@ -142,6 +144,7 @@ class _Callback(BaseCallback):
         self._rollout: Rollout | None = None
         self._final_observations: dict[tuple[int, int], Any] = {}
         self._first_step, self.is_updating = 0, False
+        self._raw_rewards: list[Any] = []  # Of this rollout, if the buffer has normalized ones.
 
     def _on_training_start(self) -> None:
         model: Any = self.model
@@ -164,6 +167,7 @@ class _Callback(BaseCallback):
             watched.check_distributions()
         self._attachment._report()
         self._first_step, self._final_observations = self.model.num_timesteps, {}
+        self._raw_rewards = []
 
     def update_locals(self, locals_: dict[str, Any]) -> None:
         self._step = locals_  # The base class would copy them all, on each step.
@@ -171,6 +175,8 @@ class _Callback(BaseCallback):
     def _on_step(self) -> bool:
         with self._guard:
             rewards = raw_rewards(self._normalizer, self._step["rewards"])
+            if self._normalizer:
+                self._raw_rewards.append(rewards)
             if True in self._step["dones"].tolist():
                 self._end_episodes(rewards, self._step["dones"], self._step["infos"])
             else:
@@ -187,7 +193,8 @@ class _Callback(BaseCallback):
                 self._final_observations[index, self._step["n_steps"]] = final
 
     def _on_rollout_end(self) -> None:
-        self.is_updating, model = True, self.model
+        model: Any = self.model
+        self.is_updating = True
         if watched := self._attachment._adapter.watched:
             watched.hooks.step = self._attachment._steps
             watched.uncheck_distributions()
@@ -195,7 +202,9 @@ class _Callback(BaseCallback):
             if self._is_on_policy:
                 with self._faults.guard("The rules do not see the model's batches"):
                     first_step, finals = self._first_step // model.n_envs, self._final_observations
-                    self._rollout = Rollout(model.rollout_buffer, first_step, finals)  # type: ignore[attr-defined]
+                    self._rollout = Rollout(
+                        model.rollout_buffer, first_step, finals, self._raw_rewards
+                    )
 
     def _show_minibatch(self, call: Call) -> Any:
         return self._rollout.show_minibatch(self._loop, call) if self._rollout else call.run()

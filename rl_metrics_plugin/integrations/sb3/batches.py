@@ -40,15 +40,24 @@ class Rollout:
     The buffer lists its rows environment by environment once it is read, and so does this class.
     """
 
-    def __init__(self, buffer: Any, first_step: int, final_observations: dict[Any, Any]) -> None:
+    def __init__(
+        self,
+        buffer: Any,
+        first_step: int,
+        final_observations: dict[Any, Any],
+        raw_rewards: list[Any],
+    ) -> None:
         self._steps, self._first_step = buffer.buffer_size, first_step  # Of one environment.
         self._final_observations = final_observations  # By environment and step in the rollout.
-        self._buffer, self._rewards = buffer, buffer.rewards.T.ravel()
+        # `VecNormalize` spreads one environment's NaN to all, so only raw rewards show its source.
+        rewards = np.asarray(raw_rewards, np.float32) if raw_rewards else buffer.rewards
+        self._buffer, self._rewards = buffer, rewards.T.ravel()
         self._has_discrete_actions = type(buffer.action_space).__name__ == "Discrete"
         fields = {"observations": buffer.observations, "returns": buffer.returns}
         fields |= {"old_values": buffer.values, "old_log_prob": buffer.log_probs}
         whole = {_COLUMNS[name]: column for name, column in fields.items()}
-        whole |= {name: getattr(buffer, name) for name in ("actions", "advantages", "rewards")}
+        whole |= {name: getattr(buffer, name) for name in ("actions", "advantages")}
+        whole["rewards"] = rewards
         self._bounds = read([magnitudes(whole)])[0]
 
     def show_minibatch(self, loop: Loop, call: Call) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 from ray import tune
 from ray.tune.experiment import Trial
 
+from rl_metrics_plugin.common.display import as_number
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.nested import flatten, scalar
 from rl_metrics_plugin.common.public import public
@@ -72,7 +73,7 @@ def _progress(trial: Trial, result: dict[str, Any]) -> str:
     parts = (
         f"step {step:>11}",
         f"return {format_return(metrics.sampling):>8}",
-        f"best {_format_number(best):>8}",
+        f"best {as_number(best):>8}",
         f"random {format_return(random)}",
         f"{speed:>7} steps/s",
         str(timedelta(seconds=round(result.get("time_total_s", 0)))),
@@ -95,11 +96,4 @@ def _distance_to_stop(stop: Mapping[str, Any], flat: Mapping[str, Any]) -> str:
 
 
 def format_return(episodes: Episodes | None) -> str:
-    return _format_number(None if episodes is None else episodes.return_mean)
-
-
-def _format_number(number: float | None) -> str:
-    """Show four significant digits, or all digits before the point."""
-    if number is None:
-        return "-"
-    return f"{number:,.0f}" if 999.95 <= abs(number) < 1e9 else f"{number:#.4g}"
+    return as_number(None if episodes is None else episodes.return_mean)

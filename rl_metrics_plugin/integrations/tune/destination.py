@@ -30,6 +30,8 @@ class Trial(Destination):
         is_default = not watched and choices is None
         self.monitor.options = resolve(DEFAULT_REQUESTS if is_default else requests)
 
-    def deliver(self, result: dict[str, Any]) -> None:
+    def deliver(self, result: dict[str, Any], checkpoint: Any = None) -> None:
         """Report a result. If Tune stops the trial here, it raises `SystemExit` in this thread."""
-        tune.report({key: value for key, value in result.items() if key not in _FILLED_BY_TUNE})
+        for key in _FILLED_BY_TUNE:  # In place, since the user may report this result again.
+            result.pop(key, None)
+        tune.report(dict(result), checkpoint=checkpoint)

@@ -20,7 +20,7 @@ _ARTIFACTS, _STATE = "_rl_metrics_extras", "_rl_metrics_state"
 
 
 def send(result: dict[str, Any], monitor: RunMonitor) -> None:
-    if (artifacts := monitor.take_artifacts()).histograms or artifacts.notes:
+    if (artifacts := monitor.take_artifacts()) != Artifacts():
         result[_ARTIFACTS] = artifacts.plain()
     result[_STATE] = "{}"
     with monitor.faults.guard("If this run is restored, it will go on without its history"):
@@ -31,7 +31,7 @@ def receive(result: dict[str, Any]) -> Artifacts | None:
     """Take the keys out of a result. Return its artifacts, or None if no monitor has sent it."""
     if result.pop(_STATE, None) is None:
         return None
-    plain = result.pop(_ARTIFACTS, None) or [[], []]
+    plain = result.pop(_ARTIFACTS, None) or [[], [], []]
     artifacts = Artifacts.from_plain(plain)
     plain.clear()  # Ray 2.44 gives callbacks a shallow copy, and keeps the original.
     return artifacts

@@ -11,7 +11,7 @@ from tensorboardX.proto.summary_pb2 import Summary
 
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.nested import Array, KeyPath
-from rl_metrics_plugin.metrics.artifacts import Histogram
+from rl_metrics_plugin.metrics.artifacts import Histogram, Video
 
 from . import pictures, summaries
 from .leaves import Leaf, show
@@ -70,6 +70,9 @@ class Encoder:
         elif isinstance(leaf, Histogram):
             if value := self._new_value(values, path, HISTOGRAM):
                 summaries.fill_counted(value.histo, leaf)
+        elif isinstance(leaf, Video):
+            if value := self._new_value(values, path, IMAGE):
+                pictures.fill_video(value.image, leaf)
         elif not isinstance(leaf, np.ndarray):
             self._add_scalar(values, path, leaf)
         elif (frames := pictures.as_frames(leaf)) is None:

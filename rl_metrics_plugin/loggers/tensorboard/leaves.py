@@ -20,9 +20,9 @@ from rl_metrics_plugin.common.nested import (
     to_array,
     to_float,
 )
-from rl_metrics_plugin.metrics.artifacts import Histogram
+from rl_metrics_plugin.metrics.artifacts import Histogram, Video
 
-Leaf = float | Array | str | Histogram
+Leaf = float | Array | str | Histogram | Video
 
 _LEAVES = (float, np.ndarray, str)
 

@@ -1,5 +1,6 @@
 """Recognizes pictures and videos, and encodes them as PNG and GIF."""
 
+import base64
 import io
 import math
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rl_metrics_plugin.common.nested import Array
+from rl_metrics_plugin.metrics.artifacts import Video
 
 MIN_SIDE = 5
 FRAMES_PER_SECOND = 20
@@ -38,21 +40,36 @@ def as_frames(array: Array) -> Array | None:
 
 def fill_image(image: Any, frames: Array) -> None:
     """Fill a `Summary.Image` with the batch side by side: a PNG of one frame, a GIF of more."""
+    grid = _grid(frames)
+    _, image.height, image.width, image.colorspace = grid.shape
+    image.encoded_image_string = _encoded(grid, FRAMES_PER_SECOND)
+
+
+def as_video(step: int, frames: Array, frames_per_second: float) -> Video:
+    """Encode frames [T, H, W, 3]."""
+    encoded = base64.b64encode(_encoded(frames, frames_per_second)).decode()
+    return Video(step, frames.shape[1], frames.shape[2], encoded)
+
+
+def fill_video(image: Any, video: Video) -> None:
+    image.height, image.width, image.colorspace = video.height, video.width, 3
+    image.encoded_image_string = base64.b64decode(video.gif)
+
+
+def _encoded(frames: Array, frames_per_second: float) -> bytes:
     try:
         from PIL import Image
     except ImportError:
         raise ImportError('pictures need Pillow: install the extra "tensorboard"') from None
 
-    grid = _grid(frames)  # [T, H, W, C]
-    first, *rest = (Image.fromarray(f[..., 0] if f.shape[-1] == 1 else f) for f in grid)
+    first, *rest = (Image.fromarray(f[..., 0] if f.shape[-1] == 1 else f) for f in frames)
     encoded = io.BytesIO()
     if rest:
-        duration = 1000 // FRAMES_PER_SECOND
+        duration = max(1000 // frames_per_second, 20)  # Browsers slow a faster GIF down.
         first.save(encoded, "GIF", save_all=True, append_images=rest, duration=duration, loop=0)
     else:
         first.save(encoded, "PNG")
-    _, image.height, image.width, image.colorspace = grid.shape
-    image.encoded_image_string = encoded.getvalue()
+    return encoded.getvalue()
 
 
 def _grid(frames: Array) -> Array:

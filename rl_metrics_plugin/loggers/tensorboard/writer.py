@@ -5,6 +5,7 @@ logger would write under `ray/tune/`, have an x-axis of their own.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ _BY_ITERATION = (
     "The run counts no environment steps, so its curves are plotted against iterations. If it does"
     " sample, report its steps as 'timesteps_total'."
 )
+_VIDEO = ("evaluation", "video")
 _FAILED = "TensorBoard will miss some of this run"
 
 
@@ -148,11 +150,14 @@ class TensorBoardWriter:
             if not self._has_explained_axis:
                 self._has_explained_axis = True
                 self._faults.tell(_BY_ITERATION)
-                artifacts = Artifacts(artifacts.histograms, [*artifacts.notes])
+                artifacts = replace(artifacts, notes=[*artifacts.notes])
                 artifacts.notes.append(Note("x_axis", step, _BY_ITERATION))
         step = self._rl.place(step)
         if self._rl.last is None and "step_zero" in rl:
             self._rl.write(0, leaves(with_glance(_at_step_zero(rl["step_zero"])), self._faults))
+        videos = sorted(artifacts.videos)
+        if videos and videos[0].step == 0 and not self._rl.last:
+            self._rl.write(0, [(_VIDEO, videos.pop(0))])
         # A note at the last result's step would erase one that is there.
         for at, texts in artifacts.notes_by_step((self._rl.last or 0) + 1, step):
             self._rl.write(at, texts.items())
@@ -166,7 +171,8 @@ class TensorBoardWriter:
         if evaluation != self._evaluation or (uncounted and has_new_evaluation(result)):
             metrics["evaluation"] = _plottable(mapping_at(rl, "evaluation"), with_count=False)
         scalars = leaves(with_glance(metrics), self._faults)
-        self._rl.write(step, [*scalars, *artifacts.histograms.items()])
+        filmed = [(_VIDEO, video) for video in videos[-1:]]
+        self._rl.write(step, [*scalars, *artifacts.histograms.items(), *filmed])
         self._evaluation = evaluation
 
     def _write_stock(self, result: Result, rl: Mapping[str, Any]) -> None:

@@ -6,7 +6,7 @@ To read a further library's logs, add its rows here. `docs/other-libraries.md` p
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from rl_metrics_plugin.common.validate import nearest
+from rl_metrics_plugin.common.validate import spelling_hint
 
 from .. import schema
 
@@ -27,7 +27,7 @@ class Tag(NamedTuple):
     tag: str
     name: str
     is_negated: bool = False
-    unless: str = ""  # A tag whose presence shows that this one means something else.
+    only_with: str = ""  # Another tag, without which this one may mean something else.
 
 
 STABLE_BASELINES3 = (
@@ -41,7 +41,7 @@ STABLE_BASELINES3 = (
     Tag("eval/mean_ep_length", "evaluation/length_mean"),
     Tag("eval/success_rate", "evaluation/success_rate"),
     Tag("train/loss", "total_loss"),
-    Tag("train/loss", "q_loss", unless="train/value_loss"),
+    Tag("train/loss", "q_loss", only_with="rollout/exploration_rate"),
     Tag("train/policy_gradient_loss", "policy_loss"),
     Tag("train/policy_loss", "policy_loss"),
     Tag("train/actor_loss", "policy_loss"),
@@ -88,7 +88,7 @@ def parse_tag(text: str) -> Tag:
     name = target.removeprefix("-").removeprefix("rl/").removeprefix("sampling/")
     name = name.removeprefix("learner/").removeprefix("default_policy/")
     if name not in _NAMES:
-        raise ValueError(f"there is no metric {name!r}. The nearest is {nearest(name, _NAMES)}")
+        raise ValueError(f"there is no metric {name!r}.{spelling_hint(name, _NAMES)}")
     return Tag(tag, name, is_negated=target.startswith("-"))
 
 
@@ -105,7 +105,7 @@ def translate(
     named: dict[str, float] = {}
     rest = dict(logged)
     for row in table:
-        if row.tag in logged and row.unless not in logged and row.name not in named:
+        if row.tag in logged and (row.only_with or row.tag) in logged and row.name not in named:
             named[row.name] = -logged[row.tag] if row.is_negated else logged[row.tag]
             rest.pop(row.tag, None)
     return named, rest

@@ -20,7 +20,7 @@ from .result_file import ResultFile, Rows, StoredError
 
 EVENT_STEP = "event_step"  # The key under which a row of tags holds the step of its events.
 
-_OUR_RETURN = "sampling/episodes"  # Each event file of ours has this tag.
+_OUR_TAGS = {"sampling/episodes", "at_a_glance/1_return"}  # Each event file of ours has one.
 _DTYPES = {DT_FLOAT: "<f4", DT_DOUBLE: "<f8"}
 
 
@@ -33,7 +33,7 @@ class _Point(NamedTuple):
 def read(source: ResultFile) -> Rows:
     """Yield (number, row) in the order of steps. Our tags and Tune's become results again."""
     curves = _curves(source)
-    if is_ours := _OUR_RETURN in curves:
+    if is_ours := not _OUR_TAGS.isdisjoint(curves):
         curves = {tag: points for tag, points in curves.items() if knows(tag)}
     elif is_tunes := any(tag.startswith(STOCK_PREFIX) for tag in curves):
         stock = (tag for tag in curves if tag.startswith(STOCK_PREFIX))

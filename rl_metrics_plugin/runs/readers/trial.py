@@ -30,7 +30,7 @@ class TrialReader:
         own_tags: Sequence[Tag] = (),
     ) -> None:
         self.monitor = RunMonitor(trial.name, is_with_trainer=False, on_finding=lambda _: None)
-        self.monitor.options, self._trial = options, trial
+        self.monitor.options, self.trial = options, trial
         self.has_steps = False  # Whether any result counts a step. It is known from the first on.
         self._remarks: list[str] = []
         self._own_tags, tags = own_tags, with_known(own_tags)
@@ -43,7 +43,7 @@ class TrialReader:
         return [*(remark for source in self._sources for remark in source.remarks), *self._remarks]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        config, built_in = self._trial.config(), {check.name for check in BUILT_IN}
+        config, built_in = self.trial.config(), {check.name for check in BUILT_IN}
         own = {check.name for check in self.monitor.options.checks}
         for result in self._results():
             result.setdefault("config", config)
@@ -60,11 +60,11 @@ class TrialReader:
         chosen = merged(self._positions()) if self._sources else []
         self.has_steps = any(position.step for _, position in chosen)
         if gaps := describe_gaps(chosen):
-            self._remarks.append(f"{self._trial.folder}: {gaps}")
+            self._remarks.append(f"{self.trial.folder}: {gaps}")
         seen = {tag for source in self._sources for tag in source.seen_tags}
         if unused := [row.tag for row in self._own_tags if row.tag not in seen]:
             self._remarks.append(
-                f"{self._trial.folder}: --map has no effect on {', '.join(unused)}. Either the run"
+                f"{self.trial.folder}: --map has no effect on {', '.join(unused)}. Either the run"
                 " has no such tag, or it is from RLlib or this package and needs no map."
             )
         rows = {number: _rows(self._sources[number]) for number in {n for n, _ in chosen}}

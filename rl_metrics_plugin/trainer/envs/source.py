@@ -1,5 +1,6 @@
 """Builds the environments that the `env` setting describes."""
 
+import functools
 import importlib
 import inspect
 import pkgutil
@@ -15,6 +16,7 @@ from gymnasium.vector import VectorEnv
 
 from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
 
+from ..config import Config
 from ..settings import ConfigError
 from .steppers import autoreset_mode
 
@@ -113,13 +115,32 @@ def _takes_keywords(creator: Callable[..., Any]) -> bool:
     return first.default is not first.empty and not re.search("config|cfg|context|ctx", first.name)
 
 
-def find_spec(env_id: str) -> EnvSpec:
-    """Return the Gymnasium spec of `env_id`. As in Gymnasium, `module:id` imports the module."""
+def env_source(
+    config: Config, registered: Callable[[str], Callable[..., Any] | None] = lambda name: None
+) -> EnvSource:
+    """Resolve the `env` setting. A name that `registered` knows goes before a gymnasium id."""
+    creator = config.env
+    if isinstance(creator, str):
+        creator = registered(creator) or find_spec(creator)
+    wrappers = [
+        functools.partial(find_wrapper(name), **kwargs)
+        for name, kwargs in config.env_wrappers or ()
+    ]
+    return EnvSource(creator, config.env_config or {}, wrappers=wrappers)
+
+
+def find_spec(env_id: str) -> EnvSpec | Callable[..., Any]:
+    """Return the Gymnasium spec of `env_id`. As in Gymnasium, `module:id` imports the module.
+
+    If that registers no such id, `module:name` may be a class or a function in the module.
+    """
     module, _, name = env_id.rpartition(":")
     is_atari = name.startswith("ALE/") or "NoFrameskip" in name
     try:
         if module or is_atari:
-            importlib.import_module(module or "ale_py")
+            imported = importlib.import_module(module or "ale_py")
+            if name not in gym.registry and callable(creator := getattr(imported, name, None)):
+                return cast(Callable[..., Any], creator)
         return gym.spec(name)
     except (ImportError, gym.error.Error) as error:
         hint = ' Atari needs the extra "atari".' if is_atari and name not in gym.registry else ""

@@ -29,6 +29,10 @@ class Observations:
         )
         self.dtypes = [_dtype(leaf) for leaf in self.leaves]
 
+    def select(self, observation: Any) -> list[Any]:
+        """Return each leaf as it is."""
+        return [reduce(getitem, path, observation) for path in self.paths]
+
     def flatten(self, observation: Any) -> list[Array]:
         """Return a copy of each leaf, since an environment may overwrite its observation later."""
         pairs = zip(self.paths, self.dtypes, strict=True)

@@ -18,7 +18,7 @@ def describe_policy(spec: ModelSpec) -> list[str]:
     ):
         name = f"{'/'.join(map(str, path))}: " if path else ""
         observations.append(
-            f"{name}{_space(leaf)}{' standardized' * (str(index) in model.scalers)}"
+            f"{name}{describe_space(leaf)}{' standardized' * (str(index) in model.scalers)}"
         )
     has_mask = spec.has_mask_in_info or any(
         path[:1] == (MASK,) for path in model.observations.paths
@@ -26,16 +26,16 @@ def describe_policy(spec: ModelSpec) -> list[str]:
     weights = sum(tensor.numel() for tensor in model.parameters())
     return [
         f"observations: {'; '.join(observations)}",
-        f"actions: {_space(spec.action_space)}{' with a mask' * has_mask}",
+        f"actions: {describe_space(spec.action_space)}{' with a mask' * has_mask}",
         f"network: {_network(model)}; {weights:,} weights",
     ]
 
 
-def _space(space: Space) -> str:
-    """Name a space without the bounds of a Box, which can fill a screen."""
-    return (
-        f"Box{space.shape} of {space.dtype}" if isinstance(space, spaces.Box) else f"{space!s:.200}"
-    )
+def describe_space(space: Space, other: Space | None = None) -> str:
+    """Name a space. A Box's bounds can fill a screen, so they show only to tell it from `other`."""
+    if isinstance(space, spaces.Box) and getattr(other, "shape", None) != space.shape:
+        return f"Box{space.shape} of {space.dtype}"
+    return f"{space!s:.200}"
 
 
 def _network(model: Model) -> str:
@@ -56,6 +56,6 @@ def _layers(torso: nn.Module) -> str:
             layers.append(f"dense {layer.out_features}")
         elif isinstance(layer, nn.LSTMCell):
             layers.append(f"LSTM {layer.hidden_size}")
-        elif name.startswith("dense."):
+        elif name.startswith("dense.") and not isinstance(layer, nn.Identity):
             layers[-1] += f" {type(layer).__name__.lower()}"
     return ", ".join(layers) or "no hidden layer"

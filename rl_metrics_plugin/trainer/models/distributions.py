@@ -23,7 +23,10 @@ _LOG_2PI = math.log(2 * math.pi)
 
 
 class Distribution(Protocol):
-    """Samples and scores actions. `to_env` converts sampled actions to the environment's form."""
+    """Samples and scores actions. `to_env` converts sampled actions to the environment's form.
+
+    `greedy` is `to_env` of the `mode`, in PyTorch, so that it can be exported.
+    """
 
     num_outputs: int
     num_log_stds: int = 0  # The last outputs are a Gaussian's log standard deviations.
@@ -32,6 +35,7 @@ class Distribution(Protocol):
     def sample(self, outputs: Array, rng: np.random.Generator) -> Array: ...
     def mode(self, outputs: Array) -> Array: ...
     def to_env(self, actions: Array) -> Any: ...
+    def greedy(self, outputs: Tensor) -> Any: ...
     def log_prob(self, outputs: Tensor, actions: Tensor) -> Tensor: ...
     def entropy(self, outputs: Tensor) -> Tensor: ...
     def kl(self, p_outputs: Tensor, q_outputs: Tensor) -> Tensor: ...
@@ -81,6 +85,9 @@ class Categorical(Distribution):
     def to_env(self, actions: Array) -> Array:
         return actions + self._start
 
+    def greedy(self, outputs: Tensor) -> Tensor:
+        return outputs.argmax(-1) + self._start
+
     def log_prob(self, outputs: Tensor, actions: Tensor) -> Tensor:
         return _log_softmax(outputs).gather(0, actions[None])[0]
 
@@ -125,6 +132,11 @@ class MultiCategorical(Distribution):
         shifted: Array = actions.reshape(-1, *self._space.shape) + self._space.start
         return shifted.astype(self._space.dtype)
 
+    def greedy(self, outputs: Tensor) -> Tensor:
+        start = torch.tensor(self._space.start, device=outputs.device)
+        actions = torch.stack([outputs[..., part].argmax(-1) for part in self.choices], -1)
+        return (actions.reshape(-1, *self._space.shape) + start).to(start.dtype)
+
     def log_prob(self, outputs: Tensor, actions: Tensor) -> Tensor:
         parts = zip(self.choices, actions.unbind(-1), strict=True)
         return _sum([self._part.log_prob(outputs[..., part], action) for part, action in parts])
@@ -166,6 +178,15 @@ class Gaussian(Distribution):
     def to_env(self, actions: Array) -> Array:
         scaled: Array = self._centre + self._radius * actions.reshape(-1, *self._space.shape)
         return scaled.clip(self._space.low, self._space.high).astype(self._space.dtype)
+
+    def greedy(self, outputs: Tensor) -> Tensor:
+        arrays = self._centre, self._radius, self._space.low, self._space.high
+        centre, radius, low, high = (
+            torch.tensor(np.asarray(array, self._space.dtype), device=outputs.device)
+            for array in arrays
+        )
+        means = outputs[..., : self._size].reshape(-1, *self._space.shape).to(low.dtype)
+        return (centre + radius * means).maximum(low).minimum(high)
 
     def log_prob(self, outputs: Tensor, actions: Tensor) -> Tensor:
         mean, log_std = outputs.chunk(2, -1)
@@ -238,6 +259,10 @@ class Composite(Distribution):
         leaves = [
             part.to_env(own if part.num_log_stds else own.astype(np.int64)) for part, own in pairs
         ]
+        return tree.unflatten_as(self._structure, leaves)
+
+    def greedy(self, outputs: Tensor) -> Any:
+        leaves = [part.greedy(own) for part, own in self._split(outputs)]
         return tree.unflatten_as(self._structure, leaves)
 
     def log_prob(self, outputs: Tensor, actions: Tensor) -> Tensor:

@@ -110,13 +110,13 @@ class Model(nn.Module):
         `leaves` are [T, B, ...] and `first` is [T, B]. `state` [B, size] is the LSTM state before
         the first step.
         """
-        outputs, values, _ = self._run(leaves, first, state, with_values=True)
+        outputs, values, _ = self.run(leaves, first, state, with_values=True)
         return Prediction(outputs, values)
 
     @torch.no_grad()
     def outputs(self, leaves: Sequence[Tensor], first: Tensor, state: Tensor) -> Tensor:
         """Return the outputs as `forward` does, but without values or gradients."""
-        return self._run(leaves, first, state, with_values=False)[0]
+        return self.run(leaves, first, state, with_values=False)[0]
 
     @torch.inference_mode()
     def step(self, leaves: Sequence[Array], first: Array, state: Array) -> tuple[Array, Array]:
@@ -124,7 +124,7 @@ class Model(nn.Module):
         if self._dense_policy is not None:
             observations = self._scaled(0, torch.from_numpy(leaves[0]))
             return self._dense_policy(observations).numpy(), state
-        outputs, _, new_state = self._run(
+        outputs, _, new_state = self.run(
             [torch.from_numpy(leaf[None]) for leaf in leaves],
             torch.from_numpy(first[None]),
             torch.from_numpy(state),
@@ -136,7 +136,7 @@ class Model(nn.Module):
     def initial_state(self, num_envs: int) -> Array:
         return np.zeros((num_envs, self.state_size), np.float32)
 
-    def _run(
+    def run(
         self, leaves: Sequence[Tensor], first: Tensor, state: Tensor, *, with_values: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Scale the observations, run the network, and return (outputs, values, next state)."""
@@ -144,7 +144,7 @@ class Model(nn.Module):
         if self.spec.config.custom_model is None:
             return self.network(leaves, first, state, with_values=with_values)  # type: ignore[no-any-return]
         returned = self.network(self.observations.unflatten([x.flatten(0, 1) for x in leaves]))
-        outputs, values = self._checked(returned, rows=first.numel())
+        outputs, values = self._checked(returned, rows=first.shape[0] * first.shape[1])
         return outputs.reshape(*first.shape, -1), values.reshape(first.shape), state
 
     def _scaled(self, index: int, leaf: Tensor) -> Tensor:

@@ -18,7 +18,13 @@ from ..settings import ConfigError
 from .distributions import Distribution
 from .inputs import Grid
 
-_ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
+_ACTIVATIONS: dict[str, type[nn.Module]] = {
+    "tanh": nn.Tanh,
+    "relu": nn.ReLU,
+    "elu": nn.ELU,
+    "silu": nn.SiLU,
+    "linear": nn.Identity,
+}
 _BOUNDED = "the default"
 _ATARI_FILTERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al. 2015; needs 36 pixels a side.
 
@@ -205,7 +211,7 @@ class Convolutions(nn.Module):
     """Encodes a grid, which comes as floats with its channels last."""
 
     def __init__(
-        self, grid: Grid, filters: Sequence[Sequence[int]] | None, *, is_earlier: bool
+        self, grid: Grid, filters: Sequence[Sequence[Any]] | None, *, is_earlier: bool
     ) -> None:
         super().__init__()
         channels, sides, padding = grid.channels, list(grid.sides), 0
@@ -214,7 +220,12 @@ class Convolutions(nn.Module):
             filters = ((16, min(3, *sides), 1), (32, 3, 2))[: 1 + is_deep]
             padding = int(not is_earlier)  # A stride would drop the last row of some boards.
         self.layers = nn.Sequential()
-        for out, kernel, stride in _ATARI_FILTERS if filters is None else filters:
+        for out, kernel, stride, *is_same in _ATARI_FILTERS if filters is None else filters:
+            if is_same:  # Pad so that only the stride shrinks the sides.
+                rows, columns = (max((-side % stride) + kernel - stride, 0) for side in sides)
+                left, top = columns // 2, rows // 2
+                self.layers.append(nn.ZeroPad2d((left, columns - left, top, rows - top)))
+                sides = [sides[0] + rows, sides[1] + columns]
             if min(sides) < kernel:
                 message = f"model.conv_filters leave nothing of an image of shape {grid.shape}."
                 raise ConfigError(message, ("model", "conv_filters"))

@@ -28,6 +28,7 @@ class Policies(NamedTuple):
     env: EnvSource  # Has each agent's policy fixed, so that all samplers agree.
     models: dict[str, ModelSpec]
     trained: tuple[str, ...]
+    agents: Mapping[Any, str]  # Each agent's policy, if the environment has several agents.
 
 
 def find_policies(config: Config, env: EnvSource) -> Policies:
@@ -46,9 +47,8 @@ def find_policies(config: Config, env: EnvSource) -> Policies:
             if policy not in models:
                 message = f"{key} has {policy!r}, but the agents play only {sorted(models)}."
                 raise ConfigError(message, (key,))
-    return Policies(
-        env, models, tuple(p for p in models if p in (config.policies_to_train or models))
-    )
+    trained = tuple(p for p in models if p in (config.policies_to_train or models))
+    return Policies(env, models, trained, getattr(envs, "policies", {}))
 
 
 def _spec_for(slots: PolicySlots, config: Config) -> ModelSpec:

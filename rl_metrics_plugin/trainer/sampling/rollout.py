@@ -1,16 +1,21 @@
 """Rolls out policies in a batched environment."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import tree
 
+from rl_metrics_plugin.core.adapter import RandomActions
 from rl_metrics_plugin.metrics.episodes import Episode
 
 from ..envs.base import BatchedEnv, PolicySlots
 from ..models.model import Model
 from .masking import masked
+
+Steps = Iterator[list[tuple[int, Episode]]]  # For each step: the episodes that it has finished.
 
 
 class PolicyRunner:
@@ -20,16 +25,20 @@ class PolicyRunner:
         self.model, self.slots, self._rng = model, slots, rng
         self.state = model.initial_state(len(slots.environments))
 
-    def act(self) -> Any:
-        """Sample actions and return them in the environment's form.
+    def act(self, *, explore: bool = True) -> Any:
+        """Sample actions, or else take the most likely, in the environment's form.
 
         The model's outputs and the raw actions stay in `outputs` and `actions`, to be recorded.
         """
         model, slots = self.model, self.slots
         outputs, self.state = model.step(slots.observations, slots.first, self.state)
         self.outputs = masked(outputs, slots.masks, model)
-        self.actions = model.distribution.sample(self.outputs, self._rng)
-        return model.distribution.to_env(self.actions)
+        distribution = model.distribution
+        if explore:
+            self.actions = distribution.sample(self.outputs, self._rng)
+        else:
+            self.actions = distribution.mode(self.outputs)
+        return distribution.to_env(self.actions)
 
 
 def start_episodes(
@@ -48,34 +57,49 @@ def roll_out(
     envs: BatchedEnv,
     seed: int,
     override: Callable[[str], Any] | None = None,
-) -> Iterator[list[tuple[int, Episode]]]:
+    *,
+    explore: bool = True,
+) -> Steps:
     """Step the environments forever, and yield the episodes that each step finishes.
 
     If given, `override` takes a policy id and returns the actions to use instead of the model's.
     """
     runners = start_episodes(models, envs, seed).items()
     while True:
-        envs.step(
-            {policy: override(policy) if override else runner.act() for policy, runner in runners}
-        )
+        envs.step({p: override(p) if override else r.act(explore=explore) for p, r in runners})
         yield envs.take_finished()
 
 
-def evaluate(
-    models: Mapping[str, Model], envs: BatchedEnv, episodes: int, seed: int, timeout_s: float
-) -> list[Episode]:
-    """Roll out until `episodes` episodes have ended or time is up, and return those that ended.
+def random_actions(envs: BatchedEnv, seed: int) -> Callable[[str], Any]:
+    """Return an `override` for `roll_out` that draws uniformly from the legal actions."""
+    random = RandomActions(lambda policy: envs.slots[policy].action_space, seed)
+
+    def draw(policy: str) -> Any:
+        slots = envs.slots[policy]
+        masks = [None] * len(slots.environments) if slots.masks is None else slots.masks
+        drawn = [random.draw(policy, mask) for mask in masks]
+        return tree.map_structure(lambda *parts: np.stack(parts), *drawn)
+
+    return draw
+
+
+def counted_episodes(
+    steps: Steps,
+    num_envs: int,
+    episodes: int,
+    max_steps: float = math.inf,
+    timeout_s: float = math.inf,
+) -> Iterator[Episode]:
+    """Yield up to `episodes` episodes, until time is up or all that remain exceed `max_steps`.
 
     Each environment has a quota of episodes, since the first episodes to end would be the shortest.
     """
-    quotas = [len(range(index, episodes, envs.count)) for index in range(envs.count)]
-    deadline = time.monotonic() + timeout_s
-    counted = []
-    for finished in roll_out(models, envs, seed):
+    quotas = [len(range(index, episodes, num_envs)) for index in range(num_envs)]
+    deadline, last_end = time.monotonic() + timeout_s, 0
+    for step, finished in enumerate(steps, 1):
         for index, episode in finished:
             if quotas[index]:
-                quotas[index] -= 1
-                counted.append(episode)
-        if len(counted) == episodes or time.monotonic() > deadline:
-            break
-    return counted
+                quotas[index], last_end = quotas[index] - 1, step
+                yield episode
+        if not any(quotas) or step - last_end > max_steps or time.monotonic() > deadline:
+            return

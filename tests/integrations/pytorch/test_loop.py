@@ -32,6 +32,7 @@ from rl_metrics_plugin.core.requests import resolve
 from rl_metrics_plugin.integrations.destination import Choices
 from tests.board import Run
 from tests.planted import Faulty, InfiniteSlope, dumps, state_of
+from tests.runs.stored import command
 
 
 def network(seed=0):
@@ -301,6 +302,31 @@ def test_step_zero_plays_any_form_of_environment(model, adam, tmp_path, env, war
     assert warned() == []
 
 
+def test_step_zero_puts_back_the_generators_that_act_draws_from(model, adam, tmp_path):
+    env, rng = gym.make("CartPole-v1"), np.random.default_rng(0)
+    generators = rng, env.action_space.np_random
+    before = [each.bit_generator.state for each in generators]
+
+    def act(obs):
+        return env.action_space.sample() if rng.random() < 0.5 else 0
+
+    attach(model, optimizer=adam, logdir=tmp_path, env="CartPole-v1", act=act).close()
+    assert [each.bit_generator.state for each in generators] == before
+
+
+def test_the_learning_rate_is_that_of_the_update_and_not_the_schedulers_next(model, adam, tmp_path):
+    with attach(model, optimizer=adam, logdir=tmp_path) as run:
+        update(model, adam, batch())
+        adam.param_groups[0]["lr"] /= 2
+        assert run.report(step=1)["rl"]["learner"]["default_policy"]["learning_rate"] == 1e-3
+
+
+def test_without_observe_no_batch_is_called_finite(model, adam, tmp_path):
+    with attach(model, optimizer=adam, logdir=tmp_path):
+        update(model, adam, {**batch(), "rewards": torch.full((16,), math.nan)})
+    assert "The batch was not seen.\nTry: Call run.observe" in explain(tmp_path)[0].text
+
+
 def test_a_skipped_update_leaves_weights_buffers_and_moments_alone(model, adam, tmp_path):
     bad = batch()
     bad["obs"][2, 1] = math.nan
@@ -438,6 +464,7 @@ def test_a_planted_fault_is_blamed(tmp_path, monkeypatch, planted, kind, name):
     finding = blame(tmp_path, monkeypatch, **planted)
     assert (finding.kind, finding.name) == (kind, name)
     assert "replay" not in finding.text
+    assert command("report", tmp_path, "--fail-on", "warning").exit_code == 1
     with pytest.raises(ValueError, match=r"cannot be replayed.*explain|no update to replay"):
         replay(tmp_path)
 

@@ -21,10 +21,9 @@ def train(config):
             columns = batch()
             columns["rewards"][0] *= math.nan if step == config.get("nan") else 1
             update(model, adam, columns, run)
-            result = run.report(step=step, returns=[step], mine=2 * step)
-            if step == 2 and "crash" in config:
-                with tempfile.TemporaryDirectory() as folder:
-                    tune.report(result, checkpoint=tune.Checkpoint.from_directory(folder))
+            with tempfile.TemporaryDirectory() as folder:
+                saved = tune.Checkpoint.from_directory(folder) if step == 2 else None
+                run.report(step=step, returns=[step], mine=2 * step, checkpoint=saved)
 
 
 def fit(tmp_path, config, **options):
@@ -39,6 +38,7 @@ def test_the_tuners_rules_stop_the_trial_and_dump_to_its_storage(cluster, tmp_pa
     trial = fit(tmp_path, {"nan": 3}, callbacks=[DebugHooks([rule])])
     rl = trial.metrics["rl"]
     assert (rl["step"], rl["health"]["rules"], "gradients" in rl) == (3, {"mine": 1}, False)
+    assert (trial.metrics["training_iteration"], bool(trial.checkpoint)) == (3, True)
     assert Path(explain(trial.path)[0].dump).is_relative_to(trial.path)
 
 

@@ -188,11 +188,12 @@ def test_a_bad_reward_is_blamed(tmp_path, kind, reward):
         replay(tmp_path)
 
 
-def test_a_bad_reward_is_traced_to_its_environment(tmp_path):
+@pytest.mark.parametrize("wrap", [lambda envs: envs, VecNormalize])
+def test_a_bad_reward_is_traced_to_its_environment(tmp_path, wrap):
     envs = DummyVecEnv(
         [lambda at=at: faulty(PPO, at=at, reward=math.nan) for at in (None, 9, None)]
     )
-    assert blame(build(PPO, envs), tmp_path).source == {"environment": 1, "step": 9}
+    assert blame(build(PPO, wrap(envs)), tmp_path).source == {"environment": 1, "step": 9}
 
 
 @pytest.mark.parametrize("at", [10, 70])

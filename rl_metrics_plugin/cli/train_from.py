@@ -1,0 +1,95 @@
+"""Turns `--from PATH` into experiments that start from a checkpoint."""
+
+import dataclasses
+import re
+from typing import Any
+
+from rl_metrics_plugin.trainer import checkpoint
+from rl_metrics_plugin.trainer.checkpoint_search import Found
+from rl_metrics_plugin.trainer.defaults import as_earlier_run, translated
+from rl_metrics_plugin.trainer.models.policy_mapping import find_policies
+from rl_metrics_plugin.trainer.settings import ConfigError
+from rl_metrics_plugin.trainer.stored_settings import usable
+from rl_metrics_plugin.trainer.trainable import env_source
+
+from .document import Document, InputError
+from .experiments import DEFAULT_STEPS, Experiment
+
+# A setting that is given anew takes the place of these stored ones too.
+_REPLACES = {
+    "lr": ["lr_schedule"],
+    "entropy_coeff": ["entropy_coeff_schedule"],
+    "num_epochs": ["num_sgd_iter"],
+    "num_sgd_iter": ["num_epochs"],
+    "num_workers": ["num_env_runners"],
+    "num_env_runners": ["num_workers"],
+    "num_envs_per_worker": ["num_envs_per_env_runner"],
+    "num_envs_per_env_runner": ["num_envs_per_worker"],
+    "minibatch_size": ["sgd_minibatch_size"],
+}
+
+
+def document_from(
+    found: Found, *, run: str | None, env: str | None, config: str | None, stop: str | None
+) -> Document:
+    """Return the checkpoint's own experiment, with the command's options on top of it."""
+    stored, lost = usable(found.settings())
+    if (env := env or stored.get("env")) is None:
+        raise InputError(f"{found.place} does not say what its environment is. Give --env")
+    run = run or found.contents["algorithm"]
+    document = Document.from_options(
+        run=run, env=env, config=config, stop=stop, name=_experiment_name(found)
+    )
+    (experiment,) = document.data.values()
+    if not isinstance(given := experiment.get("config") or {}, dict):
+        return document  # Reading it will say so.
+    if "agents" in found.contents and "policy_mapping_fn" in lost:
+        stored["policy_mapping_fn"] = found.contents["agents"]
+    lost = [key for key in lost if key not in {*stored, *given, "env", "after_train_step"}]
+    if lost:
+        raise InputError(
+            f"The run's {' and '.join(lost)} held code, which no checkpoint stores. Give that in"
+            " --config, as an import path"
+        )
+    new = {*given, *translated(given).values}
+    replaced = {"env", "from_checkpoint", *new, *(k for key in new for k in _REPLACES.get(key, ()))}
+    experiment["config"] = {key: value for key, value in stored.items() if key not in replaced}
+    for key, value in given.items():
+        is_merged = isinstance(value, dict) and "grid_search" not in value and stored.get(key)
+        experiment["config"][key] = {**stored[key], **value} if is_merged else value
+    return document
+
+
+def _experiment_name(found: Found) -> str | None:
+    folder = found.place.resolve().parent.parent
+    return re.sub(r"\.\d+$", "", folder.name) if (folder / "tuner.pkl").is_file() else None
+
+
+def starting_from(found: Found, experiment: Experiment) -> Experiment:
+    """Check that an experiment can go on from a checkpoint, and make it do so."""
+    saved = found.contents
+    if saved["algorithm"] != experiment.trainer._algorithm:
+        raise InputError(f"{found.place} is of {saved['algorithm']}. Leave run as that")
+    for config in {repr((c.env, c.env_config, c.model)): c for c in experiment.configs}.values():
+        config = as_earlier_run(config) if checkpoint.is_earlier_run(saved) else config
+        try:
+            models = find_policies(config, env_source(config)).models
+            checkpoint.check_policies(saved["policies"], models)
+        except (ConfigError, ValueError) as error:
+            raise InputError(f"--from {found.place}: {error}") from None
+    has_stop = "stop" in experiment.stated
+    stop = experiment.stop if has_stop else {"rl/step": float(found.step + DEFAULT_STEPS)}
+    for key, so_far in _counts(found).items():
+        if key in stop and stop[key] <= so_far:
+            raise InputError(
+                f"The stop counts from the start of the first run, and {found.place} has {key} at"
+                f" {so_far:,.0f} already. Give a stop above that"
+            )
+    space = {**experiment.param_space, "from_checkpoint": str(found.place.resolve())}
+    return dataclasses.replace(experiment, stop=stop, param_space=space, networks=[])
+
+
+def _counts(found: Found) -> dict[str, Any]:
+    iteration, seconds = found.contents["clock"]
+    steps = dict.fromkeys(("rl/step", "timesteps_total"), found.step)
+    return {**steps, "training_iteration": iteration, "time_total_s": seconds}

@@ -1,0 +1,66 @@
+"""Reads and mends what Tune has stored of an experiment, through private parts of Tune."""
+
+import json
+import posixpath
+from collections.abc import Callable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from ray.tune.experiment import Trial
+
+from rl_metrics_plugin.common.storage import Place
+
+
+class Fallback(NamedTuple):
+    """Says that a trial cannot go on from its newest checkpoint."""
+
+    problem: str
+    earlier: Place | None  # The checkpoint that it goes on from instead, if it has one.
+
+
+def started_with(tuner: Any) -> tuple[Mapping[str, Any], Mapping[str, Any], int]:
+    """Return the search space, the stop and the number of samples of a restored Tuner."""
+    inner = tuner._local_tuner
+    return inner.param_space, inner._run_config.stop, inner._tune_config.num_samples
+
+
+def _newest_state(folder: Place) -> tuple[Place, dict[str, Any]]:
+    names = (name for name in folder.entries() if fnmatchcase(name, "experiment_state-*.json"))
+    with (file := folder / max(names)).open() as stream:
+        return file, json.load(stream)
+
+
+def _unfinished(state: Mapping[str, Any]) -> Iterator[tuple[list[str], Any]]:
+    for entry in state["trial_data"]:
+        trial = Trial.from_json_state(entry[0], stub=True)
+        trial.restore_run_metadata(entry[1])
+        if trial.status != Trial.TERMINATED:
+            yield entry, trial
+
+
+def fall_back(folder: Place, check: Callable[[Place], object]) -> list[Fallback]:
+    """Make each unfinished trial forget its newest checkpoints, as long as `check` raises on them.
+
+    Tune would restore only the newest. Nothing is changed if some trial has no sound one.
+    """
+    (file, state), fallbacks = _newest_state(folder), []
+    for entry, trial in _unfinished(state):
+        manager, problems = trial.run_metadata.checkpoint_manager, []
+        kept, sound = manager._checkpoint_results, None
+        while kept and sound is None:
+            name = posixpath.basename(kept[-1].checkpoint.path)
+            try:
+                check(place := folder / trial.storage.trial_dir_name / name)
+                sound = place
+            except (OSError, ValueError) as error:
+                problems.append(str(error))
+                kept.pop()
+        if problems:
+            fallbacks.append(Fallback(problems[0], sound))
+            manager._latest_checkpoint_result = kept[-1] if kept else None
+            trial.run_metadata.invalidate_cache()
+            entry[1] = trial.run_metadata.get_json_state()
+    if fallbacks and all(each.earlier for each in fallbacks):
+        with file.writing() as stream:
+            stream.write(json.dumps(state).encode())
+    return fallbacks

@@ -1,0 +1,1 @@
+"""Reads a config that was written for any release of RLlib."""

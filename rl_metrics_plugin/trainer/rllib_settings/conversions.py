@@ -1,0 +1,210 @@
+"""Converts the RLlib settings whose values, and not only whose names, differ from ours.
+
+A value that this trainer accepts as it stands always keeps its meaning here. Where RLlib would read
+it otherwise, it gets a caution.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from .draft import Draft
+
+_LOOKS_LIKE_STEPS = 200  # No target network is meant to stay the same for this many updates.
+_RLLIBS_HIDDENS = [256, 256]
+_OLD_STACK_ONLY = (
+    "num_gpus _fake_gpus num_multi_gpu_tower_stacks minibatch_buffer_size replay_proportion"
+    " replay_buffer_num_slots learner_queue_size learner_queue_timeout opt_type decay momentum"
+    " epsilon observation_filter"
+)
+_NEW_STACK_ONLY = (
+    "num_learners num_gpus_per_learner train_batch_size_per_learner target_network_update_freq"
+    " num_aggregator_actors_per_learner circular_buffer_num_batches"
+    " circular_buffer_iterations_per_batch"
+)
+# The settings that only these functions read.
+CONVERTED = (
+    f"{_NEW_STACK_ONLY} target_update_frequency multiagent model_config model.dim model.framestack"
+    " model.max_seq_len model.post_fcnet_hiddens"
+)
+
+
+def one_stack(draft: Draft) -> None:
+    """Leave out of a complete config the settings that its API stack does not read."""
+    if draft.is_complete:
+        is_new = draft.values.get("enable_rl_module_and_learner")
+        draft.ignore(*(_OLD_STACK_ONLY if is_new else _NEW_STACK_ONLY).split())
+
+
+def automatic_values(draft: Draft) -> None:
+    for key in ("rollout_fragment_length", "minibatch_size", "evaluation_duration"):
+        if isinstance(value := draft.values.get(key), str) and value == "auto":
+            draft.ignore(key)
+
+
+def synonyms(draft: Draft) -> None:
+    for key, theirs, ours in (
+        ("observation_filter", "ConcurrentMeanStdFilter", "MeanStdFilter"),
+        ("model.fcnet_activation", "swish", "silu"),
+    ):
+        if draft.values.get(key) == theirs:
+            draft.put(key, ours, origin=key)
+
+
+def schedules(draft: Draft) -> None:
+    for key in ("lr", "entropy_coeff"):
+        is_schedule = isinstance(draft.values.get(key), list | tuple)
+        if is_schedule and draft.values.get(f"{key}_schedule") is None:
+            draft.put(f"{key}_schedule", draft.values.pop(key), origin=key)
+
+
+def learners(draft: Draft) -> None:
+    """RLlib's learners are our towers."""
+    stated = [key for key in ("num_learners", "num_gpus_per_learner") if key in draft.values]
+    count = max(draft.take_number("num_learners") or 0, 1)
+    gpus = draft.take_number("num_gpus_per_learner") or 0
+    if count > 1 or gpus:
+        draft.put("num_gpus", count if count > 1 else gpus, origin=stated[0])
+        if not gpus:
+            draft.put("_fake_gpus", True, origin=stated[0])
+        elif count > 1 and gpus != 1:
+            draft.cautions.append("Each of several learners takes one whole GPU here.")
+    else:
+        draft.ignored += stated
+    for theirs, ours in (
+        ("train_batch_size_per_learner", "train_batch_size"),
+        ("num_aggregator_actors_per_learner", "num_aggregation_workers"),
+    ):
+        if (each := draft.take_number(theirs)) is not None:
+            draft.put(ours, each * count, origin=theirs)
+    if stated and count > 1 and (each := draft.count("minibatch_size", 0)):
+        draft.put("minibatch_size", each * count, origin="minibatch_size")
+
+
+def epochs(draft: Draft) -> None:
+    values = draft.values
+    if values.get("num_sgd_iter", 0) != values.get("num_epochs", 0) and "num_sgd_iter" in values:
+        draft.ignore("num_epochs")  # In RLlib, too, the older name wins.
+    if draft.count("num_multi_gpu_tower_stacks", math.inf) < draft.count(
+        "minibatch_buffer_size", 1
+    ):
+        draft.ignore("num_multi_gpu_tower_stacks")  # RLlib raises it too, to hold the buffer.
+
+
+def target_network(draft: Draft) -> None:
+    """Convert APPO's circular buffer, and the period of its target network, which counts in it."""
+    key, reuses = "target_network_update_freq", "circular_buffer_iterations_per_batch"
+    name = "num_sgd_iter" if "num_sgd_iter" in draft.values else "num_epochs"
+    batches, uses = draft.take_number("circular_buffer_num_batches"), draft.take_number(reuses)
+    if uses:
+        draft.put(name, uses * draft.count(name, 1), origin=reuses)
+    if batches:
+        draft.put("minibatch_buffer_size", batches, origin="circular_buffer_num_batches")
+    batch = draft.count("train_batch_size", 500)
+    per_epoch = max(batch // (draft.count("minibatch_size", 0) or batch or 1), 1)
+    per_buffer = draft.count(name, 1) * draft.count("minibatch_buffer_size", 1) * per_epoch
+    period = draft.count(key, 0)
+    if older := draft.take_number("target_update_frequency"):
+        draft.put(key, max(round(older * per_buffer), 1), origin="target_update_frequency")
+    elif _LOOKS_LIKE_STEPS <= period < math.inf:
+        draft.cautions.append(
+            f"{key} is {period:g}, which looks like a number of steps. Here it counts updates."
+            " Divide it by the steps in one update, or leave it out for once per batch."
+        )
+    elif 0 < period < math.inf and (batches or uses or period % 1):
+        per_buffer *= (1 if batches else 8) * (1 if uses else 2)  # RLlib's default buffer.
+        draft.put(key, max(round(period * per_buffer), 1), origin=key)
+    elif period and draft.is_from_rllib:
+        draft.cautions.append(
+            f"{key} counts updates here. In RLlib it counts passes over the circular buffer."
+        )
+
+
+def policies(draft: Draft) -> None:
+    """Reduce RLlib's policy specs to their ids, if they say nothing else."""
+    if "DEFAULT_" in str(draft.values.get("policy_mapping_fn")) and draft.is_complete:
+        draft.ignore("policy_mapping_fn")
+    specs = draft.values.get("policies")
+    if isinstance(specs, Mapping) and not specs:
+        draft.ignore("policies")
+    elif isinstance(specs, Mapping) and any(specs.values()):
+        if all(map(_is_plain_policy, specs.values())):
+            draft.put("policies", list(specs), origin="policies")
+
+
+def _is_plain_policy(spec: Any) -> bool:
+    """A spec is a `PolicySpec`, or (class, observation space, action space, config)."""
+    if isinstance(spec, list | tuple) and len(spec) == 4:
+        return not (spec[0] or spec[3])
+    return not spec or not (getattr(spec, "policy_class", True) or spec.config)
+
+
+def atari(draft: Draft) -> None:
+    """RLlib preprocesses Atari frames by the model's settings, and we by `env_config`."""
+    env_config = draft.values.get("env_config") or {}
+    if not (draft.is_atari and isinstance(env_config, Mapping)):
+        draft.ignore("model.dim", "model.framestack")
+        return
+    if env_config.get("frameskip") == 1:
+        draft.cautions.append(
+            "env_config has frameskip: 1, so each step plays 1 frame. RLlib would have played 4,"
+            " since it skips frames itself. To train the same task, leave frameskip out."
+        )
+    if side := draft.take_number("model.dim"):
+        env_config = {"img_height": side, "img_width": side, **env_config}
+        draft.translated.append(f"model.dim becomes frames of {side} by {side} pixels")
+    if not draft.values.pop("model.framestack", True):
+        env_config = {"stack_num": 1, **env_config}
+        draft.translated.append("model.framestack becomes a stack of 1 frame")
+    if env_config:
+        draft.values["env_config"] = env_config
+
+
+def layers(draft: Draft) -> None:
+    values, key = draft.values, "model.conv_filters"
+    has_convolutions = draft.is_atari or values.get(key)
+    if has_convolutions and draft.is_complete:  # RLlib's convolutional models do not read these.
+        draft.ignore("model.fcnet_hiddens", "model.fcnet_activation")
+    if (after := values.pop("model.post_fcnet_hiddens", None)) and isinstance(after, list | tuple):
+        before = [] if has_convolutions else values.get("model.fcnet_hiddens") or _RLLIBS_HIDDENS
+        if isinstance(before, list | tuple):
+            draft.put("model.fcnet_hiddens", [*before, *after], origin="model.post_fcnet_hiddens")
+    if values.get("model.use_lstm") and "model.max_seq_len" in values:
+        draft.cautions.append(
+            "model.max_seq_len is not read. Gradients flow back over rollout_fragment_length steps."
+        )
+    draft.ignore("model.max_seq_len")
+
+    filters = values.get(key)
+    if not (
+        isinstance(filters, list | tuple) and all(isinstance(f, list | tuple) for f in filters)
+    ):
+        return
+    if any(isinstance(size, list | tuple) for layer in filters for size in layer):
+        # Only RLlib writes sizes as pairs. Its old stack pads each layer but the last.
+        paddings = ["same"] * (len(filters) - 1) + ["valid"]
+        padded = [[*map(_side, f), pad][:4] for f, pad in zip(filters, paddings, strict=True)]
+        draft.put(key, padded, origin=key)
+    elif draft.is_from_rllib and any(len(layer) == 3 for layer in filters):
+        draft.cautions.append(
+            f'{key} are not padded here, and in RLlib they are. To pad a layer, add "same" to it.'
+        )
+
+
+def _side(size: Any) -> Any:
+    is_square = isinstance(size, list | tuple) and len(size) == 2 and size[0] == size[1]
+    return size[0] if is_square else size
+
+
+# The last two give cautions only for a config from RLlib, which the others may have shown it to be.
+CONVERSIONS = (
+    automatic_values,
+    synonyms,
+    schedules,
+    learners,
+    epochs,
+    policies,
+    atari,
+    target_network,
+    layers,
+)
