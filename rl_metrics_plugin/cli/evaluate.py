@@ -110,12 +110,14 @@ def _write_video(evaluation: Evaluation, file: Path, *, explore: bool) -> None:
             evaluation.models, evaluation.seed, evaluation.max_steps, explore=explore
         )
         options: dict[str, Any] = {"format": "FFMPEG", "fps": rate, "macro_block_size": 2}
-        options["output_params"] = ["-f", "mp4"]  # The partial file has another suffix.
         if file.suffix.lower() == ".gif":
             pictures, stride = thinned(pictures, _GIF_FRAMES, _GIF_SIDE)
             options = {"format": "GIF", "duration": max(1000 * stride / rate, 20), "loop": 0}
         file.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(file) as partial, imageio.get_writer(partial, **options) as writer:
+        with (
+            atomic_write(file, suffix=file.suffix.lower()) as partial,
+            imageio.get_writer(partial, **options) as writer,
+        ):
             for picture in pictures:
                 writer.append_data(picture)
     say(f"Wrote one episode to {file}.", err=True)

@@ -49,7 +49,8 @@ class Experiment:
     param_space: dict[str, Any]
     stop: dict[str, float]
     num_samples: int
-    configs: list[Config]  # One for each point of the grid, with all defaults filled in.
+    variants: list[dict[str, Any]]  # One for each point of the grid.
+    configs: list[Config]  # The same, with all defaults filled in.
     networks: list[str]  # Each describes one policy's spaces and network.
     notes: list[str]  # On what was translated from RLlib's settings.
     stated: frozenset[str]  # The keys that the user gave, such as "stop".
@@ -139,6 +140,7 @@ class _Reader:
             param_space=space,
             stop=stop or _default_stop(configs),
             num_samples=num_samples,
+            variants=variants,
             configs=configs,
             networks=list(dict.fromkeys(networks)),
             notes=self._notes(variants, written),

@@ -1,8 +1,6 @@
 """Restores the Tuner of an earlier command, for `--resume`."""
 
 import shlex
-from collections.abc import Mapping
-from typing import Any
 
 from ray import tune
 
@@ -36,7 +34,7 @@ def restored_tuner(experiment: Experiment, folder: Place) -> tune.Tuner:
         raise InputError(f"{folder} cannot be resumed: {error}") from None
     changes, fallbacks = [], []
     with _faults.guard("The settings are not compared with those that the run started with"):
-        changes = _changes(experiment, *stored_experiment.started_with(tuner))
+        changes = _changes(experiment, stored_experiment.started_with(folder))
     if changes:
         raise InputError(
             f"--resume goes on exactly as {folder} started, but {' and '.join(changes)}."
@@ -51,16 +49,15 @@ def restored_tuner(experiment: Experiment, folder: Place) -> tune.Tuner:
     return tuner
 
 
-def _changes(
-    experiment: Experiment, space: Mapping[str, Any], stop: Mapping[str, Any], num_samples: int
-) -> list[str]:
+def _changes(experiment: Experiment, started: stored_experiment.Started) -> list[str]:
     """Name what differs. A stop or a config that the command leaves out is taken to be the same."""
-    changes = []
-    if "stop" in experiment.stated and experiment.stop != stop:
-        changes.append("the stop has changed")
-    if experiment.num_samples != num_samples:
-        changes.append("num_samples has changed")
-    now = experiment.param_space
-    keys = {**space, **now} if "config" in experiment.stated else now
-    changed = [k for k in keys if space.get(k) != now.get(k) and k not in _ADDED_BY_THE_COMMAND]
-    return changes + [f"{key} has changed" for key in changed]
+    changed = ["the stop"] * ("stop" in experiment.stated and experiment.stop != started.stop)
+    now, then = experiment.variants, started.configs
+    keys = {key: None for config in now + then * ("config" in experiment.stated) for key in config}
+    for key in keys:
+        new, old = ([config.get(key) for config in configs] for configs in (now, then))
+        # Until an experiment has finished, Tune may have yet to make some of its trials.
+        is_added = started.is_finished and any(value not in old for value in new)
+        if key not in _ADDED_BY_THE_COMMAND and (is_added or any(v not in new for v in old)):
+            changed.append(key)
+    return [f"{name} has changed" for name in changed]

@@ -13,6 +13,8 @@ import numpy as np
 
 Validator = Callable[[Any], Any]
 
+_MOST_DIFFERENCES = 3  # The letters that a misspelling lacks, plus those that it adds.
+
 
 class ExpectedError(Exception):
     """A value is not valid. The text completes the sentence "<name> must be ..."."""
@@ -36,10 +38,16 @@ def spelling_hint(word: str, words: Iterable[str]) -> str:
 
     The sentence starts with a space. Names that merely share a part, such as `num_`, do not count.
     """
-    words = list(words)
-    swapped = [each for each in words if sorted(each) == sorted(word.lower())]
-    close = swapped or difflib.get_close_matches(word.lower(), words, n=1, cutoff=0.8)
-    return f" The nearest valid one is {close[0]!r}." if close else ""
+
+    def differences(other: str) -> int:
+        if sorted(other) == sorted(word.lower()):  # Letters are swapped.
+            return 0
+        blocks = difflib.SequenceMatcher(None, word.lower(), other).get_matching_blocks()
+        return len(word) + len(other) - 2 * sum(block.size for block in blocks)
+
+    best = min(words, key=differences)
+    is_close = differences(best) <= min(_MOST_DIFFERENCES, len(word) // 2)
+    return f" The nearest valid one is {best!r}." if is_close else ""
 
 
 def within(low: float, high: float, expected: str = "") -> Validator:

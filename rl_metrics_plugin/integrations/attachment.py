@@ -90,7 +90,7 @@ class AlgorithmAttachment(Attachment):
         expected, self._iteration = self._iteration, self._algorithm.iteration + 1
         if self._algorithm.iteration == expected:
             return
-        if self._algorithm.iteration > 0:
+        if self._algorithm.iteration > 0 and not adapter.baselines:
             self._destination.resume(adapter.steps_sampled())
         else:
             self._destination.start_over()

@@ -25,7 +25,7 @@ RELEASED = Path(__file__).parents[1] / "released/0.1.0"
 
 
 class Dial(gym.Env):
-    """Pays `pay` for each of five steps in which the action is 1, and shows the step as a colour."""
+    """Pays `pay` for each of five steps whose action is 1, and shows the step as a colour."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
     observation_space, action_space = spaces.Box(0, 5, (1,)), spaces.Discrete(2)

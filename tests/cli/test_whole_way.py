@@ -1,4 +1,4 @@
-"""From a file that was written for RLlib to actions in onnxruntime, through the installed command."""
+"""From a file written for RLlib to actions in onnxruntime, through the installed command."""
 
 import json
 import subprocess

@@ -116,6 +116,7 @@ def test_the_table_knows_every_setting_of_the_installed_rllib(theirs, ours, is_n
     config.api_stack(enable_rl_module_and_learner=is_new, enable_env_runner_and_connector_v2=is_new)
     config.rl_module(model_config=DefaultModelConfig(fcnet_hiddens=[7]) if is_new else {})
     stored = json.loads(json.dumps(config.to_dict(), default=str))  # As in `params.json`.
+    stored["_model_config"] = {"fcnet_hiddens": [7]} if is_new else {}
     for given in (config, config.to_dict(), stored):
         found = parse_config(ours, given)
         assert (found.lr, found.train_batch_size, found.num_gpus) == (0.01, 500, 0)

@@ -18,10 +18,18 @@ class Fallback(NamedTuple):
     earlier: Place | None  # The checkpoint that it goes on from instead, if it has one.
 
 
-def started_with(tuner: Any) -> tuple[Mapping[str, Any], Mapping[str, Any], int]:
-    """Return the search space, the stop and the number of samples of a restored Tuner."""
-    inner = tuner._local_tuner
-    return inner.param_space, inner._run_config.stop, inner._tune_config.num_samples
+class Started(NamedTuple):
+    """What an experiment has started with."""
+
+    configs: list[dict[str, Any]]  # Of the trials that Tune has made so far.
+    stop: Mapping[str, Any]
+    is_finished: bool
+
+
+def started_with(folder: Place) -> Started:
+    trials = [trial for _, trial in _trials(_newest_state(folder)[1])]
+    is_finished = all(trial.status == Trial.TERMINATED for trial in trials)
+    return Started([trial.config for trial in trials], trials[0].stopping_criterion, is_finished)
 
 
 def _newest_state(folder: Place) -> tuple[Place, dict[str, Any]]:
@@ -30,12 +38,11 @@ def _newest_state(folder: Place) -> tuple[Place, dict[str, Any]]:
         return file, json.load(stream)
 
 
-def _unfinished(state: Mapping[str, Any]) -> Iterator[tuple[list[str], Any]]:
+def _trials(state: Mapping[str, Any]) -> Iterator[tuple[list[str], Any]]:
     for entry in state["trial_data"]:
         trial = Trial.from_json_state(entry[0], stub=True)
         trial.restore_run_metadata(entry[1])
-        if trial.status != Trial.TERMINATED:
-            yield entry, trial
+        yield entry, trial
 
 
 def fall_back(folder: Place, check: Callable[[Place], object]) -> list[Fallback]:
@@ -44,7 +51,9 @@ def fall_back(folder: Place, check: Callable[[Place], object]) -> list[Fallback]
     Tune would restore only the newest. Nothing is changed if some trial has no sound one.
     """
     (file, state), fallbacks = _newest_state(folder), []
-    for entry, trial in _unfinished(state):
+    for entry, trial in _trials(state):
+        if trial.status == Trial.TERMINATED:
+            continue
         manager, problems = trial.run_metadata.checkpoint_manager, []
         kept, sound = manager._checkpoint_results, None
         while kept and sound is None:

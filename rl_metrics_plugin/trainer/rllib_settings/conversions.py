@@ -127,12 +127,11 @@ def policies(draft: Draft) -> None:
     specs = draft.values.get("policies")
     if isinstance(specs, Mapping) and not specs:
         draft.ignore("policies")
-    elif isinstance(specs, Mapping) and any(specs.values()):
-        if all(map(_is_plain_policy, specs.values())):
-            draft.put("policies", list(specs), origin="policies")
+    elif isinstance(specs, Mapping) and any(specs.values()) and all(map(_is_plain, specs.values())):
+        draft.put("policies", list(specs), origin="policies")
 
 
-def _is_plain_policy(spec: Any) -> bool:
+def _is_plain(spec: Any) -> bool:
     """A spec is a `PolicySpec`, or (class, observation space, action space, config)."""
     if isinstance(spec, list | tuple) and len(spec) == 4:
         return not (spec[0] or spec[3])

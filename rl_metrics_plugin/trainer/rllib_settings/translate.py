@@ -68,6 +68,8 @@ def _flatten_model(draft: Draft) -> None:
             draft.values["model"] = newer
             draft.origins |= {f"model.{key}": f"model_config.{key}" for key in newer}
             draft.translated += ["model_config becomes model"] * bool(newer)
+    elif "model_config" in draft.values:
+        draft.refuse("model_config", f"model_config must be a dict, not {newer!r:.60}.")
     if isinstance(draft.values.get("model"), Mapping):
         draft.values |= {f"model.{k}": value for k, value in draft.values.pop("model").items()}
 
