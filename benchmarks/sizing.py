@@ -9,11 +9,12 @@ CASES = {
     "CartPole, LSTM": {"env": "CartPole-v1", "model": {"use_lstm": True}},
     "Pong": {"env": "ALE/Pong-v5"},
 }
+LIKE_AN_ACTOR = {"num_gpus": 1, "_fake_gpus": True}  # Then, too, each frame is sent once.
 
 
 def main() -> None:
     for name, config in CASES.items():
-        trainer = IMPALA(config={**config, "num_workers": 0})
+        trainer = IMPALA(config={**config, "num_workers": 0, **LIKE_AN_ACTOR})
         ((sample, fragments),) = trainer._loop._samplers.collect(wait=True)
         (model,) = trainer._loop.copy_of_models().values()
         trainer.stop()

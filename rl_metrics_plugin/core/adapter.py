@@ -9,7 +9,6 @@ from typing import Any
 from rl_metrics_plugin.common.action_masks import sample_legal
 from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.diagnostics.messages import LearnerReport, LearnerSetup
-from rl_metrics_plugin.metrics.artifacts import Video
 from rl_metrics_plugin.metrics.episodes import Episode
 
 _EXTENDED_EPISODES, _FURTHER_STEPS, _FURTHER_S = 400, 1000, 3
@@ -80,10 +79,6 @@ class TrainerAdapter(ABC):
     def baselines(self) -> tuple[str, ...]:
         """The baselines to measure, if the run has none yet."""
         return ("untrained", "random") if self.is_untrained else ()
-
-    def take_videos(self) -> list[Video]:
-        """Return the episodes that the trainer has filmed since the last call."""
-        return []
 
     @abstractmethod
     def steps_sampled(self) -> int:

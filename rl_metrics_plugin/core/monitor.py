@@ -9,7 +9,7 @@ from rl_metrics_plugin.common.nested import count, mapping_at, scalar, with_valu
 from rl_metrics_plugin.diagnostics.messages import LearnerSetup
 from rl_metrics_plugin.health.findings import HealthFinding
 from rl_metrics_plugin.health.runner import HealthCheckRunner
-from rl_metrics_plugin.metrics.artifacts import Artifacts, Note, Video
+from rl_metrics_plugin.metrics.artifacts import Artifacts, Note
 from rl_metrics_plugin.metrics.sources.rllib.history import RunNormalizer
 from rl_metrics_plugin.metrics.sources.rllib.layouts import is_normalized
 
@@ -69,7 +69,6 @@ class RunMonitor:
         self._rollbacks = RollbackKeeper({})
         self._adapter: TrainerAdapter | None = None  # Set while the run can be rolled back.
         self._may_roll_back = True
-        self._take_videos: Callable[[], list[Video]] = list  # Set during an iteration.
 
     @property
     def stop_reason(self) -> str | None:
@@ -104,7 +103,6 @@ class RunMonitor:
             self._baselines = measure_baselines(
                 adapter, options.step_zero, self.faults, extends=self._follows_the_return
             )
-        self._take_videos = adapter.take_videos if adapter else list
         if adapter and self.storage:
             setup = LearnerSetup(
                 self.name,
@@ -159,8 +157,6 @@ class RunMonitor:
     def _add_metrics(self, result: dict[str, Any], trainer: Any) -> None:
         with self.faults.guard("A result lacks what its learners have seen"):
             self.learners.add_metrics(trainer, result, self._artifacts)
-        self._artifacts.videos += self._take_videos()
-        self._take_videos = list
         if self._baselines:
             result["rl"] = {**result["rl"], "step_zero": self._baselines}
         if self._follows_the_return:

@@ -43,6 +43,11 @@ class Diagnostic(Extension):
 
     _section = "diagnostics"  # Of `result["rl"]`. A built-in diagnostic has one of its own.
 
+    @property
+    def _needs_next_update(self) -> bool:
+        """A built-in diagnostic sees only some updates, which spares the others its hooks."""
+        return True
+
     def after_backward(self, update: Update) -> Values:
         """Run after the backward pass. `update.gradients` are not clipped yet."""
 

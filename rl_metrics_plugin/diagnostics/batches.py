@@ -1,12 +1,15 @@
 """Measures what the health checks need to know of the observations and actions in a batch."""
 
+from collections.abc import Callable
+from typing import cast
+
 import torch
-import tree
 from torch import Tensor
 
 from rl_metrics_plugin.metrics import schema
 
 from .base import Diagnostic, Values
+from .inspection import Transitions
 from .update import Update
 
 _FEWEST_ROWS, _MOST_ROWS = 16, 512
@@ -22,17 +25,24 @@ class BatchStatsCollector(Diagnostic):
     metrics, per_tower, _section = schema.BATCH, False, "batch"
 
     def __init__(self) -> None:
-        self._is_due = True
+        self._columns: list[Callable[[], list[Tensor]]] = []  # Of this iteration's first update.
         self._earlier_rows: Tensor | None = None  # The fingerprints from the last iteration.
 
-    def after_backward(self, update: Update) -> Values:
-        if not self._is_due:
-            return None
-        self._is_due = False
-        leaves = tree.flatten(update.transitions.get("obs", ()))
+    @property
+    def _needs_next_update(self) -> bool:
+        return not self._columns
+
+    def after_backward(self, update: Update) -> None:
+        if self._needs_next_update:
+            transitions = cast(Transitions, update.transitions)
+            self._columns = [transitions.for_later(name, _MOST_ROWS) for name in ("obs", "actions")]
+
+    def after_iteration(self) -> Values:
+        columns, self._columns = self._columns, []
+        leaves, actions = (column() for column in columns) if columns else ([], [])
         if not leaves or len(leaves[0]) < _FEWEST_ROWS:
             return None
-        leaves = [leaf[:_MOST_ROWS].reshape(min(len(leaf), _MOST_ROWS), -1) for leaf in leaves]
+        leaves = [leaf.reshape(len(leaf), -1) for leaf in leaves]
         ranges = [leaf.amax(0).double() - leaf.amin(0).double() for leaf in leaves]
         values = {"observation_range": torch.cat(ranges).max()}
         if floats := [leaf for leaf in leaves if leaf.is_floating_point()]:
@@ -40,9 +50,8 @@ class BatchStatsCollector(Diagnostic):
             values["observation_scale"] = rows.abs().mean(0).max()
             if rows.shape[1] <= _MOST_FEATURES and rows.frac().any():
                 values |= self._repeats(rows)
-        actions = update.transitions.get("actions")
-        if isinstance(actions, Tensor) and actions.ndim == 1 and not actions.is_floating_point():
-            shares = actions.unique(return_counts=True)[1] / len(actions)
+        if len(actions) == 1 and actions[0].ndim == 1 and not actions[0].is_floating_point():
+            shares = actions[0].unique(return_counts=True)[1] / len(actions[0])
             values["action_entropy"] = torch.special.entr(shares).sum()
         return values
 
@@ -55,6 +64,3 @@ class BatchStatsCollector(Diagnostic):
             return {}
         repeats = (counts - 1)[~torch.isin(distinct, earlier)]
         return {"repeated_observations": repeats.sum() / len(rows)}
-
-    def after_iteration(self) -> None:
-        self._is_due = True

@@ -27,6 +27,7 @@ class ReplayContext:
     train_batch: Columns = field(default_factory=dict)  # The batch that a minibatch was cut from.
     train_batch_labels: Columns = field(default_factory=dict)
     sharing_towers: int = 1  # The gradients are the mean over this many towers' batches.
+    precision: str = "float32"  # That of the hidden layers, as far as the trainer sets it.
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import functools
 import math
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from types import MappingProxyType
 from typing import Any
@@ -13,7 +13,7 @@ import cloudpickle
 import numpy as np
 import torch
 import tree
-from torch import Tensor
+from torch import Tensor, nn
 
 from rl_metrics_plugin.dumps.columns import UNBOUNDED, magnitudes, suspects
 from rl_metrics_plugin.dumps.format import Dump
@@ -27,6 +27,7 @@ from .update import Update
 
 RECENT_UPDATES = 32
 
+_CPU = torch.device("cpu")
 _SUMMARY = ("step", "loss", "grad_norm", "weight_norm")  # What `recent` has beside the terms.
 _UNBOUNDED = frozenset(f"batch/{name}" for name in UNBOUNDED)
 
@@ -117,7 +118,7 @@ class UpdateInspection:
             batch=CopiedOnRead(shard.batch),
             gradients=CopiedOnRead(shard.gradients),
             model=shard.model,
-            transitions=_Transitions(shard),
+            transitions=Transitions(shard),
             weights=CopiedOnRead(shard.weights),
         )
 
@@ -131,7 +132,7 @@ class UpdateInspection:
         """Describe the update in full. The dump shares the live tensors, so write it at once."""
         shard, update, context = self.shard, self.update, self.shard.replay_context()
         limits = {name.removeprefix("batch/"): limit for name, limit in self._limits.items()}
-        code = None
+        code, device = None, next((each.device for each in shard.weights.values()), _CPU)
         with suppress(Exception):  # Without its code, a dump can still be explained.
             code = None if context.code is None else cloudpickle.dumps(context.code)
         return Dump(
@@ -163,7 +164,25 @@ class UpdateInspection:
             generators=generators,
             state=dict(context.state),
             code=code,
+            device=str(device),
+            precision="tf32"
+            if context.precision == "float32" and _uses_tf32(device, shard.model)
+            else context.precision,
         )
+
+
+def _uses_tf32(device: torch.device, model: nn.Module) -> bool:
+    """Whether a GPU may round float32 to 10 bits. By default, only cuDNN's layers do so."""
+    if device.type == "cpu":
+        return False
+    in_cudnn = nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.RNNBase | nn.RNNCellBase
+    has_cudnn_layer = any(isinstance(layer, in_cudnn) for layer in model.modules())
+    with suppress(RuntimeError):  # PyTorch refuses to say if its newer switches have been used.
+        backends = torch.backends
+        return bool(
+            backends.cuda.matmul.allow_tf32 or (has_cudnn_layer and backends.cudnn.allow_tf32)
+        )
+    return True
 
 
 def _as_columns(sizes: Mapping[str, Any]) -> dict[str, Any]:
@@ -177,7 +196,7 @@ def _bounded(sizes: dict[str, float]) -> dict[str, float]:
     return {k: size for k, size in sizes.items() if k not in _UNBOUNDED or math.isnan(size)}
 
 
-class _Transitions(CopiedOnRead):
+class Transitions(CopiedOnRead):
     """The columns that have a row for each step, with only the rows of real steps."""
 
     def __init__(self, shard: Shard) -> None:
@@ -205,6 +224,16 @@ class _Transitions(CopiedOnRead):
             [rows, *inner],
             [rows + 1, *inner],
         )
+
+    def for_later(self, name: str, most_rows: int) -> Callable[[], list[Tensor]]:
+        """Copy the start of a column now, and return a function that picks its real steps.
+
+        Picking them would make the host wait for a GPU in the middle of an update.
+        """
+        mask = self._mask[: -(-2 * most_rows // max(math.prod(self._mask.shape[1:]), 1))].clone()
+        leaves = tree.flatten(self.originals.get(name, ()))
+        copies = [torch.as_tensor(copy_of(leaf[: len(mask)])) for leaf in leaves]
+        return lambda: [rows[mask.to(rows.device)][:most_rows] for rows in copies]
 
     def _real_rows(self, leaf: Any) -> Tensor:
         rows = torch.as_tensor(copy_of(leaf))

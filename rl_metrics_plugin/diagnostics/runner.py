@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -99,6 +99,7 @@ class DiagnosticRunner:
     def __init__(self, setup: LearnerSetup, faults: Faults) -> None:
         self._setup, self._faults = setup, faults
         self._running: dict[str, _RunningDiagnostic] = {}  # These keys name the saved states.
+        self._started: dict[tuple[str, int], list[_RunningDiagnostic]] = {}  # By policy and tower.
         self._collectors: dict[str, _RunningDiagnostic] = {}  # The built-in one, by policy.
         self._unread: list[tuple[_Taker, Mapping[Any, Tensor | float]]] = []
         self._updates: dict[bool, list[Update]] = {}  # What diagnostics see, by their `per_tower`.
@@ -112,12 +113,16 @@ class DiagnosticRunner:
             take(values)
         return numbers[len(unread) :]
 
-    def need_only_norms(self, policy: str) -> bool:
+    def need_only_norms(self, policy: str, tower: int) -> bool:
         """Whether `add_gradient_norms` can stand in for all three hooks in the coming update."""
-        if not self._setup.diagnostics:
-            return True
-        running = self._collectors.get(policy) if len(self._setup.diagnostics) == 1 else None
-        return bool(running and running.metrics) and not cast(Any, running).instance.is_snapshot_due
+        if (known := self._started.get((policy, tower))) is None:
+            return not self._setup.diagnostics
+        # After only empty shards, some have yet to start, or to return a first value.
+        wanted = sum(tower == 0 or bool(each.per_tower) for each in self._setup.diagnostics)
+        collector = self._collectors.get(policy)
+        if len(known) < wanted or (collector and not collector.metrics):
+            return False
+        return not any(running.instance._needs_next_update for running in known)
 
     def add_gradient_norms(
         self, inspection: UpdateInspection, gradients: Callable[[], Mapping[str, Tensors]]
@@ -161,6 +166,8 @@ class DiagnosticRunner:
                     self._running[key] = _RunningDiagnostic(
                         original, update.policy, saved, self._faults
                     )
+                    place = update.policy, update.tower
+                    self._started.setdefault(place, []).append(self._running[key])
                     if type(original) is GradientStatsCollector:
                         self._collectors[update.policy] = self._running[key]
                 if values := self._running[key].call(hook, update):

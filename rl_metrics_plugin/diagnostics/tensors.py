@@ -14,7 +14,7 @@ from .hooks import Tensors
 
 Key = TypeVar("Key")
 
-_SMALL = 2**16  # Entries.
+_SMALL = 2**18  # Entries.
 vector_norm: Callable[..., Tensor] = torch.linalg.vector_norm
 _flatten = torch._C._nn.flatten_dense_tensors
 
@@ -75,15 +75,20 @@ def copies_of(tensors: Tensors) -> Tensors:
 def global_norm(tensors: Tensors, *, wide: bool = False) -> Tensor | float:
     """Return the norm of all entries. Float32 overflows from 1e19 on, and `wide` does not."""
     if isinstance(tensors, FlatCopy) and not wide:
-        return vector_norm(tensors.flat)
+        return _flat_norm(tensors.flat)
     if not (parts := list(tensors.values())):
         return 0.0
     if not wide and _are_small(parts):
-        return vector_norm(_flatten(parts))
+        return _flat_norm(_flatten(parts))
     parts = [each.to_dense() if each.is_sparse else each for each in parts]
     norms = torch._foreach_norm(parts, dtype=torch.float64 if wide else None)
     device = parts[0].device
     return vector_norm(torch.stack([norm.to(device) for norm in norms]), dtype=torch.float64)
+
+
+def _flat_norm(flat: Tensor) -> Tensor:
+    """On the CPU, a dot product is several times as fast as `vector_norm`."""
+    return flat.dot(flat).sqrt() if flat.dtype == torch.float32 else vector_norm(flat)
 
 
 def without_overflow(norm: float, tensors: Tensors) -> float:

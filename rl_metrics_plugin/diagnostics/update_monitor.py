@@ -152,7 +152,8 @@ class UpdateMonitor(UpdateHooks):
         """
         if len(inspections) == 1 and self._rules.fire_only_on_faults:
             (only,) = inspections
-            if only.is_ordinary() and self._diagnostics.need_only_norms(only.shard.policy):
+            place = only.shard.policy, only.shard.tower
+            if only.is_ordinary() and self._diagnostics.need_only_norms(*place):
                 return only
         return None
 

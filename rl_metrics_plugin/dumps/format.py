@@ -15,7 +15,7 @@ USERS_LOOP = "pytorch"  # The `trainer` of an update whose loss comes from code 
 STORED_DUMP = StoredFields(
     "trainer written_at step number policy tower loss error batch weights rules terms grad_norm"
     " weight_norm log_std limits history labels train_batch_suspects gradients sharing_towers"
-    " optimizers generators state code"
+    " optimizers generators state code device precision"
 )
 STORED_SUSPECT = StoredFields("column row entry value count size labels")
 
@@ -57,6 +57,8 @@ class Dump:
     generators: dict[str, Any] = field(default_factory=dict)
     state: dict[str, Any] = field(default_factory=dict)
     code: bytes | None = None
+    device: str = "cpu"
+    precision: str = "float32"  # Or "tf32" or "bfloat16". It says how exact a replay can be.
 
     def archive(self) -> Archive:
         """Encode the dump for writing, with the format's version."""

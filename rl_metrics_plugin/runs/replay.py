@@ -35,7 +35,8 @@ _NOT_REPLAYABLE = (
     " does say where the fault began. To run the update yourself, open the dump with numpy.load: it"
     " has the weights, the gradients, the optimizer's state and any batch that was observed."
 )
-_TOLERANCE = 1e-3  # Relative. Another device, or other threads, round differently.
+# Relative to a tensor's largest value. Another device, or other threads, round differently.
+_TOLERANCES = {"float32": 1e-3, "tf32": 2e-2, "bfloat16": 1e-1}
 
 
 @dataclass(frozen=True)
@@ -152,10 +153,11 @@ def _compare(dump: Dump, shard: Shard, operation: Operation | None) -> Replay:
     loss = float(torch.as_tensor(shard.loss).detach())
     gradients = {layer: tensor.detach().to_dense() for layer, tensor in shard.gradients.items()}
     same_loss = same_gradients = None
+    tolerance = _TOLERANCES[dump.precision]
     if dump.error:
         lines = [f"Loss: {loss:.7g}. In the run, a distribution refused its input before that."]
     else:
-        same_loss = _same(torch.tensor(loss), torch.tensor(dump.loss))
+        same_loss = _same(torch.tensor(loss), torch.tensor(dump.loss), tolerance, tolerance / 1000)
         lines = [
             f"Loss: {loss:.7g}, {'as in' if same_loss else f'NOT {dump.loss:.7g} as in'} the run."
         ]
@@ -166,22 +168,31 @@ def _compare(dump: Dump, shard: Shard, operation: Operation | None) -> Replay:
             )
         else:
             # A gradient that should be 0, as that of a bias before a norm, is all rounding.
-            noise = _TOLERANCE / 100 * max(map(_largest, dump.gradients.values()), default=0)
-            other = [k for k, v in dump.gradients.items() if not _same(gradients.get(k), v, noise)]
+            noise = tolerance / 100 * max(map(_largest, dump.gradients.values()), default=0)
+            other = [
+                k
+                for k, v in dump.gradients.items()
+                if not _same(gradients.get(k), v, tolerance, noise)
+            ]
             same_gradients = not other
             lines.append(
                 f"Gradients: NOT as in the run, in {', '.join(other)}."
                 if other
                 else f"Gradients: as in the run, in all {len(dump.gradients)} layers."
             )
+    if dump.precision != "float32":
+        lines.append(
+            f"The run computed in {dump.precision} on {dump.device}, so values count as equal"
+            f" within {tolerance:.0%}."
+        )
     text = "\n".join([*lines, _describe(operation)])
     return Replay(loss, same_loss, same_gradients, operation, gradients, text)
 
 
-def _same(ours: Tensor | None, theirs: Tensor, noise: float = 1e-6) -> bool:
+def _same(ours: Tensor | None, theirs: Tensor, tolerance: float, noise: float) -> bool:
     if ours is None or ours.shape != theirs.shape:
         return False
-    margin = _TOLERANCE * _largest(theirs) + noise
+    margin = tolerance * _largest(theirs) + noise
     return torch.allclose(ours.double(), theirs.double(), 0, margin, equal_nan=True)
 
 

@@ -96,15 +96,24 @@ def find(location: Location, which: Which = "best", faults: Faults | None = None
     return Found(place, checkpoint.read(place), choice)
 
 
+def task_of(settings: Mapping[str, Any]) -> str:
+    """Describe a run's environment. Returns compare only between runs with the same description."""
+    details = (f" with {settings[k]}" for k in ("env_config", "env_wrappers") if settings.get(k))
+    return re.sub(
+        r" at 0x\w+", "", f"{settings.get('env', 'an unknown environment')}{''.join(details)}"
+    )
+
+
 def _checkpoint_folders(root: Place) -> Iterator[Place]:
     return (folder for folder, names in walk(root) if checkpoint.FILE_NAME in names)
 
 
 def _candidate(found: Found) -> _Candidate:
     models = [policy["model"] for policy in found.contents["policies"].values()]
-    env = re.sub(r" at 0x\w+", "", str(found.settings().get("env", "an unknown environment")))
     progress = Progress.from_state(found.contents["progress"])
-    return _Candidate(found.place, progress, env, finite_copy(models) is not None)
+    return _Candidate(
+        found.place, progress, task_of(found.settings()), finite_copy(models) is not None
+    )
 
 
 def _choose(candidates: list[_Candidate], which: Which) -> tuple[Place, str]:
@@ -122,11 +131,12 @@ def _choose(candidates: list[_Candidate], which: Which) -> tuple[Place, str]:
 
     chosen = max(candidates, key=rank)
     score = score_of(chosen.progress, by_evaluation=by_evaluation)
-    kind = "evaluation" if by_evaluation else "training"
-    with_score = f", with a mean {kind} return of {score:,.4g}" * (score > -math.inf)
+    kind = "whose last evaluation had a mean" if by_evaluation else "with a mean training"
+    with_score = f", {kind} return of {score:,.4g}" * (score > -math.inf)
+    among = f"{which if with_score else 'latest'} of {len(candidates)} checkpoints"
     return chosen.place, (
-        f"Chose {chosen.place}, the {which if with_score else 'latest'} of {len(candidates)}"
-        f" checkpoints: at step {chosen.progress.steps:,}{with_score}."
+        f"Chose {chosen.place}, the {among if candidates[1:] else 'only checkpoint'}:"
+        f" at step {chosen.progress.steps:,}{with_score}."
     )
 
 

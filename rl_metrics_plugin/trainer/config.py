@@ -155,6 +155,11 @@ class Config:
     )
     model: ModelConfig = setting(ModelConfig(), _model, "see [Model](#model)")
     framework: str = setting("torch", one_of("torch"), "checked only: there is no other")
+    precision: str = setting(
+        "auto",
+        one_of("auto", "float32", "bfloat16"),
+        'of the hidden layers: `"float32"`, `"bfloat16"`, or [the faster](gpus.md#precision)',
+    )
     seed: int | None = setting(None, whole(0), "seeds the weights, environments and actions")
 
     policies: tuple[str, ...] | None = setting(
@@ -170,7 +175,7 @@ class Config:
     num_workers: int = setting(
         1,
         whole(0),
-        "sampler actors, one CPU each; 0 samples in the trainer's process",
+        "sampler actors; 0 samples in the trainer's process",
         keys="num_workers num_env_runners",
     )
     num_envs_per_worker: int = setting(
@@ -178,6 +183,18 @@ class Config:
         whole(1),
         "environments per sampler",
         keys="num_envs_per_worker num_envs_per_env_runner",
+    )
+    num_cpus_per_worker: int = setting(
+        1,
+        whole(1),
+        "CPUs of each sampler actor, and so its threads for PyTorch and the Atari emulator",
+        keys="num_cpus_per_env_runner num_cpus_per_worker",
+    )
+    num_gpus_per_worker: float = setting(
+        0,
+        _SHARE,
+        "each sampler's share of one GPU, on which it acts for all its environments at once",
+        keys="num_gpus_per_env_runner num_gpus_per_worker",
     )
     num_cpus_for_main_process: int = setting(
         1, whole(1), "the trial's own CPUs, and a lone tower's threads"
@@ -254,8 +271,9 @@ class Config:
     )
     observation_filter: str = setting(
         "auto",
-        one_of("auto", "NoFilter", "MeanStdFilter"),
-        '[what is standardized](environments.md#observations); or `"NoFilter"`, `"MeanStdFilter"`',
+        one_of("auto", "NoFilter", "MeanStdFilter", "PixelFilter"),
+        '[what is standardized](environments.md#observations); or `"NoFilter"`, `"MeanStdFilter"`,'
+        ' `"PixelFilter"`',
     )
     scale_rewards: bool = setting(
         True, flag, "divide rewards by the running deviation of the discounted return"
@@ -391,7 +409,8 @@ class APPOConfig(Config):
 # changing one of them in vain is a warning and no error.
 _NEEDS: tuple[tuple[str, str, Callable[[Any], object]], ...] = (
     (
-        "max_sample_requests_in_flight_per_worker learner_queue_size sampler_failures_tolerance",
+        "max_sample_requests_in_flight_per_worker learner_queue_size sampler_failures_tolerance"
+        " num_cpus_per_worker",
         "num_workers above 0",
         lambda c: c.num_workers,
     ),

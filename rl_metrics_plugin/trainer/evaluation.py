@@ -42,7 +42,7 @@ class Evaluation:
                 ):
                     if form(ours) != form(theirs):
                         raise ValueError(
-                            f"The environment does not fit the policy: its {kind} space is"
+                            f"The environment does not fit the policy {policy}: its {kind} space is"
                             f" {describe_space(theirs, ours)}, and the policy was trained on"
                             f" {describe_space(ours, theirs)}."
                         )

@@ -126,7 +126,7 @@ def _observations(leaf: Any, rng: np.random.Generator, rows: int) -> Array:
 
 
 def _check(policy: Policy, session: Any, rng: np.random.Generator) -> None:
-    """Compare a few steps with `act`, which masks and bounds the actions in code of its own."""
+    """Compare a few steps with `act_batch`, which masks and bounds actions in code of its own."""
     model, state = policy.module.model, None
     policy.reset()
     for _ in range(CHECKED_STEPS):
@@ -134,7 +134,7 @@ def _check(policy: Policy, session: Any, rng: np.random.Generator) -> None:
         theirs = session.run(None, inputs if state is None else {**inputs, _STATE: state})
         state = theirs.pop() if model.state_size else None
         leaves = list(inputs.values())[: len(model.observations.leaves)]
-        ours = policy.act(model.observations.unflatten(leaves), info={MASK: inputs.get(MASK)})
+        ours = policy.act_batch(model.observations.unflatten(leaves), info={MASK: inputs.get(MASK)})
         for expected, found in zip(tree.flatten(ours), theirs, strict=True):
             is_float = expected.dtype.kind == "f"
             tolerance = 1e-3 * max(1, np.abs(expected).max()) if is_float else 0

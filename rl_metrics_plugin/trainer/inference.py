@@ -16,6 +16,7 @@ from rl_metrics_plugin.diagnostics.tensors import finite_copy
 from . import checkpoint as checkpoints
 from .checkpoint_search import Found, Which, find
 from .envs.spaces import action_at
+from .models.description import describe_space
 from .models.greedy import GreedyPolicy
 from .models.model import Model
 from .sampling.masking import masked
@@ -37,21 +38,30 @@ class Policy:
         self.observation_space = model.spec.observation_space
         self.action_space = model.spec.action_space
         self._state: Array | None = None
+        self._described_space = describe_space(self.observation_space)
 
     def reset(self, ended: Any = None) -> None:
         """Clear an LSTM's state at the start of an episode. `ended` flags rows of a batch."""
         if ended is None or self._state is None:
             self._state = None
-        elif self._model.state_size:
+        elif np.shape(ended) != (len(self._state),):
+            raise ValueError(f"reset takes a flag for each of the {len(self._state)} environments.")
+        else:
             self._state = np.where(np.reshape(ended, (-1, 1)), np.float32(0), self._state)
 
     def act(self, observation: Any, *, explore: bool = False, info: Any = None) -> Any:
         """Return the most likely legal action, or with `explore` one drawn as in training.
 
-        Given a batch of observations, as from a vector environment, return a batch of actions.
         Pass the environment's `info` if that is where its `action_mask` is.
         """
-        model, (leaves, rows) = self._model, self._leaves(observation)
+        return action_at(self._act(observation, explore, info, is_batch=False), 0)
+
+    def act_batch(self, observations: Any, *, explore: bool = False, info: Any = None) -> Any:
+        """Do what `act` does for a batch of observations, as a vector environment gives them."""
+        return self._act(observations, explore, info, is_batch=True)
+
+    def _act(self, observation: Any, explore: bool, info: Any, *, is_batch: bool) -> Any:
+        model, (leaves, rows) = self._model, self._leaves(observation, is_batch)
         mask = find_mask(observation, info, rows)
         if mask is None and model.spec.has_mask_in_info:
             raise ValueError(
@@ -64,27 +74,29 @@ class Policy:
             self._state = model.initial_state(count)
         if len(self._state) != count:
             raise ValueError(
-                f"The LSTM has a state for {len(self._state)} environments, and act was given"
+                f"The LSTM has a state for {len(self._state)} environments, and this call has"
                 f" {count}. Call reset() first."
             )
         outputs, self._state = model.step(batch, np.zeros(count, bool), self._state)
         outputs = masked(outputs, None if mask is None else mask.reshape(count, -1), model)
         distribution = model.distribution
         actions = distribution.sample(outputs, self._rng) if explore else distribution.mode(outputs)
-        return distribution.to_env(actions) if rows else action_at(distribution.to_env(actions), 0)
+        return distribution.to_env(actions)
 
-    def _leaves(self, observation: Any) -> tuple[list[Array], tuple[int, ...]]:
+    def _leaves(self, observation: Any, is_batch: bool) -> tuple[list[Array], tuple[int, ...]]:
         """Return an observation's arrays, and the shape of its batch, which is () for one."""
-        expected = f"act takes one observation of {self.observation_space}, or a batch of them"
+        expected = "act_batch takes a batch" if is_batch else "act takes one observation"
+        expected += f" of {self._described_space}"
         try:
             leaves = self._model.observations.flatten(observation)
         except (LookupError, TypeError, ValueError):
             raise ValueError(f"{expected}, not {observation!r:.100}.") from None
         shapes = [space.shape or () for space in self._model.observations.leaves]
-        rows = leaves[0].shape[:1] if leaves[0].ndim > len(shapes[0]) else ()
+        rows = (leaves[0].shape[:1] or (0,)) if is_batch else ()
         for leaf, shape in zip(leaves, shapes, strict=True):
             if leaf.shape != (*rows, *shape) or rows == (0,):
-                raise ValueError(f"{expected}, not shape {leaf.shape}.")
+                hint = " For a batch, use act_batch." * (leaf.shape[1:] == shape and not is_batch)
+                raise ValueError(f"{expected}, not shape {leaf.shape}.{hint}")
         return leaves, rows
 
 

@@ -48,7 +48,7 @@ class TrainingLoop:
     def __init__(self, config: Config, env: EnvSource) -> None:
         resources.claim(config)
         self._seed = secrets.randbits(32) if config.seed is None else config.seed
-        self.env, self.models, self._trained, self._agents = find_policies(config, env)
+        self.env, self.models, self._trained = find_policies(config, env)
         changed = {**self.env.config, **(config.evaluation_config.env_config or {})}
         self.evaluation_env = dataclasses.replace(self.env, config=changed)
         self.config = config = for_spaces(config, self.models.values())
@@ -61,6 +61,9 @@ class TrainingLoop:
             fragment_length=config.rollout_fragment_length,
             clip_rewards=env.is_atari if config.clip_rewards is None else config.clip_rewards,
             return_discount=config.gamma if config.scale_rewards else None,
+            device="cuda" if config.num_gpus_per_worker else "cpu",
+            precision=config.precision,
+            packs_frames=bool(config.num_workers or config.num_gpus),
         )
         # Drop settings that towers do not use, which may be slow or impossible to pickle.
         tower_config = dataclasses.replace(
@@ -168,7 +171,7 @@ class TrainingLoop:
         return {
             "policies": policies,
             "progress": self.progress.state(),
-            "agents": {str(agent): policy for agent, policy in self._agents.items()},
+            "agents": {str(agent): policy for agent, policy in self.env.agents.items()},
             "is_earlier_run": self.config.is_earlier_run,
         }
 

@@ -34,6 +34,7 @@ _SETTINGS = (
     " grad_clip grad_clip_by min_sample_timesteps_per_iteration min_time_s_per_iteration"
     " evaluation_interval evaluation_duration evaluation_sample_timeout_s"
     " minibatch_size standardize_advantages initial_log_std is_earlier_run"
+    " precision num_cpus_per_worker num_gpus_per_worker"
 )
 IMPALA_SETTINGS = StoredFields(_SETTINGS, num_sgd_iter="num_epochs")
 APPO_SETTINGS = StoredFields(

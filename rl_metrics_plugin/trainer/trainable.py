@@ -8,9 +8,10 @@ from ray import tune
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.public import public
 from rl_metrics_plugin.metrics.artifacts import Video
+from rl_metrics_plugin.metrics.episodes import no_episodes
 
 from . import checkpoint, tune_internals
-from .checkpoint_search import BestCheckpoint, find
+from .checkpoint_search import BestCheckpoint, find, task_of
 from .config import APPOConfig, Config, settings_without_effect
 from .defaults import as_earlier_run, parse_config, translated
 from .distributed import resources
@@ -27,6 +28,7 @@ _driver_faults = Faults()
 class Trainer(tune.Trainable):
     """What `IMPALA` and `APPO` share: it answers Tune's calls with a `TrainingLoop`."""
 
+    _name: ClassVar[str]
     _algorithm: ClassVar[str]
     _config_class: ClassVar[type[Config]]
     _tells_translation: ClassVar[bool] = True  # The command prints a note of its own.
@@ -65,19 +67,25 @@ class Trainer(tune.Trainable):
         try:
             found = find(location, faults=self._faults)
             self._load(found.contents, str(found.place))
+            progress = self._loop.progress
+            progress.evaluation = no_episodes()  # The earlier run may have evaluated otherwise.
+            if task_of(found.settings()) != task_of(self._settings):
+                progress.recent.clear()
         except (OSError, ValueError) as error:
             if self.trial_id == "default":
                 self.cleanup()
                 raise
             self._start_error = error  # Tune may be about to restore a checkpoint of this trial.
         else:
-            self._starts_from_checkpoint = True
+            self._starts_from_checkpoint, self._start_clock = True, found.contents["clock"]
             if found.choice:
                 self._faults.tell(found.choice)
 
     def step(self) -> dict[str, Any]:
         if self._start_error:
             raise self._start_error
+        if self._starts_from_checkpoint and self.iteration == 0:  # Tune has reused this actor.
+            tune_internals.set_clock(self, self._start_clock)
         self._starts_from_checkpoint = False
         config = self._loop.config
         if self.iteration == 0:
@@ -103,7 +111,7 @@ class Trainer(tune.Trainable):
     def _film(self) -> None:
         if self._loop.config.record_video:
             with self._faults.guard("No video is recorded"):
-                self._videos = [*self._videos[-1:], self._loop.film()]
+                self._videos[:] = [*self._videos[-1:], self._loop.film()]
 
     def _keep_if_best(self) -> None:
         progress, is_evaluated = self._loop.progress, bool(self._loop.config.evaluation_interval)

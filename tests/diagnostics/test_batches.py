@@ -4,18 +4,32 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from rl_metrics_plugin import attach
 from rl_metrics_plugin.diagnostics.batches import BatchStatsCollector
+from rl_metrics_plugin.diagnostics.inspection import Transitions, UpdateInspection
+from tests.trainer.probes import MINIBATCHES, trainer
 
 
 def measure(*batches, actions=None):
     """Give each batch of observations an iteration of its own, and return the last metrics."""
     collector = BatchStatsCollector()
     for observations in batches:
-        update = SimpleNamespace(transitions={"obs": observations, "actions": actions})
-        values = collector.after_backward(update)
-        assert collector.after_backward(update) is None
-        collector.after_iteration()
+        for batch in ({"obs": observations, "actions": actions}, {"obs": torch.rand(32, 1)}):
+            shard = SimpleNamespace(batch=batch, real_step_mask=lambda: torch.ones(32))
+            collector.after_backward(SimpleNamespace(transitions=Transitions(shard)))
+        values = collector.after_iteration()  # Only the first update counts.
     return {name: float(value) for name, value in values.items()}
+
+
+def test_under_the_default_callbacks_only_an_iterations_first_update_is_built(
+    tmp_path, monkeypatch
+):
+    built, compare = [], UpdateInspection.compare
+    monkeypatch.setattr(UpdateInspection, "compare", lambda self: built.append(compare(self)))
+    with trainer(base=MINIBATCHES) as training, attach(training, logdir=tmp_path):
+        for _ in range(3):
+            rl = training.train()["rl"]
+    assert (len(built), "batch" in rl, "gradients" in rl) == (3, True, True)
 
 
 def test_the_range_covers_every_part_and_the_scale_only_floats():

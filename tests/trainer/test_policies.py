@@ -155,6 +155,7 @@ def test_an_agent_that_has_ended_and_stays_is_refused():
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_the_cooperative_example_beats_its_step_zero(tmp_path):
     script = [sys.executable, str(Path(__file__).parents[2] / "examples/two_keys.py"), tmp_path]
     printed = subprocess.run(script, capture_output=True, text=True, check=True).stdout

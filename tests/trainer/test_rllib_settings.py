@@ -45,7 +45,7 @@ def parsed(**given):
         ),
         ({"num_epochs": 3, "num_sgd_iter": 2}, {"num_sgd_iter": 2}),
         (
-            {"minibatch_buffer_size": 3, "num_multi_gpu_tower_stacks": 1},
+            {"minibatch_buffer_size": 3, "num_multi_gpu_tower_stacks": 1, "log_level": "INFO"},
             {"minibatch_buffer_size": 3},
         ),
         ({"rollout_fragment_length": "auto", "horizon": None, "exploration_config": {}}, {}),
@@ -60,7 +60,7 @@ def parsed(**given):
             {
                 **PONG,
                 "env_config": {"img_height": 42, "img_width": 42},
-                "model": {"conv_filters": [[16, 4, 2, "same"], [8, 21, 1]]},
+                "model": {"conv_filters": [[16, 4, 2, "same"], [8, 21, 1]], "fcnet_hiddens": []},
             },
         ),
     ],

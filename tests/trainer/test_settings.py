@@ -11,6 +11,7 @@ from rl_metrics_plugin import APPO, IMPALA, check_train_results
 from rl_metrics_plugin.trainer.config import APPOConfig
 from rl_metrics_plugin.trainer.defaults import parse_config
 from rl_metrics_plugin.trainer.settings import settings_of
+from tests.gpu.rig import stacked_frames
 from tests.trainer.probes import Chain, Match, learner_of, stats, trainer, weights
 
 OFF_POLICY = {"broadcast_interval": 4}
@@ -22,6 +23,8 @@ IMAGE = spaces.Box(0, 255, (8, 8, 1), np.uint8), [np.full((8, 8, 1), n, np.uint8
 # (setting, another value, the config in which it matters)
 CHANGE_THE_WEIGHTS = [
     ("seed", 1, {}),
+    ("precision", "bfloat16", {}),
+    ("observation_filter", "PixelFilter", {"env": stacked_frames, "model": {"fcnet_hiddens": [8]}}),
     ("env", "Acrobot-v1", {}),
     ("env_config", {"max_episode_steps": 5}, {}),
     ("num_envs_per_worker", 4, {}),
@@ -75,6 +78,8 @@ HAVE_THEIR_OWN_TEST = """
     evaluation_sample_timeout_s num_workers max_sample_requests_in_flight_per_worker
     learner_queue_size learner_queue_timeout fake_gpus num_multi_gpu_tower_stacks
     num_aggregation_workers sampler_failures_tolerance policies policy_mapping_fn policies_to_train
+    evaluation_config record_video keep_best_checkpoint from_checkpoint num_cpus_per_worker
+    num_gpus_per_worker
 """
 
 

@@ -46,12 +46,13 @@ class GradientStatsCollector(Diagnostic):
         self._finished: LayerSnapshot | None = None
 
     @property
-    def is_snapshot_due(self) -> bool:
+    def _needs_next_update(self) -> bool:
+        """Only a snapshot does. For the other metrics, `clipping_metrics` is enough."""
         return bool(self._interval) and self._iterations_to_snapshot <= 0
 
     def after_backward(self, update: Update) -> None:
         self._unclipped = gradients = cast(CopiedOnRead, update.gradients)
-        if self._interval and self.is_snapshot_due and gradients:
+        if self._interval and self._needs_next_update and gradients:
             self._iterations_to_snapshot = self._interval
             self._started = LayerSnapshot(
                 cast(CopiedOnRead, update.weights).originals, gradients.originals

@@ -60,7 +60,8 @@ def _name_of(setting: str, result: ResultView) -> str:
     if setting == "observation_filter" and result.get("config/enable_env_runner_and_connector_v2"):
         return ""  # It is in that config, and has no effect.
     spellings = (setting, *_SPELLINGS.get(setting, ()))
-    in_words = "" if "config/train_batch_size" in result else _IN_WORDS.get(setting, "")
+    is_known = any(f"config/{name}" in result for name in ("train_batch_size", "lr"))
+    in_words = "" if is_known else _IN_WORDS.get(setting, "")
     return next((name for name in spellings if f"config/{name}" in result), in_words)
 
 

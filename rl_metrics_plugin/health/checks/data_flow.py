@@ -52,7 +52,7 @@ class PolicyLagHigh(ThresholdCheck):
 
 
 class PolicyLagGrowing(ThresholdCheck):
-    """Policy lag has grown by this factor: to above 10 in 10 results, or 4 with a high KL."""
+    """Policy lag has grown by this factor, and is high or comes with a high KL."""
 
     tips = ("Check that weights reach the samplers.", "`broadcast_interval` says how often.")
     threshold, per_policy, _role = 2, True, "link"

@@ -112,7 +112,7 @@ class ObservationsStale(ThresholdCheck):
 
 
 class ObservationsBadlyScaled(ThresholdCheck):
-    """A raw feature is this large, or none varies by its inverse, and the gain is small at best."""
+    """A feature exceeds the threshold, or none varies by 1 / threshold, with little gain."""
 
     tips = (
         "Standardize the observations.",

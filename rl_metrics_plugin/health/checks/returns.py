@@ -56,7 +56,7 @@ class EntropyCollapsed(ThresholdCheck):
 
 
 class PolicyIgnoresObservations(ThresholdCheck):
-    """Observations tell under this many nats of the action and none of the value, with no gain."""
+    """Actions barely depend on the observation, in nats, and the run has not gained."""
 
     tips = (
         "Check that the observation holds what the reward depends on.",

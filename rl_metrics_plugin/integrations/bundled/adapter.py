@@ -31,15 +31,11 @@ class BundledAdapter(TrainerAdapter):
         """A run that goes on from another's checkpoint has no untrained policy left to play."""
         return ("random",) if self.trainer._starts_from_checkpoint else super().baselines
 
-    def take_videos(self) -> list[Video]:
-        videos, self.trainer._videos = self.trainer._videos, []
-        return videos
-
     def steps_sampled(self) -> int:
         return self.trainer._loop.progress.steps
 
     def watch(self, setup: LearnerSetup) -> WatchedLearners:
-        return _WatchedTowers(self.trainer._loop.towers, setup)
+        return _WatchedTowers(self.trainer._loop.towers, self.trainer._videos, setup)
 
     def snapshot(self) -> Any:
         return finite_copy(self.trainer._loop.towers.first(Tower.state))
@@ -59,14 +55,17 @@ class BundledAdapter(TrainerAdapter):
 
 
 class _WatchedTowers(WatchedLearners):
-    def __init__(self, towers: TowerPool, setup: LearnerSetup) -> None:
+    def __init__(self, towers: TowerPool, videos: list[Video], setup: LearnerSetup) -> None:
+        self._videos = videos  # The trainer adds to this list.
         self._towers, self._timeout_s = towers, towers.timeout_s
         towers.each(_install, setup)
         if setup.may("debug"):  # A debugger keeps its own time.
             towers.timeout_s = None
 
     def reports(self) -> list[tuple[int, LearnerReport]]:
-        return list(enumerate(self._towers.each(_report)))
+        reports = self._towers.each(_report)
+        reports[0].artifacts.videos, self._videos[:] = list(self._videos), []
+        return list(enumerate(reports))
 
     def close(self) -> None:
         self._towers.timeout_s = self._timeout_s

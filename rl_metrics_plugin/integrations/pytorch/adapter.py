@@ -15,6 +15,7 @@ from rl_metrics_plugin.common.action_masks import find_mask
 from rl_metrics_plugin.core.adapter import EpisodeCollector, RandomActions, TrainerAdapter
 from rl_metrics_plugin.diagnostics.forward_state import Buffers
 from rl_metrics_plugin.diagnostics.messages import LearnerSetup
+from rl_metrics_plugin.trainer.envs.steppers import autoreset_mode
 
 from ..vector_episodes import FairEpisodes
 from .optimizers import Loop, WatchedLoop
@@ -55,8 +56,7 @@ class LoopAdapter(TrainerAdapter):
     def _play(self, env: Any, collector: EpisodeCollector, seed: int, random_actions: bool) -> None:
         is_vector = isinstance(env, gym.vector.VectorEnv)
         episodes = FairEpisodes(collector, env.num_envs if is_vector else 1)
-        mode = env.metadata.get("autoreset_mode", "NextStep") if is_vector else None
-        spends_step_on_reset = getattr(mode, "value", mode) == "NextStep"
+        spends_step_on_reset = is_vector and autoreset_mode(env) == "nextstep"
         random = RandomActions(lambda _: env.action_space, seed)
         observation, info = env.reset(seed=seed)
         is_resetting: Any = False

@@ -22,13 +22,10 @@ from ..vector_episodes import RunningEpisodes
 from .adapter import ModelAdapter
 from .batches import Rollout, show_replayed
 from .envs import is_monitored, raw_rewards, real_ends
+from .settings import settings_of
 
 _MOST_STEPS = 5000  # Between two results, if the model's own logger takes longer.
 _ATTRIBUTES = ["learn", "_excluded_save_params", "__getstate__"]  # What `Patches` puts on a model.
-_SETTINGS = (
-    "batch_size ent_coef gae_lambda gamma learning_rate learning_starts max_grad_norm n_envs"
-    " n_epochs n_steps seed tau vf_coef"
-)
 _MEASURED_HERE = ("time/", "rollout/ep_", "rollout/success_rate")
 _NOT_AVERAGED = ("train/learning_rate", "train/n_updates")
 
@@ -47,6 +44,7 @@ class ModelAttachment(Attachment):
         super().__init__(open_destination(RunMonitor()), Patches())
         self._results: TimedResults | None = None
         self._logged = Reducer(_reduction_of)
+        self._settings: dict[str, Any] = {}
         self._earlier_steps = 0  # Those of earlier calls of `learn`, which has since counted anew.
         self._reported_steps, self._is_due = 0, False
         # `save` stores the model's attributes, and so would store these wrappers.
@@ -86,6 +84,8 @@ class ModelAttachment(Attachment):
                 else:
                     self._destination.resume(model.num_timesteps)
             self._results = TimedResults(monitor, model._stats_window_size)
+        with monitor.faults.guard("The model's settings are not logged"):
+            self._settings = settings_of(model)
         if counts_anew:  # The axis goes on, also after Tune has restored the trial.
             self._earlier_steps = monitor.state_dict()["rl"].get("step", 0)
         self._adapter.steps = self._earlier_steps + (0 if counts_anew else model.num_timesteps)
@@ -119,7 +119,7 @@ class ModelAttachment(Attachment):
         logged, self._logged = self._logged.result(), Reducer(_reduction_of)
         self._reported_steps, self._is_due = self._steps, False
         result = self._results.build(self._steps, *tags.translate(logged, tags.STABLE_BASELINES3))
-        result["config"] = _settings_of(self._model)
+        result["config"] = self._settings
         self._publish(result, self._loop)
 
     def _explain(self, error: Exception, *, is_updating: bool) -> None:
@@ -227,10 +227,3 @@ def _listed(callback: BaseCallback | list[BaseCallback] | Callable[..., bool] | 
 def _reduction_of(tag: str) -> Reduction:
     """An off-policy model trains many times between two results, and logs its losses each time."""
     return "mean" if tag.startswith("train/") and tag not in _NOT_AVERAGED else "last"
-
-
-def _settings_of(model: Any) -> dict[str, Any]:
-    """Return the settings that the health checks read, and that tell runs apart."""
-    values = {name: getattr(model, name, None) for name in _SETTINGS.split()}
-    settings = {name: value for name, value in values.items() if isinstance(value, int | float)}
-    return {"algorithm": type(model).__name__, **settings}

@@ -12,6 +12,7 @@ from torch import Tensor
 from rl_metrics_plugin.common.nested import Array
 
 from .fragment import Fragment
+from .frame_stacks import FrameStacks
 
 
 class Loaded(NamedTuple):
@@ -39,24 +40,22 @@ class DeviceLoader:
 
     def _load(self, fetch: Callable[[], Fragment[Array]]) -> Loaded:
         fragment = fetch()
-        # Arrays in Ray's object store are read-only, and PyTorch has no read-only tensors.
-        batch = fragment.map(lambda array: torch.from_numpy(np.require(array, None, ["C", "W"])))
-        return Loaded(self._to_gpu(batch) if self._stream else batch, fragment.valid)
-
-    def _to_gpu(self, batch: Fragment[Tensor]) -> Fragment[Tensor]:
-        """Copy `batch` to the GPU on a separate stream, so that the copy overlaps training."""
-        assert self._stream
-        training = torch.cuda.default_stream(self._device)
-
-        def copy(tensor: Tensor) -> Tensor:
-            copied = tensor.pin_memory().to(self._device, non_blocking=True)
-            copied.record_stream(training)  # Do not reuse the memory while training reads it.
-            return copied
-
-        with torch.cuda.stream(self._stream):
-            batch = batch.map(copy)
+        if self._stream is None:
+            return Loaded(fragment.map(self._to_device), fragment.valid)
+        torch.cuda.set_device(self._stream.device)  # Each thread starts on card 0.
+        with torch.cuda.stream(self._stream):  # A stream of its own, so that training goes on.
+            batch = fragment.map(self._to_device)
         self._stream.synchronize()  # Only this thread waits.
-        return batch
+        training = torch.cuda.default_stream(self._device)
+        batch.map(lambda tensor: tensor.record_stream(training))  # Training uses this memory.
+        return Loaded(batch, fragment.valid)
+
+    def _to_device(self, array: Array | FrameStacks) -> Tensor:
+        if isinstance(array, FrameStacks):
+            return FrameStacks(*map(self._to_device, (array.frames, array.index))).stacked()
+        # Arrays in Ray's object store are read-only, and PyTorch has no read-only tensors.
+        tensor = torch.from_numpy(np.require(array, None, ["C", "W"]))
+        return (tensor.pin_memory() if self._stream else tensor).to(self._device, non_blocking=True)
 
     def close(self) -> None:
         if self._thread:

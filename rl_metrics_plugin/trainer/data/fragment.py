@@ -4,7 +4,7 @@ A column is one agent in one environment.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 from rl_metrics_plugin.common.nested import Array
 
 from ..envs.spaces import Observations
+from .frame_stacks import FrameStacks, deduplicated, is_stack_of_frames
 
 A = TypeVar("A", Array, Tensor)
 
@@ -47,6 +48,14 @@ class Fragment(Generic[A]):
         """Return a view of the columns from `start` to `stop`."""
         return _map(lambda array: array[:, start:stop], self)
 
+    def with_frames_once(self: "Fragment[Array]") -> "Fragment[Array]":
+        """Put `FrameStacks` in the place of stacks of frames, until the fragment is loaded."""
+        leaves: list[Any] = [
+            deduplicated(leaf) if is_stack_of_frames(leaf.shape[2:], leaf.dtype) else leaf
+            for leaf in self.observations
+        ]
+        return replace(self, observations=leaves)
+
     def joined_in_time(self, later: "Fragment[Array]") -> "Fragment[Array]":
         """Append the rows of `later`. Each array of both must have one row for each step."""
         return _map(lambda *arrays: np.concatenate(arrays), self, later)
@@ -60,7 +69,12 @@ def concatenate(fragments: Sequence[Fragment[Array]]) -> Fragment[Array]:
     """Join fragments along the column axis."""
     if len(fragments) == 1:
         return fragments[0]
-    return _map(lambda *arrays: np.concatenate(arrays, axis=1), *fragments)
+    return _map(_side_by_side, *fragments)
+
+
+def _side_by_side(*parts: Any) -> Any:
+    is_packed = isinstance(parts[0], FrameStacks)
+    return FrameStacks.joined(parts) if is_packed else np.concatenate(parts, axis=1)
 
 
 def no_columns(observations: Observations) -> Fragment[Array]:

@@ -14,9 +14,17 @@ def bundles(config: Config) -> list[dict[str, float]]:
     """
     several, real = config.num_towers > 1, not config.fake_gpus
     own = {"CPU": config.num_cpus_for_main_process, "GPU": config.num_gpus * (real and not several)}
+    sampler = sampler_resources(config)
+    if not config.num_workers:  # The trial's process acts, on the learner's GPU if it has that.
+        own["GPU"] = max(own["GPU"], sampler["GPU"])
     towers = [{"GPU" if real else "CPU": 1.0} for _ in range(config.num_towers * several)]
-    helpers = [{"CPU": 1.0} for _ in range(config.num_aggregation_workers + config.num_workers)]
-    return [own, *towers, *helpers]
+    aggregators = [{"CPU": 1.0} for _ in range(config.num_aggregation_workers)]
+    samplers = [{k: n for k, n in sampler.items() if n} for _ in range(config.num_workers)]
+    return [own, *towers, *aggregators, *samplers]
+
+
+def sampler_resources(config: Config) -> dict[str, float]:
+    return {"CPU": config.num_cpus_per_worker, "GPU": config.num_gpus_per_worker}
 
 
 def needed(config: Config, resource: str) -> float:
@@ -29,6 +37,11 @@ def missing_gpus(config: Config) -> str | None:
     available = ray.cluster_resources().get("GPU", 0)
     if needed(config, "GPU") <= available:
         return None
+    if config.num_gpus_per_worker:
+        return (
+            f"With num_gpus_per_env_runner, a trial needs {needed(config, 'GPU'):g} GPUs, but Ray"
+            f" has {available:g}."
+        )
     return (
         f"num_gpus is {config.num_gpus:g}, but Ray has {available:g} GPUs."
         " With _fake_gpus=True the towers run on CPUs."
@@ -39,18 +52,19 @@ def claim(config: Config) -> None:
     """Start Ray if there will be actors, and reject a config whose actors would wait forever."""
     main, *actor_bundles = bundles(config)
     if main["GPU"] and not torch.cuda.is_available():
-        raise ConfigError("num_gpus is above 0, but PyTorch finds no GPU.", ("num_gpus",))
+        key = "num_gpus" if config.num_gpus else "num_gpus_per_env_runner"
+        raise ConfigError(f"{key} is above 0, but PyTorch finds no GPU.", (key,))
     if not actor_bundles:
         return
     if not ray.is_initialized():
         ray.init()
     if ray.util.get_current_placement_group() is not None:  # Tune has reserved the resources.
         return
-    if config.num_towers > 1 and (problem := missing_gpus(config)):
+    if any("GPU" in bundle for bundle in actor_bundles) and (problem := missing_gpus(config)):
         raise ConfigError(problem, ("num_gpus",))
     cpus, total = needed(config, "CPU") - main["CPU"], ray.cluster_resources().get("CPU", 0)
     if cpus > total:
-        other_cpus = cpus - config.num_workers
+        other_cpus = cpus - config.num_workers * config.num_cpus_per_worker
         also = f", and towers and aggregators take {other_cpus:g} more" if other_cpus else ""
         message = f"num_workers is {config.num_workers}{also}, but Ray has only {total:g} CPUs."
         raise ConfigError(message, ("num_workers",))

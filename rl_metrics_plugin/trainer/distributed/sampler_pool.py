@@ -13,7 +13,7 @@ from rl_metrics_plugin.common.faults import Faults
 
 from ..config import Config
 from ..sampling.sampler import Sample, Sampler, SamplerSpec
-from . import actors
+from . import actors, resources
 
 _RECOVERED_AFTER = 100  # This many good fragments reset a sampler's count of consecutive failures.
 
@@ -69,7 +69,7 @@ class LocalSamplerPool:
         self._sampler.close()
 
 
-@ray.remote(num_cpus=1)
+@ray.remote
 class SamplerActor:
     """Runs a `Sampler` in a Ray actor.
 
@@ -80,7 +80,7 @@ class SamplerActor:
     _sampler: Sampler | None = None
 
     def reset(self, spec: SamplerSpec, worker: int, seed: int) -> None:
-        torch.set_num_threads(1)
+        torch.set_num_threads(spec.env.threads)
         self._sampler = self._sampler or Sampler(spec, worker)
         self._sampler.reset(seed)
 
@@ -126,7 +126,7 @@ class RemoteSamplerPool:
         self._spec, self._config = spec, config
         self._faults = Faults()
         self._replacements = 0
-        self._workers = [_Worker(n + 1, _new_actor()) for n in range(config.num_workers)]
+        self._workers = [_Worker(n + 1, _new_actor(config)) for n in range(config.num_workers)]
 
     def restart(self, weights: Any, seed: int) -> None:
         self.publish(weights)
@@ -244,7 +244,7 @@ class RemoteSamplerPool:
         for call in [*worker.requests, *worker.requests.values()]:
             with suppress(ray.exceptions.RayError):  # Ray logs each error that nobody has read.
                 ray.get(call, timeout=0)
-        worker.actor = _new_actor()
+        worker.actor = _new_actor(self._config)
         self._start(worker)
 
     def take_replacements(self) -> int:
@@ -256,5 +256,7 @@ class RemoteSamplerPool:
         actors.end((worker.actor for worker in workers), politely=True)
 
 
-def _new_actor() -> actors.Actor:
-    return SamplerActor.remote()  # type: ignore[attr-defined,no-any-return]
+def _new_actor(config: Config) -> actors.Actor:
+    wanted = resources.sampler_resources(config)
+    kind: Any = SamplerActor
+    return kind.options(num_cpus=wanted["CPU"], num_gpus=wanted["GPU"]).remote()  # type: ignore[no-any-return]

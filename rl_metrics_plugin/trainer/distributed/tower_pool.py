@@ -1,7 +1,8 @@
 """Where towers run: one in the trainer's own process, or several as Ray actors."""
 
+import os
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import ray
 import torch
@@ -72,6 +73,25 @@ class LocalTowerPool:
         self.tower.close()
 
 
+class Placement(NamedTuple):
+    """Where Ray has put a tower."""
+
+    node: str
+    cards: list[str]  # As `CUDA_VISIBLE_DEVICES` names them.
+
+
+def share_cards(placements: Sequence[Placement], rank: int) -> int:
+    """Show this process the cards of all towers on its node, and return the index of its own.
+
+    Ray shows each actor only its own card, and then NCCL fails on cards without peer access. This
+    has to run before CUDA starts.
+    """
+    own = placements[rank]
+    cards = sorted({card for each in placements if each.node == own.node for card in each.cards})
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(cards)
+    return cards.index(own.cards[0])
+
+
 @ray.remote
 class TowerActor:
     def listen(self, size: int) -> tuple[str, int]:
@@ -79,9 +99,21 @@ class TowerActor:
         self._store = open_store(host, size)
         return host, self._store.port
 
-    def start(self, spec: TowerSpec, rank: int, address: tuple[str, int]) -> None:
+    def locate(self) -> Placement:
+        context = ray.get_runtime_context()
+        cards = context.get_accelerator_ids().get("GPU", [])
+        return Placement(context.get_node_id(), list(map(str, cards)))
+
+    def find_card(self, rank: int, *placements: Placement) -> int | None:
+        """This comes before `start`, whose arguments may import a module that starts CUDA."""
+        return share_cards(placements, rank) if placements[rank].cards else None
+
+    def start(self, spec: TowerSpec, rank: int, address: tuple[str, int], card: int | None) -> None:
         torch.set_num_threads(1)
-        group = Collectives(_device(spec.config), rank, spec.config.num_towers)
+        device = torch.device("cpu") if card is None else torch.device("cuda", card)
+        if card is not None:
+            torch.cuda.set_device(device)
+        group = Collectives(device, rank, spec.config.num_towers)
         self._tower = Tower(spec, group, actors.fetch)
         join(group, address if rank else self._store)
 
@@ -101,8 +133,10 @@ class RemoteTowerPool:
         actor = TowerActor.options(**resources)  # type: ignore[attr-defined]
         self._actors: list[actors.Actor] = [actor.remote() for _ in range(config.num_towers)]
         address: Any = self._actors[0].listen.remote(config.num_towers)
+        placements = [tower.locate.remote() for tower in self._actors]
         self._starting: list[Any] = [
-            tower.start.remote(spec, rank, address) for rank, tower in enumerate(self._actors)
+            tower.start.remote(spec, rank, address, tower.find_card.remote(rank, *placements))
+            for rank, tower in enumerate(self._actors)
         ]
 
     def each(self, function: Callable[..., T], *arguments: Any) -> list[T]:

@@ -7,7 +7,7 @@ import pkgutil
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import gymnasium as gym
@@ -42,6 +42,8 @@ class EnvSource:
     config: Mapping[str, Any]
     policy_of: Callable[[Any], str] = lambda agent: DEFAULT_POLICY
     wrappers: Sequence[Callable[[Any], Any]] = ()
+    threads: int = 1  # The CPUs of a sampler actor.
+    agents: Mapping[Any, str] = field(default_factory=dict)  # What `policy_of` gives, once known.
 
     @property
     def is_atari(self) -> bool:
@@ -55,9 +57,10 @@ class EnvSource:
             from ale_py.vector_env import AtariVectorEnv
 
             # AtariVectorEnv does the standard preprocessing. Rewards are clipped later, so that
-            # episodes report the true score. An actor has one CPU, but by default the environment
-            # would start a thread for every CPU of the node.
-            defaults = {"frameskip": 4, "reward_clipping": False, "num_threads": min(worker, 1)}
+            # episodes report the true score. By default the environment would start a thread
+            # for every CPU of the node, and an actor has only its own.
+            threads = self.threads if worker else 0
+            defaults = {"frameskip": 4, "reward_clipping": False, "num_threads": threads}
             arguments = {**self.creator.kwargs, **defaults, **self.config}
             if steps := arguments.pop("max_episode_steps", self.creator.max_episode_steps):
                 arguments["max_num_frames_per_episode"] = steps * arguments["frameskip"]
@@ -126,7 +129,9 @@ def env_source(
         functools.partial(find_wrapper(name), **kwargs)
         for name, kwargs in config.env_wrappers or ()
     ]
-    return EnvSource(creator, config.env_config or {}, wrappers=wrappers)
+    return EnvSource(
+        creator, config.env_config or {}, wrappers=wrappers, threads=config.num_cpus_per_worker
+    )
 
 
 def find_spec(env_id: str) -> EnvSpec | Callable[..., Any]:

@@ -28,6 +28,7 @@ class AppoLearner(ImpalaLearner):
         self.target = copy.deepcopy(self.model).requires_grad_(False).eval()
         self.kl_coeff = self.config.kl_coeff
         self._latest_kl: tuple[Tensor | None, int] = None, 0  # With its valid steps.
+        self._refreshed_at: int | None = None  # The count of updates at the last refresh.
 
     def _end_batch(self, batch: TrainBatch) -> None:
         super()._end_batch(batch)
@@ -38,7 +39,11 @@ class AppoLearner(ImpalaLearner):
         if self.batch is None or self.config.target_network_update_freq:
             return self._outputs(self.target, batch)
         if self.batch.target_outputs is None:  # The target stays the same for all of its epochs.
-            self.batch.target_outputs = self._outputs(self.target, batch)
+            if self._refreshed_at == self.updates and self.config.has_minibatches:
+                outputs = of_valid_steps(current.outputs[:-1], batch.valid)  # It is the same net.
+            else:
+                outputs = self._outputs(self.target, batch)
+            self.batch.target_outputs = outputs
         return self.batch.target_outputs
 
     def _loss(
@@ -66,6 +71,7 @@ class AppoLearner(ImpalaLearner):
             self.group.average([kl], valid_steps)
             self.kl_coeff = adapted(self.kl_coeff, kl.item(), self.config.kl_target)
         self.target.copy_weights(self.model)
+        self._refreshed_at = self.updates
 
     def _settings(self, step: int) -> dict[str, float]:
         kl = {"cur_kl_coeff": self.kl_coeff} if self.config.use_kl_loss else {}
@@ -78,6 +84,7 @@ class AppoLearner(ImpalaLearner):
     def load_state(self, state: dict[str, Any]) -> None:
         super().load_state(state)
         self.target.load_state_dict(state["target"])
+        self._refreshed_at = None
         unchanged = state["first_kl_coeff"] == self.config.kl_coeff
         self.kl_coeff = state["kl_coeff"] if unchanged else self.config.kl_coeff
 

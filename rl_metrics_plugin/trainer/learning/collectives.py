@@ -16,6 +16,10 @@ from torch import Tensor
 # own. A tower can therefore wait here while another is stopped in a debugger.
 _NO_TIMEOUT = timedelta(days=7)
 _JOIN_TIMEOUT = timedelta(minutes=5)
+_NCCL_ADVICE = (
+    "Set NCCL_DEBUG=INFO to see why. Check NCCL_SOCKET_IFNAME, and the size of /dev/shm in a"
+    " container. On cards without peer access, try NCCL_P2P_DISABLE=1."
+)
 _Store: Any = dist.TCPStore  # type: ignore[attr-defined]
 
 
@@ -78,7 +82,17 @@ def join(towers: Collectives, store: Any) -> None:
     """
     if isinstance(store, tuple):
         store = _Store(*store, towers.size, False, _JOIN_TIMEOUT)
-    backend = "nccl" if towers.device.type == "cuda" else "gloo"
-    dist.init_process_group(
-        backend, store=store, rank=towers.rank, world_size=towers.size, timeout=_NO_TIMEOUT
-    )
+    is_cuda = towers.device.type == "cuda"
+    backend, device_id = ("nccl", towers.device) if is_cuda else ("gloo", None)
+    place: dict[str, Any] = {"rank": towers.rank, "world_size": towers.size}
+    try:
+        dist.init_process_group(
+            backend, store=store, timeout=_NO_TIMEOUT, device_id=device_id, **place
+        )
+        # A fault of the backend shows here, and not in an update, as if a tower had been lost.
+        dist.all_reduce(probe := torch.ones(1, device=towers.device))
+        probe.item()
+    except RuntimeError as error:
+        advice = _NCCL_ADVICE if is_cuda else "Check GLOO_SOCKET_IFNAME."
+        message = f"Tower {towers.rank} cannot set up {backend.upper()}: {error}\n{advice}"
+        raise RuntimeError(message) from error

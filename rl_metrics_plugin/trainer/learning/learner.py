@@ -21,6 +21,7 @@ from ..data.fragment import Fragment
 from ..models.distributions import masked_like
 from ..models.model import Model, ModelSpec, Prediction
 from ..models.normalizers import RunningMoments
+from ..models.precision import precision_for
 from . import learning_rate
 from .collectives import Collectives
 from .losses import Coefficients, Stats, impala_loss, of_valid_steps
@@ -62,6 +63,7 @@ class ImpalaLearner:
     ) -> None:
         self.config, self.group, self.policy, self.hooks = config, group, policy, UpdateHooks()
         self.model = Model(spec, seed, config.initial_log_std).to(group.device)
+        self.model.precision = precision_for(config.precision, spec, group.device)
         self.return_moments = RunningMoments().to(group.device)
         self.updates, self.adaptive_lr = 0, learning_rate.FIRST
         self.lr_scale = 1.0  # A rollback lowers it.
@@ -224,7 +226,7 @@ class ImpalaLearner:
         if config.scale_rewards:
             moments = self.return_moments
             if first_epoch:
-                moments.update(batch.discounted_returns[batch.valid & batch.fresh], self._gather)
+                moments.update(batch.discounted_returns, self._gather, batch.valid & batch.fresh)
             # Until returns differ there is no scale, and dividing would blow the rewards up.
             rewards = rewards / moments.deviation.where(moments.variance > 1e-8, 1.0)
         if prediction:

@@ -39,6 +39,8 @@ class Optimizer:
         for index, parameter in enumerate(self._parameters):
             if (gradient := parameter.grad) is not None:
                 parameters.append(parameter)
+                if gradient.stride() != parameter.stride():  # Older fused kernels refuse that,
+                    gradient = torch.empty_like(parameter).copy_(gradient)  # even on a size of 1.
                 gradients.append(gradient)
                 states.append(self.state.get(index) or self._start(index, {}))
 

@@ -64,7 +64,7 @@ def _replay_context(
     custom = {name: getattr(spec.config, name) for name in ("custom_model", "custom_model_config")}
     state = {
         "is_appo": is_appo,
-        "config": settings.write(learner.config),
+        "config": {**settings.write(learner.config), "precision": learner.model.precision},
         "spec": checkpoint.describe_model(spec),
         "learner": {**learner.state(), "model": None, "optimizer": {}},
         "arguments": arguments,
@@ -85,6 +85,7 @@ def _replay_context(
         train_batch={} if batch is whole else _columns(learner, whole),
         train_batch_labels=whole_labels,
         sharing_towers=learner.group.size,
+        precision=learner.model.precision,
     )
 
 

@@ -4,7 +4,6 @@
 arrays of one step. The functions that the loss needs use PyTorch.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -215,25 +214,26 @@ class Composite(Distribution):
         self._parts = [distribution_for(leaf) for leaf in tree.flatten(self._structure)]
         self.num_outputs = sum(part.num_outputs for part in self._parts)
         self.num_log_stds = sum(part.num_log_stds for part in self._parts)
-        logits = itertools.count()
-        means = itertools.count(self.num_outputs - 2 * self.num_log_stds)
-        self._columns = []  # For each part, the places of its outputs.
+        self._spans = []  # For each part: where its logits are, or its means and its deviations.
+        logit, mean = 0, self.num_outputs - 2 * self.num_log_stds
         for part in self._parts:
-            own = list(itertools.islice(means, part.num_log_stds))
-            log_stds = [mean + self.num_log_stds for mean in own]
-            self._columns.append(own + log_stds or list(itertools.islice(logits, part.num_outputs)))
+            if size := part.num_log_stds:
+                starts, mean = (mean, mean + self.num_log_stds), mean + size
+                self._spans.append([slice(start, start + size) for start in starts])
+            else:
+                self._spans.append([slice(logit, logit := logit + part.num_outputs)])
         self.choices = [
-            slice(own[0] + choices.start, own[0] + choices.stop)
-            for part, own in zip(self._parts, self._columns, strict=True)
+            slice(own[0].start + choices.start, own[0].start + choices.stop)
+            for part, own in zip(self._parts, self._spans, strict=True)
             for choices in part.choices
         ]
         self._examples = [part.mode(np.zeros(part.num_outputs, np.float32)) for part in self._parts]
         self._ends = np.cumsum([np.size(example) for example in self._examples]).tolist()
 
     def _split(self, outputs: Any) -> list[tuple[Distribution, Any]]:
-        return [
-            (part, outputs[..., own]) for part, own in zip(self._parts, self._columns, strict=True)
-        ]
+        join: Any = torch.cat if isinstance(outputs, Tensor) else np.concatenate
+        own = (join([outputs[..., span] for span in spans], -1) for spans in self._spans)
+        return list(zip(self._parts, own, strict=True))
 
     def _join(self, actions: list[Array], rows: tuple[int, ...]) -> Array:
         return np.concatenate([part.reshape(*rows, -1) for part in actions], -1, dtype=np.float32)

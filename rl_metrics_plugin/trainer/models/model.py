@@ -20,8 +20,11 @@ from ..config import ModelConfig
 from ..envs.spaces import Observations, Space, is_image
 from .distributions import distribution_for
 from .inputs import Grid, grid_of, is_standardized
-from .networks import DensePolicy, Inputs, Network
+from .networks import DensePolicy, Inputs, Network, in_bfloat16
 from .normalizers import RunningMoments
+
+_FRAME_STRIDE = 8
+_CHUNK_ENTRIES = 2**20  # Of the observations in one part of a pass without gradients on the CPU.
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class ModelSpec:
     observation_space: Space
     action_space: Space
     config: ModelConfig
-    scale_observations: bool | str  # True is for `"MeanStdFilter"`. It may also be "auto".
+    scale_observations: bool | str  # True is for `"MeanStdFilter"`. Or "auto", or "pixels".
     is_earlier: bool = False  # The policy is from release 0.1.0: it has fewer grids, and no masks.
     has_mask_in_info: bool = False
 
@@ -58,7 +61,8 @@ class Model(nn.Module):
 
     def __init__(self, spec: ModelSpec, seed: int = 0, log_std: float = 0.0) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec, self.precision = spec, "float32"  # That of the hidden layers.
+        self.device, self._is_on_cpu = torch.device("cpu"), True  # Where `step` runs.
         self.observations = Observations(spec.observation_space)
         self.distribution = distribution_for(spec.action_space)
         grids = spec.grids()
@@ -81,7 +85,11 @@ class Model(nn.Module):
         for index, (leaf, grid) in enumerate(
             zip(self.observations.leaves, self.grids, strict=True)
         ):
-            if setting == "auto":  # A custom model may rely on the raw values.
+            if setting == "pixels" and grid and grid.is_frame:
+                scalers[index] = RunningMoments((*grid.sides, grid.channels))
+                scalers[index].variance.fill_(grid.divisor**2)  # Until its first update.
+                continue
+            if isinstance(setting, str):  # A custom model may rely on the raw values.
                 is_raw = self.spec.config.custom_model or self.observations.paths[index][:1] == (
                     MASK,
                 )
@@ -110,28 +118,61 @@ class Model(nn.Module):
         `leaves` are [T, B, ...] and `first` is [T, B]. `state` [B, size] is the LSTM state before
         the first step.
         """
-        outputs, values, _ = self.run(leaves, first, state, with_values=True)
-        return Prediction(outputs, values)
+        return Prediction(*self._in_parts(leaves, first, state, with_values=True))
 
     @torch.no_grad()
     def outputs(self, leaves: Sequence[Tensor], first: Tensor, state: Tensor) -> Tensor:
         """Return the outputs as `forward` does, but without values or gradients."""
-        return self.run(leaves, first, state, with_values=False)[0]
+        return self._in_parts(leaves, first, state, with_values=False)[0]
+
+    def _in_parts(
+        self, leaves: Sequence[Tensor], first: Tensor, state: Tensor, *, with_values: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Run a large pass without gradients a few steps at a time, so that it stays in cache."""
+        rows = max(_CHUNK_ENTRIES * len(first) // max(sum(x.numel() for x in leaves), 1), 1)
+        if rows >= len(first) or torch.is_grad_enabled() or self.state_size or not first.is_cpu:
+            return self.run(leaves, first, state, with_values=with_values)[:2]
+        parts = [
+            self.run(part, flags, state, with_values=with_values)
+            for *part, flags in zip(*(x.split(rows) for x in (*leaves, first)), strict=True)
+        ]
+        outputs, values, _ = zip(*parts, strict=True)
+        return torch.cat(outputs), torch.cat(values) if with_values else values[0]
+
+    def for_acting(self, device: torch.device, precision: str) -> "Model":
+        """Prepare this model for `step` alone. Its weights need no master copy in float32."""
+        self.device, self._is_on_cpu, self.precision = device, device.type == "cpu", precision
+        if precision == "bfloat16" and isinstance(self.network, Network):
+            self._dense_policy = None
+            for torso in filter(None, (self.network.torso, self.network.value_torso)):
+                nn.ModuleList([torso.encoders, torso.dense]).bfloat16()
+        self.to(device).eval()
+        self._dense_policy = self._dense_policy and DensePolicy.of(self.network)
+        return self
 
     @torch.inference_mode()
     def step(self, leaves: Sequence[Array], first: Array, state: Array) -> tuple[Array, Array]:
-        """Return the outputs and the next LSTM state for one step of B agents, on the CPU."""
+        """Return the outputs and the next LSTM state for one step of B agents."""
         if self._dense_policy is not None:
-            observations = self._scaled(0, torch.from_numpy(leaves[0]))
-            return self._dense_policy(observations).numpy(), state
+            observations = self._scaled(0, self._on_device(leaves[0]))
+            return self._on_host(self._dense_policy(observations)), state
         outputs, _, new_state = self.run(
-            [torch.from_numpy(leaf[None]) for leaf in leaves],
-            torch.from_numpy(first[None]),
-            torch.from_numpy(state),
+            [self._on_device(leaf[None]) for leaf in leaves],
+            self._on_device(first[None]),
+            self._on_device(state),
             with_values=False,
         )
-        # Without an LSTM, `new_state` wraps `state`. Passing it on would keep every step's alive.
-        return outputs.detach().numpy()[0], new_state.numpy() if self.state_size else state
+        if not self.state_size:  # `new_state` wraps `state`, and would keep every step's alive.
+            return self._on_host(outputs[0]), state
+        both = self._on_host(torch.cat([outputs[0], new_state], -1))  # In one transfer.
+        return both[:, : -self.state_size], both[:, -self.state_size :]
+
+    def _on_device(self, array: Array) -> Tensor:
+        tensor = torch.from_numpy(array)
+        return tensor if self._is_on_cpu else tensor.to(self.device, non_blocking=True)
+
+    def _on_host(self, tensor: Tensor) -> Array:
+        return (tensor if self._is_on_cpu else tensor.cpu()).numpy(force=True)
 
     def initial_state(self, num_envs: int) -> Array:
         return np.zeros((num_envs, self.state_size), np.float32)
@@ -141,16 +182,23 @@ class Model(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Scale the observations, run the network, and return (outputs, values, next state)."""
         leaves = [self._scaled(index, leaf) for index, leaf in enumerate(leaves)]
+        is_reduced = self.precision == "bfloat16"
         if self.spec.config.custom_model is None:
-            return self.network(leaves, first, state, with_values=with_values)  # type: ignore[no-any-return]
-        returned = self.network(self.observations.unflatten([x.flatten(0, 1) for x in leaves]))
+            options = {"with_values": with_values, "is_reduced": is_reduced}
+            return self.network(leaves, first, state, **options)  # type: ignore[no-any-return]
+        with in_bfloat16(first.device, is_reduced):
+            returned = self.network(self.observations.unflatten([x.flatten(0, 1) for x in leaves]))
         outputs, values = self._checked(returned, rows=first.shape[0] * first.shape[1])
+        outputs, values = (x.float() if is_reduced else x for x in (outputs, values))
         return outputs.reshape(*first.shape, -1), values.reshape(first.shape), state
 
     def _scaled(self, index: int, leaf: Tensor) -> Tensor:
         """Bring one leaf into the form and the scale in which the network reads it."""
         if grid := self.grids[index]:  # Until here it was uint8, a quarter of the size to copy.
-            leaf = grid.channels_last(leaf).to(torch.float32, copy=True)
+            is_reduced = self.precision == "bfloat16" and index not in self._scaler_of
+            leaf = grid.channels_last(leaf).to(
+                torch.bfloat16 if is_reduced else torch.float32, copy=True
+            )
         elif leaf.dtype == torch.uint8 and not is_image(self.observations.leaves[index]):
             leaf = leaf.float()
         if scaler := self._scaler_of.get(index):
@@ -174,8 +222,10 @@ class Model(nn.Module):
     ) -> None:
         """Add the observations that `mask` selects to the scalers' running moments."""
         for index, scaler in self._scaler_of.items():
-            samples, grid = leaves[index][mask], self.grids[index]
-            scaler.update(grid.channels_last(samples).flatten(0, 2) if grid else samples, gather)
+            grid, leaf, kept = self.grids[index], leaves[index], mask
+            if grid and scaler.mean.ndim > 1:  # By pixel. Frames in a row are nearly the same.
+                leaf, kept = leaf[::_FRAME_STRIDE], mask[::_FRAME_STRIDE]
+            scaler.update(grid.channels_last(leaf) if grid else leaf, gather, kept)
 
     def _tensors(self) -> list[Tensor]:
         """Return the tensors of `state_dict`, which is slow and therefore cached.
@@ -195,7 +245,7 @@ class Model(nn.Module):
     def load_flat_weights(self, flat: Array) -> None:
         """Load parameters and buffers from an array that `flat_weights` returned."""
         tensors = self._tensors()
-        parts = torch.tensor(flat).split([tensor.numel() for tensor in tensors])
+        parts = torch.tensor(flat).to(self.device).split([tensor.numel() for tensor in tensors])
         for tensor, part in zip(tensors, parts, strict=True):
             tensor.copy_(part.view_as(tensor))
 

@@ -5,6 +5,7 @@ A leaf is one array of an observation, such as one entry of a Dict space.
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from ..config import ModelConfig
 from ..envs.spaces import Space
 from ..settings import ConfigError
+from . import lstm
 from .distributions import Distribution
 from .inputs import Grid
 
@@ -76,15 +78,23 @@ class Network(nn.Module):
         self.value_head = _initialized(nn.Linear(self.torso.size, 1), gain=1.0)
 
     def forward(
-        self, leaves: Sequence[Tensor], first: Tensor, state: Tensor, *, with_values: bool
+        self,
+        leaves: Sequence[Tensor],
+        first: Tensor,
+        state: Tensor,
+        *,
+        with_values: bool,
+        is_reduced: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor]:
-        """Return the outputs, the values (None unless `with_values`) and the next LSTM state."""
+        """Return the outputs, the values (None unless `with_values`) and the state from `Torso`."""
         size = self.torso.state_size
-        features, new_state = self.torso(leaves, first, state[:, :size] if size else state)
+        features, new_state = self.torso(
+            leaves, first, state[:, :size] if size else state, is_reduced
+        )
         outputs = _with_log_std(self.policy_head(features), self.log_std)
         # The value torso's LSTM must see every step, even when no values are wanted.
         if self.value_torso is not None and (with_values or size):
-            features, value_state = self.value_torso(leaves, first, state[:, size:])
+            features, value_state = self.value_torso(leaves, first, state[:, size:], is_reduced)
             new_state = torch.cat([new_state, value_state], -1)
         return outputs, self.value_head(features).squeeze(-1) if with_values else None, new_state
 
@@ -124,7 +134,7 @@ def _with_log_std(outputs: Tensor, log_std: Tensor | None) -> Tensor:
     """Append a Gaussian's log standard deviations to `outputs`, if there are any."""
     if log_std is None:
         return outputs
-    return torch.cat([outputs, log_std.expand(*outputs.shape[:-1], -1)], -1)
+    return torch.cat([outputs, log_std + outputs.new_zeros(*outputs.shape[:-1], 1)], -1)
 
 
 class Torso(nn.Module):
@@ -159,25 +169,29 @@ class Torso(nn.Module):
         self.state_size = 2 * self.size if config.use_lstm else 0
 
     def forward(
-        self, leaves: Sequence[Tensor], first: Tensor, state: Tensor
+        self, leaves: Sequence[Tensor], first: Tensor, state: Tensor, is_reduced: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """Return the features [T, B, size] and the next LSTM state.
+        """Return the features [T, B, size] in float32, and the LSTM's state after a single step.
 
         `first` [T, B] marks the observations that begin an episode, where the state is cleared.
+        Nobody goes on from several steps, so then `state` is returned as it came. With
+        `is_reduced`, the layers before the LSTM compute in bfloat16.
         """
-        encoded = [encode(leaf) for encode, leaf in zip(self.encoders, leaves, strict=True)]
-        features = self.dense(encoded[0] if len(encoded) == 1 else torch.cat(encoded, -1))
+        with in_bfloat16(first.device, is_reduced):
+            encoded = [encode(leaf) for encode, leaf in zip(self.encoders, leaves, strict=True)]
+            features = self.dense(encoded[0] if len(encoded) == 1 else torch.cat(encoded, -1))
+        features = features.float() if is_reduced else features
         if self.lstm is None:
             return features, state
-        hidden, cell = state.chunk(2, -1)
-        outputs = []
-        for x, begins in zip(features, first[..., None], strict=True):
-            # Multiplying by 0 would carry a NaN into every later episode.
-            hidden, cell = self.lstm(
-                x, (hidden.masked_fill(begins, 0), cell.masked_fill(begins, 0))
-            )
-            outputs.append(hidden)
-        return torch.stack(outputs), torch.cat([hidden, cell], -1)
+        if features.shape[0] > 1:
+            return lstm.over_episodes(self.lstm, features, first, state), state
+        # Multiplying by 0 would carry a NaN into every later episode.
+        hidden, cell = self.lstm(features[0], state.masked_fill(first[0, :, None], 0).chunk(2, -1))
+        return hidden[None], torch.cat([hidden, cell], -1)
+
+
+def in_bfloat16(device: torch.device, is_enabled: bool) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, torch.bfloat16) if is_enabled else nullcontext()
 
 
 class Flat(nn.Module):

@@ -27,18 +27,27 @@ class RunningMoments(nn.Module):
         return (self.variance.float() + 1e-8).sqrt()
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean.float()) / self.deviation).clamp(-10, 10)
+        return (x - self.mean.float()).div_(self.deviation).clamp_(-10, 10)
 
     @torch.no_grad()
-    def update(self, samples: Tensor, gather: Callable[[Tensor], Tensor]) -> None:
-        """Merge `samples` [N, *shape] into the moments, along with the other towers' samples.
+    def update(
+        self, samples: Tensor, gather: Callable[[Tensor], Tensor], mask: Tensor | None = None
+    ) -> None:
+        """Merge `samples` [..., *shape] into the moments, along with the other towers' samples.
 
-        A tower is one replica of the learner. `gather` stacks one tensor from every tower.
+        A tower is one replica of the learner. `gather` stacks one tensor from every tower. `mask`
+        selects samples along the first axes. Indexing with it would make the host wait for a GPU.
         """
         moments = self.mean.new_zeros(3, *self.mean.shape)
-        if len(samples):
-            moments[0] = len(samples)
-            moments[2], moments[1] = torch.var_mean(samples.double(), dim=0, correction=0)
+        if samples.numel():
+            mask = samples.new_ones((), dtype=torch.bool) if mask is None else mask
+            mask = mask.reshape(*mask.shape, *[1] * (samples.ndim - mask.ndim))
+            leading = samples.shape[: samples.ndim - self.mean.ndim]
+            mask = mask.expand(*leading, *[1] * self.mean.ndim).reshape(-1, *[1] * self.mean.ndim)
+            kept = samples.reshape(-1, *self.mean.shape).double().where(mask, 0.0)
+            moments[0] = (total := mask.sum())
+            moments[1] = kept.sum(0) / total.clamp(min=1)
+            moments[2] = (kept - moments[1]).where(mask, 0.0).square().sum(0) / total.clamp(min=1)
         for counts, mean, variance in gather(moments):  # Chan et al.'s formula for two groups.
             count = counts.ravel()[0]
             self.count += count

@@ -19,6 +19,13 @@ from ..envs.spaces import readable, unreadable_parts
 from ..settings import ConfigError
 from .model import ModelSpec
 
+# The values of `observation_filter`, as `ModelSpec` and checkpoints hold them.
+_SCALING: dict[str, bool | str] = {
+    "NoFilter": False,
+    "MeanStdFilter": True,
+    "auto": "auto",
+    "PixelFilter": "pixels",
+}
 _faults = Faults()
 
 
@@ -28,7 +35,6 @@ class Policies(NamedTuple):
     env: EnvSource  # Has each agent's policy fixed, so that all samplers agree.
     models: dict[str, ModelSpec]
     trained: tuple[str, ...]
-    agents: Mapping[Any, str]  # Each agent's policy, if the environment has several agents.
 
 
 def find_policies(config: Config, env: EnvSource) -> Policies:
@@ -38,7 +44,7 @@ def find_policies(config: Config, env: EnvSource) -> Policies:
         envs.reset(seed=0)  # Only an `info` can show that it holds a mask.
         models = {policy: _spec_for(slots, config) for policy, slots in envs.slots.items()}
     if isinstance(envs, PettingZooEnvs):
-        env = dataclasses.replace(env, policy_of=envs.policies.__getitem__)
+        env = dataclasses.replace(env, policy_of=envs.policies.__getitem__, agents=envs.policies)
     elif config.policy_mapping_fn is not None or config.policies not in (None, (DEFAULT_POLICY,)):
         key = "policies" if config.policies else "policy_mapping_fn"
         raise ConfigError(f"{key} needs a PettingZoo ParallelEnv, and env has one agent.", (key,))
@@ -48,7 +54,7 @@ def find_policies(config: Config, env: EnvSource) -> Policies:
                 message = f"{key} has {policy!r}, but the agents play only {sorted(models)}."
                 raise ConfigError(message, (key,))
     trained = tuple(p for p in models if p in (config.policies_to_train or models))
-    return Policies(env, models, trained, getattr(envs, "policies", {}))
+    return Policies(env, models, trained)
 
 
 def _spec_for(slots: PolicySlots, config: Config) -> ModelSpec:
@@ -56,7 +62,7 @@ def _spec_for(slots: PolicySlots, config: Config) -> ModelSpec:
     readable_space = readable(space)
     if parts := unreadable_parts(space):
         _faults.report(f"No network can read {', '.join(parts)}, so the policy does not see that.")
-    scale = {"NoFilter": False, "MeanStdFilter": True}.get(config.observation_filter, "auto")
+    scale = _SCALING[config.observation_filter]
     in_info = slots.masks is not None and MASK not in getattr(space, "keys", tuple)()
     return ModelSpec(
         readable_space,

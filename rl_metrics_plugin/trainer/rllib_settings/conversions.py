@@ -17,6 +17,7 @@ _OLD_STACK_ONLY = (
     " replay_buffer_num_slots learner_queue_size learner_queue_timeout opt_type decay momentum"
     " epsilon observation_filter"
 )
+_SET_IN_VAIN = {"num_gpus": 0, "observation_filter": "NoFilter", "opt_type": "adam"}
 _NEW_STACK_ONLY = (
     "num_learners num_gpus_per_learner train_batch_size_per_learner target_network_update_freq"
     " num_aggregator_actors_per_learner circular_buffer_num_batches"
@@ -33,6 +34,9 @@ def one_stack(draft: Draft) -> None:
     """Leave out of a complete config the settings that its API stack does not read."""
     if draft.is_complete:
         is_new = draft.values.get("enable_rl_module_and_learner")
+        for key, unset in _SET_IN_VAIN.items() if is_new else ():
+            if draft.values.get(key) not in (None, unset):
+                draft.cautions.append(f"{key} is left out, as on RLlib's new API stack.")
         draft.ignore(*(_OLD_STACK_ONLY if is_new else _NEW_STACK_ONLY).split())
 
 
@@ -40,6 +44,9 @@ def automatic_values(draft: Draft) -> None:
     for key in ("rollout_fragment_length", "minibatch_size", "evaluation_duration"):
         if isinstance(value := draft.values.get(key), str) and value == "auto":
             draft.ignore(key)
+    for key in ("num_cpus_per_env_runner", "num_cpus_per_worker"):
+        if 0 <= draft.count(key, 1) < 1:  # A sampler here always takes a whole CPU.
+            draft.put(key, 1, origin=key)
 
 
 def synonyms(draft: Draft) -> None:
@@ -70,7 +77,7 @@ def learners(draft: Draft) -> None:
         elif count > 1 and gpus != 1:
             draft.cautions.append("Each of several learners takes one whole GPU here.")
     else:
-        draft.ignored += stated
+        draft.translated += [f"{key} asks for one learner on the CPU" for key in stated[:1]]
     for theirs, ours in (
         ("train_batch_size_per_learner", "train_batch_size"),
         ("num_aggregator_actors_per_learner", "num_aggregation_workers"),
@@ -85,10 +92,12 @@ def epochs(draft: Draft) -> None:
     values = draft.values
     if values.get("num_sgd_iter", 0) != values.get("num_epochs", 0) and "num_sgd_iter" in values:
         draft.ignore("num_epochs")  # In RLlib, too, the older name wins.
-    if draft.count("num_multi_gpu_tower_stacks", math.inf) < draft.count(
-        "minibatch_buffer_size", 1
-    ):
-        draft.ignore("num_multi_gpu_tower_stacks")  # RLlib raises it too, to hold the buffer.
+
+
+def tower_stacks(draft: Draft) -> None:
+    key = "num_multi_gpu_tower_stacks"
+    if draft.is_from_rllib and draft.count(key, math.inf) < draft.count("minibatch_buffer_size", 1):
+        draft.ignore(key)  # RLlib raises it too, to hold the buffer.
 
 
 def target_network(draft: Draft) -> None:
@@ -128,7 +137,8 @@ def policies(draft: Draft) -> None:
     if isinstance(specs, Mapping) and not specs:
         draft.ignore("policies")
     elif isinstance(specs, Mapping) and any(specs.values()) and all(map(_is_plain, specs.values())):
-        draft.put("policies", list(specs), origin="policies")
+        draft.values["policies"] = list(specs)
+        draft.translated += ["policies are reduced to their ids"] * (not draft.is_complete)
 
 
 def _is_plain(spec: Any) -> bool:
@@ -183,7 +193,9 @@ def layers(draft: Draft) -> None:
         # Only RLlib writes sizes as pairs. Its old stack pads each layer but the last.
         paddings = ["same"] * (len(filters) - 1) + ["valid"]
         padded = [[*map(_side, f), pad][:4] for f, pad in zip(filters, paddings, strict=True)]
-        draft.put(key, padded, origin=key)
+        values[key] = padded
+        draft.translated.append(f"{key} are padded, but for the last")
+        values.setdefault("model.fcnet_hiddens", [])  # That last one takes a dense layer's place.
     elif draft.is_from_rllib and any(len(layer) == 3 for layer in filters):
         draft.cautions.append(
             f'{key} are not padded here, and in RLlib they are. To pad a layer, add "same" to it.'
@@ -195,7 +207,7 @@ def _side(size: Any) -> Any:
     return size[0] if is_square else size
 
 
-# The last two give cautions only for a config from RLlib, which the others may have shown it to be.
+# The last three ask whether the config is from RLlib, which the others may have shown.
 CONVERSIONS = (
     automatic_values,
     synonyms,
@@ -206,4 +218,5 @@ CONVERSIONS = (
     atari,
     target_network,
     layers,
+    tower_stacks,
 )

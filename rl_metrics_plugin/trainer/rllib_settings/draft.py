@@ -48,8 +48,8 @@ class Draft:
     def put(self, key: str, value: Any, *, origin: str) -> None:
         self.values[key] = value
         self.origins[key] = origin = self.origins.get(origin, origin)
-        shown = f"{value!r}" if len(repr(value)) < 60 else "..."
-        self.translated.append(f"{origin} becomes {key}: {shown}")
+        shown = f": {value!r}" if len(repr(value)) < 60 else ""
+        self.translated.append(f"{origin} becomes {key}{shown}")
 
     def ignore(self, *keys: str) -> None:
         for key in keys:

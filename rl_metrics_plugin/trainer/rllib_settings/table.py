@@ -34,7 +34,8 @@ WITHOUT_EFFECT = {
     "logging and checks": (
         "log_level log_sys_usage log_gradients logger_c* metrics_* collect_metrics_timeout"
         " keep_per_episode_custom_metrics stats_cls_lookup sampler_perf_stats_ema_coef"
-        " disable_env_checking validate_* _validate_config always_attach_evaluation_results"
+        " disable_env_checking validate_*_after_construction"
+        " _validate_config always_attach_evaluation_results"
         " export_native_model_files checkpoint_trainable_policies_only _use_msgpack_checkpoints"
         " model.always_check_shapes"
     ),
@@ -51,7 +52,8 @@ WITHOUT_EFFECT = {
         " torch_compile_* torch_ddp_kwargs"
     ),
     "placement, queues and threads": (
-        "placement_strategy local_gpu_idx num_cpus_per_learner* memory* object_store_memory*"
+        "placement_strategy local_gpu_idx num_cpus_per_learner* memory memory_per_worker"
+        " object_store_memory*"
         " create_env_on_* create_local_env_runner compress_observations sample_async remote_*"
         " gym_env_vectorize_mode num_gpu_loader_threads timeout_s_* sample_timeout_s"
         " max_requests_in_flight_per_aggregator* max_requests_in_flight_per_learner"
@@ -69,12 +71,13 @@ WITHOUT_EFFECT = {
         " enable_async_evaluation in_evaluation"
     ),
     "offline data": (
-        "input_* output_* offline_* *_offline_eval* prelearner_* dataset_* materialize_*"
+        "input_read_* input_filesystem* input_compress_columns input_spaces_jsonable input_config"
+        " input_evaluation output_* offline_* *_offline_eval* prelearner_* dataset_* materialize_*"
         " map_batches_kwargs iter_batches_kwargs ignore_final_observation postprocess_inputs"
         " actions_in_input_normalized off_policy_estimation_methods ope_*"
     ),
-    "what this trainer always does": (
-        "clip_actions observation_space action_space use_gae use_critic vtrace_drop_last_ts"
+    "what this trainer does in one fixed way": (
+        "clip_actions observation_space action_space vtrace_drop_last_ts"
         " model.free_log_std model.log_std_clip_param model.grayscale model.zero_mean"
     ),
     "details of what it does not have": (
@@ -108,6 +111,7 @@ UNSUPPORTED = (
         ({"type": "StochasticSampling"},),
     ),
     Unsupported("normalize_actions", "Actions are always scaled to their bounds", (True,)),
+    Unsupported("use_gae use_critic", "There is always a critic. Set lambda", (True,)),
     Unsupported("action_mask_key", "Name the mask action_mask", ("action_mask",)),
     Unsupported("horizon", "Set max_episode_steps in env_config"),
     Unsupported("soft_horizon no_done_at_end observation_fn env_task_fn", _WRAPPER),
@@ -128,8 +132,6 @@ UNSUPPORTED = (
     Unsupported("torch_skip_nan_gradients", 'Use a Rule with the action "skip"'),
     Unsupported("_torch_lr_scheduler_classes", "Set lr_schedule"),
     Unsupported("optimizer _separate_vf_optimizer _torch_grad_scaler_class", "Set opt_type and lr"),
-    Unsupported("num_gpus_per_worker num_gpus_per_env_runner", "Samplers act on CPUs"),
-    Unsupported("num_cpus_per_worker num_cpus_per_env_runner", "Raise num_workers", (1,)),
     Unsupported("extra_python_environs_*", "Give ray.init a runtime_env"),
     Unsupported(
         "custom_resources_* env_runner_cls worker_cls _learner_class learner_config_dict"

@@ -50,7 +50,8 @@ def _rename(draft: Draft) -> None:
             draft.ignored.append(theirs)
         elif draft.values.get(ours, value) != value:
             draft.refuse(theirs, f"{theirs} and {ours} are one setting, and differ. Give only one.")
-        elif ours == "model_config":
+        elif ours in conversions.CONVERTED.split():  # Its conversion says what becomes of it.
+            draft.origins[ours] = theirs
             draft.values[ours] = value
         else:
             draft.put(ours, value, origin=theirs)
@@ -64,6 +65,9 @@ def _flatten_model(draft: Draft) -> None:
     if isinstance(newer, Mapping):
         del draft.values["model_config"]
         if newer or (draft.is_complete and draft.values.get("enable_rl_module_and_learner")):
+            older = draft.values.get("model")
+            if isinstance(older, Mapping) and (older.get("use_lstm") or older.get("custom_model")):
+                draft.cautions.append("model is left out, as on RLlib's new API stack.")
             draft.ignore("model")
             draft.values["model"] = newer
             draft.origins |= {f"model.{key}": f"model_config.{key}" for key in newer}
@@ -115,8 +119,7 @@ def _matches(key: str, patterns: str) -> bool:
 def note(draft: Draft) -> str | None:
     """Return what a user should know of a translation, or None if there is nothing."""
     lines = list(draft.cautions)
-    if draft.translated:
-        lines.append(f"Translated: {'; '.join(draft.translated)}.")
+    lines += [f"{text}." for text in draft.translated]
     if draft.is_complete:
         lines.append("The settings for RLlib's own machinery change nothing here.")
     elif draft.ignored:

@@ -90,16 +90,18 @@ def counted_episodes(
     max_steps: float = math.inf,
     timeout_s: float = math.inf,
 ) -> Iterator[Episode]:
-    """Yield up to `episodes` episodes, until time is up or all that remain exceed `max_steps`.
+    """Yield up to `episodes` episodes, until time is up.
 
     Each environment has a quota of episodes, since the first episodes to end would be the shortest.
+    One whose episode takes more than `max_steps` is given up, with the rest of its quota.
     """
-    quotas = [len(range(index, episodes, num_envs)) for index in range(num_envs)]
-    deadline, last_end = time.monotonic() + timeout_s, 0
+    quotas = np.array([len(range(index, episodes, num_envs)) for index in range(num_envs)])
+    deadline, starts = time.monotonic() + timeout_s, np.zeros(num_envs)
     for step, finished in enumerate(steps, 1):
         for index, episode in finished:
-            if quotas[index]:
-                quotas[index], last_end = quotas[index] - 1, step
+            if quotas[index] and (episode.length or 0) <= max_steps:
+                quotas[index], starts[index] = quotas[index] - 1, step + 1  # One step only resets.
                 yield episode
-        if not any(quotas) or step - last_end > max_steps or time.monotonic() > deadline:
+        quotas[step - starts >= max_steps] = 0
+        if not quotas.any() or time.monotonic() > deadline:
             return

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.metrics.episodes import Episode
@@ -17,6 +18,7 @@ from ..data.fragment import Fragment
 from ..envs.base import open_envs
 from ..envs.source import EnvSource
 from ..models.model import Model, ModelSpec
+from ..models.precision import precision_for
 from .rollout import PolicyRunner, start_episodes
 from .same_step import FinalRowInserter, Finals
 
@@ -34,6 +36,9 @@ class SamplerSpec:
     fragment_length: int
     clip_rewards: bool
     return_discount: float | None  # Set if the learner scales rewards by the discounted return.
+    device: str = "cpu"
+    precision: str = "float32"  # As the setting of that name.
+    packs_frames: bool = False  # Whether to send stacks of frames as `FrameStacks`.
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,11 @@ class Sampler:
 
     def __init__(self, spec: SamplerSpec, worker: int) -> None:
         self._spec, self._worker = spec, worker
-        self._models = {policy: Model(model).eval() for policy, model in spec.models.items()}
+        device = torch.device(spec.device)
+        self._models = {
+            policy: Model(model).for_acting(device, precision_for(spec.precision, model, device))
+            for policy, model in spec.models.items()
+        }
         self._versions = dict.fromkeys(spec.models, 0)
         self._envs = open_envs(spec.env, spec.num_envs, worker, spec.fragment_length)
 
@@ -75,6 +84,8 @@ class Sampler:
             self._models[policy].load_flat_weights(flat)
             self._versions[policy] = version
         fragments = self._roll_out()
+        if self._spec.packs_frames:
+            fragments = {policy: each.with_frames_once() for policy, each in fragments.items()}
         episodes = [episode for _, episode in self._envs.take_finished()]
         steps = self._envs.steps - steps_before
         valid = {policy: fragment.valid.sum(0) for policy, fragment in fragments.items()}

@@ -177,6 +177,7 @@ def fails_in_samplers(context):
     return Chain({"rewards": [1]})
 
 
+@pytest.mark.matrix
 def test_a_set_up_that_fails_half_way_or_a_stop_leaves_nothing():
     config = {**SMALL, "env": fails_in_samplers, "num_workers": 1, "num_aggregation_workers": 1}
     with pytest.raises(OSError, match="no licence") as held:  # It keeps the trainer alive.

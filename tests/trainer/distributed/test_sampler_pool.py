@@ -53,6 +53,7 @@ def lag_of_a_slow_learner(**config):
     return lags[-1]
 
 
+@pytest.mark.matrix
 def test_the_queue_and_the_requests_in_flight_bound_the_policy_lag(cluster):
     lags = [
         lag_of_a_slow_learner(max_sample_requests_in_flight_per_worker=n, learner_queue_size=size)

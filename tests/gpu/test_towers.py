@@ -35,6 +35,7 @@ def gpus(count):
 
 def trained(group):
     """The weights after four batches, all of which load before the first one trains."""
+    torch.backends.cudnn.allow_tf32 = False  # The CPU does not round like that.
     config = parse_config(APPOConfig, SETTINGS)
     env, models, policies = find_policies(config, EnvSource(find_spec(config.env), {}))
     tower = Tower(TowerSpec(models, config, seed=0), group, fetch=lambda data: data)

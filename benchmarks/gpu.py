@@ -1,0 +1,172 @@
+"""What each part of the trainer costs on one device: `python -m benchmarks.gpu [cuda | cpu]`.
+
+It needs no Ray and no emulator: the observations are noise of Pong's shape. Each table compares
+ways that take turns within one run. With two GPUs and Ray it also trains on two towers.
+"""
+
+import importlib.util
+import statistics
+import sys
+import tempfile
+import time
+from unittest import mock
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from rl_metrics_plugin.core.requests import DEFAULT_REQUESTS, resolve
+from rl_metrics_plugin.diagnostics.gradients.layers import LayerSnapshot
+from rl_metrics_plugin.diagnostics.messages import LearnerSetup
+from rl_metrics_plugin.diagnostics.update_monitor import UpdateMonitor
+from rl_metrics_plugin.trainer.config import Config
+from rl_metrics_plugin.trainer.data.queues import FragmentSlice
+from rl_metrics_plugin.trainer.defaults import parse_config
+from rl_metrics_plugin.trainer.envs.source import env_source
+from rl_metrics_plugin.trainer.learning.collectives import Collectives
+from rl_metrics_plugin.trainer.learning.tower import Tower, TowerSpec
+from rl_metrics_plugin.trainer.models import lstm
+from rl_metrics_plugin.trainer.models.policy_mapping import find_policies
+from rl_metrics_plugin.trainer.models.precision import has_fast_bfloat16
+from rl_metrics_plugin.trainer.sampling.sampler import Sampler, SamplerSpec
+
+POLICY, ROUNDS = "default_policy", 9
+
+
+class Frames(gym.Env):
+    observation_space = gym.spaces.Box(0, 255, (84, 84), np.uint8)
+    action_space = gym.spaces.Discrete(6)
+
+    def reset(self, *, seed=None, options=None):
+        self.frames = np.stack([self.observation_space.sample() for _ in range(8)])
+        return self.frames[0], {}
+
+    def step(self, action):
+        return self.frames[action], float(action == 0), False, False, {}
+
+
+def like_pong():
+    return gym.wrappers.FrameStackObservation(Frames(), 4)
+
+
+class Rig:
+    """A tower that trains on the same batch again and again, and the sampler that has made it."""
+
+    def __init__(self, device: torch.device, columns: int, length: int, **settings) -> None:
+        sizes = {"rollout_fragment_length": length, "train_batch_size": columns * length}
+        config = parse_config(Config, {"lr": 1e-5, **sizes, **settings})
+        env, models, trained = find_policies(config, env_source(config))
+        self.tower = Tower(TowerSpec(models, config, 0), Collectives(device), lambda data: data)
+        acting = str(device), config.precision, True
+        self.sampler = Sampler(
+            SamplerSpec(env, models, trained, columns, length, False, 0.99, *acting), 0
+        )
+        self.sampler.reset(seed=0)
+        sample, fragments = self.sampler.sample(self.tower.weights())
+        self.batch = [FragmentSlice(fragments, sample.column_steps[POLICY])]
+
+    def watched(self) -> "Rig":
+        options, storage = resolve(DEFAULT_REQUESTS), (None, tempfile.gettempdir())
+        setup = LearnerSetup("", storage, options.diagnostics, options.rules, options.limits)
+        self.tower.set_hooks(UpdateMonitor(setup, debugger=None))
+        return self
+
+    def update(self) -> None:
+        self.tower.load(0, POLICY, self.batch)
+        self.tower.train_epoch(0, 0)
+
+    def act(self) -> None:
+        self.sampler.sample(None)
+
+
+def race(title: str, ways: dict, device: torch.device) -> None:
+    times = {name: [] for name in ways}
+    for _ in range(ROUNDS + 1):
+        for name, way in ways.items():
+            start = time.perf_counter()
+            way()
+            if device.type == "cuda":
+                torch.cuda.synchronize()
+            times[name].append(time.perf_counter() - start)
+    medians = {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+    print(f"\n| {title} | ms | of the first row |\n| --- | --- | --- |")
+    for name, seconds in medians.items():
+        print(f"| {name} | {seconds * 1000:,.1f} | {seconds / next(iter(medians.values())):.2f} |")
+
+
+def looped(cell, inputs, first, state):
+    both, rows = state.chunk(2, -1), []
+    for x, begins in zip(inputs, first[..., None], strict=True):
+        both = cell(x, [part.masked_fill(begins, 0) for part in both])
+        rows.append(both[0])
+    return torch.stack(rows)
+
+
+def pixels(device: torch.device) -> None:
+    columns = 128 if device.type == "cuda" else 16
+    names = ["float32", *["bfloat16"] * has_fast_bfloat16(device)]
+    rigs = {name: Rig(device, columns, 16, env=like_pong, precision=name) for name in names}
+    updates = {name: rig.update for name, rig in rigs.items()}
+    updates["float32, watched"] = (
+        Rig(device, columns, 16, env=like_pong, precision="float32").watched().update
+    )
+    race(f"an update on {columns * 16} stacks of frames", updates, device)
+    race("acting on as many", {name: rig.act for name, rig in rigs.items()}, device)
+
+
+def recurrence(device: torch.device) -> None:
+    rig = Rig(device, 16, 32, env="CartPole-v1", model={"use_lstm": True})
+    ways = {"a loop over the cell": mock.patch.object(lstm, "over_episodes", looped)(rig.update)}
+    race(
+        "an LSTM update on 512 steps of CartPole", {**ways, "the fused kernel": rig.update}, device
+    )
+
+
+def snapshot(device: torch.device) -> None:
+    model = {"fcnet_hiddens": [3200] * 3, "vf_share_layers": True}
+    rig = Rig(device, 8, 32, env="CartPole-v1", model=model)
+    weights = rig.tower.learners[POLICY].weights
+
+    @torch.no_grad()
+    def take() -> int:
+        taken = LayerSnapshot(weights, {name: each.grad for name, each in weights.items()})
+        held = sum(each.nbytes for each in taken._before)
+        taken.after_optimizer_step()
+        taken.read()
+        return held
+
+    size = sum(each.numel() for each in weights.values())
+    race(
+        f"{size / 1e6:.0f}M weights",
+        {"an update on 256 steps": rig.update, "a layer snapshot": take},
+        device,
+    )
+    print(f"\nThe snapshot holds {take() / (16 * size):.1%} of the learner's memory.")
+
+
+def two_towers() -> None:
+    from rl_metrics_plugin import IMPALA
+
+    print("\n| towers | trained steps/s |\n| --- | --- |")
+    for count in (1, 2):
+        config = {"env": like_pong, "num_gpus": count, "num_workers": 4, "train_batch_size": 4096}
+        trainer = IMPALA(config={**config, "min_time_s_per_iteration": 15})
+        speeds = [trainer.train()["rl"]["throughput"]["trained_steps_per_s"] for _ in range(2)]
+        trainer.stop()
+        print(f"| {count} | {speeds[-1]:,.0f} |")
+
+
+def main(name: str = "cuda") -> None:
+    if name == "cuda" and not torch.cuda.is_available():
+        sys.exit("PyTorch finds no GPU. For the same tables on the CPU, pass `cpu`.")
+    torch.set_num_threads(1)
+    device = torch.device(name)
+    print(torch.cuda.get_device_name() if name == "cuda" else "One CPU core", torch.__version__)
+    for part in (pixels, recurrence, snapshot):
+        part(device)
+    if name == "cuda" and torch.cuda.device_count() > 1 and importlib.util.find_spec("ray"):
+        two_towers()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
