@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BENCHMARKS ?= learning time_to_score examples peers shares watching logger_cpu scaling memory \
-	sizing health rollback
+	sizing health rollback precision page pong
 
-.PHONY: docs demo test test-fast test-all test-oldest lint format check-wheel benchmark
+.PHONY: docs demo test test-fast test-all test-oldest lint format check-wheel benchmark test-gpu \
+	benchmark-gpu
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -22,6 +23,14 @@ test-all: .venv/installed
 # gymnasium too old for Atari, so that extra is left out.
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/pytest -n 2
+
+# These two take the Python on PATH, since .venv may hold a build of PyTorch without CUDA.
+test-gpu:
+	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No GPU is found.')"
+	$(PYTHON) -m pytest -o addopts= tests/gpu
+
+benchmark-gpu:
+	$(PYTHON) -m benchmarks.gpu cuda
 
 lint: .venv/installed
 	$(BIN)/ruff check
@@ -48,7 +57,7 @@ benchmark: .venv/installed .venv-sample-factory/installed
 .venv/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt \
-		-e ".[rllib,tensorboard,atari,onnx,pettingzoo,sb3,video,dev]"
+		-e ".[rllib,tensorboard,atari,onnx,pettingzoo,report,sb3,video,dev]"
 	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
 	touch $@
 
@@ -58,7 +67,7 @@ benchmark: .venv/installed .venv-sample-factory/installed
 	sed -nE '/^atari =/,/^[a-z]/d; s/^ +([[:alnum:]-]+)(\[.*\])?>=/\1==/p' setup.cfg > .venv-oldest/floors.txt
 	.venv-oldest/bin/pip install --quiet uv
 	.venv-oldest/bin/uv pip install --quiet --python .venv-oldest -c .venv-oldest/floors.txt \
-		-e ".[rllib,tensorboard,pettingzoo,sb3,video,dev]"
+		-e ".[rllib,tensorboard,pettingzoo,report,sb3,video,dev]"
 	touch $@
 
 # Sample Factory needs an older NumPy and gymnasium than this package.

@@ -1,14 +1,11 @@
-# The demo: two learning rates side by side, on one CPU each.
+# The demo: a sensible learning rate and one that is too low, on one CPU each.
 cartpole-sweep:
   env: CartPole-v1
   run: APPO
   stop:
-    rl/sampling/return_mean: 475
-    rl/step: 1e6
+    rl/step: 60000
   config:
     lr:
-      grid_search: [1e-3, 3e-3]
-    lambda: 0.95
-    scale_rewards: true
+      grid_search: [1e-3, 1e-6]
     num_workers: 0
-    seed: 0
+    min_sample_timesteps_per_iteration: 4000

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from .metrics.typed import Metrics as Metrics
     from .runs.explain import explain as explain
     from .runs.replay import replay as replay
+    from .runs.table import load_runs as load_runs
     from .trainer.inference import load_policy as load_policy
     from .trainer.trainable import APPO as APPO
     from .trainer.trainable import IMPALA as IMPALA
@@ -62,6 +63,7 @@ _NAMES_BY_MODULE = {
     "metrics.typed": "Metrics",
     "runs.explain": "explain",
     "runs.replay": "replay",
+    "runs.table": "load_runs",
     "trainer.inference": "load_policy",
     "trainer.trainable": "APPO IMPALA",
 }

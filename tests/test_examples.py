@@ -19,7 +19,10 @@ ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text()
 
 
-@pytest.mark.parametrize("file", sorted(ROOT.glob("examples/*.yaml")), ids=lambda file: file.name)
+FILES = [matrix(f) if "pong" in f.name else f for f in sorted(ROOT.glob("examples/*.yaml"))]
+
+
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)
 def test_an_experiment_file_trains(file, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setenv("PYTHONPATH", os.environ["PYTHONPATH"])
@@ -32,6 +35,7 @@ def test_an_experiment_file_trains(file, monkeypatch):
     assert result["rl"]["learner"]["default_policy"]["entropy"] > 0
 
 
+@pytest.mark.matrix
 def test_the_readmes_python_runs_to_a_lower_goal(cluster):
     (code,) = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
     assert code.count("450") == 1
@@ -47,6 +51,7 @@ def test_an_extension_takes_under_30_lines(example):
 
 
 @pytest.mark.parametrize("trainer", [matrix("PPO"), APPO])
+@pytest.mark.matrix
 def test_the_example_diagnostic_reaches_tensorboard(cluster, trainer):
     run = Run(custom_diagnostic.train(trainer).path)
     assert run.values("diagnostics/default_policy/push_right") == [pytest.approx(0.5, abs=0.1)]

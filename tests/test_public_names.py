@@ -33,6 +33,7 @@ PUBLIC_NAMES = [
     "default_callbacks",
     "explain",
     "load_policy",
+    "load_runs",
     "normalize",
     "on_train_result",
     "replay",

@@ -71,6 +71,7 @@ def test_an_unknown_scheme_is_refused_and_makes_no_local_folder(tmp_path, monkey
 
 
 @pytest.mark.ray
+@pytest.mark.matrix
 def test_train_writes_to_a_uri_that_report_and_load_policy_read(uri, tmp_path):
     train = [sys.executable, "-m", "rl_metrics_plugin.cli", "train", "-o", uri("results")]
     train += ["--run", "appo", "--env", "CartPole-v1", "--stop", "{training_iteration: 1}"]

@@ -62,7 +62,8 @@ def evaluate(
         if missing := episodes - metrics["episodes"]:
             say(
                 f"Warning: {missing} of the {name}'s episodes did not end within"
-                f" {evaluation.max_steps:,} steps, and do not count. Raise --max-steps.",
+                f" {evaluation.max_steps:,} steps, or were to follow one that did not. They do"
+                " not count. Raise --max-steps.",
                 err=True,
             )
 
@@ -83,9 +84,8 @@ def _lines(label: str, metrics: dict[str, Any]) -> str:
     text = f"{label}: mean return {as_number(metrics['return_mean'])}"
     if metrics["interval"]:
         text += " (95% interval {} to {})".format(*map(as_number, metrics["interval"]))
-    text += (
-        f" in {metrics['episodes']} episodes, of {metrics['length_mean']:,.0f} steps on average."
-    )
+    count, length = metrics["episodes"], metrics["length_mean"]
+    text += f" in {count} episode{'s' * (count > 1)}, of {length:,.0f} steps on average."
     if "success_rate" in metrics:
         text += f" Success rate {metrics['success_rate']:.0%}."
     for policy, own in metrics.get("policies", {}).items():

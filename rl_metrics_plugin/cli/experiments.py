@@ -63,7 +63,8 @@ class Experiment:
         return f"training until {' or '.join(goals)}"
 
 
-def read_experiments(document: Document) -> list[Experiment]:
+def read_experiments(document: Document, seeds: int | None = None) -> list[Experiment]:
+    """Check each experiment. With `seeds`, each of its configs gets that many."""
     if not isinstance(document.data, dict) or not document.data:
         raise document.error(
             (), "expected experiments of the form `name: {env, run, stop, config}`"
@@ -77,7 +78,7 @@ def read_experiments(document: Document) -> list[Experiment]:
     experiments = []
     for reader in readers:
         with reader.collecting():
-            experiments.append(reader.read())
+            experiments.append(reader.read(seeds))
     if problems:
         raise InputError(*dict.fromkeys(problems))
     return experiments
@@ -107,14 +108,25 @@ class _Reader:
                 within = () if part.path == ("env",) and "env" in self.spec else ("config",)
                 self.problems.extend(self.error(str(part), *within, *part.path).args)
 
-    def read(self) -> Experiment:
+    def read(self, seeds: int | None) -> Experiment:
         trainer = self._check_form()
         space = {**self._dict("config"), **{k: v for k, v in self.spec.items() if k == "env"}}
-        stop, written = {}, {}  # By our name for the key: its value, and the name in the file.
+        if seeds is not None:
+            first = space.get("seed") or 0
+            if not isinstance(first, int):
+                raise self.error(
+                    "--seeds counts on from seed, so give one or none", "config", "seed"
+                )
+            space["seed"] = {"grid_search": list(range(first, first + seeds))}
+        stop: dict[str, float] = {}
+        written: dict[str, str] = {}  # By our name for a stop key, its name in the file.
         for key, value in self._dict("stop").items():
             with self.collecting():
                 written[ours := translate_stop_key(str(key))] = str(key)
-                stop[ours] = self._checked(number(-math.inf), value, "stop", str(key))
+                goal = self._checked(number(-math.inf), value, "stop", str(key))
+                stop[ours] = min(
+                    goal, stop.get(ours, goal)
+                )  # Two of their keys may be one of ours.
         num_samples = self._whole("num_samples", self.spec.get("num_samples", 1), low=1)
         period = self._dict("checkpoint_config").get("checkpoint_frequency")
         period = self._whole(

@@ -1,5 +1,6 @@
 """The commands and their options. Ray and PyTorch load only once a command needs them."""
 
+import math
 import os
 import sys
 from collections.abc import Iterator
@@ -60,6 +61,9 @@ def train(
         typer.Option("--from", help="Train on from a checkpoint, a trial or an experiment."),
     ] = None,
     latest: _Latest = False,
+    seeds: Annotated[
+        int | None, typer.Option(min=1, max=1000, help="Run each config with this many seeds.")
+    ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only check the experiment, and print its settings.")
     ] = False,
@@ -90,7 +94,7 @@ def train(
         from .experiments import read_experiments
         from .train import train_all
 
-        experiments = read_experiments(document)
+        experiments = read_experiments(document, seeds)
         if start is not None:
             experiments = [train_from.starting_from(found, each) for each in experiments]
         if dry_run:
@@ -197,6 +201,10 @@ _Stored = Annotated[
         help="A run, a Tune experiment, a folder of those, or one file; as a path or a URI."
     ),
 ]
+_SeveralStored = Annotated[
+    list[str],
+    typer.Argument(help="Runs, Tune experiments, folders of those, or files; as paths or URIs."),
+]
 _Ignored = Annotated[
     list[str] | None, typer.Option(help="A health check to leave out. It may be given again.")
 ]
@@ -237,7 +245,7 @@ def convert(
 
 @app.command()
 def report(
-    path: _Stored,
+    path: _SeveralStored,
     as_json: _Json = False,
     ignore: _Ignored = None,
     check: _Checks = None,
@@ -245,6 +253,9 @@ def report(
     fail_on: Annotated[
         Literal["info", "warning", "error"] | None,
         typer.Option(help="Exit with 1 if a finding is at least this severe."),
+    ] = None,
+    html: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write a page with charts to this file.")
     ] = None,
 ) -> None:
     """Print each trial's return against its baselines, and its health findings."""
@@ -255,7 +266,42 @@ def report(
 
     with _refusing(StoredError, OSError):
         reading = reading_from(ignore or [], check or [], maps or [])
-        status = report_all(Place.of(path), reading, as_json=as_json, fail_on=fail_on)
+        paths, page = list(map(Place.of, path)), Place.of(html) if html else None
+        status = report_all(paths, reading, page, as_json=as_json, fail_on=fail_on)
+    raise typer.Exit(status)
+
+
+@app.command()
+def compare(
+    path: _SeveralStored,
+    metric: Annotated[
+        str, typer.Option(help="What to rank by, such as evaluation/return_mean or success_rate.")
+    ] = "return_mean",
+    mode: Annotated[Literal["max", "min"], typer.Option(help="Which end is better.")] = "max",
+    target: Annotated[
+        float | None, typer.Option(help="Also give the steps and seconds to reach this value.")
+    ] = None,
+    step: Annotated[
+        float | None, typer.Option(min=0, help="Compare at this step, and not at the last shared.")
+    ] = None,
+    as_json: _Json = False,
+    maps: _Maps = None,
+) -> None:
+    """Rank configs over their seeds, and say whether the best is really better."""
+    _import_tensorboardx_alone()
+    from rl_metrics_plugin.runs.comparison.ranking import Question
+    from rl_metrics_plugin.runs.readers.result_file import StoredError
+
+    from .compare import compare_all
+    from .stored import reading_from
+
+    with _refusing(StoredError, OSError):
+        if not all(math.isfinite(number or 0) for number in (step, target)):
+            raise StoredError("--step and --target must be finite numbers.")
+        at = None if step is None else int(step)
+        asked = Question(metric, 1 if mode == "max" else -1, at, target)
+        paths, reading = list(map(Place.of, path)), reading_from([], [], maps or [])
+        status = compare_all(paths, reading, asked, as_json=as_json)
     raise typer.Exit(status)
 
 

@@ -68,8 +68,15 @@ def environment_of(
     agents = {
         **(mapping if isinstance(mapping, Mapping) else {}),
         **found.contents.get("agents", {}),
-        **read_mapping(policy_map, "--policy-map"),
+        **(mapped := read_mapping(policy_map, "--policy-map")),
     }
+    known = found.contents.get("agents", mapped)
+    for agent, policy in mapped.items():
+        if str(agent) not in map(str, known) or str(policy) not in found.contents["policies"]:
+            raise InputError(
+                f"--policy-map has {agent}: {policy}, but the run has the agents {list(known)} and"
+                f" the policies {list(found.contents['policies'])}"
+            )
     policy_of = functools.partial(_policy_of, agents, list(found.contents["policies"]))
     source = env_source(Config(**parse(Config, settings)))
     return dataclasses.replace(source, policy_of=policy_of)

@@ -30,14 +30,19 @@ def restored_tuner(experiment: Experiment, folder: Place) -> tune.Tuner:
             resume_errored=True,
             storage_filesystem=folder.filesystem,
         )
-    except ValueError as error:
-        raise InputError(f"{folder} cannot be resumed: {error}") from None
+        stored_experiment.newest_state(folder)
+    except Exception as error:  # What a damaged pickle raises depends on where the damage is.
+        raise InputError(
+            f"{folder} cannot be resumed, since Tune cannot read its tuner.pkl or its"
+            f" experiment_state file ({type(error).__name__}: {error}). {train_on_hint(folder)}"
+        ) from None
     changes, fallbacks = [], []
     with _faults.guard("The settings are not compared with those that the run started with"):
         changes = _changes(experiment, stored_experiment.started_with(folder))
     if changes:
         raise InputError(
-            f"--resume goes on exactly as {folder} started, but {' and '.join(changes)}."
+            f"--resume goes on exactly as {folder} started, but {', '.join(changes)} "
+            f"{'have' if changes[1:] else 'has'} changed."
             f" {train_on_hint(folder)}"
         )
     with _faults.guard("The checkpoints are not checked"):
@@ -60,4 +65,4 @@ def _changes(experiment: Experiment, started: stored_experiment.Started) -> list
         is_added = started.is_finished and any(value not in old for value in new)
         if key not in _ADDED_BY_THE_COMMAND and (is_added or any(v not in new for v in old)):
             changed.append(key)
-    return [f"{name} has changed" for name in changed]
+    return changed

@@ -5,14 +5,13 @@ import os
 import pkgutil
 import shlex
 import sys
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import typer
 
 from rl_metrics_plugin.common.storage import Place
 from rl_metrics_plugin.common.text import printable
-from rl_metrics_plugin.core.options import Options
 from rl_metrics_plugin.core.requests import Feature, resolve
 from rl_metrics_plugin.health.base import HealthCheck, validate_check
 from rl_metrics_plugin.health.checks import built_in_checks
@@ -20,7 +19,9 @@ from rl_metrics_plugin.health.findings import SEVERITIES, Severity
 from rl_metrics_plugin.loggers.tensorboard.tags import STOCK_PREFIX
 from rl_metrics_plugin.metrics.sources.tags import Tag, parse_tag
 from rl_metrics_plugin.runs import convert
+from rl_metrics_plugin.runs.curves import Run
 from rl_metrics_plugin.runs.discover import StoredTrial, find_trials
+from rl_metrics_plugin.runs.loading import Reading, read_run, trials_at
 from rl_metrics_plugin.runs.readers.result_file import StoredError
 from rl_metrics_plugin.runs.readers.trial import PASSES, TrialReader
 from rl_metrics_plugin.runs.report import TrialReport
@@ -28,13 +29,6 @@ from rl_metrics_plugin.runs.report import TrialReport
 from .output import say
 
 _UNREADABLE = _UNHEALTHY = 1
-
-
-class Reading(NamedTuple):
-    """How stored runs are to be read."""
-
-    options: Options
-    own_tags: list[Tag]
 
 
 def reading_from(ignore: list[str], paths: list[str], maps: list[str]) -> Reading:
@@ -72,10 +66,16 @@ def convert_all(path: Place, output: Place, reading: Reading) -> int:
     convert.check_output(path, output, trials)
     params = convert.searched_params(trials)
 
-    def write(trial: StoredTrial, reader: TrialReader, report: TrialReport) -> None:
-        report.results = convert.convert(reader, output / trial.name, params[trial])
-
-    reports = _read_all(trials, reading, "Converting", write)
+    reports = []
+    with _progress(trials, "Converting") as advance:
+        for trial in trials:  # One that cannot be read does not stop the others.
+            reader = TrialReader(trial, reading.options, advance, reading.own_tags)
+            try:
+                results = convert.convert(reader, output / trial.name, params[trial])
+                reports.append(TrialReport(trial.name, results, remarks=reader.remarks))
+            except (StoredError, OSError) as error:
+                reports.append(TrialReport(trial.name, error=str(error)))
+    _warn_of(reports)
     for report in reports:
         say(
             printable(report.trial, keep="")
@@ -84,51 +84,72 @@ def convert_all(path: Place, output: Place, reading: Reading) -> int:
     if any(report.results for report in reports):
         command = shlex.join(["tensorboard", "--logdir", str(output)])
         say(f"\nSee the curves with:\n\n    {command}")
-    return _status(reports)
+    return exit_status(reports)
 
 
-def report_all(path: Place, reading: Reading, *, as_json: bool, fail_on: Severity | None) -> int:
-    """Print a report on every trial at `path`, and return the exit status."""
-    reports = _read_all(
-        find_trials(path), reading, "Reading", lambda _, reader, report: report.read(reader)
-    )
+def report_all(
+    paths: Sequence[Place],
+    reading: Reading,
+    page: Place | None,
+    *,
+    as_json: bool,
+    fail_on: Severity | None,
+) -> int:
+    """Report on every trial at `paths`, as text, JSON or a `page`. Return the exit status."""
+    if page is None:
+        reports = [run.report for run in read_all(trials_at(paths), reading, wants=None)]
+    else:
+        reports = _write_page(paths, reading, page)
     if as_json:
         say(json.dumps({"trials": [report.plain() for report in reports]}, indent=2))
-    else:
+    elif page is None:
         say("\n\n".join(map(str, reports)))
     failing = SEVERITIES[SEVERITIES.index(fail_on) :] if fail_on else ()
     if any(report.severities.intersection(failing) for report in reports):
         return _UNHEALTHY
-    return _status(reports)
+    return exit_status(reports)
 
 
-def _read_all(
-    trials: list[StoredTrial],
-    reading: Reading,
-    label: str,
-    job: Callable[[StoredTrial, TrialReader, TrialReport], None],
-) -> list[TrialReport]:
-    """Run `job` on each trial. One that cannot be read does not stop the others."""
-    reports, size = [], PASSES * sum(trial.size for trial in trials)
+def _write_page(paths: Sequence[Place], reading: Reading, file: Place) -> list[TrialReport]:
+    from rl_metrics_plugin.runs.page import charts, page  # These load SciPy.
+
+    page.check_installed()
+    if not file.name.lower().endswith((".html", ".htm")):  # It would replace whatever is there.
+        raise StoredError(f"--html {file}: the name must end in .html.")
+    runs = read_all(trials_at(paths), reading, charts.is_charted)
+    text = page.render(runs, title=", ".join(path.resolve().name for path in paths))
+    with file.writing() as stream:
+        stream.write(text.encode(errors="backslashreplace"))
+    say(f"Wrote {file.resolve()}. Open it in a browser, or send it to a colleague.", err=True)
+    return [run.report for run in runs]
+
+
+def read_all(
+    trials: list[StoredTrial], reading: Reading, wants: Callable[[str], object] | None
+) -> list[Run]:
+    """Read the trials, with the curves of the metrics that `wants` accepts, and print warnings."""
+    with _progress(trials, "Reading") as advance:
+        runs = [read_run(trial, reading, wants, advance) for trial in trials]
+    _warn_of([run.report for run in runs])
+    return runs
+
+
+@contextmanager
+def _progress(trials: list[StoredTrial], label: str) -> Iterator[Callable[[int], None]]:
+    size = PASSES * sum(trial.size for trial in trials)
     with typer.progressbar(
         length=size, label=label, file=sys.stderr, update_min_steps=max(1, size // 200)
     ) as bar:
-        for trial in trials:
-            reader = TrialReader(trial, reading.options, bar.update, reading.own_tags)
-            report = TrialReport(trial.name)
-            try:
-                job(trial, reader, report)
-                report.remarks = reader.remarks
-            except (StoredError, OSError) as error:
-                report = TrialReport(trial.name, error=str(error))
-            reports.append(report)
+        yield bar.update
+
+
+def _warn_of(reports: list[TrialReport]) -> None:
     for report in reports:
         for remark in report.remarks:
             say(f"Warning: {remark}", err=True)
         if report.error:
             say(f"Error: {report.error}", err=True)
-    return reports
 
 
-def _status(reports: list[TrialReport]) -> int:
+def exit_status(reports: list[TrialReport]) -> int:
     return _UNREADABLE if any(report.error for report in reports) else 0

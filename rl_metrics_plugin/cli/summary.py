@@ -1,11 +1,13 @@
 """The table that `train` prints at its end."""
 
+import posixpath
 import re
 import shlex
 from collections.abc import Iterable
 
 from ray import tune
 
+from rl_metrics_plugin.common.display import as_table
 from rl_metrics_plugin.common.storage import Place
 from rl_metrics_plugin.integrations.tune.console import format_return
 from rl_metrics_plugin.metrics.typed import Baselines, Metrics
@@ -14,9 +16,13 @@ from rl_metrics_plugin.metrics.typed import Baselines, Metrics
 def summary(results: Iterable[tune.Result]) -> str:
     rows = [("trial", "status", "steps", "seconds", "random", "untrained", "return")]
     errors = []
-    for index, result in enumerate(results):
+    results = list(results)
+    for result in results:
         last = result.metrics or {}
-        metrics, name = Metrics.from_result(last), last.get("experiment_tag", str(index))
+        metrics, name = (
+            Metrics.from_result(last),
+            posixpath.basename(result.path) if results[1:] else "0",
+        )
         before = metrics.step_zero or Baselines()
         rows.append(
             (
@@ -38,9 +44,7 @@ def summary(results: Iterable[tune.Result]) -> str:
             ]
         elif reason := last.get("stop_reason"):
             errors += ["", f"Trial {name} was stopped: {reason}"]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    return "\n".join([*lines, *errors])
+    return "\n".join([as_table(rows), *errors])
 
 
 def _cause(error: BaseException) -> str:

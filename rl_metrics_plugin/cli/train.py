@@ -16,6 +16,8 @@ from rl_metrics_plugin.diagnostics.rules.rule import Rule
 from rl_metrics_plugin.integrations.tune.callbacks import DebugHooks, Rollback
 from rl_metrics_plugin.integrations.tune.console import ConsoleLogger
 from rl_metrics_plugin.integrations.tune.defaults import default_callbacks
+from rl_metrics_plugin.integrations.tune.loggers import TensorBoardLogger
+from rl_metrics_plugin.runs.readers.result_file import StoredError
 from rl_metrics_plugin.trainer.distributed import resources
 from rl_metrics_plugin.trainer.trainable import Trainer
 
@@ -24,6 +26,7 @@ from .experiments import Experiment
 from .output import say
 from .resume import restored_tuner, train_on_hint
 from .summary import status, summary
+from .trial_names import namer
 
 _FAILED, _INTERRUPTED = 1, 130
 _QUIET_TUNE = {
@@ -57,6 +60,8 @@ def train_all(experiments: list[Experiment], location: str, *, resume: bool, rol
         results = list((tuner or _new_tuner(experiment, folder, rollback)).fit())  # type: ignore[call-overload]
         say(f"\n{summary(results)}\n\nResults and checkpoints are in {shlex.quote(str(folder))}\n")
         statuses.update(map(status, results))
+        if len({repr(each.get("seed")) for each in experiment.variants}) > 1:
+            _print_comparison(folder)
         if tuner and set(map(status, results)) == {"done"}:
             say(f"Every trial has reached its stop. {train_on_hint(folder)}")
         if "interrupted" in statuses:
@@ -64,8 +69,24 @@ def train_all(experiments: list[Experiment], location: str, *, resume: bool, rol
     if statuses - {"done", "diverged"}:
         say("To go on, run the same command with --resume.")
     logdir = folders[0] if len(folders) == 1 else output
+    page = ["rl-metrics", "report", str(logdir), "--html", "report.html"]
+    say(f"Get one page with the verdict and all charts with:\n\n    {shlex.join(page)}\n")
+    say("To play or export the best policy, use rl-metrics evaluate or export on that folder.\n")
     say(f"See the curves with:\n\n    {shlex.join([_tensorboard(), '--logdir', str(logdir)])}")
     return _INTERRUPTED if "interrupted" in statuses else 0 if statuses == {"done"} else _FAILED
+
+
+def _print_comparison(folder: Place) -> None:
+    from rl_metrics_plugin.runs.comparison.ranking import Question  # It loads SciPy.
+
+    from .compare import compare_all
+    from .stored import reading_from
+
+    try:
+        compare_all([folder], reading_from([], [], []), Question(), as_json=False)
+    except (StoredError, OSError) as error:
+        say(f"The seeds are not compared: {error}")
+    say("")
 
 
 def _plan(experiment: Experiment, folder: Place) -> str:
@@ -114,10 +135,16 @@ def _new_tuner(experiment: Experiment, folder: Place, rollback: bool) -> tune.Tu
     checkpoints = tune.CheckpointConfig(
         checkpoint_frequency=experiment.checkpoint_freq, checkpoint_at_end=True, num_to_keep=2
     )
+    has_several = len(experiment.variants) * experiment.num_samples > 1
     return tune.Tuner(
         experiment.trainer,
         param_space={"keep_best_checkpoint": True, **experiment.param_space},
-        tune_config=tune.TuneConfig(num_samples=experiment.num_samples),
+        tune_config=tune.TuneConfig(
+            num_samples=experiment.num_samples,
+            reuse_actors=True,  # A new actor takes seconds to import PyTorch.
+            trial_dirname_creator=namer(experiment),
+            trial_name_creator=namer(experiment) if has_several else None,
+        ),
         run_config=tune.RunConfig(
             name=folder.name,
             storage_path=folder.parent.path,
@@ -127,6 +154,7 @@ def _new_tuner(experiment: Experiment, folder: Place, rollback: bool) -> tune.Tu
                 *default_callbacks(),
                 Rollback() if rollback else DebugHooks([stop]),
                 ConsoleLogger(),
+                TensorBoardLogger(baseline_run=True),
             ],
             checkpoint_config=checkpoints,
             failure_config=tune.FailureConfig(max_failures=experiment.max_failures),

@@ -51,13 +51,23 @@ def document_from(
             f"The run's {' and '.join(lost)} held code, which no checkpoint stores. Give that in"
             " --config, as an import path"
         )
+    if env != stored.get("env"):  # Those were the other environment's arguments.
+        stored = {key: value for key, value in stored.items() if not key.startswith("env_")}
+    given = {("model" if key == "model_config" else key): value for key, value in given.items()}
     new = {*given, *translated(given).values}
     replaced = {"env", "from_checkpoint", *new, *(k for key in new for k in _REPLACES.get(key, ()))}
-    experiment["config"] = {key: value for key, value in stored.items() if key not in replaced}
-    for key, value in given.items():
-        is_merged = isinstance(value, dict) and "grid_search" not in value and stored.get(key)
-        experiment["config"][key] = {**stored[key], **value} if is_merged else value
+    kept = {key: value for key, value in stored.items() if key not in replaced}
+    experiment["config"] = kept | {k: _merged(stored.get(k), value) for k, value in given.items()}
     return document
+
+
+def _merged(stored: Any, given: Any) -> Any:
+    """A dict such as `env_config` keeps the stored keys that the given one leaves out."""
+    if not (isinstance(stored, dict) and isinstance(given, dict)):
+        return given
+    if isinstance(choices := given.get("grid_search"), list):
+        return {**given, "grid_search": [_merged(stored, choice) for choice in choices]}
+    return {**stored, **given}
 
 
 def _experiment_name(found: Found) -> str | None:
@@ -69,7 +79,9 @@ def starting_from(found: Found, experiment: Experiment) -> Experiment:
     """Check that an experiment can go on from a checkpoint, and make it do so."""
     saved = found.contents
     if saved["algorithm"] != experiment.trainer._algorithm:
-        raise InputError(f"{found.place} is of {saved['algorithm']}. Leave run as that")
+        raise InputError(
+            f"{found.place} was trained with {saved['algorithm']}, and only that can go on from it"
+        )
     for config in {repr((c.env, c.env_config, c.model)): c for c in experiment.configs}.values():
         config = as_earlier_run(config) if checkpoint.is_earlier_run(saved) else config
         try:
@@ -85,8 +97,12 @@ def starting_from(found: Found, experiment: Experiment) -> Experiment:
                 f"The stop counts from the start of the first run, and {found.place} has {key} at"
                 f" {so_far:,.0f} already. Give a stop above that"
             )
-    space = {**experiment.param_space, "from_checkpoint": str(found.place.resolve())}
-    return dataclasses.replace(experiment, stop=stop, param_space=space, networks=[])
+    path = str(found.place.resolve())
+    space = {**experiment.param_space, "from_checkpoint": path}
+    configs = [dataclasses.replace(each, from_checkpoint=path) for each in experiment.configs]
+    return dataclasses.replace(
+        experiment, stop=stop, param_space=space, configs=configs, networks=[]
+    )
 
 
 def _counts(found: Found) -> dict[str, Any]:

@@ -45,6 +45,7 @@ def try_out(config: Config) -> tuple[set[str], dict[str, ModelSpec]]:
         num_workers=0,
         num_aggregation_workers=0,
         num_gpus=0,
+        num_gpus_per_worker=0,
         num_envs_per_worker=1,
         rollout_fragment_length=2,
         train_batch_size=2,

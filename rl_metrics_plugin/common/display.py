@@ -1,8 +1,12 @@
-"""Shows numbers to people, and to programs that read strict JSON."""
+"""Shows numbers, settings and tables to people, and to programs that read strict JSON."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from .text import printable
+
+_LONGEST_VALUE = 60
 
 
 def as_number(number: float | None) -> str:
@@ -19,3 +23,19 @@ def json_ready(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(json_ready, value))
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def as_settings(settings: Mapping[str, Any]) -> str:
+    """Show settings as `lr=0.001, gamma=0.9`, without the dicts around a name that is unique."""
+    names = [key.rpartition("/")[2] for key in settings]
+    return ", ".join(
+        f"{name if names.count(name) == 1 else key}={value!s:.{_LONGEST_VALUE}}"
+        for name, (key, value) in zip(names, settings.items(), strict=True)
+    )
+
+
+def as_table(rows: Sequence[Sequence[str]]) -> str:
+    """Align the cells of `rows` in columns."""
+    cells = [[printable(cell, keep="") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -66,6 +66,9 @@ class AlgorithmAttachment(Attachment):
         patches = Patches()
         self._algorithm, self._own_monitor = algorithm, hold_monitor(algorithm, patches)
         super().__init__(open_destination(self._own_monitor), patches)
+        name = f"bundled {algorithm._algorithm}" if hasattr(algorithm, "_algorithm") else None
+        # Two algorithms may have the same config, and a comparison has to tell them apart.
+        self._destination.config = {"algorithm": name or type(algorithm).__name__}
         self._iteration: int | None = None  # Where the algorithm stands unless it is restored.
         patches.wrap(algorithm, {"train": self._train})
 

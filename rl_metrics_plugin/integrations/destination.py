@@ -103,7 +103,9 @@ class Folder(Destination):
         monitor.log(result, monitor.take_artifacts())
         if "rl" in result:
             with monitor.faults.guard("If this run is restored, it will go on without its history"):
-                self._states.append(monitor.state_dict(), mapping_at(result, "config"))
+                self._states.append(
+                    monitor.state_dict(), {**self.config, **mapping_at(result, "config")}
+                )
 
     def ends_before(self, step: int) -> bool:
         last = self._states.find(2**63)

@@ -11,7 +11,8 @@ from tensorboardX.proto.event_pb2 import Event
 
 from rl_metrics_plugin.common.nested import count, flatten
 from rl_metrics_plugin.common.storage import Place
-from rl_metrics_plugin.loggers.tensorboard.event_file import EVENT_FILE, EventFile, event_files
+from rl_metrics_plugin.loggers.tensorboard.event_file import EventFile, event_files
+from rl_metrics_plugin.loggers.tensorboard.file_names import EVENT_FILE
 from rl_metrics_plugin.loggers.tensorboard.writer import TensorBoardWriter
 
 from .discover import CONVERTED, StoredTrial

@@ -15,7 +15,7 @@ from rl_metrics_plugin.common.storage import Place
 from rl_metrics_plugin.common.text import printable
 from rl_metrics_plugin.dumps import names as dump_names
 from rl_metrics_plugin.loggers import progress_csv, state_log
-from rl_metrics_plugin.loggers.tensorboard.event_file import EVENT_FILE
+from rl_metrics_plugin.loggers.tensorboard.file_names import BASELINE, EVENT_FILE
 
 from .readers.result_file import MAX_LINE, StoredError
 
@@ -78,7 +78,7 @@ def find_trials(root: Place) -> list[StoredTrial]:
         files = tuple(
             folder / file for file in _FILES if file in names and (folder / file).is_file()
         )
-        files = files or tuple(folder / name for name in sorted(filter(EVENT_FILE.match, names)))
+        files = files or tuple(folder / name for name in sorted(filter(_is_of_a_run, names)))
         if files or _PARAMS in names or (folder / dump_names.FOLDER).is_dir():
             base = root.resolve().name if folder == root else base
             name = posixpath.join(base, posixpath.relpath(folder.path, root.path))
@@ -89,6 +89,10 @@ def find_trials(root: Place) -> list[StoredTrial]:
             " run, a Tune trial or an experiment."
         )
     return _without_copies(trials)
+
+
+def _is_of_a_run(name: str) -> bool:
+    return bool(EVENT_FILE.match(name)) and not name.endswith(f".{BASELINE}")
 
 
 def _without_copies(trials: list[StoredTrial]) -> list[StoredTrial]:

@@ -4,12 +4,15 @@ import dataclasses
 import math
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from rl_metrics_plugin.common.display import json_ready
 from rl_metrics_plugin.common.nested import count, mapping_at
 from rl_metrics_plugin.common.text import printable
+from rl_metrics_plugin.health.base import CannotEvaluateError
+from rl_metrics_plugin.health.checks.standing import Standing
 from rl_metrics_plugin.health.findings import HealthFinding, by_cause, describe
 from rl_metrics_plugin.health.history import number
 from rl_metrics_plugin.metrics.episodes import is_placeholder
@@ -18,6 +21,7 @@ from rl_metrics_plugin.metrics.sources.rllib import layouts
 from .readers.trial import TrialReader
 
 _RETURNS = ("random", "untrained", "first", "best", "last")
+_RESULTS_TO_TELL = 3  # That a run has not gained.
 
 
 @dataclass
@@ -40,20 +44,25 @@ class TrialReport:
     rollbacks: int = 0
     stop_reason: str | None = None  # Why a rule or `Rollback` has ended the run.
     crash: str | None = None  # What shows that the run has failed after its last result.
+    has_gained: bool | None = None  # Whether the last return is clearly above the baseline.
 
     def read(self, reader: TrialReader, also: Callable[[Any], None] = lambda result: None) -> None:
         """Read the trial's results. `also` gets each of them too."""
         is_done = False
         for result in reader:
+            self.results += 1
             also(result)
             is_done = result.get("done") is True
-            self.results += 1
             self.stop_reason = str(reason) if (reason := result.get("stop_reason")) else None
             if layouts.is_normalized(result):
                 self._add(result["rl"])
         health, self.faults = reader.monitor.health, reader.monitor.faults.count
         self.findings, self.not_checked = by_cause(health.log.findings), health.not_checked
         self.has_baseline = health.history.baseline is not None
+        with suppress(CannotEvaluateError):
+            has_gained = Standing.from_history(health.history).has_gained
+            if has_gained or self.results >= _RESULTS_TO_TELL:
+                self.has_gained = bool(has_gained) and math.isfinite(self.returns["last"])
         for check in reader.monitor.options.checks:
             self.other_checks.pop(check.name, None)
         self.crash = None if is_done else reader.trial.crash(self.steps or 0, self.rules)
@@ -95,10 +104,10 @@ class TrialReport:
 
     def __str__(self) -> str:
         return f"{printable(self.trial, keep='')}\n" + textwrap.indent(
-            "\n".join(self._lines()), "  "
+            "\n".join(self.lines()), "  "
         )
 
-    def _lines(self) -> list[str]:
+    def lines(self) -> list[str]:
         if self.error:
             return ["It cannot be read."]
         if not self.results:

@@ -94,6 +94,7 @@ def test_episodes_that_do_not_end_are_named(dial):
     done = command("evaluate", dial, "--max-steps", 2, "--episodes", 3)
     assert "no episode has ended" in done.stdout
     assert "3 of the policy's episodes did not end" in done.stderr
+    assert evaluated(dial, "--max-steps", 5, "--episodes", 40)["episodes"] == 40
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "deep/a.GIF"])
@@ -170,6 +171,21 @@ def test_a_run_goes_on_from_a_checkpoint_with_the_random_baseline_only(dial, tmp
     assert (result["training_iteration"], list(result["rl"]["step_zero"])) == (6, ["random"])
     assert Run(tmp_path).steps("sampling/return_mean") == [result["rl"]["step"]]
     assert result["rl"]["step"] > before
+
+
+def test_a_run_on_another_task_takes_over_no_return(tmp_path):
+    before = saved(tmp_path / "a", env=Dial, evaluation_interval=1)
+    config = {
+        "env": Dial,
+        "env_config": {"pay": -1},
+        "evaluation_interval": 3,
+        "from_checkpoint": before,
+    }
+    with trainer(APPO, TINY, **config) as built:
+        rl = built.train()["rl"]
+        built.save(str(tmp_path / "b"))
+    assert (rl["evaluation"]["episodes"], rl["sampling"]["return_max"] <= 0) == (0, True)
+    assert "Give one trial's folder" in command("evaluate", tmp_path).stderr
 
 
 def test_videos_reach_tensorboard_and_change_no_weight(tmp_path, warned):
@@ -269,7 +285,7 @@ def test_the_exported_model_and_the_module_act_as_the_policy_does(tmp_path, env_
         rows = [tree.map_structure(lambda x, i=i: x[i], (observations, info)) for i in range(5)]
         each = [p.act(row[0], info=row[1]) for p, row in zip(singles, rows, strict=True)]
         assert all(map(env_config["actions"].contains, tree.map_structure(np.asarray, each)))
-        found = [outputs, batched.act(observations, info=info)]
+        found = [outputs, batched.act_batch(observations, info=info)]
         if step == 0:
             tensors = tree.map_structure(torch.as_tensor, [observations, *masks])
             with torch.no_grad():

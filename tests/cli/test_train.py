@@ -55,12 +55,18 @@ def readme_run(tmp_path_factory):
     """Runs the README's commands in turn. Gives their folder, and what each verb printed."""
     folder, printed = tmp_path_factory.mktemp("readme"), {}
     commands = [shlex.split(line, comments=True) for line in re.findall("\nrl-metrics .*", README)]
-    assert [command[1] for command in commands] == ["train", "report", "convert"]
+    assert [command[1] for command in commands] == [
+        "train",
+        "report",
+        "convert",
+        "compare",
+        "report",
+    ]
     commands[0] += ["--stop", "{training_iteration: 2}"]
     for _, verb, *options in commands:
         finished = subprocess.run([PROGRAM, verb, *options], cwd=folder, **PIPES)
         assert finished.returncode == 0, finished.stdout
-        printed[verb] = finished.stdout
+        printed.setdefault(verb, finished.stdout)
     return folder, printed
 
 
@@ -128,6 +134,7 @@ def test_it_resumes_after_ctrl_c_and_each_step_shows_once(tmp_path, fault):
     assert len(steps) > 2
 
 
+@pytest.mark.matrix
 def test_a_failed_trial_shows_its_cause_and_sets_the_exit_status(tmp_path):
     (tmp_path / "gate.py").write_text(FAILING_ENV)
     (tmp_path / "e.yaml").write_text(EXPERIMENT)
@@ -139,6 +146,7 @@ def test_a_failed_trial_shows_its_cause_and_sets_the_exit_status(tmp_path):
     assert Path(re.search(r"Traceback: (.*)", summary)[1]).is_file()
 
 
+@pytest.mark.matrix
 def test_a_run_that_diverges_stops_with_1_unless_it_may_roll_back(tmp_path):
     config = "{num_workers: 0, env_config: {at: 100, reward: .nan}}"
     options = ["--run", "IMPALA", "--env", "poisoned:Poisoned-v0", "--config", config]
@@ -157,6 +165,7 @@ def test_a_run_that_diverges_stops_with_1_unless_it_may_roll_back(tmp_path):
     assert "Rollback 1 of at most 3: The weights are not finite" in healed.stdout
 
 
+@pytest.mark.matrix
 def test_gpus_that_are_not_there_are_refused_before_any_trial(tmp_path):
     options = ["--run", "APPO", "--env", "CartPole-v1", "--config", "{num_gpus: 64}"]
     stop = ["--stop", "{rl/towers/default_policy/63/entropy: 1}"]

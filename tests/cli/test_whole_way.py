@@ -1,6 +1,7 @@
 """From a file written for RLlib to actions in onnxruntime, through the installed command."""
 
 import json
+import shutil
 import subprocess
 
 import gymnasium as gym
@@ -85,6 +86,12 @@ def test_train_go_on_evaluate_record_export_and_act(tmp_path):
     refused = command("train", "-f", tmp_path / "e.yaml", "--resume", "-o", tmp_path / "results")
     assert (refused.exit_code, "the stop has changed" in refused.stderr) == (2, True)
     assert f"--from {first.parent}" in refused.stderr
+
+    next(
+        shutil.copytree(first.parent, tmp_path / "torn/dial").glob("experiment_state*")
+    ).write_text("{")
+    refused = command("train", "-f", tmp_path / "e.yaml", "--resume", "-o", tmp_path / "torn")
+    assert (refused.exit_code, "cannot be resumed" in refused.stderr) == (2, True)
 
     options = "--stop", "{rl/step: 2000}", "--config", "{lr: 0.002}"
     assert "the best of 3" in run("train", "--from", "results/dial", *options)

@@ -84,6 +84,7 @@ class FailsOnce(APPO):
         return super().step()
 
 
+@pytest.mark.matrix
 def test_a_count_stops_a_trial_and_goes_on_over_a_restore(cluster, tmp_path):
     results = Results()
     (trial,) = fit(

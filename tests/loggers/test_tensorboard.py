@@ -125,7 +125,11 @@ def test_the_dashboard_shows_a_policy_of_any_name_and_nothing_else(tmp_path):
         for chart in category.chart
     }
     assert shown["Entropy"] == {f"learner/{policy}/entropy"}
-    assert shown["Return"] == {RETURN, "step_zero/random/return_mean"}
+    assert shown["Return"] == {
+        RETURN,
+        "step_zero/random/return_mean",
+        "at_a_glance/3_random_return",
+    }
 
 
 def evaluated(value):

@@ -56,7 +56,10 @@ def test_a_signature_has_only_gained_optional_parameters(name):
     if name in ("APPO", "IMPALA") and ray.__version__ != EXPECTED["versions"]["ray"]:
         assert getattr(plugin, name).__init__ is tune.Trainable.__init__  # It changes with Ray.
         return
-    assert current[: len(released)] == released
+    for before, now in zip(released, current[: len(released)], strict=True):
+        assert now == before or (
+            before[2] is None and now[:2] == before[:2]
+        )  # It gained a default.
     assert [each for each in current[len(released) :] if each[2] is None] == []
 
 

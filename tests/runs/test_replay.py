@@ -153,6 +153,7 @@ def test_a_dump_of_format_1_opens_and_replays():
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_the_example_blows_up_and_explains_itself(tmp_path):
     script = [sys.executable, str(ROOT / "examples/blow_up.py"), str(tmp_path)]
     printed = subprocess.run(script, capture_output=True, text=True, check=True).stdout

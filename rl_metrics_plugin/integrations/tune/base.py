@@ -25,6 +25,7 @@ _NOT_REACHED = (
     "The trial cannot be reached, so it has no step zero, and stop conditions and schedulers will"
     " not see the rl/ keys. Install this package on every node, or use the on_train_result hook"
 )
+_KEPT_APART = ("self", "rules", "baseline_run")  # These arguments are no options of a monitor.
 _faults = Faults()  # One warning serves all trials: they fail for the same reason.
 
 
@@ -48,7 +49,7 @@ def records_options(init: Init) -> Init:
     def recording(self: FeatureCallback, *args: Any, **kwargs: Any) -> None:
         init(self, *args, **kwargs)
         passed = inspect.signature(init).bind(self, *args, **kwargs).arguments
-        self._given = {name: passed[name] for name in passed if name not in ("self", "rules")}
+        self._given = {name: passed[name] for name in passed if name not in _KEPT_APART}
 
     return cast(Init, recording)
 

@@ -1,17 +1,23 @@
 """The Tune loggers that take the place of the stock ones. They run on the driver."""
 
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ray.tune.experiment import Trial
 from ray.tune.logger import CSVLoggerCallback, TBXLoggerCallback
 
+from rl_metrics_plugin.common.display import as_settings
 from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.common.nested import mapping_at
 from rl_metrics_plugin.common.public import public
 from rl_metrics_plugin.common.validate import check_arguments, flag
 from rl_metrics_plugin.loggers import progress_csv
 from rl_metrics_plugin.loggers.progress_csv import ProgressWriter
-from rl_metrics_plugin.loggers.tensorboard.event_file import EVENT_FILE
+from rl_metrics_plugin.loggers.tensorboard.baseline import BaselineRun
+from rl_metrics_plugin.loggers.tensorboard.dashboard import random_return
+from rl_metrics_plugin.loggers.tensorboard.file_names import EVENT_FILE
 from rl_metrics_plugin.loggers.tensorboard.writer import TensorBoardWriter
 
 from . import internals, side_channel
@@ -20,6 +26,7 @@ from .on_driver import logs_of
 
 _STEPS_TWICE = "If this trial was restored, some steps may show twice"
 _faults = Faults()
+_baselines: dict[Path, BaselineRun] = {}  # Not on the callback, which Tune pickles.
 
 
 @public
@@ -28,16 +35,19 @@ class TensorBoardLogger(TBXLoggerCallback, FeatureCallback):
 
     Args:
         stock_tags: If false, the `ray/tune/...` tags of RL results are left out.
+        baseline_run: If true, the experiment gets one more run, `random_policy`, which draws the
+            random policy's return as a line in the first chart.
 
     Example:
         >>> callbacks = [*default_callbacks(), TensorBoardLogger(stock_tags=False)]
     """
 
-    _feature = "tensorboard"
+    _feature, _has_baseline_run = "tensorboard", False
 
     @records_options
-    def __init__(self, *, stock_tags: bool = True) -> None:
-        check_arguments("TensorBoardLogger", locals(), stock_tags=flag)
+    def __init__(self, *, stock_tags: bool = True, baseline_run: bool = False) -> None:
+        check_arguments("TensorBoardLogger", locals(), stock_tags=flag, baseline_run=flag)
+        self._has_baseline_run = baseline_run
 
     def log_trial_start(self, trial: Trial) -> None:
         with _faults.guard("A trial is not logged to TensorBoard"):
@@ -61,10 +71,23 @@ class TensorBoardLogger(TBXLoggerCallback, FeatureCallback):
                 options = logs.monitor.options
                 writer.stock_tags, writer.declared = options.stock_tags, options.declared
                 logs.write(writer, result, normalized=True)
+        if self._has_baseline_run:
+            with _faults.guard("The random policy's line is not drawn"):
+                _draw_baseline(trial, mapping_at(result, "rl"))
 
     def log_trial_end(self, trial: Trial, failed: bool = False) -> None:
         if writer := logs_of(trial).remove(TensorBoardWriter):
             writer.end(failed=failed)
+
+
+def _draw_baseline(trial: Trial, rl: Mapping[str, Any]) -> None:
+    """Draw one line for each environment of the experiment, at the value of its first trial."""
+    if (value := random_return(mapping_at(rl, "step_zero"))) is not None:
+        searched = trial.evaluated_params or {}
+        env = as_settings({key: v for key, v in searched.items() if key.startswith("env")})
+        name = re.sub(r"[^\w=,.-]+", "_", f"random_policy,{env}".rstrip(","))[:150]
+        folder = Path(str(trial.local_path)).with_name(name)
+        _baselines.setdefault(folder, BaselineRun(folder, value)).reach(rl["step"])
 
 
 @public

@@ -27,12 +27,12 @@ class Started(NamedTuple):
 
 
 def started_with(folder: Place) -> Started:
-    trials = [trial for _, trial in _trials(_newest_state(folder)[1])]
+    trials = [trial for _, trial in _trials(newest_state(folder)[1])]
     is_finished = all(trial.status == Trial.TERMINATED for trial in trials)
     return Started([trial.config for trial in trials], trials[0].stopping_criterion, is_finished)
 
 
-def _newest_state(folder: Place) -> tuple[Place, dict[str, Any]]:
+def newest_state(folder: Place) -> tuple[Place, dict[str, Any]]:
     names = (name for name in folder.entries() if fnmatchcase(name, "experiment_state-*.json"))
     with (file := folder / max(names)).open() as stream:
         return file, json.load(stream)
@@ -50,7 +50,7 @@ def fall_back(folder: Place, check: Callable[[Place], object]) -> list[Fallback]
 
     Tune would restore only the newest. Nothing is changed if some trial has no sound one.
     """
-    (file, state), fallbacks = _newest_state(folder), []
+    (file, state), fallbacks = newest_state(folder), []
     for entry, trial in _trials(state):
         if trial.status == Trial.TERMINATED:
             continue

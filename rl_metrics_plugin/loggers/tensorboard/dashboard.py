@@ -1,4 +1,4 @@
-"""Lays out what TensorBoard shows first: two summary charts, and the Custom Scalars tab."""
+"""Lays out what TensorBoard shows first: three summary charts, and the Custom Scalars tab."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,10 +8,12 @@ from tensorboardX.proto.layout_pb2 import Layout
 
 from rl_metrics_plugin.common.nested import mapping_at
 from rl_metrics_plugin.metrics import schema
+from rl_metrics_plugin.metrics.episodes import is_placeholder
 
 from .summaries import fill_string
 
 GLANCE = "at_a_glance"  # TensorBoard sorts by name, and opens the first group.
+GLANCE_RETURN = f"{GLANCE}/1_return"
 
 _FIRST, _WARNINGS = "Is it learning, and is it healthy?", "Warnings (see the Text tab)"
 # The table of metrics says which chart a metric is in. A chart that is not here is under "Learner".
@@ -19,19 +21,25 @@ _CATEGORIES = dict.fromkeys(("Return", _WARNINGS, "Episode length", "Success rat
 _CATEGORIES |= dict.fromkeys(("Steps per second", "Policy lag"), "Speed")
 
 
-def with_glance(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the `metrics` to plot, plus two summary values: the return and a warning count."""
+def with_glance(metrics: Mapping[str, Any], step_zero: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the `metrics` to plot, plus the return, a count of warnings, and the baseline."""
     glance = {"1_return": mapping_at(metrics, "sampling").get("return_mean")}
+    glance["3_random_return"] = random_return(step_zero)
     counts = [mapping_at(metrics, "health", kind) for kind in ("checks", "rules")]
     if any(counts):
         glance["2_warnings"] = sum(bool(n) for by_name in counts for n in by_name.values())
     return {GLANCE: glance, **metrics}
 
 
+def random_return(step_zero: Mapping[str, Any]) -> Any:
+    random = mapping_at(step_zero, "random")
+    return None if is_placeholder(random) else random.get("return_mean")
+
+
 def dashboard_event(declared: schema.Declared) -> Event:
     """Lay out the Custom Scalars tab. Its patterns hold no policy id, so late policies show too."""
     charts: dict[str, dict[str, list[str]]] = {
-        _FIRST: {"Return": [], _WARNINGS: [f"{GLANCE}/2_warnings"]}
+        _FIRST: {"Return": [f"{GLANCE}/3_random_return"], _WARNINGS: [f"{GLANCE}/2_warnings"]}
     }
     for group in (*schema.GROUPS, *declared):
         for metric in group.metrics:

@@ -11,6 +11,7 @@ _AT_A_GLANCE = {
         "Is it healthy? The checks and rules that have fired so far. If this is not 0, read"
         " health/notes in the Text tab."
     ),
+    "at_a_glance/3_random_return": "The mean return of a random policy. The return should pass it.",
 }
 
 

@@ -5,7 +5,6 @@ kill, and hangs on a full disk. Here each append is open, write, close, in the c
 """
 
 import os
-import re
 import socket
 import struct
 import time
@@ -17,8 +16,9 @@ from typing import IO
 from crc32c import crc32c
 from tensorboardX.proto.event_pb2 import Event
 
+from .file_names import EVENT_FILE
+
 FILE_VERSION = "brain.Event:2"
-EVENT_FILE = re.compile(r"events\.out\.tfevents\.(\d+)")
 
 _HEADER = struct.Struct("<QI")  # The length of a record's data, and a checksum of that length.
 _CHECKSUM = struct.Struct("<I")

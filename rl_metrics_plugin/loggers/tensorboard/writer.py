@@ -154,7 +154,8 @@ class TensorBoardWriter:
                 artifacts.notes.append(Note("x_axis", step, _BY_ITERATION))
         step = self._rl.place(step)
         if self._rl.last is None and "step_zero" in rl:
-            self._rl.write(0, leaves(with_glance(_at_step_zero(rl["step_zero"])), self._faults))
+            at_zero = with_glance(_at_step_zero(rl["step_zero"]), rl["step_zero"])
+            self._rl.write(0, leaves(at_zero, self._faults))
         videos = sorted(artifacts.videos)
         if videos and videos[0].step == 0 and not self._rl.last:
             self._rl.write(0, [(_VIDEO, videos.pop(0))])
@@ -170,7 +171,9 @@ class TensorBoardWriter:
         uncounted = "evaluation" in rl and "episodes" not in rl["evaluation"]
         if evaluation != self._evaluation or (uncounted and has_new_evaluation(result)):
             metrics["evaluation"] = _plottable(mapping_at(rl, "evaluation"), with_count=False)
-        scalars = leaves(with_glance(metrics), self._faults)
+        scalars = leaves(
+            with_glance(metrics, mapping_at(rl, "step_zero") if step else {}), self._faults
+        )
         filmed = [(_VIDEO, video) for video in videos[-1:]]
         self._rl.write(step, [*scalars, *artifacts.histograms.items(), *filmed])
         self._evaluation = evaluation

@@ -27,11 +27,14 @@ class _Row(NamedTuple):
 
 def translated(rows: Rows, source: ResultFile) -> Rows:
     """Return `rows` as they are if Ray wrote them, and else as results in our vocabulary."""
-    first = list(itertools.islice(rows, _FIRST_ROWS))
+    first = []
+    for row in itertools.islice(rows, _FIRST_ROWS):
+        first.append(row)
+        if layouts.is_rl(layouts.nested(row[1])):
+            return itertools.chain(first, rows)
     rows = itertools.chain(first, rows)
     known = {EVENT_STEP, *(row.tag for row in source.tags)} - {tags.SECONDS}
-    is_rays = any(layouts.is_rl(layouts.nested(row)) for _, row in first)
-    if is_rays or all(known.isdisjoint(flatten(row)) for _, row in first):
+    if all(known.isdisjoint(flatten(row)) for _, row in first):
         return rows
     return _results(list(_on_one_axis(rows, source)), source)
 

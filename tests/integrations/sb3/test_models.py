@@ -17,7 +17,15 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
 
 from examples import sb3_tune
-from rl_metrics_plugin import Rule, attach, check_train_results, default_callbacks, explain, replay
+from rl_metrics_plugin import (
+    Rule,
+    attach,
+    check_train_results,
+    default_callbacks,
+    explain,
+    load_runs,
+    replay,
+)
 from tests.board import Run
 from tests.planted import Faulty, InfiniteSlope
 
@@ -239,6 +247,19 @@ def test_a_rule_keeps_a_nan_out_of_the_weights(tmp_path, kind, action):
     assert all(value.isfinite().all() for value in model.policy.state_dict().values())
     assert run.result["rl"]["health"]["skipped_updates"] > 0
     assert (model.num_timesteps < 640) == run.result.get("done", False) == (action == "stop")
+
+
+def test_runs_on_other_environments_or_with_other_settings_are_told_apart(tmp_path):
+    models = [build(PPO), build(PPO, clip_range=0.1), build(PPO, gym.make("Acrobot-v1"))]
+    for number, model in enumerate(models):
+        with attach(
+            model, logdir=tmp_path / str(number), callbacks=default_callbacks(step_zero=False)
+        ):
+            model.learn(64)
+    assert set(load_runs(tmp_path)["group"]) == {
+        f"clip_range={clip}, env={env}"
+        for clip, env in ((0.2, "CartPole-v1"), (0.1, "CartPole-v1"), (0.2, "Acrobot-v1"))
+    }
 
 
 def test_advice_names_its_own_settings(tmp_path, warned):

@@ -51,6 +51,7 @@ def test_it_writes_what_tune_does_and_the_late_keys_too(tmp_path):
     assert frame["from_1"].fillna(-1).tolist() == [-1, 1, 2]
 
 
+@pytest.mark.matrix
 def test_after_a_restore_on_a_new_machine_the_rows_go_on_under_a_wider_header(tmp_path):
     class Staging(tune.Callback):
         def on_trial_start(self, trial, **_):

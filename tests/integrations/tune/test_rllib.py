@@ -117,6 +117,7 @@ def test_neither_the_checkpoint_nor_the_config_names_this_package(ppo_runs):
         assert b"rl_metrics_plugin" not in file.read_bytes(), file
 
 
+@pytest.mark.matrix
 def test_multi_agent_ppo_has_curves_for_each_policy(tmp_path):
     metric = tune.TuneConfig(metric="rl/sampling/policies/p1/return_mean", mode="max")
     (trial,) = fit(
@@ -139,6 +140,7 @@ def test_multi_agent_ppo_has_curves_for_each_policy(tmp_path):
     ],
     ids=["IMPALA on two towers", "old APPO", "new APPO"],
 )
+@pytest.mark.matrix
 def test_asynchronous_algorithms_have_learner_curves(config, stack, name, tmp_path):
     config = on_stack(config.environment("CartPole-v1"), stack).env_runners(num_env_runners=1)
     config.training(train_batch_size=200).reporting(min_time_s_per_iteration=1)
@@ -242,6 +244,7 @@ class Staging(tune.Callback):
         self.note.write_text(trial.local_path)
 
 
+@pytest.mark.matrix
 def test_an_algorithm_inside_a_function_gets_its_step_zero(tmp_path):
     def train(_):
         algorithm = ppo("new", Counting).environment(env_config={"length": 20}).build_algo()

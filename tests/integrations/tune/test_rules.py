@@ -17,6 +17,7 @@ pytestmark = pytest.mark.usefixtures("cluster")
 STOP = Rule("nan", lambda u: u.non_finite, ("dump", "stop"))
 
 
+@pytest.mark.matrix
 def test_stop_ends_one_trial_with_its_reason_and_the_other_goes_on(tmp_path):
     fault = {"at": 100, "reward": tune.grid_search([math.nan, 1.0])}
     config = ppo("new", Faulty).environment(env_config=fault)
