@@ -31,10 +31,10 @@ def sb3_ppo():
 
 TRAINERS = {
     "Stable-Baselines3 PPO": (sb3_ppo, 30),
-    "RLlib PPO": (rllib_ppo, 60),
-    "bundled IMPALA": (lambda: IMPALA(config=BUNDLED), 100),
-    "bundled APPO": (lambda: APPO(config=BUNDLED), 100),
-    "bundled IMPALA, no actor": (lambda: IMPALA(config=LOCAL), 100),
+    "RLlib PPO": (rllib_ppo, 40),
+    "bundled IMPALA": (lambda: IMPALA(config=BUNDLED), 30),
+    "bundled APPO": (lambda: APPO(config=BUNDLED), 30),
+    "bundled IMPALA, no actor": (lambda: IMPALA(config=LOCAL), 30),
 }
 
 

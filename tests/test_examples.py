@@ -28,7 +28,8 @@ def test_an_experiment_file_trains(file, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.environ["PYTHONPATH"])
     (experiment,) = read_experiments(Document.from_file(file))
     _, config = next(generate_variants(experiment.param_space))
-    trainer = experiment.trainer(config={**config, "num_workers": 0})
+    usual = {"num_workers": 0, "min_sample_timesteps_per_iteration": 10_000}
+    trainer = experiment.trainer(config={**config, **usual})
     result = trainer.train()
     trainer.stop()
     assert result["rl"]["step"] >= 10_000

@@ -19,6 +19,7 @@ def blocks(language):
 
 
 @pytest.mark.ray
+@pytest.mark.matrix
 def test_the_tutorial_does_what_it_says(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

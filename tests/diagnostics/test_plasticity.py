@@ -42,6 +42,7 @@ def test_the_rank_counts_the_singular_values_that_hold_99_percent():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.matrix
 def test_it_reports_on_each_trainer_and_changes_nothing(kind, tmp_path, warned, request):
     if kind != "bundled":
         request.getfixturevalue("cluster")

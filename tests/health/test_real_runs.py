@@ -37,6 +37,7 @@ def test_a_broken_run_fires_its_check_and_is_told_once(name, tmp_path, warned, r
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_a_healthy_run_fires_nothing(tmp_path, warned):
     config = {"env": "CartPole-v1", "num_workers": 0, "seed": 0}
     config |= {"min_sample_timesteps_per_iteration": 2000}

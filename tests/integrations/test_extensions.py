@@ -65,6 +65,7 @@ def test_towers_are_combined_as_declared(tmp_path, kind):
     assert found["steps"] == step or (kind == "new" and step < found["steps"] < step + 64)
 
 
+@pytest.mark.matrix
 def test_under_a_tuner_a_metric_stops_the_trial_and_survives_a_restore(tmp_path):
     key = "rl/diagnostics/default_policy/updates"
     (trial,) = fit(

@@ -78,7 +78,7 @@ def _progress(trial: Trial, result: dict[str, Any]) -> str:
         f"{speed:>7} steps/s",
         str(timedelta(seconds=round(result.get("time_total_s", 0)))),
         _distance_to_stop(trial.stopping_criterion, flatten(result)),
-        f"trial {trial.custom_trial_name or trial.experiment_tag}",
+        f"trial {getattr(trial, 'custom_trial_name', None) or trial.experiment_tag}",
     )
     return "  ".join(filter(None, parts))
 

@@ -38,6 +38,7 @@ def rows(trial):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.matrix
 def test_it_writes_what_tune_does_and_the_late_keys_too(tmp_path):
     config, stop = {"fails_unless": "/"}, {"training_iteration": 3}
     (ours,) = fit(Late, config, tmp_path / "a", callbacks=[CSVLogger(), CSVLogger()], stop=stop)

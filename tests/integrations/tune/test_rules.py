@@ -40,6 +40,7 @@ def test_stop_ends_one_trial_with_its_reason_and_the_other_goes_on(tmp_path):
     assert not broken.metrics.get("_rl_metrics_extras")
 
 
+@pytest.mark.matrix
 def test_a_dump_survives_a_crash_and_counts_and_update_numbers_carry_over(tmp_path):
     crashed = tmp_path / "crashed"
 

@@ -76,6 +76,7 @@ def test_a_sampler_that_raises_dies_or_hangs_is_replaced_and_counted(tmp_path, w
     assert "sampler 2 has been in one fragment for" in hung
 
 
+@pytest.mark.matrix
 def test_a_fault_that_keeps_repeating_ends_the_run_with_the_original_error(tmp_path):
     with simulated(tmp_path, num_workers=1, num_consecutive_worker_failures_tolerance=1) as built:
         (tmp_path / "1").write_text("raise")
@@ -84,6 +85,7 @@ def test_a_fault_that_keeps_repeating_ends_the_run_with_the_original_error(tmp_p
         assert built._loop._samplers.take_replacements() == 1
 
 
+@pytest.mark.matrix
 def test_a_starved_learner_says_which_sampler_it_waits_for(tmp_path):
     with simulated(tmp_path, num_workers=1, learner_queue_timeout=1) as built:
         (tmp_path / "1").write_text("hang")
@@ -93,6 +95,7 @@ def test_a_starved_learner_says_which_sampler_it_waits_for(tmp_path):
         ray.kill(built._loop._samplers._workers[0].actor)  # Saves waiting for its `close`.
 
 
+@pytest.mark.matrix
 def test_a_slow_sampler_gets_new_weights_and_nothing_piles_up(tmp_path):
     (tmp_path / "2").write_text("slow")
     slow = []
@@ -162,6 +165,7 @@ def nothing_is_left():
     ("dies", "error", "message"),
     [(False, ArithmeticError, "planted in tower 1"), (True, RuntimeError, "Tower 1 has died")],
 )
+@pytest.mark.matrix
 def test_a_tower_that_fails_ends_train_with_the_cause(tmp_path, dies, error, message):
     """Tower 0 then waits in the all-reduce. No time-out of ours is shorter than the test's."""
     with trainer(**fragile(tmp_path, at=2, dies=dies), learner_queue_timeout=1e6) as built:

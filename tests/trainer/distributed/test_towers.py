@@ -177,6 +177,7 @@ def test_towers_report_apart_are_weighted_by_valid_steps_and_act_together(tmp_pa
     assert health["rules"] == {"skips": 1, "debugs": 1, "stops": 1}
 
 
+@pytest.mark.matrix
 def test_batches_go_by_reference_through_aggregators_and_none_is_lost_with_one(monkeypatch, warned):
     fetched, shards, get = [], [], ray.get
     config = {"num_workers": 1, "num_aggregation_workers": 1, "num_envs_per_worker": 3}
