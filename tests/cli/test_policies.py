@@ -217,6 +217,8 @@ class AnySpaces(gym.Env):
         self.observation_space, self.action_space, self.mask = observations, actions, mask
 
     def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.observation_space.seed(seed)
         info = {} if self.mask is None else {"action_mask": np.array(self.mask, np.int8)}
         return self.observation_space.sample(), info
 
@@ -231,7 +233,8 @@ class Custom(torch.nn.Module):
         self.layer = torch.nn.Linear(space.shape[0], num_outputs + 1)
 
     def forward(self, observations):
-        return self.layer(observations).split([self.layer.out_features - 1, 1], 1)
+        # Unscaled, they could give a standard deviation that overflows.
+        return self.layer(observations / 100).split([self.layer.out_features - 1, 1], 1)
 
 
 VECTOR = spaces.Box(-50, 90, (3,), np.float64)
