@@ -53,7 +53,8 @@ class UpdateMonitor(UpdateHooks):
         self._updates, self._verdict = setup.earlier_updates, Verdict.STEP
         self._buffers, self._generators = Buffers([]), Generators()
         self._guard = self.faults.guard(UNWATCHED)
-        self._ordinary: UpdateInspection | None = None  # The running update, if it is so.
+        # The running update, if no rule or diagnostic has to see it. See `_only_ordinary`.
+        self._ordinary: UpdateInspection | None = None
 
     @contextmanager
     def around_backward(self, models: Models, unfinished: Shards) -> Iterator[None]:
@@ -87,7 +88,6 @@ class UpdateMonitor(UpdateHooks):
         return self._verdict is Verdict.STOP
 
     def after_backward(self, shards: Shards) -> bool:
-        inspections: list[UpdateInspection] = []
         inspected: Inspected = {}
         with torch.no_grad():
             with self._guard:

@@ -1,6 +1,5 @@
 """Writes stored trials again as event files in our vocabulary."""
 
-import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -11,6 +10,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 from rl_metrics_plugin.common.nested import count, flatten
 from rl_metrics_plugin.common.storage import Place
+from rl_metrics_plugin.common.text import without_addresses
 from rl_metrics_plugin.loggers.tensorboard.event_file import EventFile, event_files
 from rl_metrics_plugin.loggers.tensorboard.file_names import EVENT_FILE
 from rl_metrics_plugin.loggers.tensorboard.writer import TensorBoardWriter
@@ -20,7 +20,6 @@ from .readers.result_file import StoredError
 from .readers.trial import TrialReader
 
 _LATEST_TIME = 9_999_999_999  # An event file's name has ten digits for it.
-_ADDRESS = re.compile(" at 0x[0-9a-f]+")
 
 
 def check_output(root: Place, output: Place, trials: list[StoredTrial]) -> None:
@@ -44,8 +43,7 @@ def searched_params(trials: list[StoredTrial]) -> dict[StoredTrial, dict[str, An
     """Return each trial's values of the settings in which the trials differ, for HParams."""
     configs = {trial: flatten(trial.config()) for trial in trials}
     names = {name for config in configs.values() for name in config}
-    # An object's address differs for no reason.
-    shown = {n: {_ADDRESS.sub("", repr(c.get(n))) for c in configs.values()} for n in names}
+    shown = {n: {without_addresses(repr(c.get(n))) for c in configs.values()} for n in names}
     return {
         trial: {name: value for name, value in config.items() if len(shown[name]) > 1}
         for trial, config in configs.items()

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import statistics
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -10,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.storage import Location, Place, walk
+from rl_metrics_plugin.common.text import without_addresses
 from rl_metrics_plugin.diagnostics.tensors import finite_copy
 
 from . import checkpoint
@@ -45,7 +45,7 @@ class Found(NamedTuple):
         return int(self.contents["progress"]["steps"])
 
     def settings(self) -> dict[str, Any]:
-        """Return the run's config. For a checkpoint of release 0.1.0, only its trial has that."""
+        """Return the run's config. A checkpoint of release 0.1.0 lacks it, so read its trial's."""
         if "settings" in self.contents:
             return dict(self.contents["settings"])
         with suppress(OSError, ValueError), (self.place.parent / "params.json").open() as file:
@@ -57,7 +57,7 @@ class Found(NamedTuple):
 class _Candidate(NamedTuple):
     place: Place
     progress: Progress
-    env: str
+    task: str
     is_finite: bool
 
 
@@ -79,29 +79,26 @@ def find(location: Location, which: Which = "best", faults: Faults | None = None
             candidates.append(_candidate(Found(place, checkpoint.read(place))))
         except (OSError, ValueError) as error:
             errors.append(error)
+    if errors and not candidates:
+        raise errors[0]
     if not candidates:
-        raise (
-            errors[0]
-            if errors
-            else FileNotFoundError(
-                f"{root} is no checkpoint of this trainer, and holds none: it has no"
-                f" {checkpoint.FILE_NAME}."
-            )
+        raise FileNotFoundError(
+            f"{root} is no checkpoint of this trainer, and holds none: it has no"
+            f" {checkpoint.FILE_NAME}."
         )
     for damage in errors:
         (faults or Faults()).tell(f"A checkpoint is left out. {damage}")
-    if len(envs := sorted({each.env for each in candidates})) > 1:
-        raise ValueError(f"{root} has runs on {' and '.join(envs[:3])}. Give one trial's folder.")
+    if len(tasks := sorted({each.task for each in candidates})) > 1:
+        raise ValueError(f"{root} has runs on {' and '.join(tasks[:3])}. Give one trial's folder.")
     place, choice = _choose(candidates, which)
     return Found(place, checkpoint.read(place), choice)
 
 
 def task_of(settings: Mapping[str, Any]) -> str:
-    """Describe a run's environment. Returns compare only between runs with the same description."""
+    """Describe a run's environment. Two runs' returns are comparable only if this is the same."""
+    env = settings.get("env", "an unknown environment")
     details = (f" with {settings[k]}" for k in ("env_config", "env_wrappers") if settings.get(k))
-    return re.sub(
-        r" at 0x\w+", "", f"{settings.get('env', 'an unknown environment')}{''.join(details)}"
-    )
+    return without_addresses(f"{env}{''.join(details)}")
 
 
 def _checkpoint_folders(root: Place) -> Iterator[Place]:

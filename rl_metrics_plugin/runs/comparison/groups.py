@@ -12,6 +12,7 @@ from typing import Any
 
 from rl_metrics_plugin.common.display import as_settings
 from rl_metrics_plugin.common.storage import Place
+from rl_metrics_plugin.common.text import without_addresses
 
 from ..curves import Run
 
@@ -23,7 +24,6 @@ _INCIDENTAL = re.compile(
     r"(.*/)?(__\w+__|trial_\w+|(run|exp|experiment)_(id|name)|"
     r"(log|output|save)_?(dir|path)|keep_best_checkpoint)"
 )
-_ADDRESS = re.compile(" at 0x[0-9a-f]+")
 _TUNES_FOLDER = re.compile(r"(?:rl_metrics_)?([^_]+)_(?:.*_)?[0-9a-f]{5,8}_\d+_.*")
 _CLEANRLS_FOLDER = re.compile(r"(.*/)?(?P<env>.+)__(?P<name>.+)__(?P<seed>\d+)__\d{9,}")
 # A seed in a folder's name: `seed3`, a number alone, or a count as in Stable-Baselines3's `PPO_3`.
@@ -58,7 +58,7 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
     by_config: dict[str, Group] = {}
     for run in runs:
         settings = _settings_of(run)
-        key = _ADDRESS.sub("", repr(sorted(settings.items())))
+        key = without_addresses(repr(sorted(settings.items())))
         by_config.setdefault(key, Group("", settings, [])).runs.append(run)
     groups = list(by_config.values())
     keys = {key: None for group in groups for key in group.settings}
@@ -77,7 +77,7 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
 
 
 def _shown(group: Group, key: str) -> str:
-    return _ADDRESS.sub("", repr(group.settings.get(key, ...)))
+    return without_addresses(repr(group.settings.get(key, ...)))
 
 
 def _enough_to_tell_apart(groups: list[Group], differing: list[str]) -> list[str]:
