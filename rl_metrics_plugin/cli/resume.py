@@ -6,7 +6,7 @@ from ray import tune
 
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.storage import Place
-from rl_metrics_plugin.integrations.tune import stored_experiment
+from rl_metrics_plugin.integrations.tune import experiment_state, stored_experiment
 from rl_metrics_plugin.trainer import checkpoint
 
 from .document import InputError
@@ -30,7 +30,7 @@ def restored_tuner(experiment: Experiment, folder: Place) -> tune.Tuner:
             resume_errored=True,
             storage_filesystem=folder.filesystem,
         )
-        stored_experiment.newest_state(folder)
+        experiment_state.newest_state(folder)
     except Exception as error:  # What a damaged pickle raises depends on where the damage is.
         raise InputError(
             f"{folder} cannot be resumed, since Tune cannot read its tuner.pkl or its"

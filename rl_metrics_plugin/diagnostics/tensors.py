@@ -121,8 +121,8 @@ class CopiedOnRead(Mapping[str, Any]):
         return f"<copies of {', '.join(map(str, self))}>"
 
 
-def finite_copy(state: Any) -> Any:
-    """Return a copy on the CPU of a learner's nested tensors, or None if they have blown up.
+def has_blown_up(state: Any) -> bool:
+    """Whether a learner's nested tensors hold a value that no training can go on from.
 
     Only under a key that starts with "optimizer" is an infinity a fault. A model may hold one on
     purpose, as in an attention mask, and one in its weights soon gives a NaN.
@@ -131,7 +131,14 @@ def finite_copy(state: Any) -> Any:
         if isinstance(leaf, Tensor):
             is_moment = any(str(key).startswith("optimizer") for key in path)
             if (~leaf.isfinite() if is_moment else leaf.isnan()).any():
-                return None
+                return True
+    return False
+
+
+def finite_copy(state: Any) -> Any:
+    """Return a copy on the CPU of a learner's nested tensors, or None if they have blown up."""
+    if has_blown_up(state):
+        return None
     return tree.map_structure(
         lambda leaf: leaf.detach().to("cpu", copy=True) if isinstance(leaf, Tensor) else leaf, state
     )

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.storage import Location, Place, walk
 from rl_metrics_plugin.common.text import without_addresses
-from rl_metrics_plugin.diagnostics.tensors import finite_copy
+from rl_metrics_plugin.diagnostics.tensors import has_blown_up
 
 from . import checkpoint
 from .progress import Progress
@@ -108,9 +108,7 @@ def _checkpoint_folders(root: Place) -> Iterator[Place]:
 def _candidate(found: Found) -> _Candidate:
     models = [policy["model"] for policy in found.contents["policies"].values()]
     progress = Progress.from_state(found.contents["progress"])
-    return _Candidate(
-        found.place, progress, task_of(found.settings()), finite_copy(models) is not None
-    )
+    return _Candidate(found.place, progress, task_of(found.settings()), not has_blown_up(models))
 
 
 def _choose(candidates: list[_Candidate], which: Which) -> tuple[Place, str]:
@@ -151,6 +149,6 @@ class BestCheckpoint:
         return score > -math.inf and score >= self._score
 
     def replace(self, progress: Progress, contents: Mapping[str, Any]) -> None:
-        if finite_copy(contents["policies"]) is not None:
+        if not has_blown_up(contents["policies"]):
             checkpoint.write(self._place, dict(contents))
             self._score = score_of(progress, by_evaluation=self._by_evaluation)

@@ -11,7 +11,7 @@ from rl_metrics_plugin.common.action_masks import find_mask
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.common.public import public
-from rl_metrics_plugin.diagnostics.tensors import finite_copy
+from rl_metrics_plugin.diagnostics.tensors import has_blown_up
 
 from . import checkpoint as checkpoints
 from .checkpoint_search import Found, Which, find
@@ -164,7 +164,7 @@ def load_model(
     model = Model(spec).eval()
     checkpoints.check_fit(saved, model)
     model.load_state_dict(saved["model"])
-    if not all(p.isfinite().all() for p in model.parameters()) or not finite_copy([saved["model"]]):
+    if not all(p.isfinite().all() for p in model.parameters()) or has_blown_up(saved["model"]):
         Faults().tell(
             f"The weights in {found.place} are NaN or infinite, so this policy's actions mean"
             " nothing. Load an earlier checkpoint."

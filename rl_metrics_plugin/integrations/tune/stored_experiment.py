@@ -3,12 +3,13 @@
 import json
 import posixpath
 from collections.abc import Callable, Iterator, Mapping
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from ray.tune.experiment import Trial
 
 from rl_metrics_plugin.common.storage import Place
+
+from .experiment_state import newest_state
 
 
 class Fallback(NamedTuple):
@@ -30,12 +31,6 @@ def started_with(folder: Place) -> Started:
     trials = [trial for _, trial in _trials(newest_state(folder)[1])]
     is_finished = all(trial.status == Trial.TERMINATED for trial in trials)
     return Started([trial.config for trial in trials], trials[0].stopping_criterion, is_finished)
-
-
-def newest_state(folder: Place) -> tuple[Place, dict[str, Any]]:
-    names = (name for name in folder.entries() if fnmatchcase(name, "experiment_state-*.json"))
-    with (file := folder / max(names)).open() as stream:
-        return file, json.load(stream)
 
 
 def _trials(state: Mapping[str, Any]) -> Iterator[tuple[list[str], Any]]:

@@ -1,18 +1,17 @@
 """Groups the runs that differ only by their seed, and names each group."""
 
 import functools
-import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from fnmatch import filter as matching
 from typing import Any
 
 from rl_metrics_plugin.common.display import as_settings
 from rl_metrics_plugin.common.storage import Place
 from rl_metrics_plugin.common.text import without_addresses
+from rl_metrics_plugin.integrations.tune.experiment_state import trainable_names
 
 from ..curves import Run
 
@@ -122,8 +121,5 @@ def _settings_of(run: Run) -> dict[str, Any]:
 def _trainables(experiment: Place) -> Mapping[str, str]:
     """Map each trial's folder to its trainable. Two algorithms may well have the same config."""
     with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
-        newest = max(matching(experiment.entries(), "experiment_state-*.json"))
-        with (experiment / newest).open() as file:
-            trials = [json.loads(state) for state, _ in json.load(file)["trial_data"]]
-        return {trial["relative_logdir"]: str(trial["trainable_name"]) for trial in trials}
+        return trainable_names(experiment)
     return {}
