@@ -48,8 +48,8 @@ ENTRANTS = {
         sample_factory(vector_size=256, **SERIAL),
     ],
     "pong": [
-        ours("IMPALA", 1, 16),
-        rllib("IMPALA", 1, 16),
+        ours("IMPALA", 2, 32),
+        rllib("IMPALA", 2, 16),
         sample_factory(vector_size=16, **SERIAL),
     ],
 }

@@ -55,6 +55,7 @@ def test_frames_that_are_sent_once_are_stacked_again_exactly(seed, share):
 
 
 def test_a_step_of_pong_sends_little_more_than_one_frame():
+    pytest.importorskip("ale_py", reason="the extra atari is not installed")
     sizes = {"num_envs_per_worker": 2, "rollout_fragment_length": 32}
     with trainer(env="ALE/Pong-v5", num_gpus=1, _fake_gpus=True, **sizes) as built:
         ((sample, fragments),) = built._loop._samplers.collect(wait=True)
@@ -62,6 +63,7 @@ def test_a_step_of_pong_sends_little_more_than_one_frame():
 
 
 def test_an_atari_sampler_has_a_thread_for_each_of_its_cpus(monkeypatch):
+    pytest.importorskip("ale_py", reason="the extra atari is not installed")
     monkeypatch.setattr("ale_py.vector_env.AtariVectorEnv", dict)
     config = parse_config(Config, {"env": "ALE/Pong-v5", "num_cpus_per_env_runner": 3})
     assert env_source(config).build(8, worker=1)["num_threads"] == 3

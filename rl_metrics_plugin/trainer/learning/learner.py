@@ -64,6 +64,7 @@ class ImpalaLearner:
         self.config, self.group, self.policy, self.hooks = config, group, policy, UpdateHooks()
         self.model = Model(spec, seed, config.initial_log_std).to(group.device)
         self.model.precision = precision_for(config.precision, spec, group.device)
+        self.model.shares_patches = True
         self.return_moments = RunningMoments().to(group.device)
         self.updates, self.adaptive_lr = 0, learning_rate.FIRST
         self.lr_scale = 1.0  # A rollback lowers it.

@@ -35,12 +35,21 @@ class Grid(NamedTuple):
     def is_frame(self) -> bool:
         return min(self.sides) >= FRAME_SIDE
 
+    def as_planes(self, x: Tensor) -> Tensor:
+        """Return [..., planes, rows, columns, colours], with the entries in the same order."""
+        batch = x.shape[: x.ndim - len(self.shape)]
+        planes = math.prod(self.shape[: self.rows_axis])
+        return x.reshape(*batch, planes, *self.sides, self.channels // planes)
+
     def channels_last(self, x: Tensor) -> Tensor:
         """Return [..., rows, columns, channels], on which convolutions take 40% less CPU time."""
-        batch = x.shape[: x.ndim - len(self.shape)]
-        stacked = math.prod(self.shape[: self.rows_axis])
-        planes = x.reshape(*batch, stacked, *self.sides, self.channels // stacked).unbind(-4)
-        return planes[0] if stacked == 1 else torch.cat(planes, -1)
+        planes = self.as_planes(x).unbind(-4)
+        return planes[0] if len(planes) == 1 else torch.cat(planes, -1)
+
+    def as_floats(self, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Return a copy with the channels last, and with values from -1 to 1."""
+        floats = self.channels_last(x).to(dtype, copy=True)
+        return floats if self.divisor == 1 else floats.div_(self.divisor)
 
 
 def grid_of(leaf: Space, *, is_earlier: bool) -> Grid | None:

@@ -22,6 +22,7 @@ from .distributions import distribution_for
 from .inputs import Grid, grid_of, is_standardized
 from .networks import DensePolicy, Inputs, Network, in_bfloat16
 from .normalizers import RunningMoments
+from .patches import is_worth_searching
 
 _FRAME_STRIDE = 8
 _CHUNK_ENTRIES = 2**20  # Of the observations in one part of a pass without gradients on the CPU.
@@ -62,6 +63,8 @@ class Model(nn.Module):
     def __init__(self, spec: ModelSpec, seed: int = 0, log_std: float = 0.0) -> None:
         super().__init__()
         self.spec, self.precision = spec, "float32"  # That of the hidden layers.
+        # Whether equal patches of frames are convolved once. Such a pass cannot be exported.
+        self.shares_patches = False
         self.device, self._is_on_cpu = torch.device("cpu"), True  # Where `step` runs.
         self.observations = Observations(spec.observation_space)
         self.distribution = distribution_for(spec.action_space)
@@ -142,6 +145,7 @@ class Model(nn.Module):
     def for_acting(self, device: torch.device, precision: str) -> "Model":
         """Prepare this model for `step` alone. Its weights need no master copy in float32."""
         self.device, self._is_on_cpu, self.precision = device, device.type == "cpu", precision
+        self.shares_patches = True
         if precision == "bfloat16" and isinstance(self.network, Network):
             self._dense_policy = None
             for torso in filter(None, (self.network.torso, self.network.value_torso)):
@@ -194,16 +198,17 @@ class Model(nn.Module):
 
     def _scaled(self, index: int, leaf: Tensor) -> Tensor:
         """Bring one leaf into the form and the scale in which the network reads it."""
-        if grid := self.grids[index]:  # Until here it was uint8, a quarter of the size to copy.
-            is_reduced = self.precision == "bfloat16" and index not in self._scaler_of
-            leaf = grid.channels_last(leaf).to(
-                torch.bfloat16 if is_reduced else torch.float32, copy=True
-            )
+        grid, scaler = self.grids[index], self._scaler_of.get(index)
+        if grid and not scaler:  # Until here it was uint8, a quarter of the size to copy.
+            if self.precision == "bfloat16":
+                return grid.as_floats(leaf, torch.bfloat16)
+            is_raw = self.shares_patches and grid.is_frame and is_worth_searching(leaf)
+            return leaf if is_raw else grid.as_floats(leaf)
+        if grid:
+            leaf = grid.channels_last(leaf).float()
         elif leaf.dtype == torch.uint8 and not is_image(self.observations.leaves[index]):
             leaf = leaf.float()
-        if scaler := self._scaler_of.get(index):
-            return scaler.forward(leaf)
-        return leaf.div_(grid.divisor) if grid and grid.divisor != 1 else leaf
+        return scaler.forward(leaf) if scaler else leaf
 
     def _checked(self, returned: object, rows: int) -> Sequence[Tensor]:
         """Return a custom model's (outputs, values), or raise if their shapes are wrong."""

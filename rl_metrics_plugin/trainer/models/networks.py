@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..config import ModelConfig
 from ..envs.spaces import Space
 from ..settings import ConfigError
-from . import lstm
+from . import lstm, patches
 from .distributions import Distribution
 from .inputs import Grid
 
@@ -222,7 +222,7 @@ class OneHot(nn.Module):
 
 
 class Convolutions(nn.Module):
-    """Encodes a grid, which comes as floats with its channels last."""
+    """Encodes a grid, which comes as floats with its channels last, or as raw uint8 frames."""
 
     def __init__(
         self, grid: Grid, filters: Sequence[Sequence[Any]] | None, *, is_earlier: bool
@@ -233,7 +233,7 @@ class Convolutions(nn.Module):
             is_deep = min(sides) >= (7 if is_earlier else 13)
             filters = ((16, min(3, *sides), 1), (32, 3, 2))[: 1 + is_deep]
             padding = int(not is_earlier)  # A stride would drop the last row of some boards.
-        self.layers = nn.Sequential()
+        self.layers, self._grid = nn.Sequential(), grid
         for out, kernel, stride, *is_same in _ATARI_FILTERS if filters is None else filters:
             if is_same:  # Pad so that only the stride shrinks the sides.
                 rows, columns = (max((-side % stride) + kernel - stride, 0) for side in sides)
@@ -250,7 +250,10 @@ class Convolutions(nn.Module):
         self.size = channels * math.prod(sides)
 
     def forward(self, x: Tensor) -> Tensor:
-        features: Tensor = self.layers(x.flatten(0, 1).permute(0, 3, 1, 2))
+        if x.dtype == torch.uint8:
+            features = patches.convolve(self.layers, x.flatten(0, 1), self._grid)
+        else:
+            features = self.layers(x.flatten(0, 1).permute(0, 3, 1, 2))
         return features.reshape(*x.shape[:2], self.size)
 
 

@@ -1,0 +1,136 @@
+"""Convolves each distinct patch in a batch of frames only once.
+
+A patch is the window that a convolution reads for one position of its output. Games repeat their
+backgrounds and sprites, so most patches in a batch are equal to another. Equal patches give equal
+outputs, and those make equal patches for the next layer. The result and the gradients are those of
+the plain convolutions, up to rounding.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeGuard
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rl_metrics_plugin.common.nested import Array
+
+from .inputs import Grid
+
+_FEWEST_BYTES = 2**18  # In a smaller batch of frames, the search costs more than it saves.
+_LARGEST_SHARE = 0.65  # If more of a layer's patches are distinct, a plain convolution is faster.
+
+
+@dataclass(frozen=True)
+class Patches:
+    """Stands for all the patches that one layer reads in a batch."""
+
+    distinct: Array  # [D, planes, height, width]
+    index: Array  # [N, rows, columns]: which of them each position of the output reads.
+
+
+def is_worth_searching(frames: Tensor) -> bool:
+    """On a GPU it never is, since the host would have to wait for the number of patches."""
+    return frames.dtype == torch.uint8 and frames.is_cpu and frames.numel() >= _FEWEST_BYTES
+
+
+def convolve(layers: nn.Sequential, frames: Tensor, grid: Grid) -> Tensor:
+    """Apply convolutions, each followed by its activation, to raw frames [N, ...].
+
+    From the first layer on that has padding or too few equal patches, they run as usual.
+    """
+    left: list[Any] = list(layers)
+    # Hooks expect whole feature maps. They get a pass of their own, and so change no result.
+    if any(module._forward_hooks or module._forward_pre_hooks for module in (layers, *left)):
+        layers(grid.as_floats(frames).permute(0, 3, 1, 2))
+    if found := _patches_of_frames(left[0], frames, grid):
+        rows, index = found
+        while True:
+            convolution, activation, *left = left
+            weight = convolution.weight.permute(0, 2, 3, 1).flatten(1)
+            outputs = activation.forward(nn.functional.linear(rows, weight, convolution.bias))
+            if not left or not (patches := _patches_of_outputs(left[0], index)):
+                break
+            rows, index = _looked_up(outputs, patches.distinct).flatten(1), patches.index
+        maps = _looked_up(outputs, index)
+    else:
+        maps = grid.as_floats(frames)
+    maps = maps.permute(0, 3, 1, 2)
+    for layer in left:
+        maps = layer.forward(maps)
+    return maps
+
+
+def _patches_of_frames(layer: nn.Module, frames: Tensor, grid: Grid) -> tuple[Tensor, Array] | None:
+    """Return the distinct patches as floats [D, height * width * channels], and their index."""
+    if not _takes_patches(layer):
+        return None
+    (height, width), (down, across) = layer.kernel_size, layer.stride
+    planes = grid.as_planes(frames).contiguous()
+    colours = planes.shape[-1]
+    # Up to four bytes are read as one number, if no patch and no row begins or ends among them.
+    size = math.gcd(4, width * colours, across * colours, grid.sides[1] * colours)
+    words = planes.flatten(-2).numpy().view(f"u{size}")
+    kernel, stride = (height, width * colours // size), (down, across * colours // size)
+    if not (patches := distinct_patches(words, kernel, stride)):
+        return None
+    pixels = torch.from_numpy(patches.distinct.view(np.uint8)).unflatten(-1, (width, colours))
+    return Grid(pixels.shape[1:], 1, grid.divisor).as_floats(pixels).flatten(1), patches.index
+
+
+def _patches_of_outputs(layer: nn.Module, index: Array) -> Patches | None:
+    """Find a later layer's patches in the index of the layer before, without reading outputs."""
+    if not _takes_patches(layer):
+        return None
+    return distinct_patches(index[:, None], layer.kernel_size, layer.stride)
+
+
+def _takes_patches(layer: nn.Module) -> TypeGuard[nn.Conv2d]:
+    return isinstance(layer, nn.Conv2d) and layer.padding == (0, 0)
+
+
+def _looked_up(outputs: Tensor, index: Array) -> Tensor:
+    rows = outputs.index_select(0, torch.from_numpy(index.ravel()))
+    return rows.view(*index.shape, -1)
+
+
+def distinct_patches(
+    symbols: Array, kernel: Sequence[int], stride: Sequence[int]
+) -> Patches | None:
+    """Find the distinct patches in integers [N, planes, height, width], or None if most are."""
+    unique, inverse = _hashes(symbols, kernel, stride).unique(return_inverse=True)
+    if len(unique) > _LARGEST_SHARE * inverse.numel():
+        return None
+    index, examples = inverse.numpy(), np.empty(len(unique), np.intp)
+    examples[index.ravel()] = np.arange(index.size)
+    frame, row, column = np.unravel_index(examples, index.shape)
+    corners = np.ravel_multi_index((frame, 0, row * stride[0], column * stride[1]), symbols.shape)
+    return Patches(symbols.take(np.add.outer(corners, _offsets(symbols.shape[1:], *kernel))), index)
+
+
+def _hashes(symbols: Array, kernel: Sequence[int], stride: Sequence[int]) -> Tensor:
+    """Return a 64-bit hash [N, rows, columns] of each patch: a sum with random weights.
+
+    The symbols have at most 32 bits, so even patches that differ only in a symbol's highest bit get
+    the same hash less than once in a billion times.
+    """
+    weights = _random_weights(0, symbols.shape[1])
+    sums = np.einsum("nphw,p->nhw", symbols, weights, dtype=np.int64)
+    for axis, (size, step) in enumerate(zip(kernel, stride, strict=True), 1):
+        sums = torch.from_numpy(sums).unfold(axis, size, step).numpy() @ _random_weights(axis, size)
+    return torch.from_numpy(sums)
+
+
+@functools.cache
+def _random_weights(seed: int, count: int) -> Array:
+    """They are odd, so that a product that overflows loses none of a symbol's bits."""
+    return np.random.default_rng(seed).integers(-(2**63), 2**63, count) | 1
+
+
+@functools.cache
+def _offsets(shape: tuple[int, ...], height: int, width: int) -> Array:
+    """Return how far each entry of a patch lies from its first, in a flattened array of `shape`."""
+    return np.arange(math.prod(shape)).reshape(shape)[:, :height, :width].copy()
