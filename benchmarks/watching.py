@@ -2,39 +2,43 @@
 
 Two trainers with one seed take turns, one watched and one not. Watching changes nothing, so in each
 pair of iterations both do the same amount of work, and the machine's slow spells hit both alike.
+Each round builds new trainers, since where one lies in memory changes its speed a little.
 """
 
-import statistics
 import sys
 import tempfile
 import time
 
+import numpy as np
 import ray
 import torch
 from ray.rllib.algorithms.ppo import PPOConfig
+from scipy import stats
 from stable_baselines3 import PPO
 
 from rl_metrics_plugin import APPO, IMPALA, attach, default_callbacks
 
+ROUNDS = 5
 BUNDLED = {"env": "CartPole-v1", "seed": 0}
 LOCAL = {**BUNDLED, "num_workers": 0}
 
 
-def rllib_ppo():
+def rllib_ppo(**training):
     config = PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0)
-    return config.training(train_batch_size=128).debugging(seed=0).build_algo()
+    return config.training(**training).debugging(seed=0).build_algo()
 
 
 def sb3_ppo():
     return PPO("MlpPolicy", "LunarLander-v3", seed=0)
 
 
-TRAINERS = {
-    "Stable-Baselines3 PPO": (sb3_ppo, 30),
-    "RLlib PPO": (rllib_ppo, 40),
-    "bundled IMPALA": (lambda: IMPALA(config=BUNDLED), 30),
-    "bundled APPO": (lambda: APPO(config=BUNDLED), 30),
-    "bundled IMPALA, no actor": (lambda: IMPALA(config=LOCAL), 30),
+TRAINERS = {  # How to build each, and its pairs of iterations in a round.
+    "Stable-Baselines3 PPO": (sb3_ppo, 8),
+    "RLlib PPO, default batches of 4,000": (rllib_ppo, 2),
+    "RLlib PPO, batches of 128": (lambda: rllib_ppo(train_batch_size=128), 16),
+    "bundled APPO": (lambda: APPO(config=BUNDLED), 16),
+    "bundled IMPALA": (lambda: IMPALA(config=BUNDLED), 32),
+    "bundled IMPALA, no actor": (lambda: IMPALA(config=LOCAL), 32),
 }
 
 
@@ -72,8 +76,9 @@ def main() -> None:
             continue
         if build is not sb3_ppo and not ray.is_initialized():
             ray.init(num_cpus=2, include_dashboard=False)
-        low, median, high = statistics.quantiles(slowdowns(build, pairs), n=4)
-        print(f"{name}: {median:+.1%} (quartiles {low:+.1%} to {high:+.1%}, {pairs} pairs)")
+        ratios = [ratio for _ in range(ROUNDS) for ratio in slowdowns(build, pairs)]
+        low, high = stats.quantile_test(ratios).confidence_interval()
+        print(f"| {name} | {np.median(ratios):.1%} | {low:.1%} to {high:.1%} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,15 @@ class ReplayContext:
     precision: str = "float32"  # That of the hidden layers, as far as the trainer sets it.
 
 
-@dataclass(frozen=True)
+@dataclass
+class WholeBatch:
+    """A batch that is cut into minibatches. If it is ordinary, they need not be measured."""
+
+    columns: Callable[[], Columns]
+    is_ordinary: bool | None = None  # The hooks set this once they have measured it.
+
+
+@dataclass(slots=True)
 class Shard:
     """One tower's share of one policy's update, as the trainer holds it."""
 
@@ -47,8 +55,8 @@ class Shard:
     unclipped_below: float = 0.0  # Clipping is known to leave a lower global norm as it is.
     real_step_mask: Callable[[], Any] = lambda: None  # It gives None if all rows are real steps.
     is_empty: bool = False  # It has no real step.
-    # The magnitudes of a larger batch that this one is cut from, measured once for all its parts.
-    batch_bounds: Mapping[str, float] | None = None
+    whole_batch: WholeBatch | None = None  # The same object for all minibatches of one batch.
+    grad_norm: Tensor | float | None = None  # If the trainer has computed `global_norm` itself.
 
 
 Shards = Callable[[], Sequence[Shard]]
@@ -66,8 +74,13 @@ class UpdateHooks:
         self.step = 0  # The trainer keeps this at the number of environment steps sampled so far.
         self.faults = Faults(run_name)
 
-    def around_backward(self, models: Models, unfinished: Shards) -> AbstractContextManager[None]:
-        """Enclose the forward and the backward pass. `unfinished` describes them if they raise."""
+    def around_backward(
+        self, models: Models, unfinished: Shards, *, is_pure: bool = False
+    ) -> AbstractContextManager[None]:
+        """Enclose the forward and the backward pass. `unfinished` describes them if they raise.
+
+        `is_pure` promises that they change no buffer and draw no random number.
+        """
         return nullcontext()
 
     def after_backward(self, shards: Shards) -> bool:

@@ -3,7 +3,6 @@
 import functools
 import math
 import time
-from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from types import MappingProxyType
@@ -15,104 +14,44 @@ import torch
 import tree
 from torch import Tensor, nn
 
-from rl_metrics_plugin.dumps.columns import UNBOUNDED, magnitudes, suspects
+from rl_metrics_plugin.dumps.columns import suspects
 from rl_metrics_plugin.dumps.format import Dump
-from rl_metrics_plugin.dumps.root_cause import COLLAPSED_LOG_STD
 from rl_metrics_plugin.metrics.sources.rllib import learners
 
+from .history import UpdateHistory
 from .hooks import Shard
-from .rules.outliers import OutlierDetector
-from .tensors import CopiedOnRead, copy_of, global_norm, without_overflow
+from .measurement import Measurement
+from .tensors import CopiedOnRead, copy_of
 from .update import Update
 
-RECENT_UPDATES = 32
-
 _CPU = torch.device("cpu")
-_SUMMARY = ("step", "loss", "grad_norm", "weight_norm")  # What `recent` has beside the terms.
-_UNBOUNDED = frozenset(f"batch/{name}" for name in UNBOUNDED)
-
-
-class UpdateHistory:
-    """The earlier updates of one policy on one tower."""
-
-    def __init__(self) -> None:
-        self.outliers = OutlierDetector()
-        self.recent: deque[tuple[dict[str, float], tuple[float, ...]]] = deque(
-            maxlen=RECENT_UPDATES
-        )
-        self.ordinary_bounds: Mapping[str, float] | None = None  # The latest without an outlier.
 
 
 class UpdateInspection:
-    """Compares one shard's loss, gradients and inputs with earlier updates, to find outliers.
+    """Compares one shard's loss, gradients and inputs with earlier updates, and builds `update`."""
 
-    It works in steps, so that all shards of an update share one transfer from the device: read what
-    `measure` returns, pass the numbers to `take`, and call `record` once the rules have run.
-    Only an update that a rule or a diagnostic will see needs `compare`, which builds `update`.
-    """
-
-    def __init__(self, shard: Shard, history: UpdateHistory, step: int, number: int) -> None:
-        self.shard, self._history, self._step, self._number = shard, history, step, number
-
-    def measure(self) -> dict[str, Tensor | float]:
-        """Reduce the shard to a few numbers, on its device."""
-        shard, log_std = self.shard, self.shard.log_std
-        # The mean over the batch, since a sound policy may well be certain in a few states.
-        lowest = 0.0 if log_std is None else log_std.reshape(-1, log_std.shape[-1]).mean(0).min()
-        return {
-            **self._batch_magnitudes(),
-            "weights": global_norm(shard.weights),
-            "loss": shard.loss,
-            "gradients": global_norm(shard.gradients),
-            "log_std": lowest,
-        }
-
-    def _batch_magnitudes(self) -> Mapping[str, Tensor | float]:
-        """Measure the batch, unless it is part of one in which all values are ordinary."""
-        history, bounds = self._history, self.shard.batch_bounds
-        if bounds is not None:
-            if bounds is history.ordinary_bounds:
-                return {}  # The first part of that batch has put them into the history.
-            sizes = _bounded(_as_columns(bounds))
-            limits = history.outliers.limits(sizes)
-            if all(size <= limits[name] for name, size in sizes.items()):
-                history.ordinary_bounds = bounds
-                return sizes
-        return _as_columns(magnitudes(self.shard.batch))
-
-    def take(self, measured: dict[str, float], terms: dict[str, float]) -> None:
-        """Take the numbers of `measure`, and those of the shard's terms."""
-        shard, self._terms = self.shard, terms
-        self.loss, self._has_collapsed = (
-            measured["loss"],
-            measured.pop("log_std") < COLLAPSED_LOG_STD,
-        )
-        self.grad_norm = measured["gradients"] = without_overflow(
-            measured["gradients"], shard.gradients
-        )
-        measured["weights"] = without_overflow(measured["weights"], shard.weights)
-        measured["loss"] = abs(self.loss)
-        self._sizes = _bounded(measured)
-
-    def is_ordinary(self) -> bool:
-        """A quick test that is true only if nothing is non-finite or an outlier."""
-        return not self._has_collapsed and self._history.outliers.are_ordinary(self._sizes)
-
-    def compare(self) -> None:
-        shard, sizes = self.shard, self._sizes
-        if shard.batch_bounds is not None and shard.batch_bounds is self._history.ordinary_bounds:
-            sizes = {**_bounded(_as_columns(shard.batch_bounds)), **sizes}
-        self._limits = self._history.outliers.limits(sizes)
+    def __init__(
+        self,
+        shard: Shard,
+        measured: Measurement,
+        terms: dict[str, float],
+        history: UpdateHistory,
+        *,
+        step: int,
+        number: int,
+    ) -> None:
+        self.shard, self._measured, self._terms, self._history = shard, measured, terms, history
+        self._limits = history.outliers.limits(sizes := measured.sizes)
         odd = [(name, size) for name, size in sizes.items() if not size <= self._limits[name]]
-        odd += [("log_std", 0)] if self._has_collapsed else []
+        odd += [("log_std", 0)] if measured.has_collapsed else []
         self.update = Update(
-            step=self._step,
-            number=self._number,
+            step=step,
+            number=number,
             policy=shard.policy,
             tower=shard.tower,
-            loss=self.loss,
-            terms=MappingProxyType(_in_vocabulary(self._terms)),
-            grad_norm=self.grad_norm,
+            loss=measured.loss,
+            terms=MappingProxyType(_in_vocabulary(terms)),
+            grad_norm=measured.grad_norm,
             non_finite=tuple(name for name, size in odd if not math.isfinite(size)),
             outliers=tuple(name for name, size in odd if math.isfinite(size)),
             batch=CopiedOnRead(shard.batch),
@@ -124,9 +63,7 @@ class UpdateInspection:
 
     def record(self) -> None:
         """Add this update to the history that later ones are compared with."""
-        summary = self._step, self.loss, self.grad_norm, self._sizes["weights"]
-        self._history.recent.append((self._terms, summary))
-        self._history.outliers.add(self._sizes, self._step)
+        self._history.add(self.update.step, self._measured, self._terms)
 
     def dump(self, rules: list[str], generators: dict[str, Any], error: str | None) -> Dump:
         """Describe the update in full. The dump shares the live tensors, so write it at once."""
@@ -147,12 +84,11 @@ class UpdateInspection:
             loss=update.loss,
             terms=dict(update.terms),
             grad_norm=update.grad_norm,
-            weight_norm=self._sizes["weights"],
+            weight_norm=self._measured.sizes["weights"],
             error=error,
             limits=self._limits,
             history=[
-                {**_in_vocabulary(terms), **dict(zip(_SUMMARY, summary, strict=True))}
-                for terms, summary in self._history.recent
+                {**_in_vocabulary(terms), **summary} for terms, summary in self._history.recent()
             ],
             batch=dict(shard.batch),
             labels=dict(context.labels),
@@ -183,17 +119,6 @@ def _uses_tf32(device: torch.device, model: nn.Module) -> bool:
             backends.cuda.matmul.allow_tf32 or (has_cudnn_layer and backends.cudnn.allow_tf32)
         )
     return True
-
-
-def _as_columns(sizes: Mapping[str, Any]) -> dict[str, Any]:
-    return {f"batch/{name}": size for name, size in sizes.items()}
-
-
-def _bounded(sizes: dict[str, float]) -> dict[str, float]:
-    """Leave out the columns that may hold any value but NaN, unless they do hold one."""
-    if _UNBOUNDED.isdisjoint(sizes):
-        return sizes
-    return {k: size for k, size in sizes.items() if k not in _UNBOUNDED or math.isnan(size)}
 
 
 class Transitions(CopiedOnRead):

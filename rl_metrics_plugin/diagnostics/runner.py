@@ -16,10 +16,11 @@ from rl_metrics_plugin.metrics.schema import Metric, pattern
 
 from .base import Diagnostic
 from .gradients.collector import GradientStatsCollector, clipping_metrics, norm_after_clip
-from .hooks import Tensors
+from .hooks import Shard, Tensors
 from .inspection import UpdateInspection
 from .messages import LearnerReport, LearnerSetup
-from .tensors import CopiedOnRead, global_norm, read, without_overflow
+from .norms import global_norm, without_overflow
+from .tensors import CopiedOnRead, read
 from .update import Update
 
 _Taker = Callable[[dict[Any, float]], None]  # Takes values once they have left the device.
@@ -43,9 +44,9 @@ class _RunningDiagnostic(RunningCopy[Diagnostic]):
     def add(self, values: dict[KeyPath, float]) -> None:
         self.reducer.add(values)
 
-    def add_norms(self, norms: dict[str, float]) -> None:
+    def add_norms(self, before: float, after: float) -> None:
         """Add what the built-in diagnostic would have returned for these two gradient norms."""
-        metrics: dict[str, Any] = clipping_metrics(norms["before"], norms["after"])
+        metrics: dict[str, Any] = clipping_metrics(before, after)
         self.reducer.add({(name,): value for name, value in metrics.items()})
 
     def call(self, hook: str, *update: Update) -> dict[KeyPath, Tensor | float]:
@@ -103,18 +104,26 @@ class DiagnosticRunner:
         self._collectors: dict[str, _RunningDiagnostic] = {}  # The built-in one, by policy.
         self._unread: list[tuple[_Taker, Mapping[Any, Tensor | float]]] = []
         self._updates: dict[bool, list[Update]] = {}  # What diagnostics see, by their `per_tower`.
+        self._need_only_norms: dict[tuple[str, int], bool] = {}  # It holds until a hook runs.
         self._unclipped: set[str] = set()  # The policies whose gradients the clip leaves alone.
 
     def read(self, groups: Sequence[Mapping[Any, Tensor | float]]) -> list[dict[Any, float]]:
         """Bring `groups` to the host, together with what the hooks have returned since."""
+        if not self._unread:
+            return read(groups)
         unread, self._unread = self._unread, []
         numbers = read([*(values for _, values in unread), *groups])
         for (take, _), values in zip(unread, numbers, strict=False):
             take(values)
         return numbers[len(unread) :]
 
-    def need_only_norms(self, policy: str, tower: int) -> bool:
-        """Whether `add_gradient_norms` can stand in for all three hooks in the coming update."""
+    def need_only_norms(self, place: tuple[str, int]) -> bool:
+        """Whether `add_gradient_norms` can replace all hooks, for this policy on this tower."""
+        if (answer := self._need_only_norms.get(place)) is None:
+            answer = self._need_only_norms[place] = self._are_idle(*place)
+        return answer
+
+    def _are_idle(self, policy: str, tower: int) -> bool:
         if (known := self._started.get((policy, tower))) is None:
             return not self._setup.diagnostics
         # After only empty shards, some have yet to start, or to return a first value.
@@ -125,14 +134,15 @@ class DiagnosticRunner:
         return not any(running.instance._needs_next_update for running in known)
 
     def add_gradient_norms(
-        self, inspection: UpdateInspection, gradients: Callable[[], Mapping[str, Tensors]]
+        self, shard: Shard, before: float, gradients: Callable[[], Mapping[str, Tensors]]
     ) -> None:
-        policy = inspection.shard.policy
-        if (running := self._collectors.get(policy)) and inspection.shard.gradients:
-            clipped = None if _is_below_clip(inspection) else gradients()[policy]
-            before = inspection.grad_norm
-            norms = {"before": before, "after": norm_after_clip(before, clipped)}
-            self._unread.append((running.add_norms, norms))
+        if not (running := self._collectors.get(shard.policy)) or not shard.gradients:
+            return
+        if _is_below_clip(shard, before):
+            running.add_norms(before, before)
+        else:
+            after = norm_after_clip(before, gradients()[shard.policy])
+            self._unread.append((lambda read: running.add_norms(before, read[0]), {0: after}))
 
     def after_backward(self, inspections: Sequence[UpdateInspection]) -> None:
         updates = [inspection.update for inspection in inspections]
@@ -140,7 +150,11 @@ class DiagnosticRunner:
             True: [each.update for each in inspections if not each.shard.is_empty],
             False: [_over_towers(update, updates) for update in updates if update.tower == 0],
         }
-        self._unclipped = {each.shard.policy for each in inspections if _is_below_clip(each)}
+        self._unclipped = {
+            each.shard.policy
+            for each in inspections
+            if _is_below_clip(each.shard, each.update.grad_norm)
+        }
         self._call("after_backward")
 
     def before_optimizer_step(self, gradients: Callable[[], Mapping[str, Tensors]]) -> None:
@@ -157,6 +171,7 @@ class DiagnosticRunner:
         self._updates = {}
 
     def _call(self, hook: str) -> None:
+        self._need_only_norms = {}
         for original in self._setup.diagnostics:
             name = f"{type(original).__name__}/{original.metrics[0].name}"
             for update in self._updates.get(bool(original.per_tower), ()):
@@ -176,6 +191,7 @@ class DiagnosticRunner:
     def finish_iteration(self, report: LearnerReport) -> None:
         """Add the iteration's metrics and histograms to `report`, and each diagnostic's state."""
         self._unread += [(r.add, r.call("after_iteration")) for r in self._running.values()]
+        self._need_only_norms = {}
         self.read([])
         for name, running in self._running.items():
             for key, value in running.reducer.result().items():
@@ -186,8 +202,8 @@ class DiagnosticRunner:
             running.start_iteration()
 
 
-def _is_below_clip(inspection: UpdateInspection) -> bool:
-    return inspection.grad_norm < _MARGIN * inspection.shard.unclipped_below
+def _is_below_clip(shard: Shard, grad_norm: float) -> bool:
+    return grad_norm < _MARGIN * shard.unclipped_below
 
 
 def _over_towers(first: Update, updates: Sequence[Update]) -> Update:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from enum import IntEnum
 from math import isfinite
@@ -15,14 +15,18 @@ from rl_metrics_plugin.dumps.format import Dump
 from rl_metrics_plugin.metrics.reduce import Reducer
 
 from .forward_state import Buffers, Generators
-from .hooks import UNWATCHED, Models, Shards, Tensors, UpdateHooks
-from .inspection import UpdateHistory, UpdateInspection
+from .history import UpdateHistory
+from .hooks import UNWATCHED, Models, Shard, Shards, Tensors, UpdateHooks
+from .inspection import UpdateInspection
+from .measurement import Measurement, measure
 from .messages import NON_FINITE, SKIPPED, LearnerReport, LearnerSetup
 from .rules.rule import Rule
 from .rules.runner import Debugger, RuleRunner
 from .runner import DiagnosticRunner
 
 Inspected = dict[UpdateInspection, list[Rule]]  # Each shard, with the rules that fire on it.
+
+_NO_BUFFERS = Buffers([])
 
 
 class Verdict(IntEnum):
@@ -36,14 +40,21 @@ class Verdict(IntEnum):
 class UpdateMonitor(UpdateHooks):
     """Runs the rules and the diagnostics on each update, and keeps each tower's own loss stats.
 
-    `agree` returns the highest of the numbers that all learners pass to it.
+    `agree` returns the highest of the numbers that all learners pass to it. A trainer that reports
+    its loss's terms itself turns `keeps_terms` off, and passes terms that hold no graph.
     """
 
     def __init__(
-        self, setup: LearnerSetup, debugger: Debugger, agree: Callable[[int], int] = lambda x: x
+        self,
+        setup: LearnerSetup,
+        debugger: Debugger,
+        agree: Callable[[int], int] = lambda x: x,
+        *,
+        keeps_terms: bool = True,
     ) -> None:
         super().__init__(setup.run_name)
         self._setup, self._agree, self._may_skip = setup, agree, setup.may("skip", "stop")
+        self._keeps_terms = keeps_terms
         self._rules = RuleRunner(setup, debugger, self.faults)
         self._diagnostics = DiagnosticRunner(setup, self.faults)
         self._lock = threading.Lock()  # RLlib's IMPALA and APPO update in a thread of their own.
@@ -51,14 +62,20 @@ class UpdateMonitor(UpdateHooks):
         self._tower_stats: dict[tuple[str, int], Reducer] = defaultdict(Reducer)
         self._counts: Counter[KeyPath] = Counter()
         self._updates, self._verdict = setup.earlier_updates, Verdict.STEP
-        self._buffers, self._generators = Buffers([]), Generators()
+        self._buffers, self._generators = _NO_BUFFERS, Generators()
         self._guard = self.faults.guard(UNWATCHED)
-        # The running update, if no rule or diagnostic has to see it. See `_only_ordinary`.
-        self._ordinary: UpdateInspection | None = None
+        # The running update with its gradient norm, if no rule or diagnostic has to see it.
+        self._ordinary: tuple[Shard, float] | None = None
 
     @contextmanager
-    def around_backward(self, models: Models, unfinished: Shards) -> Iterator[None]:
-        self.before_forward(models)
+    def around_backward(
+        self, models: Models, unfinished: Shards, *, is_pure: bool = False
+    ) -> Iterator[None]:
+        if is_pure:
+            self._buffers = _NO_BUFFERS
+            self._generators.forget()
+        else:
+            self.before_forward(models)
         try:
             with distributions_unchecked() if self._may_skip else nullcontext():
                 yield
@@ -77,7 +94,7 @@ class UpdateMonitor(UpdateHooks):
         """Run the rules if a distribution has refused a NaN, which is how most such runs end."""
         if "to satisfy the constraint" in str(error) or "within the support" in str(error):
             with self._guard, torch.no_grad():
-                self._act(self._test_rules(self._measure(unfinished)), error=str(error)[:500])
+                self._act(self._inspect(self._begin(unfinished)), error=str(error)[:500])
 
     @property
     def updates(self) -> int:
@@ -89,28 +106,27 @@ class UpdateMonitor(UpdateHooks):
 
     def after_backward(self, shards: Shards) -> bool:
         inspected: Inspected = {}
-        with torch.no_grad():
-            with self._guard:
-                inspections = self._measure(shards)
-                self._ordinary = self._only_ordinary(inspections)
-                inspected = {} if self._ordinary else self._test_rules(inspections)
-            if self._may_skip:  # First, so that no learner waits here for a dump or a debugger.
-                self._decide([rule for rules in inspected.values() for rule in rules])
+        with self._guard:
+            described = self._begin(shards)
+            self._ordinary = self._screen(described[0]) if self._may_screen(described) else None
             if not self._ordinary:
-                with self._guard:
-                    self._act(inspected)
-                self._run_diagnostics(self._diagnostics.after_backward, list(inspected))
-            if self._verdict is not Verdict.STEP:
-                self._counts[SKIPPED] += 1
-                with self.faults.guard("A skipped update has changed the model's buffers"):
-                    self._buffers.restore()
+                inspected = self._inspect(described)
+        if self._may_skip:  # First, so that no learner waits here for a dump or a debugger.
+            self._decide([rule for rules in inspected.values() for rule in rules])
+        if not self._ordinary:
+            with self._guard, torch.no_grad():
+                self._act(inspected)
+            self._run_diagnostics(self._diagnostics.after_backward, list(inspected))
+        if self._verdict is not Verdict.STEP:
+            self._counts[SKIPPED] += 1
+            with self.faults.guard("A skipped update has changed the model's buffers"):
+                self._buffers.restore()
         return self._verdict is Verdict.STEP
 
     def before_optimizer_step(self, gradients: Callable[[], Mapping[str, Tensors]]) -> None:
         if self._ordinary:
             with self._guard, self._lock:
-                self._ordinary.record()
-                self._diagnostics.add_gradient_norms(self._ordinary, gradients)
+                self._diagnostics.add_gradient_norms(*self._ordinary, gradients)
         else:
             self._run_diagnostics(self._diagnostics.before_optimizer_step, gradients)
 
@@ -124,43 +140,68 @@ class UpdateMonitor(UpdateHooks):
             with self._guard, self._lock, torch.no_grad():
                 hook(*arguments)
 
-    def _measure(self, describe: Shards) -> list[UpdateInspection]:
-        """Measure each shard, in the update's one transfer from the device."""
+    def _begin(self, describe: Shards) -> Sequence[Shard]:
         self._updates += 1
         self._ordinary = None
         self._generators.after_backward()
-        shards = describe()
-        inspections = [
-            UpdateInspection(
-                each, self._histories[each.policy, each.tower], self.step, self._updates
-            )
-            for each in (shards if self._setup.rules or self._setup.diagnostics else ())
-        ]
-        groups = [shard.terms for shard in shards] + [each.measure() for each in inspections]
+        return describe()
+
+    def _may_screen(self, shards: Sequence[Shard]) -> bool:
+        """Whether rules and diagnostics have to see this update only if something is odd."""
+        if len(shards) != 1 or not self._rules.fire_only_on_faults:
+            return False
+        place = shards[0].policy, shards[0].tower
         with self._lock:
-            numbers = self._diagnostics.read(groups)
-            for shard, terms in zip(shards, numbers, strict=False):
-                self._tower_stats[shard.policy, shard.tower].add(terms)
-        for index, inspection in enumerate(inspections):
-            inspection.take(numbers[len(shards) + index], numbers[index])
-        return inspections
+            return place in self._histories and self._diagnostics.need_only_norms(place)
 
-    def _only_ordinary(self, inspections: list[UpdateInspection]) -> UpdateInspection | None:
-        """Return the update's one shard, if no rule and no diagnostic has to see it.
+    def _screen(self, shard: Shard) -> tuple[Shard, float] | None:
+        """Record an ordinary update with the least work, or return None if it may be odd.
 
-        That is so for nearly all updates under the default callbacks, and saves most of their cost.
+        Under the default callbacks nearly all updates pass, so this decides what watching costs.
         """
-        if len(inspections) == 1 and self._rules.fire_only_on_faults:
-            (only,) = inspections
-            place = only.shard.policy, only.shard.tower
-            if only.is_ordinary() and self._diagnostics.need_only_norms(*place):
-                return only
-        return None
+        history, whole = self._histories[shard.policy, shard.tower], shard.whole_batch
+        if whole is None or whole.is_ordinary is False:
+            whole, batch = None, shard.batch
+        else:
+            batch = {} if whole.is_ordinary else whole.columns()
+        groups = (
+            measure(shard, batch, history.weight_norm),
+            shard.terms if self._keeps_terms else {},
+        )
+        with self._lock:
+            numbers, terms = self._diagnostics.read(groups)
+            is_ordinary = history.is_ordinary(measured := Measurement(shard, numbers))
+            if is_ordinary and terms:
+                self._tower_stats[shard.policy, shard.tower].add(terms)
+        if whole and whole.is_ordinary is None:
+            whole.is_ordinary = is_ordinary
+        if not is_ordinary:
+            return None
+        history.add(self.step, measured, terms or shard.terms)
+        return shard, measured.grad_norm
 
-    def _test_rules(self, inspections: list[UpdateInspection]) -> Inspected:
-        for inspection in inspections:
-            inspection.compare()
-        self._counts[NON_FINITE] += not all(isfinite(i.loss + i.grad_norm) for i in inspections)
+    @torch.no_grad()
+    def _inspect(self, shards: Sequence[Shard]) -> Inspected:
+        """Measure all shards in one transfer from the device, and test the rules on each."""
+        watched = shards if self._setup.rules or self._setup.diagnostics else ()
+        histories = [self._histories[shard.policy, shard.tower] for shard in watched]
+        groups = [
+            measure(s, s.batch, h.weight_norm) for s, h in zip(watched, histories, strict=True)
+        ]
+        with self._lock:
+            numbers = self._diagnostics.read([*groups, *(shard.terms for shard in shards)])
+            all_terms = numbers[len(groups) :]
+            for shard, terms in zip(shards, all_terms, strict=True) if self._keeps_terms else ():
+                self._tower_stats[shard.policy, shard.tower].add(terms)
+        when = {"step": self.step, "number": self._updates}
+        inspections = [
+            UpdateInspection(shard, Measurement(shard, sizes), terms, history, **when)
+            for shard, sizes, terms, history in zip(
+                watched, numbers, all_terms, histories, strict=False
+            )
+        ]
+        updates = [each.update for each in inspections]
+        self._counts[NON_FINITE] += not all(isfinite(u.loss + u.grad_norm) for u in updates)
         is_over = self._verdict is Verdict.STOP
         return {each: [] if is_over else self._rules.fired(each.update) for each in inspections}
 

@@ -3,14 +3,14 @@
 No reduction skips a NaN, since a NaN is usually the very thing that the user is looking for.
 """
 
+import itertools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 Reduction = Literal["mean", "sum", "min", "max", "last"]
 
-_MAX_HELD = 16  # When a metric has this many values, they are folded into one.
+_MAX_HELD = 64  # The metrics of this many updates are folded together.
 
 
 def reduction_by_prefix(name: object) -> Reduction:
@@ -40,22 +40,25 @@ class Reducer:
 
     def __init__(self, reduction_of: Callable[[Any], Reduction] = reduction_by_prefix) -> None:
         self._reduction_of = reduction_of
-        self._values: dict[Any, list[float]] = defaultdict(list)
-        self._folded: dict[Any, int] = defaultdict(int)  # Extra values folded into the first.
+        self._held: list[Mapping[Any, float]] = []
+        self._folded: dict[Any, tuple[float, int]] = {}  # Each value, and how many it stands for.
 
     def add(self, metrics: Mapping[Any, float]) -> None:
-        """Add the metrics of one update."""
-        for name, value in metrics.items():
-            (held := self._values[name]).append(value)
-            if len(held) == _MAX_HELD:
-                held[:] = [self._reduce(name)]
-                self._folded[name] += _MAX_HELD - 1
+        """Add the metrics of one update. The caller must not change them afterwards."""
+        self._held.append(metrics)
+        if len(self._held) == _MAX_HELD:
+            self._fold()
 
     def result(self) -> dict[Any, float]:
         """Return each metric, reduced over all updates so far."""
-        return {name: self._reduce(name) for name in self._values}
+        self._fold()
+        return {name: value for name, (value, _) in self._folded.items()}
 
-    def _reduce(self, name: Any) -> float:
-        held = self._values[name]
-        weights = [1 + self._folded[name], *[1] * (len(held) - 1)]
-        return combine(self._reduction_of(name), held, weights)
+    def _fold(self) -> None:
+        held, self._held = self._held, []
+        for name in dict.fromkeys(itertools.chain.from_iterable(held)):
+            values = [metrics[name] for metrics in held if name in metrics]
+            weights = [1] * len(values)
+            if earlier := self._folded.get(name):
+                values, weights = [earlier[0], *values], [earlier[1], *weights]
+            self._folded[name] = combine(self._reduction_of(name), values, weights), sum(weights)

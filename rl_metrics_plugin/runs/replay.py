@@ -126,7 +126,9 @@ class _Recorder(UpdateHooks):
         self.shards: Iterable[Shard] = ()
 
     @contextmanager
-    def around_backward(self, models: Models, unfinished: Shards) -> Iterator[None]:
+    def around_backward(
+        self, models: Models, unfinished: Shards, *, is_pure: bool = False
+    ) -> Iterator[None]:
         set_generator_states(self._dump.generators)
         with distributions_unchecked(), self._tracer.tracing(models()):
             yield

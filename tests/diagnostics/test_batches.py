@@ -24,8 +24,8 @@ def measure(*batches, actions=None):
 def test_under_the_default_callbacks_only_an_iterations_first_update_is_built(
     tmp_path, monkeypatch
 ):
-    built, compare = [], UpdateInspection.compare
-    monkeypatch.setattr(UpdateInspection, "compare", lambda self: built.append(compare(self)))
+    built, record = [], UpdateInspection.record
+    monkeypatch.setattr(UpdateInspection, "record", lambda self: built.append(record(self)))
     with trainer(base=MINIBATCHES) as training, attach(training, logdir=tmp_path):
         for _ in range(3):
             rl = training.train()["rl"]

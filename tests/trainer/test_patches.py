@@ -55,7 +55,7 @@ def test_outputs_and_gradients_are_those_of_the_plain_convolutions(seed, grid, f
 def test_patches_that_differ_only_in_their_highest_bits_are_told_apart():
     bits = (np.arange(2**16)[:, None] >> np.arange(16)) & 1  # Every pattern of 16 bits.
     symbols = np.tile((bits << 31).astype(np.uint32).reshape(-1, 2, 4, 2), (2, 1, 1, 1))
-    patches = distinct_patches(symbols, kernel=(4, 2), stride=(1, 1))
+    patches = distinct_patches(symbols, kernel=(4, 2), stride=(1, 1), largest_share=1)
     assert len(patches.distinct) == 2**16
     assert np.array_equal(patches.distinct[patches.index.ravel()], symbols)
 

@@ -9,7 +9,8 @@ from rl_metrics_plugin.metrics import schema
 
 from ..base import Diagnostic, Values
 from ..hooks import Tensors
-from ..tensors import CopiedOnRead, global_norm
+from ..norms import global_norm
+from ..tensors import CopiedOnRead
 from ..update import Update
 from .layers import LayerSnapshot
 

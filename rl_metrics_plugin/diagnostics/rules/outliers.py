@@ -28,6 +28,7 @@ class OutlierDetector:
         self._updates = 0
         self._levels: dict[str, float] = {}
         self._peaks: dict[str, float] = {}
+        self._seen_at: dict[str, int] = {}  # Not every update measures every name.
         self._doubled_at: dict[str, int] = {}
 
     def limits(self, sizes: Mapping[str, float]) -> dict[str, float]:
@@ -52,15 +53,17 @@ class OutlierDetector:
     def add(self, sizes: Mapping[str, float], step: int) -> None:
         """Record one update's magnitudes. All updates on one batch have the same `step`."""
         self._updates += 1
-        growth = (1 + 1 / self._updates) ** 2
         for name, size in sizes.items():
-            level = self._levels.get(name)
+            level, seen_at = self._levels.get(name), self._seen_at.get(name, 0)
+            self._seen_at[name] = self._updates
             if level is None:
                 if size <= FIRST_LIMIT:
                     self._levels[name] = self._peaks[name] = max(size, 1.0)
             elif size <= FACTOR * level:
-                peak = self._peaks[name] = max(self._peaks[name], size)
-                self._levels[name] = min(peak, level * growth)
+                if size > level or self._peaks[name] > level:
+                    peak = self._peaks[name] = max(self._peaks[name], size)
+                    growth = ((self._updates + 1) / (seen_at + 1)) ** 2
+                    self._levels[name] = min(peak, level * growth)
             elif size <= FIRST_LIMIT and self._doubled_at.get(name) != step:
                 self._levels[name], self._doubled_at[name] = 2 * level, step
                 self._peaks[name] = max(self._peaks[name], 2 * level)

@@ -1,6 +1,5 @@
 """Gives the bundled trainer's learners their update hooks, and rolls out its step zero."""
 
-import dataclasses
 from contextlib import closing, suppress
 from typing import Any
 
@@ -74,10 +73,10 @@ class _WatchedTowers(WatchedLearners):
 
 
 def _install(tower: Tower, setup: LearnerSetup) -> None:
-    tower.set_hooks(UpdateMonitor(setup, offer_debugger, tower.group.highest))
+    """This trainer reports the towers' stats itself, weighted by their steps."""
+    tower.set_hooks(UpdateMonitor(setup, offer_debugger, tower.group.highest, keeps_terms=False))
 
 
 def _report(tower: Tower) -> LearnerReport:
-    """Leave out the towers' stats, which this trainer reports itself, weighted by their steps."""
     assert isinstance(tower.hooks, UpdateMonitor)
-    return dataclasses.replace(tower.hooks.report(), tower_stats={})
+    return tower.hooks.report()

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.diagnostics.hooks import UNWATCHED, Tensors
-from rl_metrics_plugin.diagnostics.tensors import copies_of
+from rl_metrics_plugin.diagnostics.norms import copies_of
 
 _BACKWARD = torch.autograd.backward.__code__
 _after_backward = torch.autograd.Variable._execution_engine.queue_callback

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import tree
 
+from rl_metrics_plugin.diagnostics.hooks import WholeBatch
 from rl_metrics_plugin.dumps.columns import Columns
 
 
@@ -16,7 +17,7 @@ class Batch:
     """Holds a batch's columns. `origin` gives the `ReplayContext` fields that locate its rows."""
 
     columns: Columns = field(default_factory=dict)
-    bounds: Mapping[str, float] | None = None  # As in `Shard`.
+    whole: WholeBatch | None = None  # What it is cut from.
     origin: Callable[[], Mapping[str, Any]] = dict
 
     def every_row(self) -> Any:

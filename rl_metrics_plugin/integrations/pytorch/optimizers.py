@@ -66,7 +66,7 @@ class WatchedLoop(WatchedLearners):
 
     def __init__(self, loop: Loop, setup: LearnerSetup) -> None:
         self.loop, self._setup = loop, setup
-        self.hooks = UpdateMonitor(setup, offer_debugger)
+        self.hooks = UpdateMonitor(setup, offer_debugger, keeps_terms=False)
         self.may_skip = setup.may("skip", "stop")
         self._optimizers = [_WatchedOptimizer(self, *each) for each in loop.optimizers.items()]
         self._unchecked = ExitStack()
@@ -81,7 +81,7 @@ class WatchedLoop(WatchedLearners):
     def reports(self) -> list[tuple[int, LearnerReport]]:
         for optimizer in self._optimizers:
             optimizer.drop_passes()
-        return [(0, dataclasses.replace(self.hooks.report(), tower_stats={}))]
+        return [(0, self.hooks.report())]
 
     def close(self) -> None:
         self.check_distributions()
@@ -284,7 +284,7 @@ class _WatchedOptimizer:
             log_std=None if self._log_std is None else torch.atleast_1d(self._log_std),
             unclipped_below=self._loop.unclipped_below,
             real_step_mask=batch.every_row,
-            batch_bounds=batch.bounds,
+            whole_batch=batch.whole,
         )
 
 

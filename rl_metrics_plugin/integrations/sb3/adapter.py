@@ -53,7 +53,8 @@ def _running_loss_terms(policy: str) -> dict[str, Tensor]:
         frame = frame.f_back
     variables = frame.f_locals if frame else {}
     names = _LOSS_TERMS.get(policy, {}).items()
-    return {ours: found for name, ours in names if isinstance(found := variables.get(name), Tensor)}
+    found = {ours: variables.get(name) for name, ours in names}
+    return {name: term.detach() for name, term in found.items() if isinstance(term, Tensor)}
 
 
 class ModelAdapter(LoopAdapter):

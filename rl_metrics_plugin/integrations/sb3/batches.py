@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import tree
 
-from rl_metrics_plugin.diagnostics.tensors import read
-from rl_metrics_plugin.dumps.columns import magnitudes
+from rl_metrics_plugin.diagnostics.hooks import WholeBatch
 
 from ..patches import Call
 from ..pytorch.batch import Batch
@@ -58,7 +57,7 @@ class Rollout:
         whole = {_COLUMNS[name]: column for name, column in fields.items()}
         whole |= {name: getattr(buffer, name) for name in ("actions", "advantages")}
         whole["rewards"] = rewards
-        self._bounds = read([magnitudes(whole)])[0]
+        self._whole = WholeBatch(lambda: whole)
 
     def show_minibatch(self, loop: Loop, call: Call) -> Any:
         """Wrap the buffer's `_get_samples`."""
@@ -69,7 +68,7 @@ class Rollout:
         columns["rewards"] = self._rewards[rows]
         if self._has_discrete_actions:
             columns["actions"] = self._buffer.actions[rows, 0].astype(np.int64)
-        loop.batch = Batch(columns, self._bounds, functools.partial(self._origin, rows))
+        loop.batch = Batch(columns, self._whole, functools.partial(self._origin, rows))
         return samples
 
     def _origin(self, rows: Any) -> dict[str, Any]:

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from rl_metrics_plugin.diagnostics.forward_state import Buffers
-from rl_metrics_plugin.diagnostics.hooks import Tensors, UpdateHooks
+from rl_metrics_plugin.diagnostics.hooks import Tensors, UpdateHooks, WholeBatch
+from rl_metrics_plugin.diagnostics.norms import global_norm
 from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
 
 from ..config import Config, scheduled
@@ -27,7 +28,7 @@ from .collectives import Collectives
 from .losses import Coefficients, Stats, impala_loss, of_valid_steps
 from .minibatches import Minibatch, Shuffler
 from .optimizers import Optimizer, clip_gradients
-from .shards import describe_shard
+from .shards import columns_of, describe_shard
 from .targets import standardized, with_targets
 from .update_stats import UpdateStats
 
@@ -45,6 +46,7 @@ class TrainBatch:
     has_skipped: bool = False  # A rule has skipped one of its updates.
     shuffler: Shuffler | None = None
     units: Tensor | None = None  # The indices of the current minibatch's steps or fragments.
+    whole: WholeBatch | None = None  # What the first epoch's minibatches are cut from.
     target_outputs: Tensor | None = None
     outputs_before: Tensor | None = None  # What the policy gave before the first epoch.
     advantage_deviation: float = nan  # In the current epoch, if the rewards are scaled.
@@ -77,6 +79,7 @@ class ImpalaLearner:
         self.latest_outputs: Tensor | None = None
         self.gathered: list[Tensor] = []
         self.to_gather: list[Tensor] = []
+        self.grad_norm: Tensor | float | None = None  # The latest, if the clip needs it.
 
     def train_epoch(self, batch: TrainBatch, step: int) -> list[UpdateStats]:
         """Make one pass over a batch. `step` counts the sampled steps, which schedules follow."""
@@ -133,6 +136,8 @@ class ImpalaLearner:
             prediction = self._predict(fragment) if valid.any() else None
             whole = self._prepare(fragment, prediction, is_first)
         units = whole and whole.map(shuffler.as_units)
+        if whole and is_first:
+            batch.whole = WholeBatch(functools.partial(columns_of, self, whole))
         stats = []
         for batch.units, valid_steps in shuffler.deal(
             np.random.default_rng([self._seed, self.updates])
@@ -154,7 +159,8 @@ class ImpalaLearner:
         stats, may_step = self.backward(batch, valid_steps, first_epoch, settings["entropy_coeff"])
         if valid_steps:
             stats["policy_lag"] = ((self.updates - batch.version) * batch.valid).sum() / valid_steps
-        clip_gradients(self._parameters, self.config.grad_clip, self.config.grad_clip_by)
+        config = self.config
+        clip_gradients(self._parameters, config.grad_clip, config.grad_clip_by, self.grad_norm)
         self.hooks.before_optimizer_step(lambda: {self.policy: self._gradients()})
         if may_step:
             self.optimizer.step()
@@ -172,13 +178,24 @@ class ImpalaLearner:
 
         `arguments` go to that method as they are. A dump stores them, so a replay can repeat it.
         """
-        shard = functools.partial(describe_shard, self, batch, arguments)
-        stateful = [self.model, self.return_moments] if self.config.scale_rewards else [self.model]
-        self.latest_outputs, self.gathered = None, []
-        with self.hooks.around_backward(lambda: stateful, lambda: [shard({"total_loss": nan}, {})]):
+        config, shard = self.config, functools.partial(describe_shard, self, batch, arguments)
+        stateful = [self.model, self.return_moments] if config.scale_rewards else [self.model]
+        # Without minibatches, the moments of the returns are updated in this pass.
+        updates_moments = config.scale_rewards and not config.has_minibatches
+        self.latest_outputs, self.gathered, self.grad_norm = None, [], None
+        with self.hooks.around_backward(
+            lambda: stateful,
+            lambda: [shard(nan, {"total_loss": nan}, {})],
+            is_pure=not updates_moments and self.model.spec.config.custom_model is None,
+        ):
             stats = self._compute_gradients(batch, *arguments)
-        may_step = self.hooks.after_backward(lambda: [shard(stats, self._gradients())])
-        return {name: value.detach() for name, value in stats.items()}, may_step
+        loss = stats.get("total_loss", 0.0)  # A shard with no valid step adds nothing.
+        terms = {name: value.detach() for name, value in stats.items()}
+        gradients = self._gradients()
+        if config.grad_clip is not None and config.grad_clip_by == "global_norm":
+            norm = global_norm(gradients)
+            self.grad_norm = float(norm) if self.group.device.type == "cpu" else norm
+        return dict(terms), self.hooks.after_backward(lambda: [shard(loss, terms, gradients)])
 
     def _compute_gradients(
         self,

@@ -82,12 +82,22 @@ class Optimizer:
         return {"state": self.state, "param_groups": [{"lr": self.lr}]}
 
 
-def clip_gradients(parameters: list[nn.Parameter], limit: float | None, by: str) -> None:
-    """Clip gradients in place: by value, by global norm, or else by each parameter's norm."""
+def clip_gradients(
+    parameters: list[nn.Parameter], limit: float | None, by: str, norm: Tensor | float | None = None
+) -> None:
+    """Clip gradients in place: by value, by each parameter's norm, or by their global `norm`."""
     if limit is None:
         return
     if by == "value":
         nn.utils.clip_grad_value_(parameters, limit)
+    elif by == "norm":
+        for parameter in parameters:
+            nn.utils.clip_grad_norm_(parameter, limit, foreach=True)
     else:
-        for group in [parameters] if by == "global_norm" else parameters:
-            nn.utils.clip_grad_norm_(group, limit, foreach=True)
+        assert norm is not None
+        scale = limit / (norm + 1e-6)  # As in `clip_grad_norm_`.
+        if isinstance(scale, Tensor) or not scale >= 1:  # A norm on a GPU is not waited for.
+            gradients = [each.grad for each in parameters if each.grad is not None]
+            torch._foreach_mul_(
+                gradients, scale.clamp(max=1).float() if isinstance(scale, Tensor) else scale
+            )

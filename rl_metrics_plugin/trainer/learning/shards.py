@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import UserDict
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,7 @@ def describe_shard(
     learner: "ImpalaLearner",
     batch: Fragment[Tensor] | Minibatch,
     arguments: tuple[Any, ...],
+    loss: Tensor | float,
     stats: Mapping[str, Any],
     gradients: Tensors,
 ) -> Shard:
@@ -36,8 +38,8 @@ def describe_shard(
         policy=learner.policy,
         tower=learner.group.rank,
         model=model,
-        batch=_columns(learner, batch),
-        loss=stats.get("total_loss", 0.0),  # A shard with no valid step adds nothing.
+        batch=_ColumnsOnDemand(learner, batch),
+        loss=loss,
         terms=stats,
         weights=learner.weights,
         gradients=gradients,
@@ -46,10 +48,23 @@ def describe_shard(
         unclipped_below=learner.config.grad_clip or math.inf,
         real_step_mask=lambda: batch.valid,
         is_empty=not stats,
+        whole_batch=learner.batch.whole if learner.batch else None,
+        grad_norm=learner.grad_norm,
     )
 
 
-def _columns(learner: "ImpalaLearner", batch: Fragment[Tensor] | Minibatch) -> dict[str, Any]:
+class _ColumnsOnDemand(UserDict[str, Any]):
+    """Saves naming the columns of the many minibatches whose columns nobody reads."""
+
+    def __init__(self, learner: "ImpalaLearner", batch: Fragment[Tensor] | Minibatch) -> None:
+        self._arguments = learner, batch
+
+    @functools.cached_property
+    def data(self) -> dict[str, Any]:  # type: ignore[override]
+        return columns_of(*self._arguments)
+
+
+def columns_of(learner: "ImpalaLearner", batch: Fragment[Tensor] | Minibatch) -> dict[str, Any]:
     table = (
         stored_fields.COLUMNS if isinstance(batch, Fragment) else stored_fields.MINIBATCH_COLUMNS
     )
@@ -82,7 +97,7 @@ def _replay_context(
         state=state,
         code=spec.config.custom_model and SimpleNamespace(**custom),
         labels=labels,
-        train_batch={} if batch is whole else _columns(learner, whole),
+        train_batch={} if batch is whole else columns_of(learner, whole),
         train_batch_labels=whole_labels,
         sharing_towers=learner.group.size,
         precision=learner.model.precision,

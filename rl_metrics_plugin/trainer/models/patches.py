@@ -21,7 +21,9 @@ from rl_metrics_plugin.common.nested import Array
 from .inputs import Grid
 
 _FEWEST_BYTES = 2**18  # In a smaller batch of frames, the search costs more than it saves.
-_LARGEST_SHARE = 0.65  # If more of a layer's patches are distinct, a plain convolution is faster.
+# If a larger share of a layer's patches is distinct, a plain convolution is faster. The first layer
+# has less arithmetic for each byte that has to be gathered.
+_MOST_IN_FIRST_LAYER, _MOST_IN_LATER_LAYERS = 0.3, 0.65
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ def _patches_of_frames(layer: nn.Module, frames: Tensor, grid: Grid) -> tuple[Te
     size = math.gcd(4, width * colours, across * colours, grid.sides[1] * colours)
     words = planes.flatten(-2).numpy().view(f"u{size}")
     kernel, stride = (height, width * colours // size), (down, across * colours // size)
-    if not (patches := distinct_patches(words, kernel, stride)):
+    if not (patches := distinct_patches(words, kernel, stride, _MOST_IN_FIRST_LAYER)):
         return None
     pixels = torch.from_numpy(patches.distinct.view(np.uint8)).unflatten(-1, (width, colours))
     return Grid(pixels.shape[1:], 1, grid.divisor).as_floats(pixels).flatten(1), patches.index
@@ -85,7 +87,7 @@ def _patches_of_outputs(layer: nn.Module, index: Array) -> Patches | None:
     """Find a later layer's patches in the index of the layer before, without reading outputs."""
     if not _takes_patches(layer):
         return None
-    return distinct_patches(index[:, None], layer.kernel_size, layer.stride)
+    return distinct_patches(index[:, None], layer.kernel_size, layer.stride, _MOST_IN_LATER_LAYERS)
 
 
 def _takes_patches(layer: nn.Module) -> TypeGuard[nn.Conv2d]:
@@ -98,11 +100,11 @@ def _looked_up(outputs: Tensor, index: Array) -> Tensor:
 
 
 def distinct_patches(
-    symbols: Array, kernel: Sequence[int], stride: Sequence[int]
+    symbols: Array, kernel: Sequence[int], stride: Sequence[int], largest_share: float
 ) -> Patches | None:
-    """Find the distinct patches in integers [N, planes, height, width], or None if most are."""
+    """Find the distinct patches in integers [N, planes, height, width], unless too many are."""
     unique, inverse = _hashes(symbols, kernel, stride).unique(return_inverse=True)
-    if len(unique) > _LARGEST_SHARE * inverse.numel():
+    if len(unique) > largest_share * inverse.numel():
         return None
     index, examples = inverse.numpy(), np.empty(len(unique), np.intp)
     examples[index.ravel()] = np.arange(index.size)

@@ -153,7 +153,7 @@ def test_distributions_agree_with_pytorchs(space, parts):
 def test_gradient_clipping_on_paper(by, expected):
     parameters = [torch.nn.Parameter(torch.zeros(n)) for n in (2, 1)]
     parameters[0].grad, parameters[1].grad = torch.tensor([3.0, 4]), torch.tensor([12.0])
-    clip_gradients(parameters, 1.0, by)
+    clip_gradients(parameters, 1.0, by, norm=13.0)
     assert torch.cat([p.grad for p in parameters]).tolist() == pytest.approx(expected, rel=1e-5)
 
 

@@ -11,7 +11,13 @@ from typing import Any
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 from torch import Tensor, nn
 
-from rl_metrics_plugin.diagnostics.hooks import ReplayContext, Shard, Tensors, UpdateHooks
+from rl_metrics_plugin.diagnostics.hooks import (
+    ReplayContext,
+    Shard,
+    Tensors,
+    UpdateHooks,
+    WholeBatch,
+)
 
 from ...patches import Call, Patches
 from .. import introspection as rllib
@@ -32,6 +38,7 @@ class LearnerWrappers:
         self._learner, self._hooks, self._tower = learner, hooks, tower
         self._layers: dict[Any, tuple[nn.Module, Tensors]] = {}
         self._train_batch: Callable[[], Any] = lambda: None
+        self._wholes: dict[Any, WholeBatch] = {}  # Each policy's part of that train batch.
         self._clips_as_stock = all(
             getattr(getattr(learner, name), "__qualname__", "") == f"Learner.{name}"
             for name in ("postprocess_gradients", "postprocess_gradients_for_module")
@@ -66,6 +73,7 @@ class LearnerWrappers:
         if call.argument(1, "value"):
             with suppress(TypeError):  # A plain dict takes no weak reference, and has no labels.
                 self._train_batch = weakref.ref(call.argument(0, "batch"))
+            self._wholes = {}
         return call.run()
 
     def _note_step(self, call: Call) -> Any:
@@ -173,7 +181,21 @@ class LearnerWrappers:
             log_std=rllib.log_std_of(outputs.get("action_dist_inputs"), distribution),
             unclipped_below=self._clip_of(policy),
             real_step_mask=functools.partial(rllib.real_steps, columns),
+            whole_batch=self._whole_batch(policy),
         )
+
+    def _whole_batch(self, policy: Any) -> WholeBatch | None:
+        if policy not in self._train_batches():
+            return None
+        if policy not in self._wholes:
+            self._wholes[policy] = WholeBatch(functools.partial(self._train_columns, policy))
+        return self._wholes[policy]
+
+    def _train_batches(self) -> Mapping[Any, Any]:
+        return getattr(self._train_batch(), "policy_batches", {})
+
+    def _train_columns(self, policy: Any) -> dict[str, Any]:
+        return rllib.columns_of(self._train_batches().get(policy, {}))
 
     def _clip_of(self, policy: Any) -> float:
         if not self._clips_as_stock:
@@ -181,9 +203,7 @@ class LearnerWrappers:
         return self._learner.config.get_config_for_module(policy).grad_clip or math.inf
 
     def _replay_context(self, policy: Any) -> ReplayContext:
-        learner = self._learner
-        whole = getattr(self._train_batch(), "policy_batches", {})
-        train_batch = rllib.columns_of(whole.get(policy, {}))
+        learner, train_batch = self._learner, self._train_columns(policy)
         state = {
             "policy": policy,
             "order": list(self._batch),
