@@ -68,7 +68,7 @@ class Rig:
     def watched(self) -> "Rig":
         options, storage = resolve(DEFAULT_REQUESTS), (None, tempfile.gettempdir())
         setup = LearnerSetup("", storage, options.diagnostics, options.rules, options.limits)
-        self.tower.set_hooks(UpdateMonitor(setup, debugger=None))
+        self.tower.set_hooks(UpdateMonitor(setup, debugger=None, keeps_terms=False))
         return self
 
     def update(self) -> None:

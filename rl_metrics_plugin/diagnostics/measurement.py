@@ -10,14 +10,14 @@ from rl_metrics_plugin.dumps.root_cause import COLLAPSED_LOG_STD
 from .hooks import Shard
 from .norms import WeightNorm, global_norm, without_overflow
 
-_UNBOUNDED = tuple(f"batch/{name}" for name in UNBOUNDED)
+_UNBOUNDED = frozenset(f"batch/{name}" for name in UNBOUNDED)
 
 
 def measure(shard: Shard, batch: Columns, weight_norm: WeightNorm) -> dict[str, Tensor | float]:
     """Measure a shard, with the columns of `batch`. The numbers stay on their device."""
     measured = {f"batch/{k}": size for k, size in magnitudes(batch).items()} if batch else {}
     measured["weights"] = weight_norm.of(shard.weights)
-    measured["loss"] = shard.loss
+    measured["loss"] = shard.loss.detach() if isinstance(shard.loss, Tensor) else shard.loss
     known = shard.grad_norm
     measured["gradients"] = global_norm(shard.gradients) if known is None else known
     if (log_std := shard.log_std) is not None:
@@ -38,6 +38,6 @@ class Measurement:
         self.grad_norm = without_overflow(numbers["gradients"], shard.gradients)
         numbers["loss"], numbers["gradients"] = abs(self.loss), self.grad_norm
         numbers["weights"] = without_overflow(numbers["weights"], shard.weights)
-        for name in _UNBOUNDED:  # These columns may hold any value but NaN.
-            if name in numbers and not math.isnan(numbers[name]):
+        for name in _UNBOUNDED.intersection(numbers):  # These columns may hold any value but NaN.
+            if not math.isnan(numbers[name]):
                 del numbers[name]

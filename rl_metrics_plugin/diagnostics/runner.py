@@ -26,6 +26,7 @@ from .update import Update
 _Taker = Callable[[dict[Any, float]], None]  # Takes values once they have left the device.
 
 _MARGIN = 0.99  # For a clip that rounds differently, or adds an epsilon to the norm.
+_NORMS_HELD = 256
 
 
 class _RunningDiagnostic(RunningCopy[Diagnostic]):
@@ -35,6 +36,7 @@ class _RunningDiagnostic(RunningCopy[Diagnostic]):
         super().__init__(original, saved, faults)
         self.prefix = original._section, policy
         self.metrics: dict[KeyPath, Metric] = {}  # For each key that it has returned.
+        self._norms: list[tuple[float, float]] = []  # Those that `reducer` has yet to get.
         self.start_iteration()
 
     def start_iteration(self) -> None:
@@ -46,8 +48,21 @@ class _RunningDiagnostic(RunningCopy[Diagnostic]):
 
     def add_norms(self, before: float, after: float) -> None:
         """Add what the built-in diagnostic would have returned for these two gradient norms."""
-        metrics: dict[str, Any] = clipping_metrics(before, after)
-        self.reducer.add({(name,): value for name, value in metrics.items()})
+        self._norms.append((before, after))
+        if len(self._norms) == _NORMS_HELD:
+            self._reduce_norms()
+
+    def _reduce_norms(self) -> None:
+        """This takes far less time for many updates at once than in the middle of each."""
+        rows: list[dict[str, Any]] = [clipping_metrics(*norms) for norms in self._norms]
+        keys = [(name,) for name in rows[0]] if rows else []
+        for row in rows:
+            self.reducer.add(dict(zip(keys, row.values(), strict=True)))
+        self._norms.clear()
+
+    def result(self) -> dict[KeyPath, float]:
+        self._reduce_norms()
+        return self.reducer.result()
 
     def call(self, hook: str, *update: Update) -> dict[KeyPath, Tensor | float]:
         """Run a hook, and return its valid values. Tensors stay on their device."""
@@ -104,6 +119,7 @@ class DiagnosticRunner:
         self._collectors: dict[str, _RunningDiagnostic] = {}  # The built-in one, by policy.
         self._unread: list[tuple[_Taker, Mapping[Any, Tensor | float]]] = []
         self._updates: dict[bool, list[Update]] = {}  # What diagnostics see, by their `per_tower`.
+        self.awaits_clip: tuple[str, float] | None = None  # A policy, and its norm before the clip.
         self._need_only_norms: dict[tuple[str, int], bool] = {}  # It holds until a hook runs.
         self._unclipped: set[str] = set()  # The policies whose gradients the clip leaves alone.
 
@@ -118,7 +134,7 @@ class DiagnosticRunner:
         return numbers[len(unread) :]
 
     def need_only_norms(self, place: tuple[str, int]) -> bool:
-        """Whether `add_gradient_norms` can replace all hooks, for this policy on this tower."""
+        """Whether two gradient norms can replace all hooks, for this policy on this tower."""
         if (answer := self._need_only_norms.get(place)) is None:
             answer = self._need_only_norms[place] = self._are_idle(*place)
         return answer
@@ -133,16 +149,19 @@ class DiagnosticRunner:
             return False
         return not any(running.instance._needs_next_update for running in known)
 
-    def add_gradient_norms(
-        self, shard: Shard, before: float, gradients: Callable[[], Mapping[str, Tensors]]
-    ) -> None:
-        if not (running := self._collectors.get(shard.policy)) or not shard.gradients:
-            return
-        if _is_below_clip(shard, before):
-            running.add_norms(before, before)
-        else:
-            after = norm_after_clip(before, gradients()[shard.policy])
-            self._unread.append((lambda read: running.add_norms(before, read[0]), {0: after}))
+    def add_norm_before_clip(self, shard: Shard, norm: float) -> None:
+        """Take a screened update's gradient norm. If it may be clipped, `awaits_clip` is set."""
+        if (running := self._collectors.get(shard.policy)) and shard.gradients:
+            if _is_below_clip(shard, norm):
+                running.add_norms(norm, norm)
+            else:
+                self.awaits_clip = shard.policy, norm
+
+    def add_norm_after_clip(self, gradients: Callable[[], Mapping[str, Tensors]]) -> None:
+        assert self.awaits_clip
+        (policy, before), self.awaits_clip = self.awaits_clip, None
+        running, after = self._collectors[policy], norm_after_clip(before, gradients()[policy])
+        self._unread.append((lambda read: running.add_norms(before, read[0]), {0: after}))
 
     def after_backward(self, inspections: Sequence[UpdateInspection]) -> None:
         updates = [inspection.update for inspection in inspections]
@@ -194,7 +213,7 @@ class DiagnosticRunner:
         self._need_only_norms = {}
         self.read([])
         for name, running in self._running.items():
-            for key, value in running.reducer.result().items():
+            for key, value in running.result().items():
                 how = running.metrics[key].over_towers or "mean"
                 report.metrics.setdefault((*running.prefix, *key), (how, []))[1].append(value)
             report.artifacts.histograms.update(running.histograms)

@@ -64,8 +64,7 @@ class UpdateMonitor(UpdateHooks):
         self._updates, self._verdict = setup.earlier_updates, Verdict.STEP
         self._buffers, self._generators = _NO_BUFFERS, Generators()
         self._guard = self.faults.guard(UNWATCHED)
-        # The running update with its gradient norm, if no rule or diagnostic has to see it.
-        self._ordinary: tuple[Shard, float] | None = None
+        self._is_ordinary = False  # Then no rule and no diagnostic has to see the running update.
 
     @contextmanager
     def around_backward(
@@ -108,12 +107,12 @@ class UpdateMonitor(UpdateHooks):
         inspected: Inspected = {}
         with self._guard:
             described = self._begin(shards)
-            self._ordinary = self._screen(described[0]) if self._may_screen(described) else None
-            if not self._ordinary:
+            self._is_ordinary = self._may_screen(described) and self._screen(described[0])
+            if not self._is_ordinary:
                 inspected = self._inspect(described)
         if self._may_skip:  # First, so that no learner waits here for a dump or a debugger.
             self._decide([rule for rules in inspected.values() for rule in rules])
-        if not self._ordinary:
+        if not self._is_ordinary:
             with self._guard, torch.no_grad():
                 self._act(inspected)
             self._run_diagnostics(self._diagnostics.after_backward, list(inspected))
@@ -124,16 +123,14 @@ class UpdateMonitor(UpdateHooks):
         return self._verdict is Verdict.STEP
 
     def before_optimizer_step(self, gradients: Callable[[], Mapping[str, Tensors]]) -> None:
-        if self._ordinary:
-            with self._guard, self._lock:
-                self._diagnostics.add_gradient_norms(*self._ordinary, gradients)
-        else:
+        if not self._is_ordinary:
             self._run_diagnostics(self._diagnostics.before_optimizer_step, gradients)
+        elif self._diagnostics.awaits_clip:
+            self._run_diagnostics(self._diagnostics.add_norm_after_clip, gradients)
 
     def after_optimizer_step(self) -> None:
-        if not self._ordinary:
+        if not self._is_ordinary:
             self._run_diagnostics(self._diagnostics.after_optimizer_step)
-        self._ordinary = None
 
     def _run_diagnostics(self, hook: Callable[..., None], *arguments: object) -> None:
         if self._setup.diagnostics:
@@ -142,7 +139,7 @@ class UpdateMonitor(UpdateHooks):
 
     def _begin(self, describe: Shards) -> Sequence[Shard]:
         self._updates += 1
-        self._ordinary = None
+        self._is_ordinary, self._diagnostics.awaits_clip = False, None
         self._generators.after_backward()
         return describe()
 
@@ -152,33 +149,32 @@ class UpdateMonitor(UpdateHooks):
             return False
         place = shards[0].policy, shards[0].tower
         with self._lock:
-            return place in self._histories and self._diagnostics.need_only_norms(place)
+            return self._diagnostics.need_only_norms(place) and place in self._histories
 
-    def _screen(self, shard: Shard) -> tuple[Shard, float] | None:
-        """Record an ordinary update with the least work, or return None if it may be odd.
+    def _screen(self, shard: Shard) -> bool:
+        """Record an update with the least work if it is ordinary, and return whether it is.
 
-        Under the default callbacks nearly all updates pass, so this decides what watching costs.
+        Under the default callbacks nearly all updates are, so this decides what watching costs.
         """
-        history, whole = self._histories[shard.policy, shard.tower], shard.whole_batch
+        place, whole = (shard.policy, shard.tower), shard.whole_batch
         if whole is None or whole.is_ordinary is False:
-            whole, batch = None, shard.batch
+            batch = shard.batch
         else:
             batch = {} if whole.is_ordinary else whole.columns()
-        groups = (
-            measure(shard, batch, history.weight_norm),
-            shard.terms if self._keeps_terms else {},
-        )
+        history, terms = self._histories[place], shard.terms if self._keeps_terms else {}
+        on_device = measure(shard, batch, history.weight_norm)
         with self._lock:
-            numbers, terms = self._diagnostics.read(groups)
-            is_ordinary = history.is_ordinary(measured := Measurement(shard, numbers))
-            if is_ordinary and terms:
-                self._tower_stats[shard.policy, shard.tower].add(terms)
-        if whole and whole.is_ordinary is None:
-            whole.is_ordinary = is_ordinary
-        if not is_ordinary:
-            return None
-        history.add(self.step, measured, terms or shard.terms)
-        return shard, measured.grad_norm
+            numbers, terms = self._diagnostics.read([on_device, terms])
+            measured = Measurement(shard, numbers)
+            is_ordinary = history.is_ordinary(measured)
+            if whole and whole.is_ordinary is None:
+                whole.is_ordinary = is_ordinary
+            if is_ordinary:
+                history.add(self.step, measured, terms or shard.terms)
+                self._diagnostics.add_norm_before_clip(shard, measured.grad_norm)
+                if self._keeps_terms:
+                    self._tower_stats[place].add(terms)
+        return is_ordinary
 
     @torch.no_grad()
     def _inspect(self, shards: Sequence[Shard]) -> Inspected:

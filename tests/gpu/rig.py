@@ -63,7 +63,7 @@ class Rig:
         setup = LearnerSetup(
             "", (None, str(folder)), options.diagnostics, options.rules, options.limits
         )
-        self.tower.set_hooks(monitor := UpdateMonitor(setup, debugger=None))
+        self.tower.set_hooks(monitor := UpdateMonitor(setup, debugger=None, keeps_terms=False))
         return monitor
 
     def load(self, spoil=lambda fragment: None):
