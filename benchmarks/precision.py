@@ -1,13 +1,12 @@
 """Whether bfloat16 learns as well as float32: `python -m benchmarks.precision`."""
 
-import statistics
-
 import gymnasium as gym
 import numpy as np
+from scipy import stats
 
 from rl_metrics_plugin import APPO
 
-SEEDS = (0, 1, 2)
+SEEDS = range(12)
 
 
 class Catch(gym.Env):
@@ -47,14 +46,17 @@ def last_return(config: dict, steps: int) -> float:
 
 
 def main() -> None:
-    print("| task | steps | precision | mean return | by seed |\n" + "| --- " * 5 + "|")
+    print("| task | steps | float32 | bfloat16 | difference | its 95% interval |")
+    print("| --- " * 6 + "|")
     for name, (config, steps) in TASKS.items():
-        for precision in ("float32", "bfloat16"):
-            runs = ({**config, "precision": precision, "seed": seed} for seed in SEEDS)
-            returns = [last_return(each, steps) for each in runs]
-            by_seed = ", ".join(f"{value:.3g}" for value in returns)
-            cells = name, f"{steps:,}", precision, f"{statistics.mean(returns):.3g}", by_seed
-            print(f"| {' | '.join(cells)} |", flush=True)
+        full, reduced = (
+            [last_return({**config, "precision": precision, "seed": seed}, steps) for seed in SEEDS]
+            for precision in ("float32", "bfloat16")
+        )
+        low, high = stats.ttest_rel(reduced, full).confidence_interval()
+        means = np.mean(full), np.mean(reduced), np.mean(reduced) - np.mean(full)
+        cells = name, f"{steps:,}", *(f"{mean:.3g}" for mean in means), f"{low:.2g} to {high:.2g}"
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
