@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import typer
 
 from rl_metrics_plugin.common.atomic import atomic_write
@@ -37,6 +38,7 @@ def evaluate(
     explore: bool,
     as_json: bool,
 ) -> None:
+    torch.set_num_threads(1)  # Threads that wait for a busy core make acting several times slower.
     with _blaming_the_environment():
         evaluation.check_spaces()
     if video:  # First, so that an environment that cannot render is refused at once.

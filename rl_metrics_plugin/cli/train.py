@@ -55,11 +55,13 @@ def train_all(experiments: list[Experiment], location: str, *, resume: bool, rol
     _start_ray(experiments)
 
     statuses: set[str] = set()
+    has_checkpoint = False
     for experiment, folder, tuner in zip(experiments, folders, tuners, strict=True):
         say(_plan(experiment, folder))
         results = list((tuner or _new_tuner(experiment, folder, rollback)).fit())  # type: ignore[call-overload]
         say(f"\n{summary(results)}\n\nResults and checkpoints are in {shlex.quote(str(folder))}\n")
         statuses.update(map(status, results))
+        has_checkpoint = has_checkpoint or any(result.checkpoint for result in results)
         if len({repr(each.get("seed")) for each in experiment.variants}) > 1:
             _print_comparison(folder)
         if tuner and set(map(status, results)) == {"done"}:
@@ -71,7 +73,8 @@ def train_all(experiments: list[Experiment], location: str, *, resume: bool, rol
     logdir = folders[0] if len(folders) == 1 else output
     page = ["rl-metrics", "report", str(logdir), "--html", "report.html"]
     say(f"Get one page with the verdict and all charts with:\n\n    {shlex.join(page)}\n")
-    say("To play or export the best policy, use rl-metrics evaluate or export on that folder.\n")
+    if has_checkpoint:
+        say("To play or export the best policy, run rl-metrics evaluate or export on the folder.\n")
     say(f"See the curves with:\n\n    {shlex.join([_tensorboard(), '--logdir', str(logdir)])}")
     return _INTERRUPTED if "interrupted" in statuses else 0 if statuses == {"done"} else _FAILED
 

@@ -79,6 +79,13 @@ def test_a_run_that_ends_before_the_others_begin_sets_no_step(tmp_path):
     assert (found["step"], found["trials"][-1]["status"]) == (1000, "stopped early")
 
 
+def test_a_run_that_trains_on_from_a_sweep_does_not_push_the_sweep_out(tmp_path):
+    trial(sweep(tmp_path) / "on", 99, steps=[1500, 2000], lr=0.01, from_checkpoint="earlier")
+    *swept, later = compared(tmp_path)["groups"]
+    assert {(g["step"], each["status"]) for g in swept for each in g["trials"]} == {(1000, "ok")}
+    assert (later["mean"], later["trials"][0]["status"]) == (None, "started later")
+
+
 def test_failed_runs_are_named_and_hold_no_other_back(tmp_path):
     sweep(tmp_path)
     store(

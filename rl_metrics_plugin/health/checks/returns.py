@@ -19,7 +19,7 @@ _WINDOW = 10
 class NanOrInf(BuiltInCheck):
     """A loss or the return is NaN or infinite."""
 
-    tips = ("rl-metrics explain finds its origin in the dump that DebugHooks leaves.",)
+    tips = ("rl-metrics explain finds its origin in the run's first dump.",)
     severity, _role = "error", "link"
     had_bad_loss = False
 

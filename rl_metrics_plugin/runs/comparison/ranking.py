@@ -15,7 +15,7 @@ from . import statistics
 from .groups import ENV, Group, group_runs, seed_of
 
 BETTER, CANNOT_TELL = "better", "cannot tell"
-SOUND, EARLY = "ok", "stopped early"
+SOUND, EARLY, LATE = "ok", "stopped early", "started later"
 
 _NEARLY_ALL = 0.8  # A run with fewer of the steps of its environment's longest has stopped early.
 
@@ -120,11 +120,13 @@ def _rank(env: str | None, groups: list[Group], question: Question) -> Ranking:
     ends = {run: int(c.steps[-1]) for run in runs if len((c := run.curve(question.metric)).steps)}
     # A run that has failed does not hold the others back. It counts if it got as far as they did.
     sound = [end for run, end in ends.items() if not _failure_of(run, question)] or ends.values()
-    # Nor does one that has ended before another run's first result.
-    start = max((int(run.curve(question.metric).steps[0]) for run in ends), default=0)
+    # Nor does one that has ended before another run's first result, unless that one trains on from
+    # a checkpoint, and so begins where others have ended.
+    fresh = [run for run in ends if not _trains_on(run)] or list(ends)
+    start = max((int(run.curve(question.metric).steps[0]) for run in fresh), default=0)
     shared = min((end for end in sound if end >= start), default=min(sound, default=None))
     step = shared if question.step is None else question.step
-    longest = max(ends.values(), default=0)
+    longest = max((ends[run] for run in fresh), default=0)
     ranked = [Ranked(g, [_seed(run, question, step, longest) for run in g.runs]) for g in groups]
     ranked.sort(key=lambda each: math.inf if each.mean is None else -question.sign * each.mean)
     best, *rivals = [each for each in ranked if each.values] or ranked[:1]
@@ -132,6 +134,10 @@ def _rank(env: str | None, groups: list[Group], question: Question) -> Ranking:
     randoms = [run.report.returns["random"] for run in runs if "random" in run.report.returns]
     random = float(np.mean(randoms)) if randoms and "/return_" in question.metric else None
     return Ranking(env, step, ranked, [_difference(best, r, confidence) for r in rivals], random)
+
+
+def _trains_on(run: Run) -> bool:
+    return bool(run.config.get("from_checkpoint"))
 
 
 def _failure_of(run: Run, question: Question) -> str | None:
@@ -154,6 +160,8 @@ def _seed(run: Run, question: Question, step: int | None, longest: int) -> Seed:
     status = _failure_of(run, question)
     if status is None and (curve.steps[-1] < max(_NEARLY_ALL * longest, step or 0)):
         status = EARLY
+    if status is None and value is None and _trains_on(run):
+        status = LATE
     if value is None or not math.isfinite(value):
         status, value = status or ("no value" if value is None else "NaN"), None
     steps = seconds = None

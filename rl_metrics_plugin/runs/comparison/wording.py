@@ -9,7 +9,7 @@ from rl_metrics_plugin.common.display import as_number, as_table, json_ready
 from rl_metrics_plugin.metrics.intervals import Interval
 
 from ..curves import RETURN
-from .ranking import BETTER, EARLY, SOUND, Comparison, Difference, Question, Ranked, Ranking
+from .ranking import BETTER, EARLY, LATE, SOUND, Comparison, Difference, Question, Ranked, Ranking
 from .statistics import MOST_SEEDS
 
 Rows = list[Sequence[str]]
@@ -100,7 +100,7 @@ def exceptions(ranking: Ranking) -> list[str]:
     lines = []
     for ranked in ranking.groups:
         for seed in (seed for seed in ranked.seeds if seed.status != SOUND):
-            ended = f", after {seed.steps:,} steps" if seed.steps else ""
+            ended = f", after {seed.steps:,} steps" if seed.steps and seed.status != LATE else ""
             counts = "It is left out of the mean" if seed.value is None else "It counts"
             lines.append(f"{seed.trial}: {seed.status}{ended}. {counts}.")
         seeds = [repr(seed.seed) for seed in ranked.seeds if seed.seed is not None]
