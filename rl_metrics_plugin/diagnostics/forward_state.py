@@ -1,7 +1,7 @@
 """Saves and restores what a forward pass changes: random generators and the model's buffers."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,25 +10,24 @@ import numpy as np
 import torch
 from torch import nn
 
-_FIRST_CHECKS, _CHECK_INTERVAL = 8, 251  # A prime, so that policies that take turns are all seen.
+_CHECK_INTERVAL = 100
 
 
 def generator_states() -> dict[str, Any]:
     """Return the states of the global random generators of Python, NumPy and PyTorch."""
-    return {name: get() for name, get in _GETTERS.items()}
+    return {**_torch_states(), **_python_numpy_states()}
 
 
-def _cuda_states() -> list[torch.Tensor]:
-    """Skip unused GPUs, since asking would start CUDA."""
-    return torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+def _python_numpy_states() -> dict[str, Any]:
+    return {"python": random.getstate(), "numpy": np.random.get_state()}
 
 
-_GETTERS: dict[str, Callable[[], Any]] = {
-    "torch": torch.get_rng_state,
-    "cuda": _cuda_states,
-    "python": random.getstate,
-    "numpy": np.random.get_state,
-}
+def _torch_states() -> dict[str, Any]:
+    """Return PyTorch's generator states. Skip unused GPUs, since asking would start CUDA."""
+    return {
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
+    }
 
 
 def set_generator_states(states: Mapping[str, Any]) -> None:
@@ -50,23 +49,21 @@ def generators_restored() -> Iterator[None]:
 
 
 class Generators:
-    """Saves the states of the random generators before an update.
+    """Saves the states of the random generators before each update.
 
-    They are slow to copy, and few losses draw from them. So after the first updates, a generator is
-    saved only every `_CHECK_INTERVAL` updates, unless an update has been seen to draw from it.
+    The states of Python and NumPy are slow to copy, and few losses draw from them. So those two are
+    saved only every `_CHECK_INTERVAL` updates, until an update is seen to draw from one.
     """
 
     def __init__(self) -> None:
         self._saved: dict[str, Any] = {}
         self._updates = 0
-        self._drawn_from: set[str] = set()
+        self._draws_from_others = False
 
     def save(self) -> None:
         """Save the states. Call this before the forward pass."""
-        checks = self._updates < _FIRST_CHECKS or self._updates % _CHECK_INTERVAL == 0
-        self._saved = {
-            name: _GETTERS[name]() for name in (_GETTERS if checks else self._drawn_from)
-        }
+        check = self._draws_from_others or self._updates % _CHECK_INTERVAL == 0
+        self._saved = generator_states() if check else _torch_states()
         self._updates += 1
 
     def forget(self) -> None:
@@ -74,20 +71,15 @@ class Generators:
         self._saved = {}
 
     def after_backward(self) -> None:
-        """Detect whether the update has drawn from a generator that was saved."""
-        for name, saved in self._saved.items():
-            if name not in self._drawn_from and not _are_equal(saved, _GETTERS[name]()):
-                self._drawn_from.add(name)
+        """Detect whether the update drew from Python's or NumPy's generator, if they were saved."""
+        if "python" in self._saved and not self._draws_from_others:
+            now, saved = _python_numpy_states(), self._saved
+            same = all(map(np.array_equal, now["numpy"], saved["numpy"]))
+            self._draws_from_others = not same or now["python"] != saved["python"]
 
     def states(self) -> dict[str, Any]:
         """Return the saved states, with the current state of any generator that was not saved."""
         return {**generator_states(), **self._saved}
-
-
-def _are_equal(state: Any, other: Any) -> bool:
-    if isinstance(state, torch.Tensor):
-        return torch.equal(state, other)
-    return len(state) == len(other) and all(map(np.array_equal, state, other))
 
 
 class Buffers:

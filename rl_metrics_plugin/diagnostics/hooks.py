@@ -32,10 +32,11 @@ class ReplayContext:
 
 @dataclass
 class WholeBatch:
-    """A batch that is cut into minibatches. If it is ordinary, they need not be measured."""
+    """A batch that is cut into minibatches. Once it passes, they need not be measured."""
 
     columns: Callable[[], Columns]
-    is_ordinary: bool | None = None  # The hooks set this once they have measured it.
+    # Whether nothing stood out in the update that measured all of it. The hooks set this.
+    has_passed: bool | None = None
 
 
 @dataclass(slots=True)

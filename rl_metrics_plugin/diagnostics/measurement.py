@@ -15,7 +15,7 @@ _UNBOUNDED = frozenset(f"batch/{name}" for name in UNBOUNDED)
 
 def measure(shard: Shard, batch: Columns, weight_norm: WeightNorm) -> dict[str, Tensor | float]:
     """Measure a shard, with the columns of `batch`. The numbers stay on their device."""
-    measured = {f"batch/{k}": size for k, size in magnitudes(batch).items()} if batch else {}
+    measured = column_sizes(batch) if batch else {}
     measured["weights"] = weight_norm.of(shard.weights)
     measured["loss"] = shard.loss.detach() if isinstance(shard.loss, Tensor) else shard.loss
     known = shard.grad_norm
@@ -24,6 +24,10 @@ def measure(shard: Shard, batch: Columns, weight_norm: WeightNorm) -> dict[str, 
         # The mean over the batch, since a sound policy may well be certain in a few states.
         measured["log_std"] = log_std.detach().reshape(-1, log_std.shape[-1]).mean(0).min()
     return measured
+
+
+def column_sizes(batch: Columns) -> dict[str, Tensor | float]:
+    return {f"batch/{name}": size for name, size in magnitudes(batch).items()}
 
 
 class Measurement:

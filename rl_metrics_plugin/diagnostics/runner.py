@@ -53,7 +53,7 @@ class _RunningDiagnostic(RunningCopy[Diagnostic]):
             self._reduce_norms()
 
     def _reduce_norms(self) -> None:
-        """This takes far less time for many updates at once than in the middle of each."""
+        """Reduce the held norms together, which is faster than one in each update."""
         rows: list[dict[str, Any]] = [clipping_metrics(*norms) for norms in self._norms]
         keys = [(name,) for name in rows[0]] if rows else []
         for row in rows:
@@ -119,8 +119,9 @@ class DiagnosticRunner:
         self._collectors: dict[str, _RunningDiagnostic] = {}  # The built-in one, by policy.
         self._unread: list[tuple[_Taker, Mapping[Any, Tensor | float]]] = []
         self._updates: dict[bool, list[Update]] = {}  # What diagnostics see, by their `per_tower`.
-        self.awaits_clip: tuple[str, float] | None = None  # A policy, and its norm before the clip.
-        self._need_only_norms: dict[tuple[str, int], bool] = {}  # It holds until a hook runs.
+        # The policy and the gradient norm of a screened update whose clip is still to come.
+        self.norm_before_clip: tuple[str, float] | None = None
+        self._idle: dict[tuple[str, int], bool] = {}  # What `_are_idle` said since a hook last ran.
         self._unclipped: set[str] = set()  # The policies whose gradients the clip leaves alone.
 
     def read(self, groups: Sequence[Mapping[Any, Tensor | float]]) -> list[dict[Any, float]]:
@@ -135,8 +136,8 @@ class DiagnosticRunner:
 
     def need_only_norms(self, place: tuple[str, int]) -> bool:
         """Whether two gradient norms can replace all hooks, for this policy on this tower."""
-        if (answer := self._need_only_norms.get(place)) is None:
-            answer = self._need_only_norms[place] = self._are_idle(*place)
+        if (answer := self._idle.get(place)) is None:
+            answer = self._idle[place] = self._are_idle(*place)
         return answer
 
     def _are_idle(self, policy: str, tower: int) -> bool:
@@ -150,16 +151,16 @@ class DiagnosticRunner:
         return not any(running.instance._needs_next_update for running in known)
 
     def add_norm_before_clip(self, shard: Shard, norm: float) -> None:
-        """Take a screened update's gradient norm. If it may be clipped, `awaits_clip` is set."""
+        """Take a screened update's gradient norm. Keep it if the clip may change it."""
         if (running := self._collectors.get(shard.policy)) and shard.gradients:
             if _is_below_clip(shard, norm):
                 running.add_norms(norm, norm)
             else:
-                self.awaits_clip = shard.policy, norm
+                self.norm_before_clip = shard.policy, norm
 
     def add_norm_after_clip(self, gradients: Callable[[], Mapping[str, Tensors]]) -> None:
-        assert self.awaits_clip
-        (policy, before), self.awaits_clip = self.awaits_clip, None
+        assert self.norm_before_clip
+        (policy, before), self.norm_before_clip = self.norm_before_clip, None
         running, after = self._collectors[policy], norm_after_clip(before, gradients()[policy])
         self._unread.append((lambda read: running.add_norms(before, read[0]), {0: after}))
 
@@ -190,7 +191,7 @@ class DiagnosticRunner:
         self._updates = {}
 
     def _call(self, hook: str) -> None:
-        self._need_only_norms = {}
+        self._idle = {}
         for original in self._setup.diagnostics:
             name = f"{type(original).__name__}/{original.metrics[0].name}"
             for update in self._updates.get(bool(original.per_tower), ()):
@@ -210,7 +211,7 @@ class DiagnosticRunner:
     def finish_iteration(self, report: LearnerReport) -> None:
         """Add the iteration's metrics and histograms to `report`, and each diagnostic's state."""
         self._unread += [(r.add, r.call("after_iteration")) for r in self._running.values()]
-        self._need_only_norms = {}
+        self._idle = {}
         self.read([])
         for name, running in self._running.items():
             for key, value in running.result().items():

@@ -8,6 +8,7 @@ from enum import IntEnum
 from math import isfinite
 
 import torch
+from torch import Tensor
 from torch.distributions import Distribution
 
 from rl_metrics_plugin.common.nested import KeyPath
@@ -18,7 +19,7 @@ from .forward_state import Buffers, Generators
 from .history import UpdateHistory
 from .hooks import UNWATCHED, Models, Shard, Shards, Tensors, UpdateHooks
 from .inspection import UpdateInspection
-from .measurement import Measurement, measure
+from .measurement import Measurement, column_sizes, measure
 from .messages import NON_FINITE, SKIPPED, LearnerReport, LearnerSetup
 from .rules.rule import Rule
 from .rules.runner import Debugger, RuleRunner
@@ -125,7 +126,7 @@ class UpdateMonitor(UpdateHooks):
     def before_optimizer_step(self, gradients: Callable[[], Mapping[str, Tensors]]) -> None:
         if not self._is_ordinary:
             self._run_diagnostics(self._diagnostics.before_optimizer_step, gradients)
-        elif self._diagnostics.awaits_clip:
+        elif self._diagnostics.norm_before_clip:
             self._run_diagnostics(self._diagnostics.add_norm_after_clip, gradients)
 
     def after_optimizer_step(self) -> None:
@@ -139,7 +140,7 @@ class UpdateMonitor(UpdateHooks):
 
     def _begin(self, describe: Shards) -> Sequence[Shard]:
         self._updates += 1
-        self._is_ordinary, self._diagnostics.awaits_clip = False, None
+        self._is_ordinary, self._diagnostics.norm_before_clip = False, None
         self._generators.after_backward()
         return describe()
 
@@ -157,18 +158,18 @@ class UpdateMonitor(UpdateHooks):
         Under the default callbacks nearly all updates are, so this decides what watching costs.
         """
         place, whole = (shard.policy, shard.tower), shard.whole_batch
-        if whole is None or whole.is_ordinary is False:
+        if whole is None or whole.has_passed is False:
             batch = shard.batch
         else:
-            batch = {} if whole.is_ordinary else whole.columns()
+            batch = {} if whole.has_passed else whole.columns()
         history, terms = self._histories[place], shard.terms if self._keeps_terms else {}
         on_device = measure(shard, batch, history.weight_norm)
         with self._lock:
             numbers, terms = self._diagnostics.read([on_device, terms])
             measured = Measurement(shard, numbers)
             is_ordinary = history.is_ordinary(measured)
-            if whole and whole.is_ordinary is None:
-                whole.is_ordinary = is_ordinary
+            if whole and whole.has_passed is None:
+                whole.has_passed = is_ordinary
             if is_ordinary:
                 history.add(self.step, measured, terms or shard.terms)
                 self._diagnostics.add_norm_before_clip(shard, measured.grad_norm)
@@ -180,26 +181,35 @@ class UpdateMonitor(UpdateHooks):
     def _inspect(self, shards: Sequence[Shard]) -> Inspected:
         """Measure all shards in one transfer from the device, and test the rules on each."""
         watched = shards if self._setup.rules or self._setup.diagnostics else ()
-        histories = [self._histories[shard.policy, shard.tower] for shard in watched]
-        groups = [
-            measure(s, s.batch, h.weight_norm) for s, h in zip(watched, histories, strict=True)
-        ]
+        on_device = [group for shard in watched for group in self._measure_in_full(shard)]
         with self._lock:
-            numbers = self._diagnostics.read([*groups, *(shard.terms for shard in shards)])
-            all_terms = numbers[len(groups) :]
+            numbers = self._diagnostics.read([*(shard.terms for shard in shards), *on_device])
+            all_terms, rest = numbers[: len(shards)], iter(numbers[len(shards) :])
             for shard, terms in zip(shards, all_terms, strict=True) if self._keeps_terms else ():
                 self._tower_stats[shard.policy, shard.tower].add(terms)
-        when = {"step": self.step, "number": self._updates}
-        inspections = [
-            UpdateInspection(shard, Measurement(shard, sizes), terms, history, **when)
-            for shard, sizes, terms, history in zip(
-                watched, numbers, all_terms, histories, strict=False
+        inspections = []
+        for shard, terms in zip(watched, all_terms, strict=False):
+            history = self._histories[shard.policy, shard.tower]
+            history.outliers.start_from(next(rest))
+            measured = Measurement(shard, next(rest))
+            inspections.append(
+                UpdateInspection(
+                    shard, measured, terms, history, step=self.step, number=self._updates
+                )
             )
-        ]
         updates = [each.update for each in inspections]
         self._counts[NON_FINITE] += not all(isfinite(u.loss + u.grad_norm) for u in updates)
         is_over = self._verdict is Verdict.STOP
         return {each: [] if is_over else self._rules.fired(each.update) for each in inspections}
+
+    def _measure_in_full(self, shard: Shard) -> list[dict[str, Tensor | float]]:
+        """Return the sizes of the first update's whole batch, and then the shard's own numbers.
+
+        Later batches are compared with the first. One minibatch may lack its usual large values.
+        """
+        place, whole = (shard.policy, shard.tower), shard.whole_batch
+        first = column_sizes(whole.columns()) if whole and place not in self._histories else {}
+        return [first, measure(shard, shard.batch, self._histories[place].weight_norm)]
 
     def _decide(self, fired: list[Rule]) -> None:
         if self._verdict is Verdict.STOP:  # The weights stay as they were until the trial ends.

@@ -1,7 +1,6 @@
 """Updates that the default rules only screen, against the same updates inspected in full."""
 
 import math
-import random
 
 import numpy as np
 import pytest
@@ -79,12 +78,20 @@ def test_a_level_grows_as_fast_if_its_value_is_measured_only_now_and_then():
     assert limits["seldom"] == pytest.approx(limits["always"])
 
 
-@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(()).item()])
-def test_a_generator_that_every_third_update_draws_from_is_saved(draw):
+def test_a_large_value_that_the_first_batch_has_too_is_no_outlier(tmp_path):
+    rig = minibatch_rig()
+    monitor = rig.watch(tmp_path)
+    for _ in range(3):
+        huge_observation(rig)
+        rig.epochs()
+    assert not any(monitor.report().counts.values())
+
+
+def test_a_loss_that_first_draws_late_has_its_generator_saved():
     generators = Generators()
     for update in range(30):
         generators.save()
-        drawn = draw() if update % 3 == 2 else None
+        drawn = torch.rand(3) if update == 29 else None
         generators.after_backward()
     set_generator_states(generators.states())
-    assert draw() == drawn
+    assert torch.equal(torch.rand(3), drawn)

@@ -50,6 +50,12 @@ class OutlierDetector:
         levels = self._levels
         return all(size <= FACTOR * levels.get(name, -1) for name, size in sizes.items())
 
+    def start_from(self, sizes: Mapping[str, float]) -> None:
+        """Set the levels of names that have no history yet."""
+        for name, size in sizes.items():
+            if size <= FIRST_LIMIT:
+                self._levels[name] = self._peaks[name] = max(size, 1.0)
+
     def add(self, sizes: Mapping[str, float], step: int) -> None:
         """Record one update's magnitudes. All updates on one batch have the same `step`."""
         self._updates += 1
@@ -57,8 +63,7 @@ class OutlierDetector:
             level, seen_at = self._levels.get(name), self._seen_at.get(name, 0)
             self._seen_at[name] = self._updates
             if level is None:
-                if size <= FIRST_LIMIT:
-                    self._levels[name] = self._peaks[name] = max(size, 1.0)
+                self.start_from({name: size})
             elif size <= FACTOR * level:
                 if size > level or self._peaks[name] > level:
                     peak = self._peaks[name] = max(self._peaks[name], size)

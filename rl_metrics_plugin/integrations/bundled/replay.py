@@ -28,7 +28,7 @@ def run_update(dump: Dump, hooks: UpdateHooks, code: Callable[[], Any]) -> None:
     config = config_class(**{**earlier_defaults(config_class), **settings}, env="none")
     learner = kind(spec, config, Collectives(torch.device("cpu")), seed=0, policy=dump.policy)
     learner.load_state({**state["learner"], "model": dump.weights})
-    learner.model.shares_patches = False  # So that a trace can name the convolution at fault.
+    learner.model.skips_repeated_patches = False  # So that a trace can name each layer.
     learner.hooks, learner.to_gather = hooks, list(state.get("gathered", ()))
     observations = tree.flatten(dump.batch["obs"])
     batch: Any = (

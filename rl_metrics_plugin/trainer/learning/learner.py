@@ -66,7 +66,7 @@ class ImpalaLearner:
         self.config, self.group, self.policy, self.hooks = config, group, policy, UpdateHooks()
         self.model = Model(spec, seed, config.initial_log_std).to(group.device)
         self.model.precision = precision_for(config.precision, spec, group.device)
-        self.model.shares_patches = True
+        self.model.skips_repeated_patches = True
         self.return_moments = RunningMoments().to(group.device)
         self.updates, self.adaptive_lr = 0, learning_rate.FIRST
         self.lr_scale = 1.0  # A rollback lowers it.
@@ -79,7 +79,9 @@ class ImpalaLearner:
         self.latest_outputs: Tensor | None = None
         self.gathered: list[Tensor] = []
         self.to_gather: list[Tensor] = []
-        self.grad_norm: Tensor | float | None = None  # The latest, if the clip needs it.
+        self.grad_norm: Tensor | float | None = (
+            None  # Of the current update, if it is clipped by it.
+        )
 
     def train_epoch(self, batch: TrainBatch, step: int) -> list[UpdateStats]:
         """Make one pass over a batch. `step` counts the sampled steps, which schedules follow."""

@@ -54,7 +54,7 @@ def describe_shard(
 
 
 class _ColumnsOnDemand(UserDict[str, Any]):
-    """Saves naming the columns of the many minibatches whose columns nobody reads."""
+    """Builds a batch's dict of columns at its first use. Most updates never read it."""
 
     def __init__(self, learner: "ImpalaLearner", batch: Fragment[Tensor] | Minibatch) -> None:
         self._arguments = learner, batch

@@ -22,7 +22,7 @@ from .distributions import distribution_for
 from .inputs import Grid, grid_of, is_standardized
 from .networks import DensePolicy, Inputs, Network, in_bfloat16
 from .normalizers import RunningMoments
-from .patches import is_worth_searching
+from .repeated_patches import is_worth_searching
 
 _FRAME_STRIDE = 8
 _CHUNK_ENTRIES = 2**20  # Of the observations in one part of a pass without gradients on the CPU.
@@ -64,7 +64,7 @@ class Model(nn.Module):
         super().__init__()
         self.spec, self.precision = spec, "float32"  # That of the hidden layers.
         # Whether equal patches of frames are convolved once. Such a pass cannot be exported.
-        self.shares_patches = False
+        self.skips_repeated_patches = False
         self.device, self._is_on_cpu = torch.device("cpu"), True  # Where `step` runs.
         self.observations = Observations(spec.observation_space)
         self.distribution = distribution_for(spec.action_space)
@@ -145,7 +145,7 @@ class Model(nn.Module):
     def for_acting(self, device: torch.device, precision: str) -> "Model":
         """Prepare this model for `step` alone. Its weights need no master copy in float32."""
         self.device, self._is_on_cpu, self.precision = device, device.type == "cpu", precision
-        self.shares_patches = True
+        self.skips_repeated_patches = True
         if precision == "bfloat16" and isinstance(self.network, Network):
             self._dense_policy = None
             for torso in filter(None, (self.network.torso, self.network.value_torso)):
@@ -202,7 +202,7 @@ class Model(nn.Module):
         if grid and not scaler:  # Until here it was uint8, a quarter of the size to copy.
             if self.precision == "bfloat16":
                 return grid.as_floats(leaf, torch.bfloat16)
-            is_raw = self.shares_patches and grid.is_frame and is_worth_searching(leaf)
+            is_raw = self.skips_repeated_patches and grid.is_frame and is_worth_searching(leaf)
             return leaf if is_raw else grid.as_floats(leaf)
         if grid:
             leaf = grid.channels_last(leaf).float()

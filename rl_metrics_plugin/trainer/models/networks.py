@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..config import ModelConfig
 from ..envs.spaces import Space
 from ..settings import ConfigError
-from . import lstm, patches
+from . import lstm, repeated_patches
 from .distributions import Distribution
 from .inputs import Grid
 
@@ -251,7 +251,7 @@ class Convolutions(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if x.dtype == torch.uint8:
-            features = patches.convolve(self.layers, x.flatten(0, 1), self._grid)
+            features = repeated_patches.convolve(self.layers, x.flatten(0, 1), self._grid)
         else:
             features = self.layers(x.flatten(0, 1).permute(0, 3, 1, 2))
         return features.reshape(*x.shape[:2], self.size)

@@ -23,19 +23,19 @@ from .inputs import Grid
 _FEWEST_BYTES = 2**18  # In a smaller batch of frames, the search costs more than it saves.
 # If a larger share of a layer's patches is distinct, a plain convolution is faster. The first layer
 # has less arithmetic for each byte that has to be gathered.
-_MOST_IN_FIRST_LAYER, _MOST_IN_LATER_LAYERS = 0.3, 0.65
+_FIRST_LAYER_SHARE, _LATER_LAYER_SHARE = 0.3, 0.65
 
 
 @dataclass(frozen=True)
 class Patches:
-    """Stands for all the patches that one layer reads in a batch."""
+    """Holds the patches that one layer reads in a batch, with each distinct one once."""
 
     distinct: Array  # [D, planes, height, width]
     index: Array  # [N, rows, columns]: which of them each position of the output reads.
 
 
 def is_worth_searching(frames: Tensor) -> bool:
-    """On a GPU it never is, since the host would have to wait for the number of patches."""
+    """Whether to look for equal patches. A GPU would make the host wait for their number."""
     return frames.dtype == torch.uint8 and frames.is_cpu and frames.numel() >= _FEWEST_BYTES
 
 
@@ -44,24 +44,26 @@ def convolve(layers: nn.Sequential, frames: Tensor, grid: Grid) -> Tensor:
 
     From the first layer on that has padding or too few equal patches, they run as usual.
     """
-    left: list[Any] = list(layers)
+    remaining: list[Any] = list(layers)
     # Hooks expect whole feature maps. They get a pass of their own, and so change no result.
-    if any(module._forward_hooks or module._forward_pre_hooks for module in (layers, *left)):
+    if any(module._forward_hooks or module._forward_pre_hooks for module in (layers, *remaining)):
         layers(grid.as_floats(frames).permute(0, 3, 1, 2))
-    if found := _patches_of_frames(left[0], frames, grid):
-        rows, index = found
+    if remaining and (found := _patches_of_frames(remaining[0], frames, grid)):
+        flat_patches, index = found
         while True:
-            convolution, activation, *left = left
+            convolution, activation, *remaining = remaining
             weight = convolution.weight.permute(0, 2, 3, 1).flatten(1)
-            outputs = activation.forward(nn.functional.linear(rows, weight, convolution.bias))
-            if not left or not (patches := _patches_of_outputs(left[0], index)):
+            outputs = activation.forward(
+                nn.functional.linear(flat_patches, weight, convolution.bias)
+            )
+            if not remaining or not (patches := _patches_of_outputs(remaining[0], index)):
                 break
-            rows, index = _looked_up(outputs, patches.distinct).flatten(1), patches.index
+            flat_patches, index = _looked_up(outputs, patches.distinct).flatten(1), patches.index
         maps = _looked_up(outputs, index)
     else:
         maps = grid.as_floats(frames)
     maps = maps.permute(0, 3, 1, 2)
-    for layer in left:
+    for layer in remaining:
         maps = layer.forward(maps)
     return maps
 
@@ -73,11 +75,11 @@ def _patches_of_frames(layer: nn.Module, frames: Tensor, grid: Grid) -> tuple[Te
     (height, width), (down, across) = layer.kernel_size, layer.stride
     planes = grid.as_planes(frames).contiguous()
     colours = planes.shape[-1]
-    # Up to four bytes are read as one number, if no patch and no row begins or ends among them.
+    # Up to four bytes are read as one word, if no patch and no row begins or ends among them.
     size = math.gcd(4, width * colours, across * colours, grid.sides[1] * colours)
     words = planes.flatten(-2).numpy().view(f"u{size}")
     kernel, stride = (height, width * colours // size), (down, across * colours // size)
-    if not (patches := distinct_patches(words, kernel, stride, _MOST_IN_FIRST_LAYER)):
+    if not (patches := distinct_patches(words, kernel, stride, _FIRST_LAYER_SHARE)):
         return None
     pixels = torch.from_numpy(patches.distinct.view(np.uint8)).unflatten(-1, (width, colours))
     return Grid(pixels.shape[1:], 1, grid.divisor).as_floats(pixels).flatten(1), patches.index
@@ -87,7 +89,7 @@ def _patches_of_outputs(layer: nn.Module, index: Array) -> Patches | None:
     """Find a later layer's patches in the index of the layer before, without reading outputs."""
     if not _takes_patches(layer):
         return None
-    return distinct_patches(index[:, None], layer.kernel_size, layer.stride, _MOST_IN_LATER_LAYERS)
+    return distinct_patches(index[:, None], layer.kernel_size, layer.stride, _LATER_LAYER_SHARE)
 
 
 def _takes_patches(layer: nn.Module) -> TypeGuard[nn.Conv2d]:
@@ -100,27 +102,28 @@ def _looked_up(outputs: Tensor, index: Array) -> Tensor:
 
 
 def distinct_patches(
-    symbols: Array, kernel: Sequence[int], stride: Sequence[int], largest_share: float
+    values: Array, kernel: Sequence[int], stride: Sequence[int], largest_share: float
 ) -> Patches | None:
     """Find the distinct patches in integers [N, planes, height, width], unless too many are."""
-    unique, inverse = _hashes(symbols, kernel, stride).unique(return_inverse=True)
+    unique, inverse = _hashes(values, kernel, stride).unique(return_inverse=True)
     if len(unique) > largest_share * inverse.numel():
         return None
-    index, examples = inverse.numpy(), np.empty(len(unique), np.intp)
-    examples[index.ravel()] = np.arange(index.size)
-    frame, row, column = np.unravel_index(examples, index.shape)
-    corners = np.ravel_multi_index((frame, 0, row * stride[0], column * stride[1]), symbols.shape)
-    return Patches(symbols.take(np.add.outer(corners, _offsets(symbols.shape[1:], *kernel))), index)
+    # For each distinct patch, one of the positions at which it occurs.
+    index, positions = inverse.numpy(), np.empty(len(unique), np.intp)
+    positions[index.ravel()] = np.arange(index.size)
+    frame, row, column = np.unravel_index(positions, index.shape)
+    corners = np.ravel_multi_index((frame, 0, row * stride[0], column * stride[1]), values.shape)
+    return Patches(values.take(np.add.outer(corners, _offsets(values.shape[1:], *kernel))), index)
 
 
-def _hashes(symbols: Array, kernel: Sequence[int], stride: Sequence[int]) -> Tensor:
+def _hashes(values: Array, kernel: Sequence[int], stride: Sequence[int]) -> Tensor:
     """Return a 64-bit hash [N, rows, columns] of each patch: a sum with random weights.
 
-    The symbols have at most 32 bits, so even patches that differ only in a symbol's highest bit get
-    the same hash less than once in a billion times.
+    The values have at most 32 bits. So even their highest bit reaches half of the hash's bits, and
+    two different patches of a batch practically never share a hash.
     """
-    weights = _random_weights(0, symbols.shape[1])
-    sums = np.einsum("nphw,p->nhw", symbols, weights, dtype=np.int64)
+    weights = _random_weights(0, values.shape[1])
+    sums = np.einsum("nphw,p->nhw", values, weights, dtype=np.int64)
     for axis, (size, step) in enumerate(zip(kernel, stride, strict=True), 1):
         sums = torch.from_numpy(sums).unfold(axis, size, step).numpy() @ _random_weights(axis, size)
     return torch.from_numpy(sums)
@@ -128,7 +131,7 @@ def _hashes(symbols: Array, kernel: Sequence[int], stride: Sequence[int]) -> Ten
 
 @functools.cache
 def _random_weights(seed: int, count: int) -> Array:
-    """They are odd, so that a product that overflows loses none of a symbol's bits."""
+    """Return odd weights, so that a product that overflows loses none of a value's bits."""
     return np.random.default_rng(seed).integers(-(2**63), 2**63, count) | 1
 
 

@@ -13,7 +13,7 @@ from rl_metrics_plugin import Plasticity, Rule, replay
 from rl_metrics_plugin.trainer.config import Config
 from rl_metrics_plugin.trainer.models.inputs import Grid
 from rl_metrics_plugin.trainer.models.networks import Convolutions
-from rl_metrics_plugin.trainer.models.patches import distinct_patches
+from rl_metrics_plugin.trainer.models.repeated_patches import distinct_patches
 from tests.gpu.rig import CPU, POLICY, Rig
 
 GRIDS = [
@@ -60,6 +60,12 @@ def test_patches_that_differ_only_in_their_highest_bits_are_told_apart():
     assert np.array_equal(patches.distinct[patches.index.ravel()], symbols)
 
 
+def test_frames_with_no_convolution_reach_the_dense_layers_whole():
+    frames, grid = torch.ones(1, 2, *GRIDS[0].shape, dtype=torch.uint8), GRIDS[0]
+    network = Convolutions(grid, [], is_earlier=False)
+    assert torch.equal(network(frames), network(grid.as_floats(frames)))
+
+
 def breakout():
     pytest.importorskip("ale_py", reason="the extra atari is not installed")
     return Rig(CPU, Config, env="ALE/Breakout-v5", num_epochs=1)
@@ -67,9 +73,9 @@ def breakout():
 
 def test_an_update_on_a_game_takes_less_than_half_the_multiplications():
     counts = []
-    for shares_patches in (True, False):
+    for skips_repeated_patches in (True, False):
         rig = breakout()
-        rig.tower.learners[POLICY].model.shares_patches &= shares_patches
+        rig.tower.learners[POLICY].model.skips_repeated_patches &= skips_repeated_patches
         rig.load()
         with FlopCounterMode(display=False) as counter:
             rig.epochs()
