@@ -47,7 +47,7 @@ class Shard:
     tower: int
     model: nn.Module
     batch: Columns
-    loss: Tensor | float  # Not detached: its graph tells the order of the layers.
+    loss: Tensor | float
     terms: Mapping[str, Tensor | float]  # Single numbers, under the trainer's own names.
     weights: Tensors
     gradients: Tensors  # Before clipping.
@@ -58,6 +58,8 @@ class Shard:
     is_empty: bool = False  # It has no real step.
     whole_batch: WholeBatch | None = None  # The same object for all minibatches of one batch.
     grad_norm: Tensor | float | None = None  # If the trainer has computed `global_norm` itself.
+    # The loss's graph tells the order of the layers. If `loss` has none, this is the loss with it.
+    graph: Tensor | None = None
 
 
 Shards = Callable[[], Sequence[Shard]]

@@ -20,7 +20,8 @@ def read(groups: Sequence[Mapping[Key, Tensor | float]]) -> list[dict[Key, float
             if type(value) is not float and isinstance(value, Tensor):
                 by_device.setdefault(value.get_device(), []).append((group, key))
     for places in by_device.values():
-        numbers = torch.stack([group[key] for group, key in places]).tolist()
+        tensors = [group[key] for group, key in places]
+        numbers = torch.stack(tensors).tolist() if tensors[1:] else [tensors[0].tolist()]
         for (group, key), number in zip(places, numbers, strict=True):
             group[key] = number
     return copies

@@ -148,7 +148,9 @@ def _run(dump: Dump, code: Callable[[], Any], tracer: Tracer) -> tuple[Shard, Op
     with generators_restored(), torch.enable_grad(), suppress(_Finished):
         run_update(dump, recorder, code)
     shard = next(shard for shard in recorder.shards if shard.policy == dump.policy)
-    return shard, tracer.origin_of([shard.loss]) or tracer.origin_of(shard.gradients.values())
+    return shard, tracer.origin_of([shard.graph, shard.loss]) or tracer.origin_of(
+        shard.gradients.values()
+    )
 
 
 def _compare(dump: Dump, shard: Shard, operation: Operation | None) -> Replay:

@@ -14,6 +14,7 @@ from ..models.model import Prediction
 from .learner import ImpalaLearner, TrainBatch
 from .losses import Coefficients, Stats, appo_loss, of_valid_steps
 from .minibatches import Minibatch
+from .update_stats import Numbers
 
 _MIN_KL_COEFF = 1e-4  # Halving without end would leave it too far down to ever come back.
 
@@ -27,7 +28,7 @@ class AppoLearner(ImpalaLearner):
         super().__init__(*args, **kwargs)
         self.target = copy.deepcopy(self.model).requires_grad_(False).eval()
         self.kl_coeff = self.config.kl_coeff
-        self._latest_kl: tuple[Tensor | None, int] = None, 0  # With its valid steps.
+        self._latest_kl: tuple[Tensor | float, int] = 0.0, 0  # With its valid steps.
         self._refreshed_at: int | None = None  # The count of updates at the last refresh.
 
     def _end_batch(self, batch: TrainBatch) -> None:
@@ -59,15 +60,15 @@ class AppoLearner(ImpalaLearner):
         coefficients = Coefficients(entropy_coeff, self.kl_coeff * config.use_kl_loss)
         return appo_loss(batch, current, distribution, config, coefficients)
 
-    def _after_step(self, valid_steps: int, stats: Stats) -> None:
-        self._latest_kl = stats.get("kl"), valid_steps
+    def _after_step(self, valid_steps: int, stats: Numbers) -> None:
+        self._latest_kl = stats.get("kl", 0.0), valid_steps
         if (period := self.config.target_network_update_freq) and self.updates % period == 0:
             self._refresh_target()
 
     def _refresh_target(self) -> None:
         if self.config.use_kl_loss:
             latest, valid_steps = self._latest_kl
-            kl = torch.zeros((), device=self.group.device) if latest is None else latest.clone()
+            kl = torch.zeros((), device=self.group.device) + latest
             self.group.average([kl], valid_steps)
             self.kl_coeff = adapted(self.kl_coeff, kl.item(), self.config.kl_target)
         self.target.copy_weights(self.model)

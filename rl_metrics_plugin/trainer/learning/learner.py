@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from math import nan
 from typing import Any
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from rl_metrics_plugin.diagnostics.forward_state import Buffers
 from rl_metrics_plugin.diagnostics.hooks import Tensors, UpdateHooks, WholeBatch
 from rl_metrics_plugin.diagnostics.norms import global_norm
+from rl_metrics_plugin.diagnostics.tensors import read
 from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
 
 from ..config import Config, scheduled
@@ -30,7 +31,7 @@ from .minibatches import Minibatch, Shuffler
 from .optimizers import Optimizer, clip_gradients
 from .shards import columns_of, describe_shard
 from .targets import standardized, with_targets
-from .update_stats import UpdateStats
+from .update_stats import Numbers, UpdateStats
 
 _DISCRETE_ENTROPY_COEFF = 0.01
 _KL_ROWS = 16  # The KL that the learning rate follows is measured on a batch's first time steps,
@@ -175,7 +176,9 @@ class ImpalaLearner:
         self.hooks.after_optimizer_step()
         return UpdateStats(valid_steps, stats, settings)
 
-    def backward(self, batch: Fragment[Tensor] | Minibatch, *arguments: Any) -> tuple[Stats, bool]:
+    def backward(
+        self, batch: Fragment[Tensor] | Minibatch, *arguments: Any
+    ) -> tuple[dict[str, Any], bool]:
         """Run `_compute_gradients` between the hooks. Return its stats, and whether to step.
 
         `arguments` go to that method as they are. A dump stores them, so a replay can repeat it.
@@ -187,17 +190,26 @@ class ImpalaLearner:
         self.latest_outputs, self.gathered, self.grad_norm = None, [], None
         with self.hooks.around_backward(
             lambda: stateful,
-            lambda: [shard(nan, {"total_loss": nan}, {})],
+            lambda: [shard({"total_loss": nan}, {}, None)],
             is_pure=not updates_moments and self.model.spec.config.custom_model is None,
         ):
             stats = self._compute_gradients(batch, *arguments)
-        loss = stats.get("total_loss", 0.0)  # A shard with no valid step adds nothing.
-        terms = {name: value.detach() for name, value in stats.items()}
         gradients = self._gradients()
-        if config.grad_clip is not None and config.grad_clip_by == "global_norm":
-            norm = global_norm(gradients)
-            self.grad_norm = float(norm) if self.group.device.type == "cpu" else norm
-        return dict(terms), self.hooks.after_backward(lambda: [shard(loss, terms, gradients)])
+        clips_by_norm = config.grad_clip is not None and config.grad_clip_by == "global_norm"
+        terms, norm = self._as_numbers(
+            stats, {"norm": global_norm(gradients)} if clips_by_norm else {}
+        )
+        self.grad_norm, graph = norm.get("norm"), stats.get("total_loss")
+        return dict(terms), self.hooks.after_backward(lambda: [shard(terms, gradients, graph)])
+
+    @torch.no_grad()
+    def _as_numbers(self, *groups: Mapping[str, Tensor | float]) -> Sequence[Numbers]:
+        """Read the values on a CPU. On a GPU only detach them, so that the host need not wait."""
+        if self.group.device.type == "cpu":
+            return read(groups)
+        return [
+            {k: v.detach() if isinstance(v, Tensor) else v for k, v in g.items()} for g in groups
+        ]
 
     def _compute_gradients(
         self,
@@ -273,7 +285,7 @@ class ImpalaLearner:
         coefficients = Coefficients(entropy_coeff)
         return impala_loss(batch, current, self.model.distribution, self.config, coefficients)
 
-    def _after_step(self, valid_steps: int, stats: Stats) -> None:
+    def _after_step(self, valid_steps: int, stats: Numbers) -> None:
         """Do what an algorithm has to do after the optimizer's step. IMPALA has nothing."""
 
     def _gather(self, tensor: Tensor) -> Tensor:

@@ -27,9 +27,9 @@ def describe_shard(
     learner: "ImpalaLearner",
     batch: Fragment[Tensor] | Minibatch,
     arguments: tuple[Any, ...],
-    loss: Tensor | float,
     stats: Mapping[str, Any],
     gradients: Tensors,
+    graph: Tensor | None,
 ) -> Shard:
     """Describe this tower's share of an update. `arguments` are the others of `backward`."""
     model, outputs = learner.model, learner.latest_outputs
@@ -39,7 +39,7 @@ def describe_shard(
         tower=learner.group.rank,
         model=model,
         batch=_ColumnsOnDemand(learner, batch),
-        loss=loss,
+        loss=stats.get("total_loss", 0.0),  # A shard with no valid step adds nothing.
         terms=stats,
         weights=learner.weights,
         gradients=gradients,
@@ -50,6 +50,7 @@ def describe_shard(
         is_empty=not stats,
         whole_batch=learner.batch.whole if learner.batch else None,
         grad_norm=learner.grad_norm,
+        graph=graph,
     )
 
 

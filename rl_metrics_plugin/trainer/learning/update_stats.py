@@ -1,31 +1,30 @@
 """Holds one tower's metrics of an update, and pools those of several towers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import torch
+from torch import Tensor
 
+from rl_metrics_plugin.diagnostics.tensors import read
 from rl_metrics_plugin.metrics.reduce import combine, reduction_by_prefix
 
-from .losses import Stats
+Numbers = Mapping[str, Tensor | float]  # Single numbers. Those on a GPU are still tensors.
 
 _ROUNDING = 1e-6  # Targets whose deviation is below this share of their mean are constant.
 
 
 @dataclass(frozen=True)
 class UpdateStats:
-    """One tower's metrics of one update. They stay on the device until someone reads them."""
+    """One tower's metrics of one update. Those on a GPU stay there until someone reads them."""
 
     valid_steps: int  # With none, there are no metrics.
-    on_device: Stats
+    measured: Numbers
     known: dict[str, float]
 
     def read(self) -> dict[str, float]:
-        if not self.on_device:
+        if not self.measured:
             return dict(self.known)
-        values = torch.stack(list(self.on_device.values())).tolist()
-        stats = dict(zip(self.on_device, values, strict=True))
-        return {**_with_explained_variance(stats), **self.known}
+        return {**_with_explained_variance(read([self.measured])[0]), **self.known}
 
     def on_host(self) -> "UpdateStats":
         return UpdateStats(self.valid_steps, {}, self.read())
