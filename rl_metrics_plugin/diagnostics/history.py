@@ -1,18 +1,14 @@
 """Remembers the earlier updates of one policy on one tower."""
 
 from collections import deque
-from collections.abc import Mapping
 
-from torch import Tensor
-
+from .hooks import Numbers
 from .measurement import Measurement
-from .norms import WeightNorm
+from .norms import WeightNormMeter
 from .rules.outliers import OutlierDetector
 from .tensors import read
 
 RECENT_UPDATES = 32
-
-Terms = Mapping[str, Tensor | float]
 
 _SUMMARY = ("step", "loss", "grad_norm", "weight_norm")
 
@@ -21,14 +17,14 @@ class UpdateHistory:
     """Holds what later updates are compared with, and the latest updates for a dump."""
 
     def __init__(self) -> None:
-        self.outliers, self.weight_norm = OutlierDetector(), WeightNorm()
-        self._recent: deque[tuple[Terms, tuple[float, ...]]] = deque(maxlen=RECENT_UPDATES)
+        self.outliers, self.weight_norm = OutlierDetector(), WeightNormMeter()
+        self._recent: deque[tuple[Numbers, tuple[float, ...]]] = deque(maxlen=RECENT_UPDATES)
 
     def is_ordinary(self, measured: Measurement) -> bool:
         """A quick test that is true only if nothing is non-finite or an outlier."""
         return not measured.has_collapsed and self.outliers.are_ordinary(measured.sizes)
 
-    def add(self, step: int, measured: Measurement, terms: Terms) -> None:
+    def add(self, step: int, measured: Measurement, terms: Numbers) -> None:
         """Record one update. Its `terms` may stay on their device, since few are ever read."""
         summary = step, measured.loss, measured.grad_norm, measured.sizes["weights"]
         self._recent.append((terms, summary))

@@ -13,6 +13,7 @@ from rl_metrics_plugin.dumps.columns import Columns
 UNWATCHED = "An update is not watched"
 
 Tensors = Mapping[str, Tensor]  # One for each layer, under the names of `named_parameters`.
+Numbers = Mapping[str, Tensor | float]  # Single numbers, of which some may still be on a device.
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,10 @@ class ReplayContext:
 
 @dataclass
 class WholeBatch:
-    """A batch that is cut into minibatches. Once it passes, they need not be measured."""
+    """A train batch that is measured once, in place of each minibatch that is cut from it."""
 
     columns: Callable[[], Columns]
-    # Whether nothing stood out in the update that measured all of it. The hooks set this.
+    # Whether the update that measured the batch found no outlier. Until then it is None.
     has_passed: bool | None = None
 
 
@@ -48,7 +49,7 @@ class Shard:
     model: nn.Module
     batch: Columns
     loss: Tensor | float
-    terms: Mapping[str, Tensor | float]  # Single numbers, under the trainer's own names.
+    terms: Numbers  # The loss's terms, under the trainer's own names.
     weights: Tensors
     gradients: Tensors  # Before clipping.
     replay_context: Callable[[], ReplayContext]
@@ -58,8 +59,12 @@ class Shard:
     is_empty: bool = False  # It has no real step.
     whole_batch: WholeBatch | None = None  # The same object for all minibatches of one batch.
     grad_norm: Tensor | float | None = None  # If the trainer has computed `global_norm` itself.
-    # The loss's graph tells the order of the layers. If `loss` has none, this is the loss with it.
-    graph: Tensor | None = None
+    undetached_loss: Tensor | None = None  # Needed only if `loss` has no autograd graph.
+
+    @property
+    def loss_with_graph(self) -> Tensor | float:
+        """The loss with its autograd graph, which shows the order of the layers."""
+        return self.loss if self.undetached_loss is None else self.undetached_loss
 
 
 Shards = Callable[[], Sequence[Shard]]
@@ -82,7 +87,7 @@ class UpdateHooks:
     ) -> AbstractContextManager[None]:
         """Enclose the forward and the backward pass. `unfinished` describes them if they raise.
 
-        `is_pure` promises that they change no buffer and draw no random number.
+        With `is_pure`, the trainer promises that neither changes a buffer or draws a random number.
         """
         return nullcontext()
 

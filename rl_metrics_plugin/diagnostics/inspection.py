@@ -168,9 +168,7 @@ class Transitions(CopiedOnRead):
 def _forward_order(shard: Shard) -> list[str]:
     """Sort the layers by their first use in the forward pass. A model may list them otherwise."""
     used: dict[int, int] = {}
-    nodes: list[Any] = [
-        getattr(shard.loss if shard.graph is None else shard.graph, "grad_fn", None)
-    ]
+    nodes: list[Any] = [getattr(shard.loss_with_graph, "grad_fn", None)]
     seen = set()
     while nodes:
         if (node := nodes.pop()) is None or node in seen:

@@ -8,12 +8,14 @@ from rl_metrics_plugin.dumps.columns import UNBOUNDED, Columns, magnitudes
 from rl_metrics_plugin.dumps.root_cause import COLLAPSED_LOG_STD
 
 from .hooks import Shard
-from .norms import WeightNorm, global_norm, without_overflow
+from .norms import WeightNormMeter, global_norm, without_overflow
 
 _UNBOUNDED = frozenset(f"batch/{name}" for name in UNBOUNDED)
 
 
-def measure(shard: Shard, batch: Columns, weight_norm: WeightNorm) -> dict[str, Tensor | float]:
+def measure(
+    shard: Shard, batch: Columns, weight_norm: WeightNormMeter
+) -> dict[str, Tensor | float]:
     """Measure a shard, with the columns of `batch`. The numbers stay on their device."""
     measured = column_sizes(batch) if batch else {}
     measured["weights"] = weight_norm.of(shard.weights)

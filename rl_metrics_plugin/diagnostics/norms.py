@@ -1,7 +1,8 @@
 """Computes the norm over all of a model's weights or gradients, as cheaply as their sizes allow.
 
-On the CPU, the overhead of an operation outweighs the arithmetic on a small tensor. So those are
-joined first. A dot product is several times as fast there as `vector_norm`.
+On the CPU, the overhead of an operation outweighs the arithmetic on a small tensor. So small
+tensors are concatenated first. On the CPU, a dot product is also several times as fast as
+`vector_norm`.
 """
 
 import functools
@@ -38,7 +39,7 @@ def without_overflow(norm: float, tensors: Tensors) -> float:
     return float(global_norm(tensors, wide=True)) if norm == math.inf else norm
 
 
-class WeightNorm:
+class WeightNormMeter:
     """Computes `global_norm` of the same weights again and again, through flat views of them."""
 
     def __init__(self) -> None:
@@ -89,7 +90,7 @@ class FlatCopy(Mapping[str, Tensor]):
 
 
 def copies_of(tensors: Tensors) -> Tensors:
-    """Return copies, of which `global_norm` gives exactly what it gives of the originals."""
+    """Return copies whose `global_norm` is bit for bit that of the originals."""
     small, large = _by_size(tensors.values()) or ((), ())
     if small and not large:
         return FlatCopy(tensors)

@@ -36,7 +36,7 @@ class _RunningDiagnostic(RunningCopy[Diagnostic]):
         super().__init__(original, saved, faults)
         self.prefix = original._section, policy
         self.metrics: dict[KeyPath, Metric] = {}  # For each key that it has returned.
-        self._norms: list[tuple[float, float]] = []  # Those that `reducer` has yet to get.
+        self._norms: list[tuple[float, float]] = []  # Before and after the clip, not yet reduced.
         self.start_iteration()
 
     def start_iteration(self) -> None:
@@ -121,7 +121,7 @@ class DiagnosticRunner:
         self._updates: dict[bool, list[Update]] = {}  # What diagnostics see, by their `per_tower`.
         # The policy and the gradient norm of a screened update whose clip is still to come.
         self.norm_before_clip: tuple[str, float] | None = None
-        self._idle: dict[tuple[str, int], bool] = {}  # What `_are_idle` said since a hook last ran.
+        self._idle: dict[tuple[str, int], bool] = {}  # Caches `_are_idle` until a hook runs.
         self._unclipped: set[str] = set()  # The policies whose gradients the clip leaves alone.
 
     def read(self, groups: Sequence[Mapping[Any, Tensor | float]]) -> list[dict[Any, float]]:
@@ -135,7 +135,7 @@ class DiagnosticRunner:
         return numbers[len(unread) :]
 
     def need_only_norms(self, place: tuple[str, int]) -> bool:
-        """Whether two gradient norms can replace all hooks, for this policy on this tower."""
+        """Whether a (policy, tower)'s diagnostics need only the next update's gradient norms."""
         if (answer := self._idle.get(place)) is None:
             answer = self._idle[place] = self._are_idle(*place)
         return answer
@@ -151,7 +151,7 @@ class DiagnosticRunner:
         return not any(running.instance._needs_next_update for running in known)
 
     def add_norm_before_clip(self, shard: Shard, norm: float) -> None:
-        """Take a screened update's gradient norm. Keep it if the clip may change it."""
+        """Record an ordinary update's gradient norm, or hold it if the clip may change it."""
         if (running := self._collectors.get(shard.policy)) and shard.gradients:
             if _is_below_clip(shard, norm):
                 running.add_norms(norm, norm)
@@ -162,7 +162,9 @@ class DiagnosticRunner:
         assert self.norm_before_clip
         (policy, before), self.norm_before_clip = self.norm_before_clip, None
         running, after = self._collectors[policy], norm_after_clip(before, gradients()[policy])
-        self._unread.append((lambda read: running.add_norms(before, read[0]), {0: after}))
+        self._unread.append(
+            (lambda norms: running.add_norms(before, norms["after"]), {"after": after})
+        )
 
     def after_backward(self, inspections: Sequence[UpdateInspection]) -> None:
         updates = [inspection.update for inspection in inspections]

@@ -65,7 +65,7 @@ class UpdateMonitor(UpdateHooks):
         self._updates, self._verdict = setup.earlier_updates, Verdict.STEP
         self._buffers, self._generators = _NO_BUFFERS, Generators()
         self._guard = self.faults.guard(UNWATCHED)
-        self._is_ordinary = False  # Then no rule and no diagnostic has to see the running update.
+        self._is_ordinary = False  # Whether the running update has passed `_screen`.
 
     @contextmanager
     def around_backward(
@@ -145,7 +145,7 @@ class UpdateMonitor(UpdateHooks):
         return describe()
 
     def _may_screen(self, shards: Sequence[Shard]) -> bool:
-        """Whether rules and diagnostics have to see this update only if something is odd."""
+        """Whether the rules and diagnostics can skip this update, provided that it is ordinary."""
         if len(shards) != 1 or not self._rules.fire_only_on_faults:
             return False
         place = shards[0].policy, shards[0].tower
@@ -153,9 +153,10 @@ class UpdateMonitor(UpdateHooks):
             return self._diagnostics.need_only_norms(place) and place in self._histories
 
     def _screen(self, shard: Shard) -> bool:
-        """Record an update with the least work if it is ordinary, and return whether it is.
+        """Check an update cheaply. If no value is non-finite or an outlier, record it as ordinary.
 
-        Under the default callbacks nearly all updates are, so this decides what watching costs.
+        Return whether it is ordinary. Under the default callbacks nearly every update is, so this
+        method decides what watching costs.
         """
         place, whole = (shard.policy, shard.tower), shard.whole_batch
         if whole is None or whole.has_passed is False:
@@ -181,20 +182,26 @@ class UpdateMonitor(UpdateHooks):
     def _inspect(self, shards: Sequence[Shard]) -> Inspected:
         """Measure all shards in one transfer from the device, and test the rules on each."""
         watched = shards if self._setup.rules or self._setup.diagnostics else ()
-        on_device = [group for shard in watched for group in self._measure_in_full(shard)]
+        first_batches = [self._sizes_of_first_batch(shard) for shard in watched]
+        histories = [self._histories[shard.policy, shard.tower] for shard in watched]
+        on_device = [
+            measure(shard, shard.batch, history.weight_norm)
+            for shard, history in zip(watched, histories, strict=True)
+        ]
         with self._lock:
-            numbers = self._diagnostics.read([*(shard.terms for shard in shards), *on_device])
-            all_terms, rest = numbers[: len(shards)], iter(numbers[len(shards) :])
-            for shard, terms in zip(shards, all_terms, strict=True) if self._keeps_terms else ():
-                self._tower_stats[shard.policy, shard.tower].add(terms)
+            groups = [*first_batches, *on_device, *(shard.terms for shard in shards)]
+            read, count = self._diagnostics.read(groups), len(watched)
+            first_sizes, numbers, terms = read[:count], read[count : 2 * count], read[2 * count :]
+            if self._keeps_terms:
+                for shard, own_terms in zip(shards, terms, strict=True):
+                    self._tower_stats[shard.policy, shard.tower].add(own_terms)
         inspections = []
-        for shard, terms in zip(watched, all_terms, strict=False):
-            history = self._histories[shard.policy, shard.tower]
-            history.outliers.start_from(next(rest))
-            measured = Measurement(shard, next(rest))
+        for index, (shard, history) in enumerate(zip(watched, histories, strict=True)):
+            history.outliers.start_from(first_sizes[index])
+            measured = Measurement(shard, numbers[index])
             inspections.append(
                 UpdateInspection(
-                    shard, measured, terms, history, step=self.step, number=self._updates
+                    shard, measured, terms[index], history, step=self.step, number=self._updates
                 )
             )
         updates = [each.update for each in inspections]
@@ -202,14 +209,13 @@ class UpdateMonitor(UpdateHooks):
         is_over = self._verdict is Verdict.STOP
         return {each: [] if is_over else self._rules.fired(each.update) for each in inspections}
 
-    def _measure_in_full(self, shard: Shard) -> list[dict[str, Tensor | float]]:
-        """Return the sizes of the first update's whole batch, and then the shard's own numbers.
+    def _sizes_of_first_batch(self, shard: Shard) -> dict[str, Tensor | float]:
+        """Measure the whole train batch in a policy's first update, and nothing in later ones.
 
-        Later batches are compared with the first. One minibatch may lack its usual large values.
+        The outlier limits start from these sizes. One minibatch may lack a task's large values.
         """
-        place, whole = (shard.policy, shard.tower), shard.whole_batch
-        first = column_sizes(whole.columns()) if whole and place not in self._histories else {}
-        return [first, measure(shard, shard.batch, self._histories[place].weight_norm)]
+        is_first, whole = (shard.policy, shard.tower) not in self._histories, shard.whole_batch
+        return column_sizes(whole.columns()) if whole and is_first else {}
 
     def _decide(self, fired: list[Rule]) -> None:
         if self._verdict is Verdict.STOP:  # The weights stay as they were until the trial ends.

@@ -30,7 +30,7 @@ class RunningEpisodes:
             self._add_held()
 
     def _add_held(self) -> None:
-        """One sum over many steps takes far less time than an addition in each step."""
+        """Add the held rewards to the returns. One sum is faster than an addition in each step."""
         self._returns += np.sum(self._held, axis=0, dtype=float)
         self._steps += len(self._held)
         self._held.clear()

@@ -148,9 +148,8 @@ def _run(dump: Dump, code: Callable[[], Any], tracer: Tracer) -> tuple[Shard, Op
     with generators_restored(), torch.enable_grad(), suppress(_Finished):
         run_update(dump, recorder, code)
     shard = next(shard for shard in recorder.shards if shard.policy == dump.policy)
-    return shard, tracer.origin_of([shard.graph, shard.loss]) or tracer.origin_of(
-        shard.gradients.values()
-    )
+    in_loss = tracer.origin_of([shard.loss_with_graph])
+    return shard, in_loss or tracer.origin_of(shard.gradients.values())
 
 
 def _compare(dump: Dump, shard: Shard, operation: Operation | None) -> Replay:

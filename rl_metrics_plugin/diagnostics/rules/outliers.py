@@ -28,7 +28,7 @@ class OutlierDetector:
         self._updates = 0
         self._levels: dict[str, float] = {}
         self._peaks: dict[str, float] = {}
-        self._seen_at: dict[str, int] = {}  # Not every update measures every name.
+        self._seen_at: dict[str, int] = {}  # The last update that measured each name.
         self._doubled_at: dict[str, int] = {}
 
     def limits(self, sizes: Mapping[str, float]) -> dict[str, float]:
@@ -51,7 +51,7 @@ class OutlierDetector:
         return all(size <= FACTOR * levels.get(name, -1) for name, size in sizes.items())
 
     def start_from(self, sizes: Mapping[str, float]) -> None:
-        """Set the levels of names that have no history yet."""
+        """Set each name's first level. Call this only for names that have no history."""
         for name, size in sizes.items():
             if size <= FIRST_LIMIT:
                 self._levels[name] = self._peaks[name] = max(size, 1.0)

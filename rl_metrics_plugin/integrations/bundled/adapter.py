@@ -73,7 +73,7 @@ class _WatchedTowers(WatchedLearners):
 
 
 def _install(tower: Tower, setup: LearnerSetup) -> None:
-    """This trainer reports the towers' stats itself, weighted by their steps."""
+    """Watch a tower. The trainer itself reports the loss's terms, weighted by valid steps."""
     tower.set_hooks(UpdateMonitor(setup, offer_debugger, tower.group.highest, keeps_terms=False))
 
 

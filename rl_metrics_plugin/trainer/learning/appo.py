@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rl_metrics_plugin.diagnostics.hooks import Numbers
+
 from ..config import APPOConfig
 from ..data.fragment import Fragment
 from ..models.distributions import masked_like
@@ -14,7 +16,6 @@ from ..models.model import Prediction
 from .learner import ImpalaLearner, TrainBatch
 from .losses import Coefficients, Stats, appo_loss, of_valid_steps
 from .minibatches import Minibatch
-from .update_stats import Numbers
 
 _MIN_KL_COEFF = 1e-4  # Halving without end would leave it too far down to ever come back.
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from math import nan
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_metrics_plugin.diagnostics.forward_state import Buffers
-from rl_metrics_plugin.diagnostics.hooks import Tensors, UpdateHooks, WholeBatch
+from rl_metrics_plugin.diagnostics.hooks import Numbers, Tensors, UpdateHooks, WholeBatch
 from rl_metrics_plugin.diagnostics.norms import global_norm
 from rl_metrics_plugin.diagnostics.tensors import read
 from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
@@ -31,7 +31,7 @@ from .minibatches import Minibatch, Shuffler
 from .optimizers import Optimizer, clip_gradients
 from .shards import columns_of, describe_shard
 from .targets import standardized, with_targets
-from .update_stats import Numbers, UpdateStats
+from .update_stats import UpdateStats
 
 _DISCRETE_ENTROPY_COEFF = 0.01
 _KL_ROWS = 16  # The KL that the learning rate follows is measured on a batch's first time steps,
@@ -80,9 +80,8 @@ class ImpalaLearner:
         self.latest_outputs: Tensor | None = None
         self.gathered: list[Tensor] = []
         self.to_gather: list[Tensor] = []
-        self.grad_norm: Tensor | float | None = (
-            None  # Of the current update, if it is clipped by it.
-        )
+        # The current update's global gradient norm, if the clip needs it.
+        self.grad_norm: Tensor | float | None = None
 
     def train_epoch(self, batch: TrainBatch, step: int) -> list[UpdateStats]:
         """Make one pass over a batch. `step` counts the sampled steps, which schedules follow."""
@@ -199,11 +198,11 @@ class ImpalaLearner:
         terms, norm = self._as_numbers(
             stats, {"norm": global_norm(gradients)} if clips_by_norm else {}
         )
-        self.grad_norm, graph = norm.get("norm"), stats.get("total_loss")
-        return dict(terms), self.hooks.after_backward(lambda: [shard(terms, gradients, graph)])
+        self.grad_norm, loss = norm.get("norm"), stats.get("total_loss")
+        return dict(terms), self.hooks.after_backward(lambda: [shard(terms, gradients, loss)])
 
     @torch.no_grad()
-    def _as_numbers(self, *groups: Mapping[str, Tensor | float]) -> Sequence[Numbers]:
+    def _as_numbers(self, *groups: Numbers) -> Sequence[Numbers]:
         """Read the values on a CPU. On a GPU only detach them, so that the host need not wait."""
         if self.group.device.type == "cpu":
             return read(groups)

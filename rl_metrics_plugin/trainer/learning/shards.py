@@ -29,7 +29,7 @@ def describe_shard(
     arguments: tuple[Any, ...],
     stats: Mapping[str, Any],
     gradients: Tensors,
-    graph: Tensor | None,
+    undetached_loss: Tensor | None,
 ) -> Shard:
     """Describe this tower's share of an update. `arguments` are the others of `backward`."""
     model, outputs = learner.model, learner.latest_outputs
@@ -50,7 +50,7 @@ def describe_shard(
         is_empty=not stats,
         whole_batch=learner.batch.whole if learner.batch else None,
         grad_norm=learner.grad_norm,
-        graph=graph,
+        undetached_loss=undetached_loss,
     )
 
 

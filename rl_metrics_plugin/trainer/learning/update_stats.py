@@ -1,14 +1,11 @@
 """Holds one tower's metrics of an update, and pools those of several towers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
-
+from rl_metrics_plugin.diagnostics.hooks import Numbers
 from rl_metrics_plugin.diagnostics.tensors import read
 from rl_metrics_plugin.metrics.reduce import combine, reduction_by_prefix
-
-Numbers = Mapping[str, Tensor | float]  # Single numbers. Those on a GPU are still tensors.
 
 _ROUNDING = 1e-6  # Targets whose deviation is below this share of their mean are constant.
 

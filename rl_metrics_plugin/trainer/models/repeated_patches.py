@@ -42,10 +42,11 @@ def is_worth_searching(frames: Tensor) -> bool:
 def convolve(layers: nn.Sequential, frames: Tensor, grid: Grid) -> Tensor:
     """Apply convolutions, each followed by its activation, to raw frames [N, ...].
 
-    From the first layer on that has padding or too few equal patches, they run as usual.
+    A layer with padding or with too few equal patches runs as usual, and so do all later layers.
     """
     remaining: list[Any] = list(layers)
-    # Hooks expect whole feature maps. They get a pass of their own, and so change no result.
+    # Forward hooks expect whole feature maps, so they get a plain pass whose result is dropped. The
+    # real pass calls `forward` directly, which runs no hook.
     if any(module._forward_hooks or module._forward_pre_hooks for module in (layers, *remaining)):
         layers(grid.as_floats(frames).permute(0, 3, 1, 2))
     if remaining and (found := _patches_of_frames(remaining[0], frames, grid)):
@@ -104,7 +105,10 @@ def _looked_up(outputs: Tensor, index: Array) -> Tensor:
 def distinct_patches(
     values: Array, kernel: Sequence[int], stride: Sequence[int], largest_share: float
 ) -> Patches | None:
-    """Find the distinct patches in integers [N, planes, height, width], unless too many are."""
+    """Find the distinct patches in integers [N, planes, height, width].
+
+    Return None if they are more than `largest_share` of all patches.
+    """
     unique, inverse = _hashes(values, kernel, stride).unique(return_inverse=True)
     if len(unique) > largest_share * inverse.numel():
         return None
