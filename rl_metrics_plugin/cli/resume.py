@@ -47,10 +47,11 @@ def restored_tuner(experiment: Experiment, folder: Place) -> tune.Tuner:
         )
     with _faults.guard("The checkpoints are not checked"):
         fallbacks = stored_experiment.fall_back(folder, checkpoint.read)
-    for problem in (problem for problem, earlier in fallbacks if earlier is None):
+    for problem in (each.problem for each in fallbacks if each.is_stuck):
         raise InputError(f"{problem} Its trial has no earlier one. {train_on_hint(folder)}")
-    for problem, earlier in fallbacks:
-        say(f"Warning: {problem}\nIts trial goes on from the checkpoint before, {earlier}.")
+    for problem, earlier, _ in fallbacks:
+        start = f"goes on from the checkpoint before, {earlier}" if earlier else "starts again"
+        say(f"Warning: {problem}\nIts trial {start}.")
     return tuner
 
 

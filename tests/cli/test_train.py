@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -21,14 +22,24 @@ PROGRAM = str(Path(sys.executable).with_name("rl-metrics"))
 COMMAND = [PROGRAM, "train"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
 
-# Training cannot end before the test lets it: the return is 0 until the file `go` exists.
+# Training cannot end before the test lets it: the return is 0 until the file `go` exists. After the
+# second checkpoint, which Tune records before it trains on, the environment waits for the signal.
 ENV = """
-import os
+import time
+from pathlib import Path
 import gymnasium as gym
 from tests.trainer.probes import Chain
 
-GO = os.path.join(os.path.dirname(__file__), "go")
-gym.register("Gate-v0", entry_point=lambda: Chain({"rewards": [int(os.path.exists(GO))] * 5}))
+HERE = Path(__file__).parent
+
+class Gate(Chain):
+    def reset(self, **options):
+        while not (HERE / "signalled").exists() and any(HERE.glob("out/*/*/checkpoint_000001")):
+            (HERE / "waiting").touch()
+            time.sleep(0.01)
+        return super().reset(**options)
+
+gym.register("Gate-v0", entry_point=lambda: Gate({"rewards": [int((HERE / "go").exists())] * 5}))
 """
 # It passes the check before the run, which builds only one.
 FAILING_ENV = """
@@ -98,18 +109,18 @@ def test_the_readmes_convert_gives_that_run_a_curve_from_step_zero(readme_run):
     assert Run(file.parent).steps("sampling/return_mean")[0] == 0
 
 
-@pytest.mark.parametrize("fault", [matrix(None), "damaged", matrix("gone")])
+@pytest.mark.parametrize("fault", [matrix(None), "damaged", matrix("gone"), matrix("unrecorded")])
 def test_it_resumes_after_ctrl_c_and_each_step_shows_once(tmp_path, fault):
     (tmp_path / "gate.py").write_text(ENV)
     (tmp_path / "e.yaml").write_text(EXPERIMENT)
     command = [*COMMAND, "-f", str(tmp_path / "e.yaml"), "-o", str(tmp_path / "out")]
     with subprocess.Popen(command, start_new_session=True, **PIPES) as first:
         try:
-            for line in first.stdout:
-                if line.startswith("step") and len(list(tmp_path.glob("out/*/*/checkpoint_*"))) > 1:
-                    break
+            while first.poll() is None and not (tmp_path / "waiting").exists():
+                time.sleep(0.01)
         finally:
             os.killpg(first.pid, signal.SIGINT)  # As a terminal does.
+            (tmp_path / "signalled").touch()
         rest = first.stdout.read()
     assert first.returncode == 130, rest
     assert "interrupted" in rest
@@ -122,6 +133,8 @@ def test_it_resumes_after_ctrl_c_and_each_step_shows_once(tmp_path, fault):
         (newest / "checkpoint.pt").write_bytes(b"torn")
     elif fault == "gone":
         shutil.rmtree(newest)
+    elif fault == "unrecorded":  # This is left if the signal comes during a save.
+        shutil.copytree(newest, newest.with_name("checkpoint_000002"))
     second = subprocess.run([*command, "--resume"], **PIPES)
     assert second.returncode == 0, second.stdout
     assert "Traceback" not in second.stdout
@@ -129,9 +142,9 @@ def test_it_resumes_after_ctrl_c_and_each_step_shows_once(tmp_path, fault):
     (trial,) = tmp_path.glob("out/gate/rl_metrics_IMPALA*")
     steps, returns = zip(*Run(trial).points("sampling/return_mean"), strict=True)
     assert (steps[0], list(steps)) == (0, sorted(set(steps)))
-    assert (len(steps) - 2) % 10 == 0  # Step zero, the iterations up to a checkpoint, and one more.
+    # Step zero, the iterations up to the checkpoint, and one more.
+    assert len(steps) == 1 + (10 if fault in ("damaged", "gone") else 20) + 1
     assert returns == (0,) * (len(steps) - 1) + (5,)
-    assert len(steps) > 2
 
 
 @pytest.mark.matrix

@@ -1,5 +1,7 @@
 """Reads and mends what Tune has stored of an experiment, through private parts of Tune."""
 
+import fnmatch
+import itertools
 import json
 import posixpath
 from collections.abc import Callable, Iterator, Mapping
@@ -17,6 +19,7 @@ class Fallback(NamedTuple):
 
     problem: str
     earlier: Place | None  # The checkpoint that it goes on from instead, if it has one.
+    is_stuck: bool  # Tune has recorded checkpoints, and none of them is sound.
 
 
 class Started(NamedTuple):
@@ -49,22 +52,44 @@ def fall_back(folder: Place, check: Callable[[Place], object]) -> list[Fallback]
     for entry, trial in _trials(state):
         if trial.status == Trial.TERMINATED:
             continue
-        manager, problems = trial.run_metadata.checkpoint_manager, []
-        kept, sound = manager._checkpoint_results, None
-        while kept and sound is None:
-            name = posixpath.basename(kept[-1].checkpoint.path)
-            try:
-                check(place := folder / trial.storage.trial_dir_name / name)
-                sound = place
-            except (OSError, ValueError) as error:
-                problems.append(str(error))
-                kept.pop()
-        if problems:
-            fallbacks.append(Fallback(problems[0], sound))
-            manager._latest_checkpoint_result = kept[-1] if kept else None
-            trial.run_metadata.invalidate_cache()
+        trial_folder = folder / trial.storage.trial_dir_name
+        damage, sound = _forget_unsound(trial, trial_folder, check)
+        if problems := _unrecorded(trial, trial_folder) + damage[:1]:
+            is_stuck = bool(damage) and sound is None
+            fallbacks.append(Fallback(" ".join(problems), sound, is_stuck))
             entry[1] = trial.run_metadata.get_json_state()
-    if fallbacks and all(each.earlier for each in fallbacks):
+    if fallbacks and not any(each.is_stuck for each in fallbacks):
         with file.writing() as stream:
             stream.write(json.dumps(state).encode())
     return fallbacks
+
+
+def _forget_unsound(
+    trial: Any, trial_folder: Place, check: Callable[[Place], object]
+) -> tuple[list[str], Place | None]:
+    """Return what is wrong with each forgotten checkpoint, and the newest one that is left."""
+    manager, problems = trial.run_metadata.checkpoint_manager, []
+    kept, sound = manager._checkpoint_results, None
+    while kept and sound is None:
+        try:
+            check(place := trial_folder / posixpath.basename(kept[-1].checkpoint.path))
+            sound = place
+        except (OSError, ValueError) as error:
+            problems.append(str(error))
+            kept.pop()
+    manager._latest_checkpoint_result = kept[-1] if kept else None
+    trial.run_metadata.invalidate_cache()
+    return problems, sound
+
+
+def _unrecorded(trial: Any, trial_folder: Place) -> list[str]:
+    """Describe the first checkpoint that was saved after Tune last stored its state, if any was.
+
+    A trial cannot resume from it, since its result and its monitor's state are in Tune's record.
+    """
+    names = fnmatch.filter(trial_folder.entries(), "checkpoint_*") if trial_folder.is_dir() else []
+    later = (name for name in names if name > trial.storage.checkpoint_dir_name)
+    return [
+        f"The run ended before Tune had recorded {trial_folder / name}."
+        for name in itertools.islice(later, 1)
+    ]
