@@ -1,5 +1,7 @@
 """The calls that a trainer makes during an update, and what it passes to them."""
 
+import functools
+from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -9,6 +11,8 @@ from torch import Tensor, nn
 
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.dumps.columns import Columns
+
+from .clip import UNKNOWN_CLIP, Clip
 
 UNWATCHED = "An update is not watched"
 
@@ -29,6 +33,20 @@ class ReplayContext:
     train_batch_labels: Columns = field(default_factory=dict)
     sharing_towers: int = 1  # The gradients are the mean over this many towers' batches.
     precision: str = "float32"  # That of the hidden layers, as far as the trainer sets it.
+
+
+class ColumnsOnDemand(UserDict[str, Any]):
+    """Builds a batch's dict of columns at its first use. Most updates never read it."""
+
+    def __init__(self, build: Callable[[], dict[str, Any]]) -> None:
+        self._build = build
+
+    def __bool__(self) -> bool:
+        return True
+
+    @functools.cached_property
+    def data(self) -> dict[str, Any]:  # type: ignore[override]
+        return self._build()
 
 
 @dataclass
@@ -54,7 +72,7 @@ class Shard:
     gradients: Tensors  # Before clipping.
     replay_context: Callable[[], ReplayContext]
     log_std: Tensor | None = None  # [..., actions]: of a Gaussian policy, on this batch.
-    unclipped_below: float = 0.0  # Clipping is known to leave a lower global norm as it is.
+    clip: Clip = UNKNOWN_CLIP
     real_step_mask: Callable[[], Any] = lambda: None  # It gives None if all rows are real steps.
     is_empty: bool = False  # It has no real step.
     whole_batch: WholeBatch | None = None  # The same object for all minibatches of one batch.

@@ -25,7 +25,6 @@ from .update import Update
 
 _Taker = Callable[[dict[Any, float]], None]  # Takes values once they have left the device.
 
-_MARGIN = 0.99  # For a clip that rounds differently, or adds an epsilon to the norm.
 _NORMS_HELD = 256
 
 
@@ -119,8 +118,6 @@ class DiagnosticRunner:
         self._collectors: dict[str, _RunningDiagnostic] = {}  # The built-in one, by policy.
         self._unread: list[tuple[_Taker, Mapping[Any, Tensor | float]]] = []
         self._updates: dict[bool, list[Update]] = {}  # What diagnostics see, by their `per_tower`.
-        # The policy and the gradient norm of a screened update whose clip is still to come.
-        self.norm_before_clip: tuple[str, float] | None = None
         self._idle: dict[tuple[str, int], bool] = {}  # Caches `_are_idle` until a hook runs.
         self._unclipped: set[str] = set()  # The policies whose gradients the clip leaves alone.
 
@@ -150,21 +147,17 @@ class DiagnosticRunner:
             return False
         return not any(running.instance._needs_next_update for running in known)
 
-    def add_norm_before_clip(self, shard: Shard, norm: float) -> None:
-        """Record an ordinary update's gradient norm, or hold it if the clip may change it."""
-        if (running := self._collectors.get(shard.policy)) and shard.gradients:
-            if _is_below_clip(shard, norm):
-                running.add_norms(norm, norm)
-            else:
-                self.norm_before_clip = shard.policy, norm
-
-    def add_norm_after_clip(self, gradients: Callable[[], Mapping[str, Tensors]]) -> None:
-        assert self.norm_before_clip
-        (policy, before), self.norm_before_clip = self.norm_before_clip, None
-        running, after = self._collectors[policy], norm_after_clip(before, gradients()[policy])
-        self._unread.append(
-            (lambda norms: running.add_norms(before, norms["after"]), {"after": after})
-        )
+    def add_norms(
+        self, shard: Shard, before: float, clipped: Callable[[], Mapping[str, Tensors]]
+    ) -> None:
+        """Record an ordinary update's gradient norms, in place of running the hooks on it."""
+        if not (running := self._collectors.get(shard.policy)) or not shard.gradients:
+            return
+        if (known := shard.clip.norm_after(before)) is not None:
+            running.add_norms(before, known)
+        else:
+            after = {"after": norm_after_clip(before, clipped()[shard.policy])}
+            self._unread.append((lambda norms: running.add_norms(before, norms["after"]), after))
 
     def after_backward(self, inspections: Sequence[UpdateInspection]) -> None:
         updates = [inspection.update for inspection in inspections]
@@ -175,7 +168,7 @@ class DiagnosticRunner:
         self._unclipped = {
             each.shard.policy
             for each in inspections
-            if _is_below_clip(each.shard, each.update.grad_norm)
+            if each.shard.clip.leaves_alone(each.update.grad_norm)
         }
         self._call("after_backward")
 
@@ -222,10 +215,6 @@ class DiagnosticRunner:
             report.artifacts.histograms.update(running.histograms)
             report.states[name] = running.changed_state()
             running.start_iteration()
-
-
-def _is_below_clip(shard: Shard, grad_norm: float) -> bool:
-    return grad_norm < _MARGIN * shard.unclipped_below
 
 
 def _over_towers(first: Update, updates: Sequence[Update]) -> Update:

@@ -65,7 +65,8 @@ class UpdateMonitor(UpdateHooks):
         self._updates, self._verdict = setup.earlier_updates, Verdict.STEP
         self._buffers, self._generators = _NO_BUFFERS, Generators()
         self._guard = self.faults.guard(UNWATCHED)
-        self._is_ordinary = False  # Whether the running update has passed `_screen`.
+        # The running update's shard and gradient norm, if it has passed `_screen`.
+        self._ordinary: tuple[Shard, float] | None = None
 
     @contextmanager
     def around_backward(
@@ -108,12 +109,13 @@ class UpdateMonitor(UpdateHooks):
         inspected: Inspected = {}
         with self._guard:
             described = self._begin(shards)
-            self._is_ordinary = self._may_screen(described) and self._screen(described[0])
-            if not self._is_ordinary:
+            if self._may_screen(described):
+                self._screen(described[0])
+            if not self._ordinary:
                 inspected = self._inspect(described)
         if self._may_skip:  # First, so that no learner waits here for a dump or a debugger.
             self._decide([rule for rules in inspected.values() for rule in rules])
-        if not self._is_ordinary:
+        if not self._ordinary:
             with self._guard, torch.no_grad():
                 self._act(inspected)
             self._run_diagnostics(self._diagnostics.after_backward, list(inspected))
@@ -124,14 +126,16 @@ class UpdateMonitor(UpdateHooks):
         return self._verdict is Verdict.STEP
 
     def before_optimizer_step(self, gradients: Callable[[], Mapping[str, Tensors]]) -> None:
-        if not self._is_ordinary:
+        if self._ordinary:
+            with self._guard, self._lock:
+                self._diagnostics.add_norms(*self._ordinary, gradients)
+        else:
             self._run_diagnostics(self._diagnostics.before_optimizer_step, gradients)
-        elif self._diagnostics.norm_before_clip:
-            self._run_diagnostics(self._diagnostics.add_norm_after_clip, gradients)
 
     def after_optimizer_step(self) -> None:
-        if not self._is_ordinary:
+        if not self._ordinary:
             self._run_diagnostics(self._diagnostics.after_optimizer_step)
+        self._ordinary = None
 
     def _run_diagnostics(self, hook: Callable[..., None], *arguments: object) -> None:
         if self._setup.diagnostics:
@@ -140,7 +144,7 @@ class UpdateMonitor(UpdateHooks):
 
     def _begin(self, describe: Shards) -> Sequence[Shard]:
         self._updates += 1
-        self._is_ordinary, self._diagnostics.norm_before_clip = False, None
+        self._ordinary = None
         self._generators.after_backward()
         return describe()
 
@@ -152,11 +156,10 @@ class UpdateMonitor(UpdateHooks):
         with self._lock:
             return self._diagnostics.need_only_norms(place) and place in self._histories
 
-    def _screen(self, shard: Shard) -> bool:
+    def _screen(self, shard: Shard) -> None:
         """Check an update cheaply. If no value is non-finite or an outlier, record it as ordinary.
 
-        Return whether it is ordinary. Under the default callbacks nearly every update is, so this
-        method decides what watching costs.
+        Under the default callbacks nearly every update is, so this decides what watching costs.
         """
         place, whole = (shard.policy, shard.tower), shard.whole_batch
         if whole is None or whole.has_passed is False:
@@ -173,10 +176,9 @@ class UpdateMonitor(UpdateHooks):
                 whole.has_passed = is_ordinary
             if is_ordinary:
                 history.add(self.step, measured, terms or shard.terms)
-                self._diagnostics.add_norm_before_clip(shard, measured.grad_norm)
+                self._ordinary = shard, measured.grad_norm
                 if self._keeps_terms:
                     self._tower_stats[place].add(terms)
-        return is_ordinary
 
     @torch.no_grad()
     def _inspect(self, shards: Sequence[Shard]) -> Inspected:

@@ -24,21 +24,23 @@ class RunningEpisodes:
         self._held: list[Any] = []  # The rewards of steps that `_returns` does not include yet.
 
     def go_on(self, rewards: Any) -> None:
-        """Take a step in which no episode has ended."""
-        self._held.append(rewards.copy())
+        """Take a step in which no episode has ended. With None for `rewards`, only count it."""
+        self._steps += 1
+        if rewards is not None:
+            self._held.append(rewards.copy())
         if len(self._held) == _MOST_HELD:
             self._add_held()
 
     def _add_held(self) -> None:
         """Add the held rewards to the returns. One sum is faster than an addition in each step."""
         self._returns += np.sum(self._held, axis=0, dtype=float)
-        self._steps += len(self._held)
         self._held.clear()
 
     def step(
         self, rewards: Any, ended: Any, infos: Infos, is_real: Any = True
     ) -> list[tuple[int, Episode]]:
         """Return the episodes that have ended, each with the number of its environment."""
+        self._steps += 1
         self._held.append(rewards * is_real)
         self._add_held()
         self._starts += np.logical_not(is_real)

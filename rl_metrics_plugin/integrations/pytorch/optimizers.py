@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from rl_metrics_plugin.common.nested import scalar
 from rl_metrics_plugin.core.adapter import WatchedLearners
+from rl_metrics_plugin.diagnostics.clip import Clip
 from rl_metrics_plugin.diagnostics.hooks import UNWATCHED, ReplayContext, Shard, Tensors
 from rl_metrics_plugin.diagnostics.messages import LearnerReport, LearnerSetup
 from rl_metrics_plugin.diagnostics.rules.sampler_crash import report_crash
@@ -48,8 +49,9 @@ class Loop:
 
     model: nn.Module
     optimizers: Mapping[str, Optimizer]  # Each is reported as a policy of that name.
-    unclipped_below: float = 0.0  # As in `Shard`.
+    clip: Callable[[], Clip] = Clip
     loss_terms: Callable[[str], Mapping[str, Tensor]] = lambda policy: {}
+    has_fixed_heads: bool = False  # Each optimizer's loss always comes from the same last layers.
     batch: Batch = dataclasses.field(default_factory=Batch)
     loss: Tensor | float | None = None  # As the user has shown it, until the next step.
     rates: dict[str, list[Any]] = dataclasses.field(
@@ -152,7 +154,12 @@ class _WatchedOptimizer:
         self._log_std = next((p for k, p in self._weights.items() if _LOG_STD.search(k)), None)
         if self._listener:
             self._listener.close()
-        self._listener = BackwardListener(self._weights, self._add_pass, self._hooks.faults)
+        self._listener = BackwardListener(
+            self._weights,
+            self._add_pass,
+            self._hooks.faults,
+            has_fixed_heads=self._loop.has_fixed_heads,
+        )
 
     def close(self) -> None:
         watched_optimizers.discard(self._optimizer)
@@ -211,19 +218,19 @@ class _WatchedOptimizer:
             scaler = running_scaler() if self._may_be_scaled else None
             self._may_be_scaled = scaler is not None
             scaling = scaling_of(scaler, self._optimizer) if scaler else Scaling()
-            live = gradients_of(self._weights)
-            if scaling.has_overflowed or not live:
+            if scaling.has_overflowed or all(p.grad is None for p in self._weights.values()):
                 return
             if not self._passes:
                 self._hooks.faults.report(_NO_BACKWARD)
-                self._passes, self._unclipped = [(self._loop.loss, None, self._loop.batch)], live
+                self._passes = [(self._loop.loss, None, self._loop.batch)]
+                self._unclipped = gradients_of(self._weights)
             self._is_stepping, may_step = True, self._inspect(scaling)
             self._hooks.before_optimizer_step(
-                lambda: {self.policy: _unscaled(live, scaling.remaining)}
+                lambda: {self.policy: _unscaled(gradients_of(self._weights), scaling.remaining)}
             )
             if not may_step:
-                self._hidden = live
-                for name in live:
+                self._hidden = gradients_of(self._weights)
+                for name in self._hidden:
                     self._weights[name].grad = None
 
     def _inspect(self, scaling: Scaling) -> bool:
@@ -282,7 +289,7 @@ class _WatchedOptimizer:
                 USERS_LOOP, {self.policy: self._optimizer.state_dict()}, {}, **batch.origin()
             ),
             log_std=None if self._log_std is None else torch.atleast_1d(self._log_std),
-            unclipped_below=self._loop.unclipped_below,
+            clip=self._loop.clip(),
             real_step_mask=batch.every_row,
             whole_batch=batch.whole,
         )

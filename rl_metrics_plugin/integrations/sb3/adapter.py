@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Callable
 from contextlib import closing
 from operator import attrgetter
 from types import FrameType
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rl_metrics_plugin.core.adapter import EpisodeCollector, RandomActions
+from rl_metrics_plugin.diagnostics.clip import Clip
 from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
 
 from ..pytorch.adapter import LoopAdapter
@@ -41,9 +43,22 @@ def loop_of(model: Any) -> Loop:
     }
     if len(optimizers) == 1:
         optimizers = dict.fromkeys([DEFAULT_POLICY], *optimizers.values())
-    is_stock = type(model).train in _STOCK_TRAINS
-    clip = getattr(model, "max_grad_norm", math.inf) if is_stock else 0.0
-    return Loop(model.policy, optimizers, clip, _running_loss_terms)
+    loop = Loop(model.policy, optimizers, loss_terms=_running_loss_terms)
+    if type(model).train in _STOCK_TRAINS:
+        loop.has_fixed_heads = type(model.policy).__module__.startswith("stable_baselines3.")
+        loop.clip = _stock_clip(model)
+    return loop
+
+
+def _stock_clip(model: Any) -> Callable[[], Clip]:
+    """Return a function that describes the clip as it is now. A callback may change its limit."""
+    if isinstance(model, SAC | TD3):
+        return lambda: Clip(math.inf)
+    network = model.q_net if isinstance(model, DQN) else model.policy
+    groups = model.policy.optimizer.param_groups
+    if {weights for group in groups for weights in group["params"]} != set(network.parameters()):
+        return Clip  # It clips by the norm of other weights than those that we measure.
+    return lambda: Clip(model.max_grad_norm, is_by_global_norm=True)
 
 
 def _running_loss_terms(policy: str) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from rl_metrics_plugin.common.nested import NUMBERS
 from rl_metrics_plugin.core.monitor import RunMonitor
+from rl_metrics_plugin.diagnostics.hooks import UNWATCHED
 from rl_metrics_plugin.metrics.reduce import Reducer, Reduction
 from rl_metrics_plugin.metrics.sources import tags
 
@@ -143,7 +144,7 @@ class _Callback(BaseCallback):
         self._guard = self._faults.guard("The model's episodes are not counted")
         self._rollout: Rollout | None = None
         self._final_observations: dict[tuple[int, int], Any] = {}
-        self._first_step, self.is_updating = 0, False
+        self._first_step, self.is_updating, self._may_go_on = 0, False, True
         self._raw_rewards: list[Any] = []  # Of this rollout, if the buffer has normalized ones.
 
     def _on_training_start(self) -> None:
@@ -166,6 +167,7 @@ class _Callback(BaseCallback):
         if watched := self._attachment._adapter.watched:
             watched.check_distributions()
         self._attachment._report()
+        self._may_go_on = self._attachment._monitor.stop_reason is None
         self._first_step, self._final_observations = self.model.num_timesteps, {}
         self._raw_rewards = []
 
@@ -174,18 +176,20 @@ class _Callback(BaseCallback):
 
     def _on_step(self) -> bool:
         with self._guard:
-            rewards = raw_rewards(self._normalizer, self._step["rewards"])
             if self._normalizer:
-                self._raw_rewards.append(rewards)
+                self._raw_rewards.append(self._rewards())
             if True in self._step["dones"].tolist():
-                self._end_episodes(rewards, self._step["dones"], self._step["infos"])
-            else:
-                self._episodes.go_on(rewards)
-        return self._attachment._monitor.stop_reason is None
+                self._end_episodes(self._step["dones"], self._step["infos"])
+            else:  # A monitor adds up the rewards itself.
+                self._episodes.go_on(None if self._is_monitored else self._rewards())
+        return self._may_go_on
 
-    def _end_episodes(self, rewards: Any, dones: Any, infos: Any) -> None:
+    def _rewards(self) -> Any:
+        return raw_rewards(self._normalizer, self._step["rewards"])
+
+    def _end_episodes(self, dones: Any, infos: Any) -> None:
         assert self._attachment._results is not None
-        ended = real_ends(dones, infos, self._is_monitored)
+        rewards, ended = self._rewards(), real_ends(dones, infos, self._is_monitored)
         for index, episode in self._episodes.step(rewards, ended, infos):
             self._attachment._results.add_episode(episode)
             if self._is_on_policy and infos[index].get("TimeLimit.truncated"):
@@ -197,6 +201,8 @@ class _Callback(BaseCallback):
         self.is_updating = True
         if watched := self._attachment._adapter.watched:
             watched.hooks.step = self._attachment._steps
+            with self._faults.guard(UNWATCHED):
+                watched.refresh()  # A callback may have frozen or thawed layers.
             watched.uncheck_distributions()
             watched.before_forward()
             if self._is_on_policy:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tree
 
-from rl_metrics_plugin.diagnostics.hooks import WholeBatch
+from rl_metrics_plugin.diagnostics.hooks import ColumnsOnDemand, WholeBatch
 
 from ..patches import Call
 from ..pytorch.batch import Batch
@@ -61,15 +61,19 @@ class Rollout:
 
     def show_minibatch(self, loop: Loop, call: Call) -> Any:
         """Wrap the buffer's `_get_samples`."""
-        rows, columns = call.argument(0, "batch_inds"), _columns(samples := call.run())
-        if len(columns["advantages"]) != len(rows):  # A recurrent policy's batch is padded.
-            loop.batch = Batch(columns)
-            return samples
-        columns["rewards"] = self._rewards[rows]
+        rows, samples = call.argument(0, "batch_inds"), call.run()
+        if samples.advantages.shape != rows.shape:  # A recurrent policy's batch is padded.
+            loop.batch = Batch(_columns(samples))
+        else:
+            columns = ColumnsOnDemand(functools.partial(self._minibatch_columns, samples, rows))
+            loop.batch = Batch(columns, self._whole, functools.partial(self._origin, rows))
+        return samples
+
+    def _minibatch_columns(self, samples: Any, rows: Any) -> dict[str, Any]:
+        columns = {**_columns(samples), "rewards": self._rewards[rows]}
         if self._has_discrete_actions:
             columns["actions"] = self._buffer.actions[rows, 0].astype(np.int64)
-        loop.batch = Batch(columns, self._whole, functools.partial(self._origin, rows))
-        return samples
+        return columns
 
     def _origin(self, rows: Any) -> dict[str, Any]:
         whole = {"obs": self._buffer.observations, "rewards": self._rewards}

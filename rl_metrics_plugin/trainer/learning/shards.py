@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections import UserDict
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -10,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from rl_metrics_plugin.diagnostics.hooks import ReplayContext, Shard, Tensors
+from rl_metrics_plugin.diagnostics.clip import Clip
+from rl_metrics_plugin.diagnostics.hooks import ColumnsOnDemand, ReplayContext, Shard, Tensors
 
 from .. import checkpoint, stored_fields
 from ..config import APPOConfig
@@ -38,31 +38,20 @@ def describe_shard(
         policy=learner.policy,
         tower=learner.group.rank,
         model=model,
-        batch=_ColumnsOnDemand(learner, batch),
+        batch=ColumnsOnDemand(functools.partial(columns_of, learner, batch)),
         loss=stats.get("total_loss", 0.0),  # A shard with no valid step adds nothing.
         terms=stats,
         weights=learner.weights,
         gradients=gradients,
         replay_context=functools.partial(_replay_context, learner, batch, arguments),
         log_std=outputs[..., -log_stds:] if log_stds and outputs is not None else None,
-        unclipped_below=learner.config.grad_clip or math.inf,
+        clip=Clip(learner.config.grad_clip or math.inf),
         real_step_mask=lambda: batch.valid,
         is_empty=not stats,
         whole_batch=learner.batch.whole if learner.batch else None,
         grad_norm=learner.grad_norm,
         undetached_loss=undetached_loss,
     )
-
-
-class _ColumnsOnDemand(UserDict[str, Any]):
-    """Builds a batch's dict of columns at its first use. Most updates never read it."""
-
-    def __init__(self, learner: "ImpalaLearner", batch: Fragment[Tensor] | Minibatch) -> None:
-        self._arguments = learner, batch
-
-    @functools.cached_property
-    def data(self) -> dict[str, Any]:  # type: ignore[override]
-        return columns_of(*self._arguments)
 
 
 def columns_of(learner: "ImpalaLearner", batch: Fragment[Tensor] | Minibatch) -> dict[str, Any]:

@@ -98,6 +98,72 @@ def test_metrics_equal_its_own_log_one_rollout_earlier_and_norms_its_own(tmp_pat
         assert column.tolist() == pytest.approx(expected.mean(1), rel=1e-4)
 
 
+def lower_the_limit(model):
+    model.max_grad_norm = 0.01
+
+
+def freeze_the_heads(model):
+    for layer in (model.policy.action_net, model.policy.value_net):
+        layer.requires_grad_(False).zero_grad()
+
+
+def train_only_the_actor(model):
+    actor = model.policy.mlp_extractor.policy_net, model.policy.action_net
+    model.policy.optimizer = torch.optim.Adam(torch.nn.ModuleList(actor).parameters())
+
+
+def train_an_unused_layer(model):
+    model.policy.unused = torch.nn.Linear(1, 1)
+    model.policy.optimizer.add_param_group({"params": model.policy.unused.parameters()})
+
+
+@pytest.mark.parametrize(
+    ("kind", "at_start", "midway"),
+    [
+        *((kind, None, None) for kind in (A2C, SAC, TD3)),
+        (PPO, None, lower_the_limit),
+        (DQN, None, lower_the_limit),
+        (PPO, None, freeze_the_heads),
+        (PPO, train_only_the_actor, None),
+        (PPO, train_an_unused_layer, None),
+    ],
+)
+def test_the_norms_are_those_of_the_real_gradients(
+    kind, at_start, midway, tmp_path, monkeypatch, warned
+):
+    model, clip, befores, afters = build(kind), torch.nn.utils.clip_grad_norm_, [], []
+    at_start and at_start(model)
+    name, part = (
+        ("critic", model.critic) if kind in (SAC, TD3) else ("default_policy", model.policy)
+    )
+
+    def norm():
+        trained = [p for group in part.optimizer.param_groups for p in group["params"]]
+        return (
+            sum(p.grad.double().square().sum().item() for p in trained if p.grad is not None) ** 0.5
+        )
+
+    def measuring_clip(*arguments):
+        befores.append(norm())
+        clip(*arguments)
+
+    def callback(*_):
+        if midway and model.num_timesteps == 100:
+            midway(model)
+        return True
+
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", measuring_clip)
+    part.optimizer.register_step_pre_hook(lambda *_: afters.append(norm()))
+    with attach(model, logdir=tmp_path, callbacks=default_callbacks(step_zero=False)) as run:
+        model.learn(64, callback)
+        model.learn(64, callback, log_interval=None, reset_num_timesteps=False)
+    reported, count = run.result["rl"]["gradients"][name], {PPO: 8, A2C: 4}.get(kind, 16)
+    expected = np.mean((befores or afters)[-count:]), np.mean(afters[-count:])
+    means = reported["norm_before_clip_mean"], reported["norm_after_clip_mean"]
+    assert means == pytest.approx(expected, rel=1e-5)
+    assert warned() == []
+
+
 @pytest.mark.parametrize("is_monitored", [True, False])
 def test_wrappers_and_callbacks_keep_working_and_returns_are_raw(tmp_path, is_monitored, warned):
     ends = []

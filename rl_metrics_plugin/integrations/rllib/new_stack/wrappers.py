@@ -11,6 +11,7 @@ from typing import Any
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 from torch import Tensor, nn
 
+from rl_metrics_plugin.diagnostics.clip import UNKNOWN_CLIP, Clip
 from rl_metrics_plugin.diagnostics.hooks import (
     ReplayContext,
     Shard,
@@ -179,7 +180,7 @@ class LearnerWrappers:
             gradients=self._by_layer(policy, self._unclipped),
             replay_context=functools.partial(self._replay_context, policy),
             log_std=rllib.log_std_of(outputs.get("action_dist_inputs"), distribution),
-            unclipped_below=self._clip_of(policy),
+            clip=self._clip_of(policy),
             real_step_mask=functools.partial(rllib.real_steps, columns),
             whole_batch=self._whole_batch(policy),
         )
@@ -197,10 +198,10 @@ class LearnerWrappers:
     def _train_columns(self, policy: Any) -> dict[str, Any]:
         return rllib.columns_of(self._train_batches().get(policy, {}))
 
-    def _clip_of(self, policy: Any) -> float:
+    def _clip_of(self, policy: Any) -> Clip:
         if not self._clips_as_stock:
-            return 0.0
-        return self._learner.config.get_config_for_module(policy).grad_clip or math.inf
+            return UNKNOWN_CLIP
+        return Clip(self._learner.config.get_config_for_module(policy).grad_clip or math.inf)
 
     def _replay_context(self, policy: Any) -> ReplayContext:
         learner, train_batch = self._learner, self._train_columns(policy)
