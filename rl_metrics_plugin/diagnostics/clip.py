@@ -1,5 +1,6 @@
 """Describes how a trainer clips its gradients, which can save measuring them a second time."""
 
+import math
 from typing import NamedTuple
 
 _MARGIN = 0.99  # For a clip that rounds differently, or adds an epsilon to the norm.
@@ -7,9 +8,9 @@ _EPSILON = 1e-6  # What `clip_grad_norm_` adds to the norm.
 
 
 class Clip(NamedTuple):
-    """Says what is known of a clip. By default that is nothing."""
+    """Holds what a trainer promises about its gradient clipping."""
 
-    limit: float = 0.0  # A lower global norm is left as it is.
+    limit: float  # A lower global norm is left as it is.
     is_by_global_norm: bool = False  # A higher one is scaled down as by `clip_grad_norm_`.
 
     def leaves_alone(self, norm: float) -> bool:
@@ -22,4 +23,4 @@ class Clip(NamedTuple):
         return norm if self.leaves_alone(norm) else None
 
 
-UNKNOWN_CLIP = Clip()
+UNKNOWN_CLIP = Clip(-math.inf)  # It may change any gradient.

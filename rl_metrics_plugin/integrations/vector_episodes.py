@@ -24,7 +24,11 @@ class RunningEpisodes:
         self._held: list[Any] = []  # The rewards of steps that `_returns` does not include yet.
 
     def go_on(self, rewards: Any) -> None:
-        """Take a step in which no episode has ended. With None for `rewards`, only count it."""
+        """Take a step in which no episode has ended.
+
+        `rewards` may be None if each episode's last `info` will hold its return, which
+        `finished_episode` prefers to our sum.
+        """
         self._steps += 1
         if rewards is not None:
             self._held.append(rewards.copy())

@@ -27,42 +27,27 @@ class BackwardPass(NamedTuple):
 
 
 class BackwardListener:
-    """Calls `on_pass` at the end of each backward pass that reaches any of `weights`.
-
-    A hook on each weight costs time in each pass. With `has_fixed_heads`, the weight that the first
-    pass reaches first is reached by every pass that matters, so only its hook is kept.
-    """
+    """Calls `on_pass` at the end of each backward pass that reaches any of `weights`."""
 
     def __init__(
-        self,
-        weights: Tensors,
-        on_pass: Callable[[BackwardPass], None],
-        faults: Faults,
-        *,
-        has_fixed_heads: bool,
+        self, weights: Tensors, on_pass: Callable[[BackwardPass], None], faults: Faults
     ) -> None:
         self._weights, self._on_pass, self._guard = weights, on_pass, faults.guard(UNWATCHED)
-        self._task, self._has_spare_hooks = -1, has_fixed_heads
+        self._task = -1
         self._witness: tuple[Tensor | None, int] = None, 0  # One gradient, and its version.
-        self._handles = {
-            parameter: parameter.register_post_accumulate_grad_hook(self._on_gradient)
+        self._handles = [
+            parameter.register_post_accumulate_grad_hook(self._on_gradient)
             for parameter in weights.values()
-        }
+            if parameter.requires_grad
+        ]
 
     def close(self) -> None:
-        for handle in self._handles.values():
+        for handle in self._handles:
             handle.remove()
-
-    def _keep_only_hook_of(self, parameter: Tensor) -> None:
-        kept = self._handles.pop(parameter)
-        self.close()
-        self._handles, self._has_spare_hooks = {parameter: kept}, False
 
     def _on_gradient(self, parameter: Tensor) -> None:
         if (task := torch._C._current_graph_task_id()) != self._task:
             self._task = task
-            if self._has_spare_hooks:
-                self._keep_only_hook_of(parameter)
             # DistributedDataParallel averages in a callback of its own, which has to run first.
             _after_backward(lambda: _after_backward(self._on_end))
 

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from rl_metrics_plugin.common.nested import scalar
 from rl_metrics_plugin.core.adapter import WatchedLearners
-from rl_metrics_plugin.diagnostics.clip import Clip
+from rl_metrics_plugin.diagnostics.clip import UNKNOWN_CLIP, Clip
 from rl_metrics_plugin.diagnostics.hooks import UNWATCHED, ReplayContext, Shard, Tensors
 from rl_metrics_plugin.diagnostics.messages import LearnerReport, LearnerSetup
 from rl_metrics_plugin.diagnostics.rules.sampler_crash import report_crash
@@ -45,13 +45,12 @@ watched_optimizers: "WeakSet[Optimizer]" = WeakSet()
 
 @dataclasses.dataclass
 class Loop:
-    """Describes a training loop. Its owner keeps `batch` and `loss` up to date."""
+    """Describes a training loop. Its owner keeps the fields up to date."""
 
     model: nn.Module
     optimizers: Mapping[str, Optimizer]  # Each is reported as a policy of that name.
-    clip: Callable[[], Clip] = Clip
+    clip: Clip = UNKNOWN_CLIP
     loss_terms: Callable[[str], Mapping[str, Tensor]] = lambda policy: {}
-    has_fixed_heads: bool = False  # Each optimizer's loss always comes from the same last layers.
     batch: Batch = dataclasses.field(default_factory=Batch)
     loss: Tensor | float | None = None  # As the user has shown it, until the next step.
     rates: dict[str, list[Any]] = dataclasses.field(
@@ -70,13 +69,21 @@ class WatchedLoop(WatchedLearners):
         self.loop, self._setup = loop, setup
         self.hooks = UpdateMonitor(setup, offer_debugger, keeps_terms=False)
         self.may_skip = setup.may("skip", "stop")
-        self._optimizers = [_WatchedOptimizer(self, *each) for each in loop.optimizers.items()]
         self._unchecked = ExitStack()
-        self._latest = self._optimizers[-1]  # The one that has stepped last.
-        self._followers: dict[_WatchedOptimizer, _WatchedOptimizer] = {}
+        self._watch_optimizers()
         self.before_forward()
 
+    def _watch_optimizers(self) -> None:
+        self._optimizers = [_WatchedOptimizer(self, *each) for each in self.loop.optimizers.items()]
+        self._latest = self._optimizers[-1]  # The one that has stepped last.
+        self._followers: dict[_WatchedOptimizer, _WatchedOptimizer] = {}
+
     def refresh(self) -> None:
+        """Follow optimizers that have been replaced, and weights that are frozen or thawed."""
+        if [each.optimizer for each in self._optimizers] != list(self.loop.optimizers.values()):
+            for optimizer in self._optimizers:
+                optimizer.close()
+            self._watch_optimizers()
         for optimizer in self._optimizers:
             optimizer.find_weights()
 
@@ -122,7 +129,7 @@ class _WatchedOptimizer:
     """Runs the hooks just before an optimizer's step, and skips it by hiding the gradients."""
 
     def __init__(self, owner: WatchedLoop, policy: str, optimizer: Optimizer) -> None:
-        self._owner, self.policy, self._optimizer = owner, policy, optimizer
+        self._owner, self.policy, self.optimizer = owner, policy, optimizer
         self._loop, self._hooks = owner.loop, owner.hooks
         self._guard = self._hooks.faults.guard(UNWATCHED)
         self._weights: Tensors = {}
@@ -144,7 +151,7 @@ class _WatchedOptimizer:
 
     def find_weights(self) -> None:
         """Listen to all that the optimizer trains now. What is not in the model has its name."""
-        groups = self._optimizer.param_groups
+        groups = self.optimizer.param_groups
         trained = [p for group in groups for p in group["params"] if p.requires_grad]
         if list(map(id, trained)) == self._trained:
             return
@@ -154,15 +161,10 @@ class _WatchedOptimizer:
         self._log_std = next((p for k, p in self._weights.items() if _LOG_STD.search(k)), None)
         if self._listener:
             self._listener.close()
-        self._listener = BackwardListener(
-            self._weights,
-            self._add_pass,
-            self._hooks.faults,
-            has_fixed_heads=self._loop.has_fixed_heads,
-        )
+        self._listener = BackwardListener(self._weights, self._add_pass, self._hooks.faults)
 
     def close(self) -> None:
-        watched_optimizers.discard(self._optimizer)
+        watched_optimizers.discard(self.optimizer)
         for handle in self._handles:
             handle.remove()
         if self._listener:
@@ -217,7 +219,7 @@ class _WatchedOptimizer:
         with self._guard:
             scaler = running_scaler() if self._may_be_scaled else None
             self._may_be_scaled = scaler is not None
-            scaling = scaling_of(scaler, self._optimizer) if scaler else Scaling()
+            scaling = scaling_of(scaler, self.optimizer) if scaler else Scaling()
             if scaling.has_overflowed or all(p.grad is None for p in self._weights.values()):
                 return
             if not self._passes:
@@ -269,7 +271,7 @@ class _WatchedOptimizer:
                 self._weights[name].grad = gradient
             self._hooks.after_optimizer_step()
             self._owner.after_step_of(self)
-            self._loop.rates[self.policy] = rates_of(self._optimizer)
+            self._loop.rates[self.policy] = rates_of(self.optimizer)
         self._is_stepping, self._loop.loss = False, None
         self._passes, self._unclipped, self._hidden = [], {}, {}
 
@@ -286,10 +288,10 @@ class _WatchedOptimizer:
             weights=self._weights,
             gradients=gradients,
             replay_context=lambda: ReplayContext(
-                USERS_LOOP, {self.policy: self._optimizer.state_dict()}, {}, **batch.origin()
+                USERS_LOOP, {self.policy: self.optimizer.state_dict()}, {}, **batch.origin()
             ),
             log_std=None if self._log_std is None else torch.atleast_1d(self._log_std),
-            clip=self._loop.clip(),
+            clip=self._loop.clip,
             real_step_mask=batch.every_row,
             whole_batch=batch.whole,
         )

@@ -2,7 +2,6 @@
 
 import math
 import sys
-from collections.abc import Callable
 from contextlib import closing
 from operator import attrgetter
 from types import FrameType
@@ -15,9 +14,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rl_metrics_plugin.core.adapter import EpisodeCollector, RandomActions
-from rl_metrics_plugin.diagnostics.clip import Clip
+from rl_metrics_plugin.diagnostics.clip import UNKNOWN_CLIP, Clip
+from rl_metrics_plugin.diagnostics.hooks import UNWATCHED
 from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
 
+from ..patches import Call
 from ..pytorch.adapter import LoopAdapter
 from ..pytorch.optimizers import Loop
 from ..vector_episodes import FairEpisodes
@@ -33,7 +34,7 @@ _LOSS_TERMS = {
 _STOCK_TRAINS = {kind.train for kind in (A2C, DQN, PPO, SAC, TD3)}
 
 
-def loop_of(model: Any) -> Loop:
+def _optimizers_of(model: Any) -> dict[str, Optimizer]:
     """Find the model's optimizers among the parts that it saves."""
     parts = {path: attrgetter(path)(model) for path in model._get_torch_save_params()[0]}
     optimizers = {
@@ -41,24 +42,17 @@ def loop_of(model: Any) -> Loop:
         for path, part in parts.items()
         if isinstance(part, Optimizer)
     }
-    if len(optimizers) == 1:
-        optimizers = dict.fromkeys([DEFAULT_POLICY], *optimizers.values())
-    loop = Loop(model.policy, optimizers, loss_terms=_running_loss_terms)
-    if type(model).train in _STOCK_TRAINS:
-        loop.has_fixed_heads = type(model.policy).__module__.startswith("stable_baselines3.")
-        loop.clip = _stock_clip(model)
-    return loop
+    return {DEFAULT_POLICY: optimizers.popitem()[1]} if len(optimizers) == 1 else optimizers
 
 
-def _stock_clip(model: Any) -> Callable[[], Clip]:
-    """Return a function that describes the clip as it is now. A callback may change its limit."""
+def _stock_clip(model: Any) -> Clip:
     if isinstance(model, SAC | TD3):
-        return lambda: Clip(math.inf)
-    network = model.q_net if isinstance(model, DQN) else model.policy
-    groups = model.policy.optimizer.param_groups
-    if {weights for group in groups for weights in group["params"]} != set(network.parameters()):
-        return Clip  # It clips by the norm of other weights than those that we measure.
-    return lambda: Clip(model.max_grad_norm, is_by_global_norm=True)
+        return Clip(math.inf)
+    clipped = (model.q_net if isinstance(model, DQN) else model.policy).parameters()
+    trained = (p for group in model.policy.optimizer.param_groups for p in group["params"])
+    if set(map(id, clipped)) != set(map(id, trained)):  # We measure only what is trained.
+        return UNKNOWN_CLIP
+    return Clip(model.max_grad_norm, is_by_global_norm=True)
 
 
 def _running_loss_terms(policy: str) -> dict[str, Tensor]:
@@ -74,8 +68,23 @@ def _running_loss_terms(policy: str) -> dict[str, Tensor]:
 
 class ModelAdapter(LoopAdapter):
     def __init__(self, model: Any, env: Any) -> None:
-        super().__init__(loop_of(model), env)
+        loop = Loop(model.policy, _optimizers_of(model), loss_terms=_running_loss_terms)
+        super().__init__(loop, env)
         self._model = model
+
+    def run_train(self, call: Call) -> Any:
+        """Wrap the model's `train`. A callback may have changed the optimizers or the clip."""
+        loop = self.trainer
+        if self.watched:
+            with self.watched.hooks.faults.guard(UNWATCHED):
+                loop.optimizers = _optimizers_of(self._model)
+                self.watched.refresh()
+                if getattr(call.method, "__func__", None) in _STOCK_TRAINS:
+                    loop.clip = _stock_clip(self._model)
+        try:
+            return call.run()
+        finally:
+            loop.clip = UNKNOWN_CLIP  # A callback may step an optimizer too.
 
     def roll_out(self, collector: EpisodeCollector, *, seed: int, random_actions: bool) -> None:
         with closing(second_env(self._model.env, self._env)) as envs:

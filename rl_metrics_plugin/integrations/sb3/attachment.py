@@ -11,7 +11,6 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from rl_metrics_plugin.common.nested import NUMBERS
 from rl_metrics_plugin.core.monitor import RunMonitor
-from rl_metrics_plugin.diagnostics.hooks import UNWATCHED
 from rl_metrics_plugin.metrics.reduce import Reducer, Reduction
 from rl_metrics_plugin.metrics.sources import tags
 
@@ -26,7 +25,8 @@ from .envs import is_monitored, raw_rewards, real_ends
 from .settings import settings_of
 
 _MOST_STEPS = 5000  # Between two results, if the model's own logger takes longer.
-_ATTRIBUTES = ["learn", "_excluded_save_params", "__getstate__"]  # What `Patches` puts on a model.
+# What `Patches` puts on a model.
+_ATTRIBUTES = ["learn", "train", "_excluded_save_params", "__getstate__"]
 _MEASURED_HERE = ("time/", "rollout/ep_", "rollout/success_rate")
 _NOT_AVERAGED = ("train/learning_rate", "train/n_updates")
 
@@ -50,7 +50,7 @@ class ModelAttachment(Attachment):
         self._reported_steps, self._is_due = 0, False
         # `save` stores the model's attributes, and so would store these wrappers.
         wrappers = {"learn": self._learn, "_excluded_save_params": lambda c: c.run() + _ATTRIBUTES}
-        self._patches.wrap(model, wrappers)
+        self._patches.wrap(model, {**wrappers, "train": self._adapter.run_train})
 
     @property
     def _steps(self) -> int:
@@ -201,8 +201,6 @@ class _Callback(BaseCallback):
         self.is_updating = True
         if watched := self._attachment._adapter.watched:
             watched.hooks.step = self._attachment._steps
-            with self._faults.guard(UNWATCHED):
-                watched.refresh()  # A callback may have frozen or thawed layers.
             watched.uncheck_distributions()
             watched.before_forward()
             if self._is_on_policy:

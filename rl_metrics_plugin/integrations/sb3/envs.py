@@ -20,7 +20,10 @@ def is_monitored(envs: Any) -> bool:
     if vec_env.is_vecenv_wrapped(envs, vec_env.VecMonitor):
         return True
     with suppress(Exception):  # Other libraries' `VecEnv`s often lack this method.
-        return any(all(envs.env_is_wrapped(kind)) for kind in (Monitor, RecordEpisodeStatistics))
+        if all(envs.env_is_wrapped(Monitor)):
+            return True
+        if all(envs.env_is_wrapped(RecordEpisodeStatistics)):
+            return set(envs.get_attr("_stats_key")) == {"episode"}
     return False
 
 

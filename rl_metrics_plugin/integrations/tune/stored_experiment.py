@@ -19,7 +19,7 @@ class Fallback(NamedTuple):
 
     problem: str
     earlier: Place | None  # The checkpoint that it goes on from instead, if it has one.
-    is_stuck: bool  # Tune has recorded checkpoints, and none of them is sound.
+    is_stuck: bool  # It cannot resume: Tune has recorded checkpoints, and none is sound.
 
 
 class Started(NamedTuple):
@@ -90,6 +90,6 @@ def _unrecorded(trial: Any, trial_folder: Place) -> list[str]:
     names = fnmatch.filter(trial_folder.entries(), "checkpoint_*") if trial_folder.is_dir() else []
     later = (name for name in names if name > trial.storage.checkpoint_dir_name)
     return [
-        f"The run ended before Tune had recorded {trial_folder / name}."
+        f"The run ended before Tune had recorded {trial_folder / name}, so that is not used."
         for name in itertools.islice(later, 1)
     ]

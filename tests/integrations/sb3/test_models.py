@@ -112,6 +112,18 @@ def train_only_the_actor(model):
     model.policy.optimizer = torch.optim.Adam(torch.nn.ModuleList(actor).parameters())
 
 
+def stop_training_the_value_head(model):
+    del model.policy.optimizer.param_groups[0]["params"][-2:]
+
+
+def replace_the_value_head(model):
+    model.policy.value_net = torch.nn.Linear(16, 1)
+
+
+def run_an_auxiliary_loss(model):
+    model.policy.mlp_extractor.policy_net(torch.ones(4)).sum().backward()
+
+
 def train_an_unused_layer(model):
     model.policy.unused = torch.nn.Linear(1, 1)
     model.policy.optimizer.add_param_group({"params": model.policy.unused.parameters()})
@@ -124,6 +136,10 @@ def train_an_unused_layer(model):
         (PPO, None, lower_the_limit),
         (DQN, None, lower_the_limit),
         (PPO, None, freeze_the_heads),
+        (PPO, None, train_only_the_actor),
+        (PPO, None, stop_training_the_value_head),
+        (PPO, None, replace_the_value_head),
+        (PPO, None, run_an_auxiliary_loss),
         (PPO, train_only_the_actor, None),
         (PPO, train_an_unused_layer, None),
     ],
@@ -149,7 +165,10 @@ def test_the_norms_are_those_of_the_real_gradients(
 
     def callback(*_):
         if midway and model.num_timesteps == 100:
+            optimizer = part.optimizer
             midway(model)
+            if part.optimizer is not optimizer:
+                part.optimizer.register_step_pre_hook(lambda *_: afters.append(norm()))
         return True
 
     monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", measuring_clip)
@@ -162,6 +181,21 @@ def test_the_norms_are_those_of_the_real_gradients(
     means = reported["norm_before_clip_mean"], reported["norm_after_clip_mean"]
     assert means == pytest.approx(expected, rel=1e-5)
     assert warned() == []
+
+
+def test_a_step_that_a_callback_takes_without_clipping_is_not_taken_as_clipped(tmp_path):
+    model = build(PPO)
+
+    def callback(*_):
+        if model.num_timesteps == 70:
+            model.policy.optimizer.zero_grad()
+            (7 * model.policy.value_net.bias.sum()).backward()
+            model.policy.optimizer.step()
+        return True
+
+    with attach(model, logdir=tmp_path, callbacks=default_callbacks(step_zero=False)) as run:
+        model.learn(128, callback, log_interval=None)
+    assert run.result["rl"]["gradients"]["default_policy"]["norm_after_clip_max"] == 7
 
 
 @pytest.mark.parametrize("is_monitored", [True, False])
@@ -186,6 +220,16 @@ def test_wrappers_and_callbacks_keep_working_and_returns_are_raw(tmp_path, is_mo
         assert episodes["return_mean"] == episodes["length_mean"] > 10
     assert rl["evaluation"]["return_mean"] == evaluation.last_mean_reward
     assert warned() == []
+
+
+@pytest.mark.parametrize("key", ["episode", "statistics"])
+def test_episodes_count_whichever_key_gymnasium_records_them_under(tmp_path, key):
+    env = gym.wrappers.RecordEpisodeStatistics(gym.make("CartPole-v1"), stats_key=key)
+    with attach(model := build(PPO, DummyVecEnv([lambda: env])), logdir=tmp_path) as run:
+        model.learn(128)
+    sampling = run.result["rl"]["sampling"]
+    assert sampling["episodes"] == env.episode_count > 0
+    assert sampling["return_mean"] == pytest.approx(np.mean(env.return_queue))
 
 
 class Lives(gym.Wrapper):
