@@ -1,5 +1,7 @@
 """Who runs each task, with the best settings that were found for it on two cores."""
 
+from dataclasses import replace
+
 from .runs import Entrant
 
 BATCHED = {"batched_sampling": True, "worker_num_splits": 1, "num_envs_per_worker": 1}
@@ -49,6 +51,7 @@ ENTRANTS = {
     ],
     "pong": [
         ours("IMPALA", 2, 32),
+        replace(ours("IMPALA", 2, 32, precision="float32"), name="bundled IMPALA, float32"),
         rllib("IMPALA", 2, 16),
         sample_factory(vector_size=16, **SERIAL),
     ],
