@@ -12,8 +12,6 @@ from rl_metrics_plugin.metrics.episodes import Episode
 
 Infos = Sequence[Mapping[str, Any]]
 
-_MOST_HELD = 256
-
 
 class RunningEpisodes:
     """Adds up the rewards and steps of each environment's episode."""
@@ -21,7 +19,6 @@ class RunningEpisodes:
     def __init__(self, num_envs: int) -> None:
         self._returns, self._steps = np.zeros(num_envs), 0
         self._starts = np.zeros(num_envs, int)  # The value of `_steps` as each episode began.
-        self._held: list[Any] = []  # The rewards of steps that `_returns` does not include yet.
 
     def go_on(self, rewards: Any) -> None:
         """Take a step in which no episode has ended.
@@ -31,22 +28,13 @@ class RunningEpisodes:
         """
         self._steps += 1
         if rewards is not None:
-            self._held.append(rewards.copy())
-        if len(self._held) == _MOST_HELD:
-            self._add_held()
-
-    def _add_held(self) -> None:
-        """Add the held rewards to the returns. One sum is faster than an addition in each step."""
-        self._returns += np.sum(self._held, axis=0, dtype=float)
-        self._held.clear()
+            self._returns += rewards
 
     def step(
         self, rewards: Any, ended: Any, infos: Infos, is_real: Any = True
     ) -> list[tuple[int, Episode]]:
         """Return the episodes that have ended, each with the number of its environment."""
-        self._steps += 1
-        self._held.append(rewards * is_real)
-        self._add_held()
+        self.go_on(rewards * is_real)
         self._starts += np.logical_not(is_real)
         finished = []
         for index in np.flatnonzero(ended).tolist():
