@@ -46,6 +46,7 @@ def _optimizers_of(model: Any) -> dict[str, Optimizer]:
 
 
 def _stock_clip(model: Any) -> Clip:
+    """Describe how Stable-Baselines3's own `train` clips this model's gradients."""
     if isinstance(model, SAC | TD3):
         return Clip(math.inf)
     clipped = (model.q_net if isinstance(model, DQN) else model.policy).parameters()
@@ -73,7 +74,7 @@ class ModelAdapter(LoopAdapter):
         self._model = model
 
     def run_train(self, call: Call) -> Any:
-        """Wrap the model's `train`. A callback may have changed the optimizers or the clip."""
+        """Run `train`, after reading the optimizers and the clip, which a callback may change."""
         loop = self.trainer
         if self.watched:
             with self.watched.hooks.faults.guard(UNWATCHED):

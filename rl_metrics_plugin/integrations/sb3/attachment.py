@@ -49,8 +49,12 @@ class ModelAttachment(Attachment):
         self._earlier_steps = 0  # Those of earlier calls of `learn`, which has since counted anew.
         self._reported_steps, self._is_due = 0, False
         # `save` stores the model's attributes, and so would store these wrappers.
-        wrappers = {"learn": self._learn, "_excluded_save_params": lambda c: c.run() + _ATTRIBUTES}
-        self._patches.wrap(model, {**wrappers, "train": self._adapter.run_train})
+        wrappers = {
+            "learn": self._learn,
+            "train": self._adapter.run_train,
+            "_excluded_save_params": lambda call: call.run() + _ATTRIBUTES,
+        }
+        self._patches.wrap(model, wrappers)
 
     @property
     def _steps(self) -> int:

@@ -1,7 +1,6 @@
 """Reads and mends what Tune has stored of an experiment, through private parts of Tune."""
 
 import fnmatch
-import itertools
 import json
 import posixpath
 from collections.abc import Callable, Iterator, Mapping
@@ -54,7 +53,12 @@ def fall_back(folder: Place, check: Callable[[Place], object]) -> list[Fallback]
             continue
         trial_folder = folder / trial.storage.trial_dir_name
         damage, sound = _forget_unsound(trial, trial_folder, check)
-        if problems := _unrecorded(trial, trial_folder) + damage[:1]:
+        problems = damage[:1]
+        if later := _first_unrecorded(trial, trial_folder):
+            problems.insert(
+                0, f"The run ended before Tune had recorded {later}, so that is not used."
+            )
+        if problems:
             is_stuck = bool(damage) and sound is None
             fallbacks.append(Fallback(" ".join(problems), sound, is_stuck))
             entry[1] = trial.run_metadata.get_json_state()
@@ -67,7 +71,10 @@ def fall_back(folder: Place, check: Callable[[Place], object]) -> list[Fallback]
 def _forget_unsound(
     trial: Any, trial_folder: Place, check: Callable[[Place], object]
 ) -> tuple[list[str], Place | None]:
-    """Return what is wrong with each forgotten checkpoint, and the newest one that is left."""
+    """Drop the newest checkpoints from Tune's record of a trial, until one passes `check`.
+
+    Return what was wrong with each that was dropped, and the one that passed.
+    """
     manager, problems = trial.run_metadata.checkpoint_manager, []
     kept, sound = manager._checkpoint_results, None
     while kept and sound is None:
@@ -82,14 +89,11 @@ def _forget_unsound(
     return problems, sound
 
 
-def _unrecorded(trial: Any, trial_folder: Place) -> list[str]:
-    """Describe the first checkpoint that was saved after Tune last stored its state, if any was.
+def _first_unrecorded(trial: Any, trial_folder: Place) -> Place | None:
+    """Return the first checkpoint that was saved after Tune last stored its state, if any was.
 
     A trial cannot resume from it, since its result and its monitor's state are in Tune's record.
     """
     names = fnmatch.filter(trial_folder.entries(), "checkpoint_*") if trial_folder.is_dir() else []
-    later = (name for name in names if name > trial.storage.checkpoint_dir_name)
-    return [
-        f"The run ended before Tune had recorded {trial_folder / name}, so that is not used."
-        for name in itertools.islice(later, 1)
-    ]
+    later = [name for name in names if name > trial.storage.checkpoint_dir_name]
+    return trial_folder / min(later) if later else None

@@ -120,8 +120,8 @@ def _rank(env: str | None, groups: list[Group], question: Question) -> Ranking:
     ends = {run: int(c.steps[-1]) for run in runs if len((c := run.curve(question.metric)).steps)}
     # A run that has failed does not hold the others back. It counts if it got as far as they did.
     sound = [end for run, end in ends.items() if not _failure_of(run, question)] or ends.values()
-    # Nor does a run that has ended before another run's first result. Runs that train on from a
-    # checkpoint are left out of that test, since they begin where others have ended.
+    # Nor does a run that has ended before another run's first result. The first result of a run
+    # that trains on from a checkpoint does not count here, since it begins where others have ended.
     fresh = [run for run in ends if not _trains_on(run)] or list(ends)
     start = max((int(run.curve(question.metric).steps[0]) for run in fresh), default=0)
     shared = min((end for end in sound if end >= start), default=min(sound, default=None))
