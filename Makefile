@@ -67,7 +67,7 @@ benchmark: .venv/installed .venv-sample-factory/installed
 	sed -nE '/^atari =/,/^[a-z]/d; s/^ +([[:alnum:]-]+)(\[.*\])?>=/\1==/p' setup.cfg > .venv-oldest/floors.txt
 	.venv-oldest/bin/pip install --quiet uv
 	.venv-oldest/bin/uv pip install --quiet --python .venv-oldest -c .venv-oldest/floors.txt \
-		-e ".[rllib,tensorboard,pettingzoo,report,sb3,video,dev]"
+		-e ".[rllib,tensorboard,onnx,pettingzoo,report,sb3,video,dev]"
 	touch $@
 
 # Sample Factory needs an older NumPy and gymnasium than this package.

@@ -24,6 +24,8 @@ FILES = [matrix(f) if "pong" in f.name else f for f in sorted(ROOT.glob("example
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)
 def test_an_experiment_file_trains(file, monkeypatch):
+    if "pong" in file.name:
+        pytest.importorskip("ale_py", reason="the extra atari is not installed")
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setenv("PYTHONPATH", os.environ["PYTHONPATH"])
     (experiment,) = read_experiments(Document.from_file(file))
@@ -36,7 +38,6 @@ def test_an_experiment_file_trains(file, monkeypatch):
     assert result["rl"]["learner"]["default_policy"]["entropy"] > 0
 
 
-@pytest.mark.matrix
 def test_the_readmes_python_runs_to_a_lower_goal(cluster):
     (code,) = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
     assert code.count("450") == 1

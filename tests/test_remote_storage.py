@@ -9,6 +9,10 @@ import pyarrow.fs
 import pytest
 
 from rl_metrics_plugin import explain, load_policy
+from rl_metrics_plugin.cli.run_folder import RunFolder
+from rl_metrics_plugin.common import run_lock
+from rl_metrics_plugin.common.storage import Place
+from rl_metrics_plugin.loggers.run_status import RunStatus
 from tests.board import Run
 from tests.diagnostics.bench import Bench
 from tests.runs.stored import CLEAN, POINTS, RETURN, command, reported, store
@@ -70,16 +74,40 @@ def test_an_unknown_scheme_is_refused_and_makes_no_local_folder(tmp_path, monkey
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_live_lock_is_respected_and_a_dead_one_blocks_nothing(uri, monkeypatch):
+    monkeypatch.setattr(run_lock, "_RENEWAL_S", 0.5)
+    output = Place.of(uri("locked"))
+    first = RunFolder.claim(output, "run")
+    with pytest.raises(run_lock.FolderInUseError):
+        RunFolder(first.place)
+    second = RunFolder.claim(output, "run")
+    assert (first.place.name, second.place.name) == ("run", "run.2")
+    second.release()
+    first.release()
+    (first.place / f"{run_lock.LOCK}.dead").write_bytes(b"never renewed")
+    RunFolder(first.place).release()
+    assert first.place.entries() == {}
+
+
 @pytest.mark.ray
-@pytest.mark.matrix
-def test_train_writes_to_a_uri_that_report_and_load_policy_read(uri, tmp_path):
+def test_train_writes_to_a_uri_that_resume_report_and_load_policy_read(uri, tmp_path):
     train = [sys.executable, "-m", "rl_metrics_plugin.cli", "train", "-o", uri("results")]
-    train += ["--run", "appo", "--env", "CartPole-v1", "--stop", "{training_iteration: 1}"]
-    train += ["--config", "{num_workers: 0}"]
+    train += ["--run", "appo", "--env", "CartPole-v1", "--stop", "{training_iteration: 11}"]
+    train += [
+        "--config",
+        "{num_workers: 0, min_sample_timesteps_per_iteration: 1, keep_best_checkpoint: false}",
+    ]
     done = subprocess.run(train, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, list(tmp_path.iterdir())) == (0, []), done.stderr
     (pasted,) = shlex.split(re.search("checkpoints are in (.*)", done.stdout)[1])
+    trial = Place.of(pasted) / "rl_metrics_APPO"
+    (trial / "checkpoint_000001").delete_folder()  # As if it was killed before its last one.
+    RunStatus("running").write(trial)
+    done = subprocess.run([*train, "--resume"], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, "goes on from step" in done.stdout) == (0, True), done.stderr
+    assert (trial / "progress.csv").read_bytes().count(b"\n") == 1 + 11
+    assert len((trial / "discarded").entries()) == 2
     report = reported(pasted)
-    assert (report["results"], report["returns"]["random"] > 0) == (1, True)
+    assert (report["results"], report["returns"]["random"] > 0) == (11, True)
     checkpoint = pasted.replace("?", f"/{report['trial']}/checkpoint_000000?")
     assert load_policy(checkpoint).act([0, 0, 0, 0]) in (0, 1)

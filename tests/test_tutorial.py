@@ -1,10 +1,15 @@
-"""Runs each file and command of the tutorial, in order."""
+"""Runs each file and command of the tutorial, in order, with a SIGTERM on the way."""
 
+import json
 import re
+import runpy
 import shlex
 import subprocess
+import time
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
 from tests.board import Run
@@ -18,8 +23,33 @@ def blocks(language):
     return re.findall(f"```{language}\n(.*?)```", PAGE, re.DOTALL)
 
 
+def train_with_an_interruption(arguments):
+    with subprocess.Popen([PROGRAM, *arguments], **PIPES) as process:
+        while process.poll() is None and not any(Path().glob("results/*/*/result.json")):
+            time.sleep(0.01)
+        process.terminate()
+        printed = process.communicate()[0]
+    assert process.returncode == 143, printed
+    done = subprocess.run([PROGRAM, *arguments, "--resume"], **PIPES)
+    assert "goes on from step" in done.stdout
+    return done.returncode, done.stdout
+
+
+def mean_return_of(session):
+    """Play the starts that `evaluate` plays, with nothing but onnxruntime and the environment."""
+    env, returns = runpy.run_path("homing.py")["Homing"](), []
+    for seed in range(100):
+        observation, _ = env.reset(seed=seed)
+        total, is_over = 0.0, False
+        while not is_over:
+            (actions,) = session.run(None, {"obs": observation[None]})
+            observation, reward, _, is_over, _ = env.step(actions[0])
+            total += reward
+        returns.append(total)
+    return np.mean(returns)
+
+
 @pytest.mark.ray
-@pytest.mark.matrix
 def test_the_tutorial_does_what_it_says(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
@@ -27,10 +57,10 @@ def test_the_tutorial_does_what_it_says(tmp_path, monkeypatch):
     Path("homing.py").write_text(blocks("python")[0])
     Path("homing.yaml").write_text(blocks("yaml")[0])
     printed = []
-    for _, *arguments in map(shlex.split, "".join(blocks("sh")).splitlines()):
+    commands = [shlex.split(line)[1:] for line in "".join(blocks("sh")).splitlines()]
+    for arguments in commands:
         if "--seeds" in arguments:  # It starts Ray.
-            done = subprocess.run([PROGRAM, *arguments], **PIPES)
-            status, text = done.returncode, done.stdout
+            status, text = train_with_an_interruption(arguments)
         else:
             done = command(*arguments)
             status, text = done.exit_code, done.output
@@ -43,7 +73,11 @@ def test_the_tutorial_does_what_it_says(tmp_path, monkeypatch):
     assert "lr=0.001,seed=" in evaluated
     exec(blocks("python")[1], names := {})
     assert names["actions"][0, 0] < -0.1
+    said = json.loads(command(*commands[-2], "--json").stdout)["return_mean"]
+    assert mean_return_of(names["session"]) == pytest.approx(said, abs=1e-3)
 
+    for table in map(pd.read_csv, Path("results/homing").glob("*/progress.csv")):
+        assert table["training_iteration"].tolist() == list(range(1, len(table) + 1))
     trial = Path("results/homing/lr=1e-07,seed=2")
     assert re.search(r'"lr": 1e-07,.*"seed": 2', (trial / "params.json").read_text(), re.DOTALL)
     line = Run("results/homing/random_policy").points("at_a_glance/1_return")

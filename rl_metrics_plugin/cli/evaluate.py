@@ -12,7 +12,6 @@ import typer
 
 from rl_metrics_plugin.common.atomic import atomic_write
 from rl_metrics_plugin.common.display import as_number, json_ready
-from rl_metrics_plugin.metrics.episodes import summarize
 from rl_metrics_plugin.metrics.intervals import mean_interval
 from rl_metrics_plugin.trainer.checkpoint_search import Found
 from rl_metrics_plugin.trainer.evaluation import Evaluation
@@ -33,26 +32,24 @@ def evaluate(
     found: Found,
     evaluation: Evaluation,
     episodes: int,
-    video: Path | None,
+    video: tuple[Path, str] | None,
     *,
     explore: bool,
     as_json: bool,
 ) -> None:
     torch.set_num_threads(1)  # Threads that wait for a busy core make acting several times slower.
-    with _blaming_the_environment():
+    with blaming_the_environment():
         evaluation.check_spaces()
     if video:  # First, so that an environment that cannot render is refused at once.
-        _write_video(evaluation, video, explore=explore)
+        _write_video(evaluation, *video, explore=explore)
     with typer.progressbar(length=2 * episodes, label="Playing", file=sys.stderr) as bar:
         played = []
         for is_random in (False, True):
-            with _blaming_the_environment():
-                ended = evaluation.play(
-                    episodes, lambda: bar.update(1), explore=explore, is_random=is_random
-                )
-            returns = [episode.total_return for episode in ended]
+            with blaming_the_environment():
+                one = evaluation.play(episodes, bar.update, explore=explore, is_random=is_random)
+            returns = [episode.total_return for episode in one.episodes]
             more = {"interval": mean_interval(returns), "returns": returns}
-            played.append({**(summarize(ended) if ended else {"episodes": 0}), **more})
+            played.append({**one.metrics(), "episodes_cut_short": one.cut_short, **more})
     policy, random = played
     if as_json:
         run = {"checkpoint": str(found.place), "step": found.step, "explore": explore}
@@ -60,18 +57,10 @@ def evaluate(
     else:
         say(_lines("Exploring policy" if explore else "Greedy policy", policy))
         say(_lines("Random policy", random))
-    for name, metrics in (("policy", policy), ("random policy", random)):
-        if missing := episodes - metrics["episodes"]:
-            say(
-                f"Warning: {missing} of the {name}'s episodes did not end within"
-                f" {evaluation.max_steps:,} steps, or were to follow one that did not. They do"
-                " not count. Raise --max-steps.",
-                err=True,
-            )
 
 
 @contextmanager
-def _blaming_the_environment() -> Iterator[None]:
+def blaming_the_environment() -> Iterator[None]:
     try:
         yield
     except (InputError, ValueError, OSError):
@@ -81,13 +70,13 @@ def _blaming_the_environment() -> Iterator[None]:
 
 
 def _lines(label: str, metrics: dict[str, Any]) -> str:
-    if not metrics["episodes"]:
-        return f"{label}: no episode has ended."
     text = f"{label}: mean return {as_number(metrics['return_mean'])}"
     if metrics["interval"]:
         text += " (95% interval {} to {})".format(*map(as_number, metrics["interval"]))
     count, length = metrics["episodes"], metrics["length_mean"]
     text += f" in {count} episode{'s' * (count > 1)}, of {length:,.0f} steps on average."
+    if cut_short := metrics["episodes_cut_short"]:
+        text += f" {cut_short} were cut short by --max-steps, and count with their return so far."
     if "success_rate" in metrics:
         text += f" Success rate {metrics['success_rate']:.0%}."
     for policy, own in metrics.get("policies", {}).items():
@@ -95,14 +84,14 @@ def _lines(label: str, metrics: dict[str, Any]) -> str:
     return text
 
 
-def _write_video(evaluation: Evaluation, file: Path, *, explore: bool) -> None:
+def _write_video(evaluation: Evaluation, file: Path, stamp: str, *, explore: bool) -> None:
     try:
         import imageio.v2 as imageio
         import imageio_ffmpeg  # noqa: F401
     except ImportError:
         raise InputError('--video needs the extra "video": pip install ".[video]"') from None
 
-    with _blaming_the_environment():
+    with blaming_the_environment():
         try:
             camera = Camera(evaluation.source)
         except ValueError as error:
@@ -112,9 +101,11 @@ def _write_video(evaluation: Evaluation, file: Path, *, explore: bool) -> None:
             evaluation.models, evaluation.seed, evaluation.max_steps, explore=explore
         )
         options: dict[str, Any] = {"format": "FFMPEG", "fps": rate, "macro_block_size": 2}
+        options["output_params"] = ["-metadata", f"comment={stamp}"]
         if file.suffix.lower() == ".gif":
             pictures, stride = thinned(pictures, _GIF_FRAMES, _GIF_SIDE)
             options = {"format": "GIF", "duration": max(1000 * stride / rate, 20), "loop": 0}
+            options["comment"] = stamp
         file.parent.mkdir(parents=True, exist_ok=True)
         with (
             atomic_write(file, suffix=file.suffix.lower()) as partial,

@@ -5,13 +5,14 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from ray.tune.search.variant_generator import generate_variants
 
+from rl_metrics_plugin.common.secrets import remember_secrets
 from rl_metrics_plugin.common.validate import ExpectedError, number, spelling_hint, whole
 from rl_metrics_plugin.trainer.config import Config
 from rl_metrics_plugin.trainer.defaults import for_spaces, parse_config, translated
@@ -24,6 +25,7 @@ from rl_metrics_plugin.trainer.settings import ConfigError
 from rl_metrics_plugin.trainer.trainable import APPO, IMPALA, Trainer, env_source
 
 from .document import Document, InputError, Keys
+from .stored_settings import merged
 from .try_out import result_shape, try_out
 
 MAX_TRIALS = 10_000
@@ -63,8 +65,10 @@ class Experiment:
         return f"training until {' or '.join(goals)}"
 
 
-def read_experiments(document: Document, seeds: int | None = None) -> list[Experiment]:
-    """Check each experiment. With `seeds`, each of its configs gets that many."""
+def read_experiments(
+    document: Document, seeds: int | None = None, env_config: Mapping[str, Any] | None = None
+) -> list[Experiment]:
+    """Check each experiment. Each of its configs gets `seeds` seeds, and `env_config` on top."""
     if not isinstance(document.data, dict) or not document.data:
         raise document.error(
             (), "expected experiments of the form `name: {env, run, stop, config}`"
@@ -78,7 +82,7 @@ def read_experiments(document: Document, seeds: int | None = None) -> list[Exper
     experiments = []
     for reader in readers:
         with reader.collecting():
-            experiments.append(reader.read(seeds))
+            experiments.append(reader.read(seeds, env_config))
     if problems:
         raise InputError(*dict.fromkeys(problems))
     return experiments
@@ -108,9 +112,12 @@ class _Reader:
                 within = () if part.path == ("env",) and "env" in self.spec else ("config",)
                 self.problems.extend(self.error(str(part), *within, *part.path).args)
 
-    def read(self, seeds: int | None) -> Experiment:
+    def read(self, seeds: int | None, env_config: Mapping[str, Any] | None) -> Experiment:
+        remember_secrets(self.spec)
         trainer = self._check_form()
         space = {**self._dict("config"), **{k: v for k, v in self.spec.items() if k == "env"}}
+        if env_config:
+            space["env_config"] = merged(space.get("env_config"), env_config)
         if seeds is not None:
             first = space.get("seed") or 0
             if not isinstance(first, int):
@@ -155,17 +162,19 @@ class _Reader:
             variants=variants,
             configs=configs,
             networks=list(dict.fromkeys(networks)),
-            notes=self._notes(variants, written),
+            notes=self._notes(trainer._config_class, variants, written),
             stated=frozenset(key for key, value in self.spec.items() if value),
             checkpoint_freq=period or ITERATIONS_BETWEEN_CHECKPOINTS,
             max_failures=max_failures,
         )
 
-    def _notes(self, variants: list[dict[str, Any]], stop_keys: dict[str, str]) -> list[str]:
+    def _notes(
+        self, kind: type[Config], variants: list[dict[str, Any]], stop_keys: dict[str, str]
+    ) -> list[str]:
         """Return one note for the whole experiment, if anything in it is RLlib's."""
         whole_draft = Draft({})
-        for draft in map(translated, variants):
-            whole_draft.add_record_of(draft)
+        for variant in variants:
+            whole_draft.add_record_of(translated(variant, kind))
         whole_draft.translated += [
             f"stop key {a} becomes {b}" for b, a in stop_keys.items() if a != b
         ]

@@ -6,14 +6,20 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from rl_metrics_plugin.common.secrets import remember_secrets
 from rl_metrics_plugin.common.storage import Place
 
-from .document import Document, InputError
+from .document import Document, InputError, read_mapping
 from .output import say
+from .overwriting import stamp_for
+from .signals import Signals
+
+if TYPE_CHECKING:
+    from .stored_settings import Permissions
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -25,6 +31,27 @@ _Latest = Annotated[
 ]
 _CustomModel = Annotated[
     str | None, typer.Option(help="The run's custom model as module:Class, if it is not found.")
+]
+_AllowImport = Annotated[
+    bool,
+    typer.Option(
+        "--allow-import",
+        help="Import the environment, wrappers and model that a stored run names. That can run any"
+        " code.",
+    ),
+]
+_Env = Annotated[
+    str | None, typer.Option(help="Another environment: a gymnasium id, or module:function.")
+]
+_EnvConfig = Annotated[
+    str | None,
+    typer.Option(help="Changes to env_config, or its secrets, such as '{gravity: -5}'."),
+]
+_PolicyMap = Annotated[
+    str | None, typer.Option(help="Each agent's policy, if the checkpoint does not say.")
+]
+_Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace a file that was made from another source.")
 ]
 _Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
@@ -67,9 +94,12 @@ def train(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only check the experiment, and print its settings.")
     ] = False,
+    env_config: _EnvConfig = None,
+    allow_import: _AllowImport = False,
 ) -> None:
     """Train with the bundled IMPALA or APPO, and write TensorBoard curves."""
-    with _refusing(InputError):
+    with Signals() as signals, _refusing(InputError):
+        permissions = _permissions(allow_import, env_config)
         if file is not None and (run, env, config, stop) != (None,) * 4:
             raise InputError("--file has the whole experiment: drop --run, --env, --config, --stop")
         if latest and start is None:
@@ -80,9 +110,9 @@ def train(
 
             with _refusing(ValueError, OSError):
                 found = policies.find(start, latest=latest)
-            document = document or train_from.document_from(
-                found, run=run, env=env, config=config, stop=stop
-            )
+                document = document or train_from.document_from(
+                    found, permissions, run=run, env=env, config=config, stop=stop
+                )
         elif document is None:
             if run is None or env is None:
                 raise InputError(
@@ -92,15 +122,17 @@ def train(
 
         from .dry_run import describe
         from .experiments import read_experiments
-        from .train import train_all
+        from .train import TrainOptions, train_all
 
-        experiments = read_experiments(document, seeds)
+        experiments = read_experiments(document, seeds, permissions.env_config)
         if start is not None:
             experiments = [train_from.starting_from(found, each) for each in experiments]
         if dry_run:
             say("\n\n".join(map(describe, experiments)))
             raise typer.Exit
-        status = train_all(experiments, output, resume=resume, rollback=rollback)
+        status = train_all(
+            experiments, TrainOptions(output, resume, rollback, permissions), signals
+        )
     raise typer.Exit(status)
 
 
@@ -112,39 +144,39 @@ def evaluate(
         bool, typer.Option("--explore", help="Draw actions as in training, and not greedily.")
     ] = False,
     seed: Annotated[int, typer.Option(min=0, help="Seeds the environments and actions.")] = 0,
-    env: Annotated[
-        str | None, typer.Option(help="Another environment: a gymnasium id, or module:function.")
-    ] = None,
-    env_config: Annotated[
-        str | None, typer.Option(help="Changes to the run's env_config, such as '{gravity: -5}'.")
-    ] = None,
+    env: _Env = None,
+    env_config: _EnvConfig = None,
     max_steps: Annotated[
-        int, typer.Option(min=1, help="The longest episode to wait for.")
+        int, typer.Option(min=1, help="Cut an episode short after this many steps.")
     ] = 30_000,
     video: Annotated[
         Path | None, typer.Option(help="Write one episode to this .mp4 or .gif file.")
     ] = None,
     as_json: _Json = False,
     latest: _Latest = False,
-    policy_map: Annotated[
-        str | None, typer.Option(help="Each agent's policy, if the checkpoint does not say.")
-    ] = None,
+    policy_map: _PolicyMap = None,
     custom_model: _CustomModel = None,
+    allow_import: _AllowImport = False,
+    overwrite: _Overwrite = False,
 ) -> None:
     """Play a trained policy, and print its mean return beside that of a random policy."""
-    from rl_metrics_plugin.trainer.evaluation import Evaluation
-
     from . import policies
     from .evaluate import check_video_name, evaluate
 
     with _refusing(InputError, ValueError, OSError):
+        film = None
         if video:
             check_video_name(video)
+            film = (
+                video,
+                stamp_for(Place.of(video), "--video", [Place.of(path)], overwrite=overwrite),
+            )
+        choices = policies.Choices(
+            env, policy_map, custom_model, _permissions(allow_import, env_config)
+        )
         found = policies.find(path, latest=latest)
-        source = policies.environment_of(found, env, env_config, policy_map)
-        models = {p: policies.model_of(found, p, custom_model) for p in found.contents["policies"]}
-        evaluation = Evaluation(models, source, seed, max_steps)
-        evaluate(found, evaluation, episodes, video, explore=explore, as_json=as_json)
+        evaluation = policies.evaluation_of(found, choices, seed, max_steps)
+        evaluate(found, evaluation, episodes, film, explore=explore, as_json=as_json)
 
 
 @app.command()
@@ -154,12 +186,30 @@ def export(
     policy: Annotated[str | None, typer.Option(help="Its id, if the run has several.")] = None,
     latest: _Latest = False,
     custom_model: _CustomModel = None,
+    env: _Env = None,
+    env_config: _EnvConfig = None,
+    policy_map: _PolicyMap = None,
+    without_env: Annotated[
+        bool, typer.Option("--without-env", help="Check the file on made-up observations only.")
+    ] = False,
+    allow_import: _AllowImport = False,
+    overwrite: _Overwrite = False,
 ) -> None:
     """Write a trained policy as an ONNX model, from raw observations to greedy actions."""
     from . import policies
 
     with _refusing(InputError, ValueError, OSError):
-        policies.export(policies.find(path, latest=latest), output, policy, custom_model)
+        if without_env and (env or env_config or policy_map):
+            raise InputError(
+                "--without-env builds no environment: drop --env, --env-config, --policy-map"
+            )
+        file, sources = Place.of(output), [Place.of(path)]
+        stamp = stamp_for(file, "--output", sources, overwrite=overwrite, detail=policy or "")
+        choices = policies.Choices(
+            env, policy_map, custom_model, _permissions(allow_import, env_config)
+        )
+        found = policies.find(path, latest=latest)
+        policies.export(found, choices, policy, file, stamp, has_env=not without_env)
 
 
 @app.command()
@@ -257,6 +307,7 @@ def report(
     html: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write a page with charts to this file.")
     ] = None,
+    overwrite: _Overwrite = False,
 ) -> None:
     """Print each trial's return against its baselines, and its health findings."""
     _import_tensorboardx_alone()
@@ -264,10 +315,12 @@ def report(
 
     from .stored import reading_from, report_all
 
-    with _refusing(StoredError, OSError):
+    with _refusing(InputError, StoredError, OSError):
         reading = reading_from(ignore or [], check or [], maps or [])
         paths, page = list(map(Place.of, path)), Place.of(html) if html else None
-        status = report_all(paths, reading, page, as_json=as_json, fail_on=fail_on)
+        status = report_all(
+            paths, reading, page, as_json=as_json, fail_on=fail_on, overwrite=overwrite
+        )
     raise typer.Exit(status)
 
 
@@ -303,6 +356,14 @@ def compare(
         paths, reading = list(map(Place.of, path)), reading_from([], [], maps or [])
         status = compare_all(paths, reading, asked, as_json=as_json)
     raise typer.Exit(status)
+
+
+def _permissions(allow_import: bool, env_config: str | None) -> "Permissions":
+    from .stored_settings import Permissions
+
+    given = read_mapping(env_config, "--env-config")
+    remember_secrets(given)
+    return Permissions(allow_import, given)
 
 
 def _import_tensorboardx_alone() -> None:

@@ -21,12 +21,14 @@ from rl_metrics_plugin.metrics.sources.tags import Tag, parse_tag
 from rl_metrics_plugin.runs import convert
 from rl_metrics_plugin.runs.curves import Run
 from rl_metrics_plugin.runs.discover import StoredTrial, find_trials
+from rl_metrics_plugin.runs.endings import trials_not_started
 from rl_metrics_plugin.runs.loading import Reading, read_run, trials_at
 from rl_metrics_plugin.runs.readers.result_file import StoredError
 from rl_metrics_plugin.runs.readers.trial import PASSES, TrialReader
 from rl_metrics_plugin.runs.report import TrialReport
 
 from .output import say
+from .overwriting import stamp_for
 
 _UNREADABLE = _UNHEALTHY = 1
 
@@ -71,8 +73,13 @@ def convert_all(path: Place, output: Place, reading: Reading) -> int:
         for trial in trials:  # One that cannot be read does not stop the others.
             reader = TrialReader(trial, reading.options, advance, reading.own_tags)
             try:
-                results = convert.convert(reader, output / trial.name, params[trial])
-                reports.append(TrialReport(trial.name, results, remarks=reader.remarks))
+                results, folder = convert.convert(reader, output / trial.name, params[trial])
+                remarks = reader.remarks
+                if folder != output / trial.name:
+                    remarks.append(
+                        f"{output / trial.name} holds another run, so this one is in {folder}."
+                    )
+                reports.append(TrialReport(trial.name, results, remarks=remarks))
             except (StoredError, OSError) as error:
                 reports.append(TrialReport(trial.name, error=str(error)))
     _warn_of(reports)
@@ -94,12 +101,13 @@ def report_all(
     *,
     as_json: bool,
     fail_on: Severity | None,
+    overwrite: bool,
 ) -> int:
     """Report on every trial at `paths`, as text, JSON or a `page`. Return the exit status."""
     if page is None:
         reports = [run.report for run in read_all(trials_at(paths), reading, wants=None)]
     else:
-        reports = _write_page(paths, reading, page)
+        reports = _write_page(paths, reading, page, overwrite=overwrite)
     if as_json:
         say(json.dumps({"trials": [report.plain() for report in reports]}, indent=2))
     elif page is None:
@@ -110,16 +118,18 @@ def report_all(
     return exit_status(reports)
 
 
-def _write_page(paths: Sequence[Place], reading: Reading, file: Place) -> list[TrialReport]:
+def _write_page(
+    paths: Sequence[Place], reading: Reading, file: Place, *, overwrite: bool
+) -> list[TrialReport]:
     from rl_metrics_plugin.runs.page import charts, page  # These load SciPy.
 
     page.check_installed()
-    if not file.name.lower().endswith((".html", ".htm")):  # It would replace whatever is there.
+    if not file.name.lower().endswith((".html", ".htm")):
         raise StoredError(f"--html {file}: the name must end in .html.")
+    stamp = stamp_for(file, "--html", paths, overwrite=overwrite)
     runs = read_all(trials_at(paths), reading, charts.is_charted)
     text = page.render(runs, title=", ".join(path.resolve().name for path in paths))
-    with file.writing() as stream:
-        stream.write(text.encode(errors="backslashreplace"))
+    file.write_bytes(f"{text}\n<!-- {stamp} -->\n".encode(errors="backslashreplace"))
     say(f"Wrote {file.resolve()}. Open it in a browser, or send it to a colleague.", err=True)
     return [run.report for run in runs]
 
@@ -131,6 +141,9 @@ def read_all(
     with _progress(trials, "Reading") as advance:
         runs = [read_run(trial, reading, wants, advance) for trial in trials]
     _warn_of([run.report for run in runs])
+    experiments = dict.fromkeys(trial.folder.parent for trial in trials)
+    for remark in filter(None, map(trials_not_started, experiments)):
+        say(f"Warning: {remark}", err=True)
     return runs
 
 

@@ -1,59 +1,46 @@
 """The table that `train` prints at its end."""
 
-import posixpath
-import re
 import shlex
-from collections.abc import Iterable
-
-from ray import tune
+from collections.abc import Sequence
 
 from rl_metrics_plugin.common.display import as_table
-from rl_metrics_plugin.common.storage import Place
 from rl_metrics_plugin.integrations.tune.console import format_return
 from rl_metrics_plugin.metrics.typed import Baselines, Metrics
 
+from .trial_folder import ERROR, TrialFolder
 
-def summary(results: Iterable[tune.Result]) -> str:
+
+def summary(trials: Sequence[TrialFolder]) -> str:
     rows = [("trial", "status", "steps", "seconds", "random", "untrained", "return")]
-    errors = []
-    results = list(results)
-    for result in results:
-        last = result.metrics or {}
-        metrics, name = (
-            Metrics.from_result(last),
-            posixpath.basename(result.path) if results[1:] else "0",
-        )
+    remarks = []
+    for trial in trials:
+        name = trial.name if len(trials) > 1 else "0"
+        metrics = Metrics.from_result(trial.last_result)
         before = metrics.step_zero or Baselines()
         rows.append(
             (
                 name,
-                status(result),
+                trial.status.state if trial.status else "not started",
                 f"{metrics.step or 0:,}",
-                f"{last.get('time_total_s', 0):.0f}",
+                f"{trial.last_result.get('time_total_s', 0):.0f}",
                 format_return(before.random),
                 format_return(before.untrained),
                 format_return(metrics.sampling),
             )
         )
-        if result.error:
-            traceback = Place.of(result.path, result.filesystem) / "error.txt"
-            errors += [
-                "",
-                f"Trial {name}: {_cause(result.error)}",
-                f"Traceback: {shlex.quote(str(traceback))}",
-            ]
-        elif reason := last.get("stop_reason"):
-            errors += ["", f"Trial {name} was stopped: {reason}"]
-    return "\n".join([as_table(rows), *errors])
+        if lines := _remarks(trial, name):
+            remarks += ["", *lines]
+    return "\n".join([as_table(rows), *remarks])
 
 
-def _cause(error: BaseException) -> str:
-    """Return the last lines of the original traceback, which Ray prints as part of its error."""
-    return re.split(r"^ .*\n", str(error).strip(), flags=re.MULTILINE)[-1]
-
-
-def status(result: tune.Result) -> str:
-    if result.error:
-        return "failed"
-    last = result.metrics or {}
-    return "diverged" if "stop_reason" in last else "done" if last.get("done") else "interrupted"
+def _remarks(trial: TrialFolder, name: str) -> list[str]:
+    lines = []
+    if trial.status and trial.status.state == "failed":
+        lines.append(f"Trial {name}: {trial.status.cause}")
+        if (trial.place / ERROR).is_file():
+            lines.append(f"Traceback: {shlex.quote(str(trial.place / ERROR))}")
+    elif reason := trial.last_result.get("stop_reason"):
+        lines.append(f"Trial {name} was stopped: {reason}")
+    if trial.saved_step is not None and not trial.is_finished:
+        lines.append(f"Trial {name} has a checkpoint at step {trial.saved_step:,}.")
+    return lines

@@ -1,82 +1,262 @@
-"""Runs checked experiments under a Tuner."""
+"""Runs checked experiments, each in a locked folder, and says how they have ended."""
 
-import itertools
 import logging
 import os
 import shlex
 import shutil
+import signal
 import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import ray
-from ray import tune
 
+from rl_metrics_plugin.common.run_lock import FolderInUseError
 from rl_metrics_plugin.common.storage import Place
-from rl_metrics_plugin.diagnostics.rules.rule import Rule
-from rl_metrics_plugin.integrations.tune.callbacks import DebugHooks, Rollback
-from rl_metrics_plugin.integrations.tune.console import ConsoleLogger
-from rl_metrics_plugin.integrations.tune.defaults import default_callbacks
-from rl_metrics_plugin.integrations.tune.loggers import TensorBoardLogger
+from rl_metrics_plugin.loggers.run_status import RunStatus
+from rl_metrics_plugin.runs.experiment_record import ExperimentRecord
 from rl_metrics_plugin.runs.readers.result_file import StoredError
+from rl_metrics_plugin.trainer.checkpoint import NewerFormatError
 from rl_metrics_plugin.trainer.distributed import resources
-from rl_metrics_plugin.trainer.trainable import Trainer
+from rl_metrics_plugin.trainer.distributed.local_ray import start_ray
 
 from .document import InputError
 from .experiments import Experiment
 from .output import say
-from .resume import restored_tuner, train_on_hint
-from .summary import status, summary
-from .trial_names import namer
+from .resume import as_recorded, find_run, record_of, train_on_hint
+from .run_folder import RunFolder
+from .signals import Signals, exit_now
+from .stored_settings import Permissions
+from .summary import summary
+from .trial_folder import TrialFolder
+from .tune_run import TuneRun
 
-_FAILED, _INTERRUPTED = 1, 130
-_QUIET_TUNE = {
+_FAILED = 1
+_SIGNAL_POLL_S = 0.02
+_TUNE_SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # The new output prints a table even when told to be silent.
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_MAX_PENDING_TRIALS_PG": "200",  # With a searcher, Tune would start one trial at a time.
     "TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S": "0",
 }
+# These would print each trial's error with its secrets, and speak of Tune's scratch folder.
+_SILENCED_LOGGERS = (
+    "ray.tune.analysis",
+    "ray.tune.execution.experiment_state",
+    "ray.tune.execution.tune_controller",
+    "ray.tune.tune",
+)
 
 
-def train_all(experiments: list[Experiment], location: str, *, resume: bool, rollback: bool) -> int:
-    """Run the experiments in turn, and return the exit status."""
-    try:
-        output = Place.of(location if "://" in location else Path(location).expanduser().absolute())
-        folders = [_folder(output, experiment.name, resume=resume) for experiment in experiments]
-        if resume and not any(folder.exists() for folder in folders):
-            raise InputError(
-                f"There is nothing to resume in {output}. Drop --resume, or give --output"
+@dataclass
+class _Run:
+    """An experiment with its folder."""
+
+    experiment: Experiment
+    folder: RunFolder
+    record: ExperimentRecord
+    is_resumed: bool
+
+    def __post_init__(self) -> None:
+        experiment = self.experiment
+        variants = experiment.variants * experiment.num_samples
+        self.trials = [
+            TrialFolder(
+                self.folder,
+                name,
+                {"keep_best_checkpoint": True, **variant},
+                self.record.run,
+                experiment.checkpoint_freq,
             )
-        output.create()
+            for name, variant in zip(self.record.trials, variants, strict=True)
+        ]
+
+    @property
+    def is_finished(self) -> bool:
+        return all(trial.is_finished for trial in self.trials)
+
+
+@dataclass(frozen=True)
+class TrainOptions:
+    output: str
+    resume: bool
+    rollback: bool
+    permissions: Permissions
+
+
+def train_all(experiments: list[Experiment], options: TrainOptions, signals: Signals) -> int:
+    """Run the experiments in turn, and return the exit status."""
+    with ExitStack() as held:
+        with _naming_the_output(options.output):
+            runs = _open_runs(experiments, options, held)
+        if unfinished := [run for run in runs if not run.is_finished]:
+            _start_ray(unfinished, signals)
+        signals.defer()
+        for run in runs:
+            scratch = tempfile.mkdtemp(prefix="rl_metrics_")
+            held.callback(shutil.rmtree, scratch, ignore_errors=True)
+            if not _train(run, Path(scratch), signals):
+                _end_early(run, runs, signals, held)
+            _print_summary(run)
+            if len({repr(each.get("seed")) for each in run.experiment.variants}) > 1:
+                _print_comparison(run.folder.place)
+    _print_next_steps(runs)
+    statuses = {trial.status and trial.status.state for run in runs for trial in run.trials}
+    return 0 if statuses == {"done"} else _FAILED
+
+
+@contextmanager
+def _naming_the_output(location: str) -> Iterator[None]:
+    try:
+        yield
+    except NewerFormatError as error:
+        raise InputError(str(error)) from None
     except OSError as error:
         raise InputError(f"--output {location}: {error.strerror or error}") from None
-    Trainer._tells_translation = False
-    tuners = [
-        restored_tuner(each, folder) if folder.exists() else None
-        for each, folder in zip(experiments, folders, strict=True)
-    ]
-    _start_ray(experiments)
 
-    statuses: set[str] = set()
-    has_checkpoint = False
-    for experiment, folder, tuner in zip(experiments, folders, tuners, strict=True):
-        say(_plan(experiment, folder))
-        results = list((tuner or _new_tuner(experiment, folder, rollback)).fit())  # type: ignore[call-overload]
-        say(f"\n{summary(results)}\n\nResults and checkpoints are in {shlex.quote(str(folder))}\n")
-        statuses.update(map(status, results))
-        has_checkpoint = has_checkpoint or any(result.checkpoint for result in results)
-        if len({repr(each.get("seed")) for each in experiment.variants}) > 1:
-            _print_comparison(folder)
-        if tuner and set(map(status, results)) == {"done"}:
-            say(f"Every trial has reached its stop. {train_on_hint(folder)}")
-        if "interrupted" in statuses:
-            break
-    if statuses - {"done", "diverged"}:
-        say("To go on, run the same command with --resume.")
-    logdir = folders[0] if len(folders) == 1 else output
-    page = ["rl-metrics", "report", str(logdir), "--html", "report.html"]
-    say(f"Get one page with the verdict and all charts with:\n\n    {shlex.join(page)}\n")
-    if has_checkpoint:
-        say("To play or export the best policy, run rl-metrics evaluate or export on the folder.\n")
-    say(f"See the curves with:\n\n    {shlex.join([_tensorboard(), '--logdir', str(logdir)])}")
-    return _INTERRUPTED if "interrupted" in statuses else 0 if statuses == {"done"} else _FAILED
+
+def _open_runs(experiments: list[Experiment], options: TrainOptions, held: ExitStack) -> list[_Run]:
+    """Lock a folder for each experiment: that of its earlier run to resume, or else a new one."""
+    location = options.output
+    output = Place.of(location if "://" in location else Path(location).expanduser().absolute())
+    earlier = [
+        find_run(output, experiment, rollback=options.rollback) if options.resume else None
+        for experiment in experiments
+    ]
+    if options.resume and not any(earlier):
+        raise InputError(f"There is nothing to resume in {output}. Drop --resume, or give --output")
+    runs = []
+    for experiment, found in zip(experiments, earlier, strict=True):
+        if found:
+            place, record = found
+            folder = _lock_to_resume(place)
+        else:
+            record = record_of(experiment, rollback=options.rollback)
+            folder = RunFolder.claim(output, experiment.name)
+        held.callback(folder.release)
+        if found:
+            experiment = as_recorded(experiment, place, record, options.permissions)
+        record.write(folder.place)
+        runs.append(run := _Run(experiment, folder, record, is_resumed=found is not None))
+        for trial in run.trials if found else ():
+            for damage in trial.read_progress():
+                say(f"Warning: {damage}", err=True)
+    return runs
+
+
+def _lock_to_resume(place: Place) -> RunFolder:
+    try:
+        return RunFolder(place)
+    except FolderInUseError:
+        raise InputError(
+            f"{place} is still running in another process. Wait for it to end, or stop it first"
+        ) from None
+
+
+def _start_ray(runs: Sequence[_Run], signals: Signals) -> None:
+    for name, value in _TUNE_SETTINGS.items():
+        os.environ.setdefault(name, value)
+    try:
+        start_ray(logging_level=logging.WARNING)
+    except SystemExit:  # This is how Ray answers SIGTERM.
+        signals.handle(signal.SIGTERM)
+    signals.defer()
+    logging.disable(logging.INFO)
+    for name in _SILENCED_LOGGERS:
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    if problem := next(filter(None, (_missing_resources(run.experiment) for run in runs)), None):
+        for run in runs:
+            if not run.is_resumed:  # It holds nothing yet.
+                run.folder.release()
+                run.folder.place.delete_folder()
+        raise InputError(problem)
+
+
+def _missing_resources(experiment: Experiment) -> str | None:
+    """Tune would wait for what is missing for ever."""
+    cpus = ray.cluster_resources().get("CPU", 0)
+    for config in experiment.configs:
+        if problem := resources.missing_gpus(config):
+            return f"{experiment.name}: {problem}"
+        if (needed := resources.needed(config, "CPU")) > cpus:
+            return (
+                f"{experiment.name}: a trial needs {needed:g} CPUs, and Ray has {cpus:g}."
+                " Lower num_workers"
+            )
+    return None
+
+
+def _train(run: _Run, scratch: Path, signals: Signals) -> bool:
+    """Train until each trial has ended. Return False if the whole command has to end sooner."""
+    say(_plan(run))
+    if run.is_finished:
+        return True
+    run.folder.use_scratch(scratch)
+    tune_run = TuneRun(run.experiment, run.trials, scratch, run.record.rollback)
+    is_over = False
+    while not (is_over or signals.received):
+        is_over = tune_run.is_over(wait_s=_SIGNAL_POLL_S)
+    tune_run.halt()
+    if signals.received:
+        _save_running_trials(run, RunStatus("interrupted", signals.received.name))
+    elif error := tune_run.error:
+        _save_running_trials(run, RunStatus("failed", _described(error)))
+        say(f"Error: {run.folder.place} cannot go on. {_described(error)}", err=True)
+    with suppress(OSError):
+        run.folder.upload_logs()
+    return not (signals.received or tune_run.error)
+
+
+def _save_running_trials(run: _Run, status: RunStatus) -> None:
+    for trial in run.trials:
+        if trial.status == RunStatus("running"):
+            try:
+                trial.end(status)
+            except OSError as error:
+                trial.status = RunStatus(
+                    "failed", status.cause if status.state == "failed" else str(error)
+                )
+
+
+def _described(error: BaseException) -> str:
+    return str(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
+
+
+def _end_early(run: _Run, runs: Sequence[_Run], signals: Signals, held: ExitStack) -> None:
+    try:
+        _print_summary(run)
+        _print_next_steps(runs)
+    finally:  # The signal may have ended the program that reads the output, too.
+        held.close()
+        exit_now(signals.exit_status if signals.received else _FAILED)
+
+
+def _plan(run: _Run) -> str:
+    experiment, folder = run.experiment, run.folder.place
+    if not run.is_resumed:
+        notes = (f"  {note}" for note in experiment.notes)
+        return "\n".join([f"{experiment.name}: {experiment.goal}", *notes, *experiment.networks])
+    if run.is_finished:
+        return f"{experiment.name}: every trial of {folder} has ended. {train_on_hint(folder)}"
+    lines = [f"{experiment.name}: resuming {folder}, {experiment.goal}"]
+    for trial in run.trials:
+        if trial.status and not trial.is_finished:
+            step = trial.saved_step
+            start = (
+                "has no checkpoint, and starts again"
+                if step is None
+                else f"goes on from step {step:,}"
+            )
+            lines.append(f"  {trial.name} {start}")
+    return "\n".join(lines)
+
+
+def _print_summary(run: _Run) -> None:
+    say(f"\n{summary(run.trials)}\n")
+    say(f"Results and checkpoints are in {shlex.quote(str(run.folder.place))}\n")
 
 
 def _print_comparison(folder: Place) -> None:
@@ -92,78 +272,17 @@ def _print_comparison(folder: Place) -> None:
     say("")
 
 
-def _plan(experiment: Experiment, folder: Place) -> str:
-    if folder.exists():
-        return (
-            f"{experiment.name}: resuming {folder}, with the settings, the stop and the flags that"
-            " it started with"
-        )
-    notes = (f"  {note}" for note in experiment.notes)
-    return "\n".join([f"{experiment.name}: {experiment.goal}", *notes, *experiment.networks])
-
-
-def _folder(output: Place, name: str, *, resume: bool) -> Place:
-    """Return the first free folder of `name`, `name.2`, ..., or to resume, the last one taken."""
-    names = itertools.chain([name], (f"{name}.{n}" for n in itertools.count(2)))
-    latest = None
-    while (folder := output / next(names)).exists():
-        latest = folder
-    return (
-        latest
-        if resume and latest and tune.Tuner.can_restore(latest.path, latest.filesystem)
-        else folder
-    )
-
-
-def _start_ray(experiments: list[Experiment]) -> None:
-    for name, value in _QUIET_TUNE.items():
-        os.environ.setdefault(name, value)
-    ray.init(logging_level=logging.WARNING)
-    logging.disable(logging.INFO)
-    cpus = ray.cluster_resources().get("CPU", 0)
-    for experiment in experiments:
-        for config in experiment.configs:  # Tune would wait for what is missing for ever.
-            if problem := resources.missing_gpus(config):
-                raise InputError(f"{experiment.name}: {problem}")
-            if (needed := resources.needed(config, "CPU")) > cpus:
-                raise InputError(
-                    f"{experiment.name}: a trial needs {needed:g} CPUs, and Ray has {cpus:g}."
-                    " Lower num_workers"
-                )
-
-
-def _new_tuner(experiment: Experiment, folder: Place, rollback: bool) -> tune.Tuner:
-    # Stopping before the step keeps the weights finite, and so the last checkpoint usable.
-    stop = Rule("diverged", lambda update: {"gradients", "weights"} & {*update.non_finite}, "stop")
-    checkpoints = tune.CheckpointConfig(
-        checkpoint_frequency=experiment.checkpoint_freq, checkpoint_at_end=True, num_to_keep=2
-    )
-    has_several = len(experiment.variants) * experiment.num_samples > 1
-    return tune.Tuner(
-        experiment.trainer,
-        param_space={"keep_best_checkpoint": True, **experiment.param_space},
-        tune_config=tune.TuneConfig(
-            num_samples=experiment.num_samples,
-            reuse_actors=True,  # A new actor takes seconds to import PyTorch.
-            trial_dirname_creator=namer(experiment),
-            trial_name_creator=namer(experiment) if has_several else None,
-        ),
-        run_config=tune.RunConfig(
-            name=folder.name,
-            storage_path=folder.parent.path,
-            storage_filesystem=folder.filesystem,
-            stop=experiment.stop,
-            callbacks=[
-                *default_callbacks(),
-                Rollback() if rollback else DebugHooks([stop]),
-                ConsoleLogger(),
-                TensorBoardLogger(baseline_run=True),
-            ],
-            checkpoint_config=checkpoints,
-            failure_config=tune.FailureConfig(max_failures=experiment.max_failures),
-            verbose=0,
-        ),
-    )
+def _print_next_steps(runs: Sequence[_Run]) -> None:
+    if not all(run.is_finished for run in runs):
+        say("To go on, run the same command with --resume.")
+    if not any(trial.last_result for run in runs for trial in run.trials):
+        return
+    first = runs[0].folder.place
+    logdir = first if len(runs) == 1 else first.parent
+    page = ["rl-metrics", "report", str(logdir), "--html", f"{logdir.name}.html"]
+    say(f"Get one page with the verdict and all charts with:\n\n    {shlex.join(page)}\n")
+    say("To play or export the best policy, run rl-metrics evaluate or export on the folder.\n")
+    say(f"See the curves with:\n\n    {shlex.join([_tensorboard(), '--logdir', str(logdir)])}")
 
 
 def _tensorboard() -> str:

@@ -4,16 +4,19 @@ import dataclasses
 import re
 from typing import Any
 
+from rl_metrics_plugin.runs import experiment_record
 from rl_metrics_plugin.trainer import checkpoint
 from rl_metrics_plugin.trainer.checkpoint_search import Found
-from rl_metrics_plugin.trainer.defaults import as_earlier_run, translated
+from rl_metrics_plugin.trainer.defaults import for_checkpoint, translated
 from rl_metrics_plugin.trainer.models.policy_mapping import find_policies
+from rl_metrics_plugin.trainer.rllib_settings.draft import FROM_RLLIB
 from rl_metrics_plugin.trainer.settings import ConfigError
 from rl_metrics_plugin.trainer.stored_settings import usable
 from rl_metrics_plugin.trainer.trainable import env_source
 
 from .document import Document, InputError
 from .experiments import DEFAULT_STEPS, Experiment
+from .stored_settings import Permissions, merged, refuse_imports_in_grid, with_secrets
 
 # A setting that is given anew takes the place of these stored ones too.
 _REPLACES = {
@@ -30,10 +33,17 @@ _REPLACES = {
 
 
 def document_from(
-    found: Found, *, run: str | None, env: str | None, config: str | None, stop: str | None
+    found: Found,
+    permissions: Permissions,
+    *,
+    run: str | None,
+    env: str | None,
+    config: str | None,
+    stop: str | None,
 ) -> Document:
     """Return the checkpoint's own experiment, with the command's options on top of it."""
     stored, lost = usable(found.settings())
+    is_env_given = env is not None
     if (env := env or stored.get("env")) is None:
         raise InputError(f"{found.place} does not say what its environment is. Give --env")
     run = run or found.contents["algorithm"]
@@ -55,24 +65,33 @@ def document_from(
         stored = {key: value for key, value in stored.items() if not key.startswith("env_")}
     given = {("model" if key == "model_config" else key): value for key, value in given.items()}
     new = {*given, *translated(given).values}
-    replaced = {"env", "from_checkpoint", *new, *(k for key in new for k in _REPLACES.get(key, ()))}
-    kept = {key: value for key, value in stored.items() if key not in replaced}
-    experiment["config"] = kept | {k: _merged(stored.get(k), value) for k, value in given.items()}
+    replaced = {"from_checkpoint", *new, *(k for key in new for k in _REPLACES.get(key, ()))}
+    kept = {key: value for key, value in stored.items() if key not in {"env", *replaced}}
+    # The stored settings have been translated already, and must not be again.
+    settings = {FROM_RLLIB: False, **kept}
+    settings |= {key: merged(stored.get(key), value) for key, value in given.items()}
+
+    not_given = _without(stored, {**given, **({"env": env} if is_env_given else {})})
+    refuse_imports_in_grid(not_given, found.place, permissions)
+    experiment["config"] = with_secrets(settings, found.place, permissions)
     return document
 
 
-def _merged(stored: Any, given: Any) -> Any:
-    """A dict such as `env_config` keeps the stored keys that the given one leaves out."""
-    if not (isinstance(stored, dict) and isinstance(given, dict)):
-        return given
-    if isinstance(choices := given.get("grid_search"), list):
-        return {**given, "grid_search": [_merged(stored, choice) for choice in choices]}
-    return {**stored, **given}
+def _without(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Return the stored settings that the given ones leave in force."""
+    left = {}
+    for key, value in stored.items():
+        if key not in given:
+            left[key] = value
+        elif isinstance(value, dict) and isinstance(given[key], dict):
+            left[key] = _without(value, given[key])
+    return left
 
 
 def _experiment_name(found: Found) -> str | None:
     folder = found.place.resolve().parent.parent
-    return re.sub(r"\.\d+$", "", folder.name) if (folder / "tuner.pkl").is_file() else None
+    is_experiment = any((folder / name).is_file() for name in (experiment_record.NAME, "tuner.pkl"))
+    return re.sub(r"\.\d+$", "", folder.name) if is_experiment else None
 
 
 def starting_from(found: Found, experiment: Experiment) -> Experiment:
@@ -83,7 +102,7 @@ def starting_from(found: Found, experiment: Experiment) -> Experiment:
             f"{found.place} was trained with {saved['algorithm']}, and only that can go on from it"
         )
     for config in {repr((c.env, c.env_config, c.model)): c for c in experiment.configs}.values():
-        config = as_earlier_run(config) if checkpoint.is_earlier_run(saved) else config
+        config = for_checkpoint(config, saved)
         try:
             models = find_policies(config, env_source(config)).models
             checkpoint.check_policies(saved["policies"], models)
@@ -100,8 +119,9 @@ def starting_from(found: Found, experiment: Experiment) -> Experiment:
     path = str(found.place.resolve())
     space = {**experiment.param_space, "from_checkpoint": path}
     configs = [dataclasses.replace(each, from_checkpoint=path) for each in experiment.configs]
+    variants = [{**variant, "from_checkpoint": path} for variant in experiment.variants]
     return dataclasses.replace(
-        experiment, stop=stop, param_space=space, configs=configs, networks=[]
+        experiment, stop=stop, param_space=space, variants=variants, configs=configs, networks=[]
     )
 
 

@@ -1,6 +1,7 @@
 """Finds an environment's action mask, and draws random actions that obey it.
 
-Here a mask is flat: one flag for each choice of each discrete part of the action, true if legal.
+A flat mask has one flag for each choice of each discrete part of the action, true if it is legal.
+The parts of a Dict action come in the order in which its space lists them.
 """
 
 from collections.abc import Mapping
@@ -14,18 +15,32 @@ from .nested import Array
 MASK = "action_mask"
 
 
-def find_mask(observation: Any, info: Any, rows: tuple[int, ...] = ()) -> Array | None:
-    """Return the mask in an observation or else in its `info`, if any. A batch has `rows`."""
+def find_mask(observation: Any, info: Any) -> Any:
+    """Return the mask in an observation or else in its `info`, as it was given, or None."""
     for holder in (observation, info):
         if isinstance(holder, Mapping) and (mask := holder.get(MASK)) is not None:
-            return flat_mask(mask, rows)
+            return mask
     return None
 
 
-def flat_mask(mask: Any, rows: tuple[int, ...] = ()) -> Array:
-    """Join the parts of a mask, or of a batch of them with the shape `rows`."""
-    parts = [mask] if isinstance(mask, np.ndarray) else tree.flatten(mask)
-    return np.concatenate([np.reshape(part, (*rows, -1)) for part in parts], -1).astype(bool)
+def flat_mask(mask: Any, space: Any, rows: tuple[int, ...] = ()) -> Array | None:
+    """Join the parts of a mask for the action `space`, or of a batch with the shape `rows`."""
+    if mask is None:
+        return None
+    parts = [np.reshape(part, (*rows, -1)) for part in mask_parts(mask, space)]
+    return np.concatenate(parts, -1).astype(bool)
+
+
+def mask_parts(mask: Any, space: Any) -> list[Any]:
+    """List the arrays of a mask that may be nested as the action is, in the space's order."""
+    if hasattr(mask, "shape"):
+        return [mask]
+    inner = getattr(space, "spaces", ())
+    if isinstance(mask, Mapping) and isinstance(inner, Mapping) and mask.keys() <= inner.keys():
+        return [part for key in inner if key in mask for part in mask_parts(mask[key], inner[key])]
+    if isinstance(mask, tuple | list) and isinstance(inner, tuple) and len(mask) == len(inner):
+        return [part for pair in zip(mask, inner, strict=True) for part in mask_parts(*pair)]
+    return list(tree.flatten(mask))
 
 
 def num_choices(space: Any) -> int:
@@ -53,4 +68,4 @@ def sample_legal(space: Any, mask: Array | None) -> Any:
 
 
 def _keys(space: Any) -> list[Any]:
-    return sorted(space.spaces) if isinstance(space.spaces, Mapping) else list(range(len(space)))
+    return list(space.spaces) if isinstance(space.spaces, Mapping) else list(range(len(space)))

@@ -1,7 +1,9 @@
 """Addresses a file or a folder in the same way on a local disk and in remote storage."""
 
+import itertools
 import os
 import posixpath
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -9,8 +11,14 @@ from typing import IO, Any
 from urllib.parse import quote, urlencode
 
 from .atomic import atomic_write
+from .secrets import masked_text
 
 Location = str | os.PathLike[str]
+
+# What no longer counts as part of a run is moved to these folders within the run's own.
+DISCARDED = "discarded"  # From the iterations after the checkpoint that a run went back to.
+EARLIER_RUNS = "earlier_runs"  # From the runs that had the folder before.
+_MOVED_ASIDE = (DISCARDED, EARLIER_RUNS)
 
 _SCHEMES = {"gcs": "gs"}  # Where a URI does not begin with pyarrow's name for the filesystem.
 
@@ -34,7 +42,7 @@ class Place:
             try:
                 filesystem, path = pyarrow.fs.FileSystem.from_uri(path)
             except (pyarrow.ArrowException, OSError) as error:
-                raise OSError(f"{location} cannot be opened: {error}") from error
+                raise OSError(masked_text(f"{location} cannot be opened: {error}")) from None
         if filesystem is None or filesystem.type_name == "local":
             return cls(os.path.normpath(os.path.expanduser(path)))
         return cls(path.rstrip("/"), filesystem)
@@ -116,9 +124,42 @@ class Place:
             remote = self.filesystem and self.filesystem.open_output_stream(partial)
             with remote or open(partial, "wb") as stream:
                 yield stream
+                if not remote:  # Or else a power cut could leave an empty file under the name.
+                    stream.flush()
+                    os.fsync(stream.fileno())
+
+    def read_bytes(self) -> bytes:
+        with self.open() as stream:
+            return bytes(stream.read())
+
+    def write_bytes(self, data: bytes) -> None:
+        with self.writing() as stream:
+            stream.write(data)
 
     def delete(self) -> None:
         (self.filesystem.delete_file if self.filesystem else os.remove)(self.path)
+
+    def delete_folder(self) -> None:
+        (self.filesystem.delete_dir if self.filesystem else shutil.rmtree)(self.path)
+
+    def move_to(self, target: "Place") -> None:
+        """Move this file or folder. An object store can only move one file at a time."""
+        target.parent.create()
+        if self.filesystem and self.is_dir():
+            for name in self.entries():
+                (self / name).move_to(target / name)
+            self.delete_folder()
+        else:
+            (self.filesystem.move if self.filesystem else os.replace)(self.path, target.path)
+
+    def numbered(self) -> Iterator["Place"]:
+        """Yield this place, and then those beside it whose names end in `.2`, `.3` and so on."""
+        yield self
+        for number in itertools.count(2):
+            yield self.parent / f"{self.name}.{number}"
+
+    def first_free(self) -> "Place":
+        return next(place for place in self.numbered() if not place.exists())
 
 
 def walk(
@@ -126,7 +167,8 @@ def walk(
 ) -> Iterator[tuple[Place, list[str]]]:
     """Yield each folder below `root` with the names of its files, in sorted order.
 
-    It follows links, but visits no folder twice, and none for whose name `skip` is true.
+    It follows links, but visits no folder twice, none that was moved aside, and none for whose name
+    `skip` is true.
     """
     pending, seen = [root], set()
     while pending:
@@ -134,9 +176,15 @@ def walk(
         if (real := folder.resolve()) not in seen:
             seen.add(real)
             entries = folder.entries().items()
-            inner = [name for name, is_dir in entries if is_dir and not skip(name)]
+            folders = [name for name, is_dir in entries if is_dir]
+            inner = [name for name in folders if not (name in _MOVED_ASIDE or skip(name))]
             yield folder, [name for name, is_dir in entries if not is_dir]
             pending += [folder / name for name in reversed(inner)]
+
+
+def discard(place: Place, run: Place, name: str | None = None) -> None:
+    """Move a file or a folder that no longer counts as part of `run` out of the way."""
+    place.move_to((run / DISCARDED / (name or place.name)).first_free())
 
 
 def _is_dir(info: Any) -> bool:

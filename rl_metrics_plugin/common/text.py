@@ -1,6 +1,8 @@
-"""Keeps names and values from acting as commands, in a terminal or in a spreadsheet."""
+"""Makes text safe to show: it holds no secret, and no command to a terminal or a spreadsheet."""
 
 import re
+
+from .secrets import masked_text
 
 # Control characters, and those that reorder the text around them or stand for undecodable bytes.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -11,8 +13,10 @@ _ADDRESS = re.compile(" at 0x[0-9a-f]+")
 
 
 def printable(text: str, keep: str = "\n") -> str:
-    """Spell out the control characters of `text` as Python does, other than those in `keep`."""
-    return _UNPRINTABLE.sub(lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], text)
+    """Mask secrets, and spell out control characters as Python does, other than those in `keep`."""
+    return _UNPRINTABLE.sub(
+        lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], masked_text(text)
+    )
 
 
 def without_addresses(text: str) -> str:

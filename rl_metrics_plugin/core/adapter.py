@@ -6,8 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from rl_metrics_plugin.common.action_masks import sample_legal
-from rl_metrics_plugin.common.nested import Array
+from rl_metrics_plugin.common.action_masks import flat_mask, sample_legal
 from rl_metrics_plugin.diagnostics.messages import LearnerReport, LearnerSetup
 from rl_metrics_plugin.metrics.episodes import Episode
 
@@ -116,8 +115,10 @@ class RandomActions:
         self._space_of, self._seed = space_of, seed
         self._spaces: dict[Hashable, Any] = {}
 
-    def draw(self, agent: Hashable = None, mask: Array | None = None) -> Any:
+    def draw(self, agent: Hashable = None, mask: Any = None) -> Any:
+        """Draw an action of `agent`. `mask` is its action mask as the environment has given it."""
         if agent not in self._spaces:
             self._spaces[agent] = copy.deepcopy(self._space_of(agent))
             self._spaces[agent].seed(self._seed + len(self._spaces))
-        return sample_legal(self._spaces[agent], mask)
+        space = self._spaces[agent]
+        return sample_legal(space, flat_mask(mask, space))

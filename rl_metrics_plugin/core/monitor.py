@@ -1,5 +1,6 @@
 """The one object per run that holds its diagnostics, health checks and loggers."""
 
+import math
 import socket
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
@@ -19,9 +20,16 @@ from .options import Options
 from .rollback import RollbackKeeper
 from .step_zero import measure_baselines
 
+BEST_RETURN = "best_return"  # In the state, it is the highest mean training return so far.
 _PLUGIN_FAULTS = "plugin_faults"
 _NO_ROLLBACK = "Rollback is turned off"
 _RESUMED_SECTIONS = ("step", "sampling", "evaluation", "step_zero", "health")
+
+
+def best_return(so_far: float | None, rl: Mapping[str, Any]) -> float | None:
+    """Return the higher of `so_far` and a result's mean training return, leaving out a NaN."""
+    means = so_far, scalar(mapping_at(rl, "sampling").get("return_mean"))
+    return max((mean for mean in means if mean is not None and not math.isnan(mean)), default=None)
 
 
 class Logger(Protocol):
@@ -65,6 +73,7 @@ class RunMonitor:
         self._latest: Mapping[str, Any] = {}  # The `rl` of the latest result.
         self._baselines: Mapping[str, Any] | None = None
         self.iteration, self.seconds = 0, 0.0  # Those of the latest result.
+        self._best_return: float | None = None
         self._earlier_faults = 0
         self._rollbacks = RollbackKeeper({})
         self._adapter: TrainerAdapter | None = None  # Set while the run can be rolled back.
@@ -79,13 +88,15 @@ class RunMonitor:
         rl = {name: self._latest[name] for name in _RESUMED_SECTIONS if name in self._latest}
         learners = {"diagnostics": self.learners.states, "updates": self.learners.updates}
         parts = {"health": self.health.state_dict(), "rollbacks": self._rollbacks.state_dict()}
-        return {"rl": rl, "iteration": self.iteration, "seconds": self.seconds, **parts, **learners}
+        clock = {"iteration": self.iteration, "seconds": self.seconds}
+        return {"rl": rl, BEST_RETURN: self._best_return, **clock, **parts, **learners}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a checkpoint. One of release 0.1.0 has only the `rl` of its result."""
         with self.faults.guard("A restored run goes on without its history"):
             self._latest = rl = mapping_at(state, "rl")
             self.iteration, self.seconds = state.get("iteration", 0), state.get("seconds", 0.0)
+            self._best_return = best_return(state.get(BEST_RETURN), rl)
             self._baselines = mapping_at(rl, "step_zero") or self._baselines or {}
             faults = count(mapping_at(rl, "health").get(_PLUGIN_FAULTS)) or 0
             self._earlier_faults = max(self._earlier_faults, faults - self.faults.count)
@@ -176,6 +187,7 @@ class RunMonitor:
             faults = self._earlier_faults + self.faults.count
             result["rl"] = with_value(result["rl"], ("health", _PLUGIN_FAULTS), faults)
         self._latest = result["rl"]
+        self._best_return = best_return(self._best_return, self._latest)
         self.iteration = count(result.get("training_iteration")) or 0
         self.seconds = scalar(result.get("time_total_s")) or 0.0
 

@@ -8,12 +8,13 @@ from contextlib import suppress
 from types import MappingProxyType
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 import tree
 from torch import Tensor, nn
 
+from rl_metrics_plugin.common.secrets import masked_text
+from rl_metrics_plugin.dumps import code as pickled_code
 from rl_metrics_plugin.dumps.columns import suspects
 from rl_metrics_plugin.dumps.format import Dump
 from rl_metrics_plugin.metrics.sources.rllib import learners
@@ -71,7 +72,7 @@ class UpdateInspection:
         limits = {name.removeprefix("batch/"): limit for name, limit in self._limits.items()}
         code, device = None, next((each.device for each in shard.weights.values()), _CPU)
         with suppress(Exception):  # Without its code, a dump can still be explained.
-            code = None if context.code is None else cloudpickle.dumps(context.code)
+            code = None if context.code is None else pickled_code.dumps(context.code)
         return Dump(
             trainer=context.trainer,
             written_at=time.time(),
@@ -85,7 +86,7 @@ class UpdateInspection:
             terms=dict(update.terms),
             grad_norm=update.grad_norm,
             weight_norm=self._measured.sizes["weights"],
-            error=error,
+            error=error and masked_text(error),
             limits=self._limits,
             history=[
                 {**_in_vocabulary(terms), **summary} for terms, summary in self._history.recent()

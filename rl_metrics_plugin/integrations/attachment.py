@@ -31,6 +31,7 @@ class Attachment:
         self.result: dict[str, Any] | None = None
         self._destination, self._monitor, self._patches = destination, destination.monitor, patches
         self._is_closed = False
+        self._error: BaseException | None = None  # What has ended the `with` block.
 
     def _refuse_if_stopped(self) -> None:
         if (reason := self._monitor.stop_reason) is not None:
@@ -49,13 +50,14 @@ class Attachment:
             self._release()
 
     def _release(self) -> None:
-        self._destination.close()
+        self._destination.close(self._error)
         self._patches.close()
 
     def __enter__(self: Self) -> Self:
         return self
 
     def __exit__(self, *exception: Any) -> None:
+        self._error = exception[1]
         self.close()
 
 
@@ -77,6 +79,8 @@ class AlgorithmAttachment(Attachment):
         with monitor.faults.guard(NOT_RESUMED):
             if adapter := adapter_for(self._algorithm):
                 self._notice_restore(adapter)
+            elif self.result is None and not getattr(self._algorithm, "iteration", 0):
+                self._destination.start_over()
         self._refuse_if_stopped()
         monitor.before_iteration(adapter)
         if is_mapping(result := monitor.run_iteration(call.run)):

@@ -2,7 +2,9 @@
 
 import csv
 import io
-import itertools
+import math
+import os
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -10,6 +12,8 @@ from typing import Any, BinaryIO
 from rl_metrics_plugin.common.atomic import atomic_write
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.nested import MAX_KEYS, NUMBERS, flatten, is_mapping
+from rl_metrics_plugin.common.secrets import masked
+from rl_metrics_plugin.common.storage import DISCARDED, Place
 from rl_metrics_plugin.common.text import escape_formula, unescape_formula
 
 NAME = "progress.csv"
@@ -32,7 +36,9 @@ class ProgressWriter:
     def write(self, result: Mapping[str, Any], artifacts: object = None) -> None:
         """Append a result as one row, without its config, as Tune does. A CSV has no artifacts."""
         row = flatten({key: value for key, value in result.items() if key != "config"})
-        self.append({key: value for key, value in row.items() if not is_mapping(value) or value})
+        cells = {key: value for key, value in row.items() if not is_mapping(value) or value}
+        texts = {key: masked(value, key) for key, value in cells.items() if isinstance(value, str)}
+        self.append(cells | texts)
 
     def append(self, row: Mapping[str, Any]) -> None:
         """Write `row` without buffering it, adding any new columns, or raise `OSError`."""
@@ -49,11 +55,20 @@ class ProgressWriter:
             file.write(data)
         self._size += len(data)
 
-    def start_over(self) -> None:
-        """Move the earlier run's rows to a numbered file, because a new run takes the folder."""
-        if self._path.exists():
-            names = (self._path.with_suffix(f".{number}.csv") for number in itertools.count(1))
-            self._path.rename(next(name for name in names if not name.exists()))
+    def go_back_to(self, column: str, last_kept: float) -> None:
+        """Move the rows at the end whose `column` is above `last_kept` to a file of their own."""
+        if not self._path.exists():
+            return
+        self._open()
+        if column not in self._columns:
+            return
+        with self._path.open("rb") as file:
+            header, *rows = _records(file)
+        position, discarded = self._columns.index(column), list[bytes]()
+        while rows and _number_at(rows[-1], position) > last_kept:
+            discarded.append(rows.pop())
+        if discarded:
+            self._size = discard_end(self._path, b"".join(reversed(discarded)), header)
 
     def _open(self) -> None:
         """Read the header, and cut off whatever follows the last complete row."""
@@ -69,8 +84,7 @@ class ProgressWriter:
                     aside.write(rest)
                 self._faults.report(f"{NAME} has an open quote. All after it is in {aside.name}.")
             file.truncate(size)
-        names = next(csv.reader(io.StringIO(header.decode(errors="replace"), newline="")), [])
-        self._columns, self._size = list(map(unescape_formula, names)), size
+        self._columns, self._size = list(map(unescape_formula, _cells(header))), size
 
     def _widen(self, new: list[str]) -> None:
         """Rewrite the file atomically with the `new` columns, which are empty in earlier rows."""
@@ -85,6 +99,27 @@ class ProgressWriter:
             file.write(_record(columns))
             file.writelines(row.rstrip(b"\r\n") + b"," * len(new) + b"\r\n" for row in records)
         self._columns, self._size = columns, self._path.stat().st_size
+
+
+def discard_end(path: Path, end: bytes, header: bytes = b"") -> int:
+    """Move `end` from the end of a run's file to the discarded files, and return the new size."""
+    # Tune may copy this folder over a stored one, so the name must differ from all in there.
+    aside = Place.of(path.parent) / DISCARDED / f"{path.stem}-{time.time_ns()}{path.suffix}"
+    aside.write_bytes(header + end)
+    size = path.stat().st_size - len(end)
+    os.truncate(path, size)
+    return size
+
+
+def _number_at(row: bytes, position: int) -> float:
+    try:
+        return float(_cells(row)[position])
+    except (IndexError, ValueError):
+        return math.nan
+
+
+def _cells(row: bytes) -> list[str]:
+    return next(csv.reader(io.StringIO(row.decode(errors="replace"), newline="")), [])
 
 
 def _record(cells: Iterable[Any]) -> bytes:

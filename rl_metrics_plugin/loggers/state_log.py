@@ -5,12 +5,14 @@ run looks up the line that belongs to its checkpoint.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rl_metrics_plugin.common.atomic import atomic_write
+from rl_metrics_plugin.common.nested import mapping_at
+from rl_metrics_plugin.common.secrets import masked, masked_text
 
 STATES = "rl_metrics_state.jsonl"
 CONFIG = "rl_metrics_config.json"  # Some checks read the config, and `progress.csv` has none.
@@ -30,19 +32,32 @@ class StateLog:
         if not self._has_config:
             self._has_config = True
             with atomic_write(self._folder / CONFIG) as partial:
-                Path(partial).write_text(json.dumps(config, default=repr, skipkeys=True))
+                Path(partial).write_text(_as_json(config))
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Yield the whole states in the order in which they were logged."""
+        with suppress(FileNotFoundError), (self._folder / STATES).open("rb") as file:
+            for line in file:
+                try:
+                    state = json.loads(line)
+                except ValueError:
+                    continue
+                if "step" in mapping_at(state, "rl"):
+                    yield state
 
     def find(self, step: int) -> dict[str, Any] | None:
         """Return the latest state that was logged at `step`, or else the latest before it."""
         exact = earlier = None
-        with suppress(FileNotFoundError), (self._folder / STATES).open("rb") as file:
-            for line in file:
-                with suppress(ValueError, KeyError):
-                    logged_at = (state := json.loads(line))["rl"]["step"]
-                    exact = state if logged_at == step else exact
-                    earlier = state if logged_at < step else earlier
+        for state in self:
+            if state["rl"]["step"] == step:
+                exact = state
+            elif state["rl"]["step"] < step:
+                earlier = state
         return exact or earlier
 
-    def start_over(self) -> None:
-        """Delete the states of an earlier run in this folder, so the new run cannot load them."""
-        (self._folder / STATES).unlink(missing_ok=True)
+
+def _as_json(config: Mapping[str, Any]) -> str:
+    def described(value: object) -> str:
+        return masked_text(repr(value))
+
+    return json.dumps(masked(config), default=described, skipkeys=True)

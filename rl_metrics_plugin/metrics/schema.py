@@ -68,6 +68,11 @@ EPISODES = (
     Metric("return_max", "highest return"),
     _on("Episode length", "length_mean", "mean length in environment steps"),
     Metric("episodes", "episodes that have ended so far"),
+    Metric(
+        "episodes_cut_short",
+        "episodes of the bundled trainer's latest evaluation that ran out of time, if any did."
+        " Each counts with its return up to then",
+    ),
     _on("Success rate", "success_rate", "share of episodes whose last `info` reports a success"),
     Metric("info/<name>", "mean of this number in the last `info` of an episode"),
     Metric("agents/<agent>/return_mean", "mean return of one agent, where there are several"),

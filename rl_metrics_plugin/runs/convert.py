@@ -1,5 +1,6 @@
 """Writes stored trials again as event files in our vocabulary."""
 
+import hashlib
 import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -50,16 +51,20 @@ def searched_params(trials: list[StoredTrial]) -> dict[StoredTrial, dict[str, An
     }
 
 
-def convert(reader: TrialReader, folder: Place, params: Mapping[str, Any]) -> int:
-    """Write a trial's event file, and return the number of its results.
+def convert(reader: TrialReader, folder: Place, params: Mapping[str, Any]) -> tuple[int, Place]:
+    """Write a trial's event file, and return the number of its results and the file's folder.
 
-    An earlier conversion stays until this one is whole.
+    That is `folder`, unless it holds another run. The file's name has the time of the run's first
+    result and a digest of its path, so a later conversion of the same run replaces it.
     """
+    trial = reader.trial
+    source = f"{trial.folder.resolve()}\n{[each.name for each in trial.files[:1]]}"
+    digest = hashlib.sha256(source.encode(errors="backslashreplace")).hexdigest()[:8]
     results, now, monitor = 0, 0.0, reader.monitor
     with tempfile.TemporaryDirectory() as name:
         partial, declared = Path(name), monitor.options.declared
         # The run's own times, so that a second conversion gives the same bytes.
-        file = _StrictFile(partial, clock=lambda: now, writer=CONVERTED)
+        file = _StrictFile(partial, clock=lambda: now, writer=f"{digest}.{CONVERTED}")
         writer = TensorBoardWriter(
             partial, monitor.faults, stock_tags=False, declared=declared, file=file
         )
@@ -72,14 +77,11 @@ def convert(reader: TrialReader, folder: Place, params: Mapping[str, Any]) -> in
             monitor.log(result, monitor.take_artifacts())
             if file.error:
                 raise OSError(f"{folder} cannot be prepared in {name}: {file.error.strerror}")
-        stale = set(_event_files(folder))
         for _, new in event_files(partial):
-            with new.open("rb") as source, (folder / new.name).writing() as target:
-                shutil.copyfileobj(source, target)
-            stale.discard(new.name)
-        for old in stale:
-            (folder / old).delete()
-    return results
+            folder = next(each for each in folder.numbered() if {*_event_files(each)} <= {new.name})
+            with new.open("rb") as events, (folder / new.name).writing() as target:
+                shutil.copyfileobj(events, target)
+    return results, folder
 
 
 class _StrictFile(EventFile):

@@ -11,10 +11,12 @@ from typing import Any
 
 from rl_metrics_plugin.common import storage
 from rl_metrics_plugin.common.nested import mapping_at
+from rl_metrics_plugin.common.secrets import masked
 from rl_metrics_plugin.common.storage import Place
 from rl_metrics_plugin.common.text import printable
 from rl_metrics_plugin.dumps import names as dump_names
 from rl_metrics_plugin.loggers import progress_csv, state_log
+from rl_metrics_plugin.loggers.run_status import RunStatus
 from rl_metrics_plugin.loggers.tensorboard.file_names import BASELINE, EVENT_FILE
 
 from .readers.result_file import MAX_LINE, StoredError
@@ -45,11 +47,14 @@ class StoredTrial:
         for name in (_PARAMS, state_log.CONFIG):
             # Most checks need no config.
             with suppress(OSError, ValueError, RecursionError), (self.folder / name).open() as file:
-                return dict(mapping_at(json.loads(file.read(MAX_LINE))))
+                return dict(masked(mapping_at(json.loads(file.read(MAX_LINE)))))
         return {}
 
     def crash(self, last_step: int, counted_rules: Container[str]) -> str | None:
-        """Describe a failure that the results do not show, from Tune's error or from the dumps."""
+        """Describe a failure that the results do not show, from a recorded error or the dumps."""
+        status = RunStatus.read(self.folder)
+        if status and status.state == "failed":
+            return f"It has crashed: {printable(status.cause, keep=''):.300}"
         if (error := self.folder / _ERROR).is_file():
             with error.open() as file:
                 file.seek(max(error.size() - 2000, 0))

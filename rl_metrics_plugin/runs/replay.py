@@ -2,7 +2,6 @@
 
 import math
 import pdb
-import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -23,6 +22,7 @@ from rl_metrics_plugin.diagnostics.forward_state import generators_restored, set
 from rl_metrics_plugin.diagnostics.hooks import Models, Shard, Shards, UpdateHooks
 from rl_metrics_plugin.diagnostics.rules import sampler_crash
 from rl_metrics_plugin.diagnostics.update_monitor import distributions_unchecked
+from rl_metrics_plugin.dumps import code as pickled_code
 from rl_metrics_plugin.dumps.format import USERS_LOOP, Dump, DumpError
 
 from .dump_files import find_dumps
@@ -97,7 +97,7 @@ def replay(
                 f"To replay {file}, its pickled config or model has to be loaded, which can"
                 " run any code. If you trust it, pass --allow-pickle, or allow_pickle=True."
             )
-        return pickle.loads(dump.code)
+        return pickled_code.loads(dump.code)
 
     try:
         shard, operation = _run(dump, code, Tracer())

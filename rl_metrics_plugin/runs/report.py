@@ -18,6 +18,7 @@ from rl_metrics_plugin.health.history import number
 from rl_metrics_plugin.metrics.episodes import is_placeholder
 from rl_metrics_plugin.metrics.sources.rllib import layouts
 
+from .endings import why_unfinished
 from .readers.trial import TrialReader
 
 _RETURNS = ("random", "untrained", "first", "best", "last")
@@ -44,6 +45,7 @@ class TrialReport:
     rollbacks: int = 0
     stop_reason: str | None = None  # Why a rule or `Rollback` has ended the run.
     crash: str | None = None  # What shows that the run has failed after its last result.
+    unfinished: str | None = None  # What shows that it was interrupted, or is still going.
     has_gained: bool | None = None  # Whether the last return is clearly above the baseline.
 
     def read(self, reader: TrialReader, also: Callable[[Any], None] = lambda result: None) -> None:
@@ -65,7 +67,9 @@ class TrialReport:
                 self.has_gained = bool(has_gained) and math.isfinite(self.returns["last"])
         for check in reader.monitor.options.checks:
             self.other_checks.pop(check.name, None)
-        self.crash = None if is_done else reader.trial.crash(self.steps or 0, self.rules)
+        if not is_done:
+            self.crash = reader.trial.crash(self.steps or 0, self.rules)
+            self.unfinished = None if self.crash else why_unfinished(reader.trial.folder)
 
     def _add(self, rl: dict[str, Any]) -> None:
         self.steps = count(rl.get("step", self.steps))
@@ -111,7 +115,7 @@ class TrialReport:
         if self.error:
             return ["It cannot be read."]
         if not self.results:
-            return ["No results.", *filter(None, [self.crash])]
+            return ["No results.", *filter(None, [self.crash, self.unfinished])]
         if self.steps is None and not self.returns and not self.evaluation:
             return [f"Results: {self.results:,}, with no steps and no return of RL."]
         unchecked = "" if self.has_baseline else " With no baseline, the return is not checked."
@@ -132,6 +136,7 @@ class TrialReport:
         ]
         return [
             f"Results: {self.results:,}, over {steps} steps",
+            *filter(None, [self.unfinished]),
             f"Return: {_listed(self.returns)}{unplayed}" if self.returns else no_episode,
             *[f"Evaluation: {_listed(self.evaluation)}"] * bool(self.evaluation),
             *(health or [f"No check fires.{unchecked}"]),

@@ -17,14 +17,23 @@ from .models.networks import activation_name
 from .stored_fields import MODEL_CONFIG
 
 FILE_NAME = "checkpoint.pt"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+
+_EARLIER_EPSILON = 0.1  # RMSprop's default up to format 2.
+
+
+class NewerFormatError(ValueError):
+    """The checkpoint is sound, but a later release has written it."""
+
+
+def encode(contents: dict[str, Any]) -> bytes:
+    archive = io.BytesIO()  # `torch.save` would hide a full disk behind an error of its own.
+    torch.save({"format_version": FORMAT_VERSION, **contents}, archive)
+    return archive.getvalue()
 
 
 def write(folder: Location | Place, contents: dict[str, Any]) -> None:
-    archive = io.BytesIO()  # `torch.save` would hide a full disk behind an error of its own.
-    torch.save({"format_version": FORMAT_VERSION, **contents}, archive)
-    with (Place.of(folder) / FILE_NAME).writing() as file:
-        file.write(archive.getbuffer())
+    (Place.of(folder) / FILE_NAME).write_bytes(encode(contents))
 
 
 def read(location: Location | Place) -> dict[str, Any]:
@@ -33,8 +42,7 @@ def read(location: Location | Place) -> dict[str, Any]:
     file = path if path.is_file() else path / FILE_NAME
     if not file.is_file():
         raise FileNotFoundError(f"{path} is no checkpoint of this trainer: it has no {FILE_NAME}.")
-    with file.open() as stream:
-        stored = stream.read()
+    stored = file.read_bytes()
     try:
         with zipfile.ZipFile(io.BytesIO(stored)) as archive:  # `torch.load` checks no checksum.
             if (damaged := archive.testzip()) is not None:
@@ -50,7 +58,7 @@ def read(location: Location | Place) -> dict[str, Any]:
             f"{file} is damaged, or is no checkpoint of this trainer: {cause}"
         ) from error
     if version not in range(1, FORMAT_VERSION + 1):
-        raise ValueError(
+        raise NewerFormatError(
             f"{file} has format version {version}, and this release reads versions up to"
             f" {FORMAT_VERSION}. Upgrade rl_metrics_plugin."
         )
@@ -60,6 +68,26 @@ def read(location: Location | Place) -> dict[str, Any]:
 def is_earlier_run(contents: dict[str, Any]) -> bool:
     """Whether a checkpoint's run began with release 0.1.0, and so keeps that one's defaults."""
     return bool(contents.get("is_earlier_run", contents["format_version"] == 1))
+
+
+def earlier_settings(contents: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that keep a run as it began, although their defaults have changed."""
+    if contents["format_version"] >= 3:
+        return dict(contents.get("earlier_settings", {}))
+    kept: dict[str, Any] = {}
+    if any(_has_unscaled_custom_model(each["spec"]) for each in contents["policies"].values()):
+        kept["observation_filter"] = "NoFilter"
+    settings = contents.get("settings", {"opt_type": "rmsprop"})  # Format 1 does not say.
+    if settings.get("opt_type") == "rmsprop" and "epsilon" not in settings:
+        kept["epsilon"] = _EARLIER_EPSILON
+    return kept
+
+
+def _has_unscaled_custom_model(description: dict[str, Any]) -> bool:
+    """Up to format 2, "auto" and "PixelFilter" left a custom model's observations as they were."""
+    is_automatic = isinstance(description["scale_observations"], str)
+    is_earlier = "scales_custom_model" not in description
+    return bool(description["custom_model"]) and is_automatic and is_earlier
 
 
 def check_policies(saved: dict[str, Any], specs: dict[str, ModelSpec]) -> None:
@@ -102,6 +130,7 @@ def describe_model(spec: ModelSpec) -> dict[str, Any]:
         if custom is None
         else getattr(custom, "__name__", type(custom).__name__),
         "scale_observations": spec.scale_observations,
+        "scales_custom_model": True,
         "is_earlier": spec.is_earlier,
         "has_mask_in_info": spec.has_mask_in_info,
     }
@@ -113,7 +142,7 @@ def rebuild_model(description: dict[str, Any], **custom: Any) -> ModelSpec:
         rebuild(description["observation_space"]),
         rebuild(description["action_space"]),
         ModelConfig(**{**MODEL_CONFIG.read(description["config"]), **custom}),
-        description["scale_observations"],
+        False if _has_unscaled_custom_model(description) else description["scale_observations"],
         description.get("is_earlier", True),
         description.get("has_mask_in_info", False),
     )

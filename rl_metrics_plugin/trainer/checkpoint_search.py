@@ -7,30 +7,22 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
+from rl_metrics_plugin.common.display import as_number
 from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.common.nested import mapping_at
+from rl_metrics_plugin.common.secrets import masked
 from rl_metrics_plugin.common.storage import Location, Place, walk
 from rl_metrics_plugin.common.text import without_addresses
 from rl_metrics_plugin.diagnostics.tensors import has_blown_up
 
 from . import checkpoint
+from .best_checkpoint import BEST
 from .progress import Progress
-
-BEST = "best_checkpoint"  # The folder in a trial that `keep_best_checkpoint` writes to.
+from .score import Score
 
 Which = Literal["best", "latest"]
 
 _FEWEST_EPISODES = 10  # A mean of fewer training episodes is mostly luck.
-
-
-def score_of(progress: Progress, *, by_evaluation: bool) -> float:
-    """Return the mean return by which checkpoints are ranked, or -inf if there is none yet."""
-    if by_evaluation:
-        score = progress.evaluation["return_mean"]
-    elif len(progress.recent) >= _FEWEST_EPISODES:
-        score = statistics.mean(episode.total_return for episode in progress.recent)
-    else:
-        score = math.nan
-    return -math.inf if math.isnan(score) else float(score)
 
 
 class Found(NamedTuple):
@@ -59,6 +51,7 @@ class _Candidate(NamedTuple):
     progress: Progress
     task: str
     is_finite: bool
+    score: Score | None
 
 
 def find(location: Location, which: Which = "best", faults: Faults | None = None) -> Found:
@@ -70,7 +63,7 @@ def find(location: Location, which: Which = "best", faults: Faults | None = None
         raise ValueError(f"which must be 'best' or 'latest', not {which!r}.")
     root = Place.of(location)
     if root.is_file() or (root / checkpoint.FILE_NAME).is_file():
-        return Found(root.parent if root.is_file() else root, checkpoint.read(location))
+        return Found(root.parent if root.is_file() else root, checkpoint.read(root))
     if not root.is_dir():
         raise FileNotFoundError(f"{root} does not exist, so it holds no checkpoint.")
     candidates, errors = [], []
@@ -96,6 +89,7 @@ def find(location: Location, which: Which = "best", faults: Faults | None = None
 
 def task_of(settings: Mapping[str, Any]) -> str:
     """Describe a run's environment. Two runs' returns are comparable only if this is the same."""
+    settings = masked(settings)
     env = settings.get("env", "an unknown environment")
     details = (f" with {settings[k]}" for k in ("env_config", "env_wrappers") if settings.get(k))
     return without_addresses(f"{env}{''.join(details)}")
@@ -108,47 +102,72 @@ def _checkpoint_folders(root: Place) -> Iterator[Place]:
 def _candidate(found: Found) -> _Candidate:
     models = [policy["model"] for policy in found.contents["policies"].values()]
     progress = Progress.from_state(found.contents["progress"])
-    return _Candidate(found.place, progress, task_of(found.settings()), not has_blown_up(models))
+    settings = found.settings()
+    task = task_of(settings)
+    if changes := mapping_at(settings, "evaluation_config", "env_config"):
+        task += f", evaluated with {masked(changes)}"
+    score = Score.in_checkpoint(found.contents)
+    return _Candidate(found.place, progress, task, not has_blown_up(models), score)
 
 
 def _choose(candidates: list[_Candidate], which: Which) -> tuple[Place, str]:
     """Return a checkpoint, and a sentence on why it was chosen."""
-    by_trial: dict[Place, list[Any]] = {}
-    for each in candidates:
-        by_trial.setdefault(each.place.parent, []).append(each.progress.evaluation["episodes"])
-    by_evaluation = all(map(any, by_trial.values()))
+    usable = [each for each in candidates if each.is_finite] or candidates
+    usable.sort(key=lambda each: (each.progress.steps, each.place.name != BEST), reverse=True)
+    # The best checkpoint may be a copy of another one.
+    count = len({(each.place.parent, each.progress.steps) for each in candidates})
+    scores = {each.place: each.score.return_mean for each in usable if each.score}
 
-    def rank(each: _Candidate) -> tuple[Any, ...]:
-        score = score_of(each.progress, by_evaluation=by_evaluation) if which == "best" else 0
-        # A later checkpoint may only repeat the evaluation that was made of the best one.
-        is_evaluated = which == "best" and by_evaluation and each.place.name == BEST
-        return each.is_finite, score, is_evaluated, each.progress.steps, each.place.name != BEST
-
-    chosen = max(candidates, key=rank)
-    score = score_of(chosen.progress, by_evaluation=by_evaluation)
-    kind = "whose last evaluation had a mean" if by_evaluation else "with a mean training"
-    with_score = f", {kind} return of {score:,.4g}" * (score > -math.inf)
-    among = f"{which if with_score else 'latest'} of {len(candidates)} checkpoints"
-    return chosen.place, (
-        f"Chose {chosen.place}, the {among if candidates[1:] else 'only checkpoint'}:"
-        f" at step {chosen.progress.steps:,}{with_score}."
+    if which == "latest" or count == 1:
+        chosen = usable[0]
+        reason = "the only checkpoint" if count == 1 else f"the latest of {count} checkpoints"
+    elif scores:
+        chosen = max(usable, key=lambda each: scores.get(each.place, -math.inf))
+        reason = "the checkpoint with the best score"
+        trials = {each.place.parent for each in candidates}
+        if unscored := len(trials - {place.parent for place in scores}):
+            reason += f" ({unscored} of the {len(trials)} trials have none)"
+    else:
+        return _choose_unscored(usable, count)
+    played = f" Its weights got {chosen.score}." if chosen.score else ""
+    return (
+        chosen.place,
+        f"Chose {chosen.place}, {reason}, at step {chosen.progress.steps:,}.{played}",
     )
 
 
-class BestCheckpoint:
-    """Keeps the checkpoint with the highest score so far in a trial's folder."""
+def _choose_unscored(newest_first: list[_Candidate], count: int) -> tuple[Place, str]:
+    """Go by the returns that were logged before each checkpoint, and say that they may mislead."""
+    trials = {each.place.parent for each in newest_first}
+    evaluated = {each.place.parent for each in newest_first if each.progress.evaluation["episodes"]}
+    by_evaluation = evaluated == trials
 
-    def __init__(self, trial: Place, *, by_evaluation: bool) -> None:
-        self._place, self._by_evaluation, self._score = trial / BEST, by_evaluation, -math.inf
-        with suppress(OSError, ValueError):  # A resumed trial has one already.
-            stored = Progress.from_state(checkpoint.read(self._place)["progress"])
-            self._score = score_of(stored, by_evaluation=by_evaluation)
+    def rank(each: _Candidate) -> tuple[float, bool]:
+        # A later checkpoint may only repeat the evaluation that was made of the best one.
+        is_evaluated = by_evaluation and each.place.name == BEST
+        return _logged_return(each.progress, by_evaluation=by_evaluation), is_evaluated
 
-    def is_beaten_by(self, progress: Progress) -> bool:
-        score = score_of(progress, by_evaluation=self._by_evaluation)
-        return score > -math.inf and score >= self._score
+    chosen = max(newest_first, key=rank)
+    mean, step = rank(chosen)[0], chosen.progress.steps
+    if mean == -math.inf:
+        return (
+            chosen.place,
+            f"Chose {chosen.place}, the latest of {count} checkpoints, at step {step:,}.",
+        )
+    kind = "evaluation" if by_evaluation else "training"
+    return chosen.place, (
+        f"None of the {count} checkpoints has a score of its own, so the best cannot be told. Chose"
+        f" {chosen.place}, at step {step:,}, since the {kind}"
+        f" episodes before it had the highest mean return, {as_number(mean)}. Earlier weights may"
+        " have played those, so measure this policy with rl-metrics evaluate."
+    )
 
-    def replace(self, progress: Progress, contents: Mapping[str, Any]) -> None:
-        if not has_blown_up(contents["policies"]):
-            checkpoint.write(self._place, dict(contents))
-            self._score = score_of(progress, by_evaluation=self._by_evaluation)
+
+def _logged_return(progress: Progress, *, by_evaluation: bool) -> float:
+    if by_evaluation:
+        mean = progress.evaluation["return_mean"]
+    elif len(progress.recent) >= _FEWEST_EPISODES:
+        mean = statistics.mean(episode.total_return for episode in progress.recent)
+    else:
+        mean = math.nan
+    return -math.inf if math.isnan(mean) else float(mean)

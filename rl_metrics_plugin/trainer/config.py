@@ -296,7 +296,9 @@ class Config:
     )
     decay: float = setting(0.99, _SHARE, "RMSprop's decay of its mean square")
     momentum: float = setting(0.0, _SHARE, "RMSprop's momentum")
-    epsilon: float = setting(0.1, _POSITIVE, "RMSprop's epsilon")
+    epsilon: float = setting(
+        2e-4, _POSITIVE, "RMSprop's epsilon: IMPALA's 0.1, for a loss that is a mean over 512 steps"
+    )
     grad_clip: float | None = setting(40.0, optional(_POSITIVE), "`None` does not clip")
     grad_clip_by: str = setting(
         "global_norm",
@@ -310,7 +312,10 @@ class Config:
     )
 
     min_sample_timesteps_per_iteration: int | None = setting(
-        None, whole(0), "the least steps per `train()`; `None` is 10,000, or 0 if a time is given"
+        None,
+        whole(0),
+        "the least steps per `train()`; `None` is 10,000 or three minutes, whichever comes first,"
+        " or 0 if a time is given",
     )
     min_time_s_per_iteration: float | None = setting(
         None,
@@ -321,7 +326,7 @@ class Config:
     evaluation_interval: int | None = setting(None, whole(0), "iterations between evaluations")
     evaluation_duration: int = setting(10, whole(1), "episodes per evaluation")
     evaluation_sample_timeout_s: float = setting(
-        120, _POSITIVE, "seconds after which an evaluation ends with the episodes that it has"
+        120, _POSITIVE, "seconds after which an evaluation cuts its episodes short"
     )
 
     evaluation_config: EvaluationConfig = setting(
@@ -435,15 +440,16 @@ _NEEDS: tuple[tuple[str, str, Callable[[Any], object]], ...] = (
         ),
     ),
     ("kl_coeff kl_target", "use_kl_loss", lambda c: getattr(c, "use_kl_loss", False)),
+    ("evaluation_duration", "evaluation_interval", lambda c: c.evaluation_interval),
     (
-        "evaluation_duration evaluation_sample_timeout_s",
+        "evaluation_sample_timeout_s",
         "evaluation_interval",
-        lambda c: c.evaluation_interval,
+        lambda c: c.evaluation_interval or c.keep_best_checkpoint,
     ),
     (
         "evaluation_config",
         "evaluation_interval",
-        lambda c: c.evaluation_interval or c.record_video,
+        lambda c: c.evaluation_interval or c.record_video or c.keep_best_checkpoint,
     ),
 )
 

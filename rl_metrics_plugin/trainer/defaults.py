@@ -3,10 +3,12 @@
 `docs/settings.md` prints `RECIPES`, and `docs/tuning.md` the earlier defaults.
 """
 
+import dataclasses
 import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from . import checkpoint
 from .config import APPOConfig, Config, ModelConfig
 from .models.distributions import distribution_for
 from .models.model import ModelSpec
@@ -47,7 +49,7 @@ EARLIER_DEFAULTS: dict[str, Any] = {
 }
 EARLIER_APPO_DEFAULTS = {**EARLIER_DEFAULTS, "clip_param": 0.4, "target_network_update_freq": 2}
 
-_KEYS = frozenset(
+SETTING_KEYS = frozenset(
     prefix + key
     for prefix, kind in (("", APPOConfig), ("model.", ModelConfig))
     for field in settings_of(kind)
@@ -61,7 +63,7 @@ def parse_config(kind: type[Config], given: Any) -> Config:
 
     `given` may be written for RLlib, or be one of its config objects. One error names all problems.
     """
-    draft = translated(given)
+    draft = translated(given, kind)
     if kind is Config:
         for key in [key for key in draft.values if key in vars(APPOConfig)["__annotations__"]]:
             draft.refuse(key, f"{key} is a setting of APPO, and IMPALA does not have it.")
@@ -81,12 +83,12 @@ def parse_config(kind: type[Config], given: Any) -> Config:
     return config
 
 
-def translated(given: Any) -> Draft:
+def translated(given: Any, kind: type[Config] = APPOConfig) -> Draft:
     """Bring a config that may be RLlib's into this trainer's settings, without checking those."""
     given = given.to_dict() if hasattr(given, "to_dict") else given
     if not isinstance(given, Mapping):
         raise ConfigError(f"The config must be a dict, not {type(given).__name__}.")
-    return translate(given, _KEYS)
+    return translate(given, SETTING_KEYS, is_appo=kind is APPOConfig)
 
 
 def for_spaces(config: Config, models: Collection[ModelSpec]) -> Config:
@@ -98,8 +100,16 @@ def for_spaces(config: Config, models: Collection[ModelSpec]) -> Config:
     return _complete(type(config), _given(config), has_convolutions, is_continuous)
 
 
-def as_earlier_run(config: Config) -> Config:
-    """Return `config` with the defaults of release 0.1.0, to go on from one of its checkpoints."""
+def for_checkpoint(config: Config, contents: dict[str, Any]) -> Config:
+    """Return `config` with the defaults that a checkpoint's run began with, to go on from there."""
+    kept = checkpoint.earlier_settings(contents)
+    if "epsilon" in config.given or config.opt_type != "rmsprop":
+        kept.pop("epsilon", None)
+    if config.observation_filter == "MeanStdFilter":  # That has always scaled for a custom model.
+        kept.pop("observation_filter", None)
+    config = dataclasses.replace(config, **kept, given=config.given.union(kept))
+    if not checkpoint.is_earlier_run(contents):
+        return config
     values = {**earlier_defaults(type(config)), **_given(config)}
     return type(config)(**values, given=config.given, is_earlier_run=True)
 

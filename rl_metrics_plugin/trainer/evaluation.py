@@ -1,20 +1,20 @@
 """Evaluates a stored policy in an environment, beside a random policy. It needs no Ray."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from typing import Any
 
-from rl_metrics_plugin.metrics.episodes import Episode
-
-from .envs.base import BatchedEnv, open_envs
+from .envs.base import open_envs
 from .envs.source import EnvSource
 from .envs.spaces import Observations, Space, describe
 from .models.description import describe_space
 from .models.model import Model
-from .sampling.rollout import counted_episodes, random_actions, roll_out
+from .sampling.rollout import Played, play_episodes, random_actions, roll_out
 
 _MOST_ENVS = 16
+_SEED_SPACING = 1_000_003  # So that two evaluations with other seeds share no start.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Evaluation:
     models: Mapping[str, Model]
     source: EnvSource
     seed: int
-    max_steps: int  # An episode that takes more does not count.
+    max_steps: int  # An episode that takes more is cut short.
 
     def check_spaces(self) -> None:
         """Raise unless each policy fits the agents that it is to play."""
@@ -48,18 +48,18 @@ class Evaluation:
                         )
 
     def play(
-        self, episodes: int, on_episode: Callable[[], None], *, explore: bool, is_random: bool
-    ) -> list[Episode]:
-        """Return the episodes that have ended. One seed gives both policies the same starts."""
-        envs: BatchedEnv = open_envs(self.source, min(episodes, _MOST_ENVS))
-        with closing(envs):
-            override = random_actions(envs, self.seed) if is_random else None
-            steps = roll_out(self.models, envs, self.seed, override, explore=explore)
-            counted = []
-            for episode in counted_episodes(steps, envs.count, episodes, self.max_steps):
-                counted.append(episode)
-                on_episode()
-        return counted
+        self, episodes: int, on_episodes: Callable[[int], None], *, explore: bool, is_random: bool
+    ) -> Played:
+        """Play the policy, or a random one. One seed gives both the same starts."""
+        with closing(open_envs(self.source, min(episodes, _MOST_ENVS))) as envs:
+            seed = self.seed * _SEED_SPACING % 2**30  # Each episode takes the next seed.
+            override = random_actions(envs, seed) if is_random else None
+            start = functools.partial(
+                roll_out, self.models, envs, override=override, explore=explore
+            )
+            return play_episodes(
+                start, envs, episodes, seed, max_steps=self.max_steps, on_episodes=on_episodes
+            )
 
 
 def _layout(space: Space) -> list[Any]:

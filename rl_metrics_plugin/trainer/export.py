@@ -1,11 +1,13 @@
 """Writes a policy as an ONNX model, and checks that model against the policy."""
 
 import contextlib
+import dataclasses
 import io
+import itertools
 import logging
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,14 +18,21 @@ from torch import Tensor, nn
 from rl_metrics_plugin.common.action_masks import MASK, num_choices
 from rl_metrics_plugin.common.nested import Array
 
+from .envs.base import as_batched
 from .envs.spaces import Space, nested_parts
+from .envs.wrappers import preprocessing_of, refuse_running_normalizers
+from .evaluation import Evaluation
 from .inference import Policy
 from .models.greedy import GreedyPolicy
+from .models.model import Model
+from .sampling.rollout import roll_out
 
-CHECKED_ROWS, CHECKED_STEPS = 64, 4
-
+_MADE_UP_ROWS, _MADE_UP_STEPS = 64, 4
+_REAL_ENVS, _REAL_STEPS = 4, 64
 _STATE, _NEXT_STATE = "state", "next_state"
 _TIES = 0.02  # The share of actions that may differ, where two choices are all but equally likely.
+
+Step = tuple[list[Array], Array | None]  # The leaves of a batch of observations, and their masks.
 
 
 class ExportError(ValueError):
@@ -45,16 +54,91 @@ class _FlatPolicy(nn.Module):
         return tuple(tree.flatten(returned))
 
 
-def to_onnx(policy: Policy) -> tuple[bytes, list[str]]:
-    """Return the checked model, and a line for each of its inputs and outputs."""
+class Observed(NamedTuple):
+    """What a policy has seen in its environment, and what lies between the two."""
+
+    steps: list[Step]
+    preprocessing: list[str]
+
+    @property
+    def size(self) -> int:
+        return sum(len(leaves[0]) for leaves, _ in self.steps)
+
+
+class Exported(NamedTuple):
+    model: bytes
+    interface: list[str]  # A line for each input and output.
+    remarks: list[str]
+
+
+def observe(evaluation: Evaluation, policy: str) -> Observed:
+    """Play the greedy policies for a while, and record the observations of one of them."""
+    source = evaluation.source
+    built = source.build(_REAL_ENVS)
+    with contextlib.closing(as_batched(built, source)) as envs:
+        first = built[0] if isinstance(built, list) else built
+        refuse_running_normalizers(first)
+        if policy not in envs.slots:
+            raise ExportError(f"No agent of the environment plays the policy {policy}.")
+        slots, steps = envs.slots[policy], []
+        rollout = roll_out(evaluation.models, envs, evaluation.seed, explore=False)
+        for _ in itertools.islice(rollout, _REAL_STEPS):
+            masks = None if slots.masks is None else slots.masks.copy()
+            steps.append(([leaf.copy() for leaf in slots.observations], masks))
+        preprocessing = preprocessing_of(first)
+        if type(first.unwrapped).__name__ == "AtariVectorEnv":
+            preprocessing.insert(0, "AtariVectorEnv's skipping, resizing and stacking of frames")
+    return Observed(steps, preprocessing)
+
+
+def to_onnx(model: Model, observed: Observed | None, stamp: str) -> Exported:
+    """Export a model with `stamp` as its description, and check it on `observed` too."""
+    real_steps = observed.steps if observed else []
+    has_mask_in_observation = any(path[:1] == (MASK,) for path in model.observations.paths)
+    has_masks = any(masks is not None for _, masks in real_steps) and not model.spec.is_earlier
+    if has_masks and not has_mask_in_observation:  # The first `info` need not have shown that.
+        model.spec = dataclasses.replace(model.spec, has_mask_in_info=True)
+    policy = Policy(model, seed=None)
+    names = _names("obs", policy.observation_space)
+    dtypes, remarks = {}, []
+    for index, (name, space) in enumerate(zip(names, model.observations.leaves, strict=True)):
+        dtypes[name] = space.dtype
+        if not all(_fits(leaves[index], space.dtype) for leaves, _ in real_steps):
+            dtypes[name] = np.dtype(model.observations.dtypes[index])
+            remarks.append(
+                f"{name} is {dtypes[name]}, since the environment's values do not fit the"
+                f" {space.dtype} of its space."
+            )
+    if observed and observed.preprocessing:
+        remarks.append(
+            "Not in the file, and so to be applied as in training:"
+            f" {', '.join(observed.preprocessing)}."
+        )
+
+    rng = np.random.default_rng(0)
+    made_up = [_made_up(policy, rng, _MADE_UP_ROWS) for _ in range(_MADE_UP_STEPS)]
+    example = _inputs(policy, dtypes, *_made_up(policy, rng, rows=3))
+    encoded, session = _convert(policy, example, stamp)
+    for steps in (real_steps, made_up):
+        _check(policy, session, dtypes, steps)
+    sides = ("input", session.get_inputs()), ("output", session.get_outputs())
+    interface = [f"{side} {x.name}: {x.type} {x.shape}" for side, part in sides for x in part]
+    return Exported(encoded, interface, remarks)
+
+
+def _fits(values: Array, dtype: Any) -> bool:
+    with np.errstate(invalid="ignore"):
+        return np.array_equal(values.astype(dtype), values, equal_nan=True)
+
+
+def _convert(policy: Policy, example: dict[str, Array], stamp: str) -> tuple[bytes, Any]:
+    """Return the ONNX model, and a session of onnxruntime that runs it."""
     try:
         import onnxruntime
         import onnxscript  # noqa: F401
     except ImportError:
         raise ExportError('Exporting needs the extra "onnx": pip install ".[onnx]"') from None
 
-    rng = np.random.default_rng(0)
-    example = _inputs(policy, rng, rows=3)
     outputs = _names("actions", policy.action_space) + [_NEXT_STATE] * (_STATE in example)
     rows = torch.export.Dim("batch")
     try:
@@ -68,14 +152,14 @@ def to_onnx(policy: Policy) -> tuple[bytes, list[str]]:
                 dynamo=True,
             )
         assert program is not None
-        model: bytes = program.model_proto.SerializeToString()
+        description = program.model_proto
+        description.doc_string = stamp
+        model: bytes = description.SerializeToString()
         session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     except Exception as error:  # A custom model is the user's code.
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise ExportError(f"This policy's network cannot be exported: {cause}") from error
-    _check(policy, session, rng)
-    sides = ("input", session.get_inputs()), ("output", session.get_outputs())
-    return model, [f"{side} {x.name}: {x.type} {x.shape}" for side, part in sides for x in part]
+    return model, session
 
 
 @contextlib.contextmanager
@@ -97,14 +181,22 @@ def _names(prefix: str, space: Space) -> list[str]:
     return ["/".join([prefix, *map(str, path)]) for path, _ in parts]
 
 
-def _inputs(policy: Policy, rng: np.random.Generator, rows: int) -> dict[str, Array]:
-    """Make up a batch for each of the model's inputs."""
-    model = policy.module.model
-    names = _names("obs", policy.observation_space)
-    leaves = zip(names, model.observations.leaves, strict=True)
-    inputs = {name: _observations(leaf, rng, rows) for name, leaf in leaves}
+def _made_up(policy: Policy, rng: np.random.Generator, rows: int) -> Step:
+    leaves = [_observations(leaf, rng, rows) for leaf in policy.module.model.observations.leaves]
+    return leaves, rng.random((rows, num_choices(policy.action_space))) < 0.5
+
+
+def _inputs(
+    policy: Policy, dtypes: dict[str, Any], leaves: list[Array], masks: Array | None
+) -> dict[str, Array]:
+    """Return a batch for each of the exported model's inputs."""
+    model, rows = policy.module.model, len(leaves[0])
+    pairs = zip(dtypes.items(), leaves, strict=True)
+    inputs = {name: leaf.astype(dtype) for (name, dtype), leaf in pairs}
     if model.spec.has_mask_in_info:
-        inputs[MASK] = rng.random((rows, num_choices(policy.action_space))) < 0.5
+        shape = rows, num_choices(policy.action_space)
+        is_usable = masks is not None and masks.shape == shape
+        inputs[MASK] = np.asarray(masks) if is_usable else np.ones(shape, bool)
     if model.state_size:
         inputs[_STATE] = model.initial_state(rows)
     return inputs
@@ -125,21 +217,25 @@ def _observations(leaf: Any, rng: np.random.Generator, rows: int) -> Array:
     return np.asarray(drawn + getattr(leaf, "start", 0), leaf.dtype)
 
 
-def _check(policy: Policy, session: Any, rng: np.random.Generator) -> None:
-    """Compare a few steps with `act_batch`, which masks and bounds actions in code of its own."""
+def _check(policy: Policy, session: Any, dtypes: dict[str, Any], steps: list[Step]) -> None:
+    """Compare the steps with `act_batch`, which masks and bounds actions in code of its own."""
     model, state = policy.module.model, None
+    exported, expected = [], []
     policy.reset()
-    for _ in range(CHECKED_STEPS):
-        inputs = _inputs(policy, rng, CHECKED_ROWS)
-        theirs = session.run(None, inputs if state is None else {**inputs, _STATE: state})
-        state = theirs.pop() if model.state_size else None
-        leaves = list(inputs.values())[: len(model.observations.leaves)]
-        ours = policy.act_batch(model.observations.unflatten(leaves), info={MASK: inputs.get(MASK)})
-        for expected, found in zip(tree.flatten(ours), theirs, strict=True):
-            is_float = expected.dtype.kind == "f"
-            tolerance = 1e-3 * max(1, np.abs(expected).max()) if is_float else 0
-            if found.shape != expected.shape or np.mean(
-                ~np.isclose(found, expected, rtol=0, atol=tolerance)
-            ) > (0 if is_float else _TIES):
-                raise ExportError("The exported model does not act as the policy does.")
-    policy.reset()
+    for leaves, masks in steps:
+        inputs = _inputs(policy, dtypes, leaves, masks)
+        exported.append(session.run(None, inputs if state is None else {**inputs, _STATE: state}))
+        state = exported[-1].pop() if model.state_size else None
+        observations = model.observations.unflatten(leaves)
+        expected.append(tree.flatten(policy.act_batch(observations, info={MASK: inputs.get(MASK)})))
+    by_output = zip(zip(*exported, strict=True), zip(*expected, strict=True), strict=True)
+    if not all(_is_alike(np.array(theirs), np.array(ours)) for theirs, ours in by_output):
+        raise ExportError("The exported model does not act as the policy does.")
+
+
+def _is_alike(found: Array, expected: Array) -> bool:
+    if found.shape != expected.shape:
+        return False
+    if expected.dtype.kind == "f":
+        return np.allclose(found, expected, rtol=0, atol=1e-3 * max(1, np.abs(expected).max()))
+    return bool(np.mean(found != expected) <= _TIES)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_metrics_plugin.common.action_masks import find_mask
+from rl_metrics_plugin.common.action_masks import find_mask, flat_mask
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.common.public import public
@@ -62,7 +62,7 @@ class Policy:
 
     def _act(self, observation: Any, explore: bool, info: Any, *, is_batch: bool) -> Any:
         model, (leaves, rows) = self._model, self._leaves(observation, is_batch)
-        mask = find_mask(observation, info, rows)
+        mask = flat_mask(find_mask(observation, info), self.action_space, rows)
         if mask is None and model.spec.has_mask_in_info:
             raise ValueError(
                 'This policy was trained with info["action_mask"], and without it would pick'

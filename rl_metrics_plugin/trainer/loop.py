@@ -5,6 +5,8 @@ A tower is one replica of the learner, on one device.
 
 import contextlib
 import dataclasses
+import functools
+import math
 import secrets
 from collections.abc import Iterator
 from typing import Any
@@ -31,11 +33,13 @@ from .learning.update_stats import over_towers
 from .models.model import Model
 from .models.policy_mapping import find_policies
 from .progress import Iteration, Progress
-from .sampling.rollout import counted_episodes, roll_out
+from .sampling.rollout import Played, play_episodes, roll_out
 from .sampling.sampler import SamplerSpec
 from .sampling.video import Camera, thinned
+from .score import Score, scoring_effort
 
 _WEIGHTS, _SAMPLING, _REPLAY, _EVALUATION = range(4)  # Independent random streams of one seed.
+_LONGEST_DEFAULT_ITERATION_S = 180  # So that a slow simulator still gets results and checkpoints.
 _VIDEO_STEPS, _VIDEO_FRAMES, _VIDEO_SIDE = 5000, 200, 320
 
 
@@ -82,7 +86,7 @@ class TrainingLoop:
                 contextlib.closing(start_samplers(sampler_spec, config))
             )
             self.towers = started.enter_context(contextlib.closing(start_towers(tower_spec)))
-            aggregators = Aggregators(config.num_aggregation_workers)
+            aggregators = Aggregators(config)
             started.callback(aggregators.close)
             self._parts = Parts(self._samplers, aggregators, self.towers)
             self._restart()
@@ -91,6 +95,7 @@ class TrainingLoop:
     def _restart(self) -> None:
         """Drop all batches and samples in flight, and start sampling, as on a start or restore."""
         self.towers.each(Tower.drop_batches)
+        self.score: Score | None = None  # Of the current weights, once they have played for it.
         seed = self._seed_for(_REPLAY)
         self._feed = BatchFeed(self.config, self._trained, self._parts, self.progress, seed)
         self._unpublished_updates = 0
@@ -99,15 +104,21 @@ class TrainingLoop:
     def iterate(self) -> dict[str, Any]:
         """Train until the iteration has its minimum steps and time, and return its result."""
         config, iteration = self.config, Iteration()
+        self.score = None
         with _threads(config.num_cpus_for_main_process):
-            while (
-                not iteration.updates
-                or iteration.sampled_steps < config.steps_per_iteration
-                or iteration.seconds < (config.min_time_s_per_iteration or 0)
-            ):
+            while not (iteration.updates and self._is_long_enough(iteration)):
                 self._train_epoch(iteration)
         self.progress.sampler_restarts += self._samplers.take_replacements()
         return self.progress.result(iteration, list(self.models))
+
+    def _is_long_enough(self, iteration: Iteration) -> bool:
+        config = self.config
+        if iteration.seconds < (config.min_time_s_per_iteration or 0):
+            return False
+        has_default_length = config.min_sample_timesteps_per_iteration is None
+        if has_default_length and iteration.seconds >= _LONGEST_DEFAULT_ITERATION_S:
+            return True
+        return iteration.sampled_steps >= config.steps_per_iteration
 
     def _train_epoch(self, iteration: Iteration) -> None:
         """Make one pass over a batch on all towers, and publish the weights if they are due."""
@@ -138,17 +149,33 @@ class TrainingLoop:
             models[policy].load_flat_weights(flat)
         return models
 
-    def evaluate(self) -> int:
-        """Evaluate in separate environments, and return how many episodes ended in time."""
-        config = self.config
-        episodes, timeout_s = config.evaluation_duration, config.evaluation_sample_timeout_s
+    def evaluate(self) -> Played:
+        """Evaluate the policies. Unless that runs out of time, it is their score too."""
+        played = self._play(self.config.evaluation_duration, math.inf)
+        self.progress.add_evaluation(played.metrics())
+        return played
+
+    def measure_score(self) -> Played:
+        """Score the current weights, without a trace in the metrics or the random generators."""
+        lengths = [episode.length or 1 for episode in self.progress.recent]
+        with generators_restored():
+            return self._play(*scoring_effort(lengths))
+
+    def _play(self, episodes: int, max_steps: float) -> Played:
+        """Play a copy of the current weights in environments of its own."""
+        config, explore = self.config, self.config.evaluation_config.explore
         envs = open_envs(self.evaluation_env, min(episodes, config.num_envs_per_worker))
         with contextlib.closing(envs), _threads(config.num_cpus_for_main_process):
-            seed, explore = self._seed_for(_EVALUATION), config.evaluation_config.explore
-            steps = roll_out(self.copy_of_models(), envs, seed, explore=explore)
-            finished = list(counted_episodes(steps, envs.count, episodes, timeout_s=timeout_s))
-        self.progress.add_evaluation(finished)
-        return len(finished)
+            played = play_episodes(
+                functools.partial(roll_out, self.copy_of_models(), envs, explore=explore),
+                envs,
+                episodes,
+                self._seed_for(_EVALUATION),
+                max_steps=max_steps,
+                timeout_s=config.evaluation_sample_timeout_s,
+            )
+        self.score = Score.of(played, explore=explore)
+        return played
 
     def film(self, max_steps: int = _VIDEO_STEPS) -> Video:
         """Film one episode as in an evaluation, without a trace in the random generators."""
@@ -173,6 +200,7 @@ class TrainingLoop:
             "progress": self.progress.state(),
             "agents": {str(agent): policy for agent, policy in self.env.agents.items()},
             "is_earlier_run": self.config.is_earlier_run,
+            "score": self.score and dataclasses.asdict(self.score),
         }
 
     def load_state(self, state: dict[str, Any]) -> None:

@@ -92,10 +92,8 @@ class Progress:
         iteration.sampler_busy_s += sample.busy_s
         iteration.sampler_idle_s += sample.idle_s
 
-    def add_evaluation(self, episodes: list[Episode]) -> None:
-        if episodes:
-            total = self.evaluation["episodes"] + len(episodes)
-            self.evaluation = {**summarize(episodes), "episodes": total}
+    def add_evaluation(self, metrics: EpisodeMetrics) -> None:
+        self.evaluation = {**metrics, "episodes": self.evaluation["episodes"] + metrics["episodes"]}
 
     def result(self, iteration: Iteration, policies: Sequence[str]) -> dict[str, Any]:
         info = iteration.learner_info()

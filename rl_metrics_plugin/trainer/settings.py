@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rl_metrics_plugin.common.secrets import masked_text
 from rl_metrics_plugin.common.validate import (
     ExpectedError,
     Validator,
@@ -18,7 +19,7 @@ class ConfigError(ValueError):
     """A setting cannot be used. `path` leads to its key in the dict."""
 
     def __init__(self, message: str, path: tuple[str, ...] = ()) -> None:
-        super().__init__(message)
+        super().__init__(masked_text(message))
         self.path, self.parts = path, [self]
 
     @classmethod

@@ -1,5 +1,6 @@
 """IMPALA and APPO as Tune trainables."""
 
+import time
 from typing import Any, ClassVar
 
 import ray
@@ -7,13 +8,16 @@ from ray import tune
 
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.public import public
+from rl_metrics_plugin.common.secrets import masked
+from rl_metrics_plugin.diagnostics.tensors import has_blown_up
 from rl_metrics_plugin.metrics.artifacts import Video
 from rl_metrics_plugin.metrics.episodes import no_episodes
 
 from . import checkpoint, tune_internals
-from .checkpoint_search import BestCheckpoint, find, task_of
+from .best_checkpoint import BestCheckpoint
+from .checkpoint_search import find, task_of
 from .config import APPOConfig, Config, settings_without_effect
-from .defaults import as_earlier_run, parse_config, translated
+from .defaults import for_checkpoint, parse_config, translated
 from .distributed import resources
 from .envs import source
 from .loop import TrainingLoop
@@ -21,6 +25,10 @@ from .models.policy_mapping import find_policies
 from .progress import with_all_policies
 from .rllib_settings.translate import note
 from .stored_settings import as_plain
+
+_SCORING_SHARE = 0.05  # Of the time spent training.
+_NO_BEST = "The best checkpoint is not kept"
+_KEPT_BY_A_RUN = ("is_earlier_run", "observation_filter", "epsilon")  # See `for_checkpoint`.
 
 _driver_faults = Faults()
 
@@ -37,7 +45,7 @@ class Trainer(tune.Trainable):
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
         """Ask for a trial's resources. This runs on the driver, so a wrong setting fails early."""
         parsed = parse_config(cls._config_class, config)
-        if cls._tells_translation and (message := note(translated(config))):
+        if cls._tells_translation and (message := note(translated(config, cls._config_class))):
             _driver_faults.report(message)
         if ray.is_initialized() and (problem := resources.missing_gpus(parsed)):
             _driver_faults.report(f"{problem} Until the cluster has grown, the trial waits.")
@@ -45,8 +53,12 @@ class Trainer(tune.Trainable):
 
     def setup(self, config: dict[str, Any]) -> None:
         # `config` is a deep copy, in which a bound `after_train_step` would report to a copy.
-        parsed, draft = parse_config(self._config_class, self.config), translated(self.config)
-        self._faults, self._settings = Faults(), as_plain(draft.values)
+        parsed = parse_config(self._config_class, self.config)
+        draft = translated(self.config, self._config_class)
+        self._faults = Faults()
+        self._settings = masked(as_plain(draft.values))
+        self._earlier_settings: dict[str, Any] = {}
+        self._scoring_credit_s = 0.0
         if self.trial_id == "default" and (message := note(draft)):  # Else the driver has said it.
             self._faults.report(message)
         for message in () if draft.is_complete else settings_without_effect(parsed):
@@ -90,60 +102,101 @@ class Trainer(tune.Trainable):
         config = self._loop.config
         if self.iteration == 0:
             self._film()
+        started = time.monotonic()
         result = self._loop.iterate()
+        self._scoring_credit_s += _SCORING_SHARE * (time.monotonic() - started)
+
         interval = config.evaluation_interval
         is_due = bool(interval) and (self.iteration + 1) % (interval or 1) == 0
         if is_due:
-            if self._loop.evaluate() < config.evaluation_duration:
-                self._faults.report(
-                    "An evaluation reached evaluation_sample_timeout_s before all of its episodes"
-                    " had ended. Unfinished episodes do not count."
-                )
-            self._film()
+            self._evaluate()
         if interval:
             latest = self._loop.progress.evaluation
             result["rl"]["evaluation"] = with_all_policies(list(self._loop.models), latest)
-        if config.keep_best_checkpoint and (is_due or not interval):
-            with self._faults.guard("The best checkpoint is not kept"):
-                self._keep_if_best()
+        if (is_due or not interval) and self._scoring_credit_s >= 0:
+            self._score()
+        iteration, seconds = tune_internals.clock_of(self)
+        self._keep_if_best((iteration + 1, seconds))  # Tune has yet to count this step.
         return result
+
+    def _evaluate(self) -> None:
+        if self._loop.evaluate().has_timed_out:
+            self._faults.report(
+                "An evaluation reached evaluation_sample_timeout_s before all of its episodes had"
+                " ended. Those that were cut short count with their return so far."
+            )
+        self._film()
 
     def _film(self) -> None:
         if self._loop.config.record_video:
             with self._faults.guard("No video is recorded"):
                 self._videos[:] = [*self._videos[-1:], self._loop.film()]
 
-    def _keep_if_best(self) -> None:
-        progress, is_evaluated = self._loop.progress, bool(self._loop.config.evaluation_interval)
+    def _score(self) -> None:
+        """Score the current weights, if the best are wanted and training has ended an episode."""
+        loop = self._loop
+        if loop.score or not loop.config.keep_best_checkpoint or not loop.progress.recent:
+            return
+        started = time.monotonic()
+        with self._faults.guard("A checkpoint is not scored, and so cannot become the best"):
+            if loop.measure_score().has_timed_out:
+                raise TimeoutError("its episodes take longer than evaluation_sample_timeout_s")
+        self._scoring_credit_s -= time.monotonic() - started
+
+    def _keep_if_best(self, clock: tuple[int, float]) -> None:
+        score = self._loop.score
+        if score is None or not self._keeps_best:
+            return
+        with self._faults.guard(_NO_BEST):
+            best = self._best_checkpoint()
+            if best.is_beaten_by(score):
+                contents = {**self._contents(), "clock": clock}
+                if not has_blown_up(contents["policies"]):
+                    best.replace(score, self._loop.progress.steps, checkpoint.encode(contents))
+
+    @property
+    def _keeps_best(self) -> bool:
+        return self._loop.config.keep_best_checkpoint
+
+    def _best_checkpoint(self) -> BestCheckpoint:
         if self._best is None:
-            folder = tune_internals.trial_folder(self)
-            self._best = BestCheckpoint(folder, by_evaluation=is_evaluated)
-        if self._best.is_beaten_by(progress):
-            iteration, seconds = tune_internals.clock_of(self)  # Tune has yet to count this step.
-            self._best.replace(progress, {**self._contents(), "clock": (iteration + 1, seconds)})
+            self._best = BestCheckpoint(tune_internals.trial_folder(self))
+        return self._best
 
     def _contents(self) -> dict[str, Any]:
-        own = {"algorithm": self._algorithm, "clock": tune_internals.clock_of(self)}
-        return {**own, "settings": self._settings, **self._loop.state()}
+        return {
+            "algorithm": self._algorithm,
+            "clock": tune_internals.clock_of(self),
+            "settings": self._settings,
+            "earlier_settings": self._earlier_settings,
+            **self._loop.state(),
+        }
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
+        self._score()
+        self._keep_if_best(tune_internals.clock_of(self))
         checkpoint.write(checkpoint_dir, self._contents())
+        if self._best:
+            self._best.note_checkpoint()
 
     def load_checkpoint(self, checkpoint_dir: Any) -> None:
         self._load(checkpoint.read(checkpoint_dir), checkpoint_dir)
         self._starts_from_checkpoint, self._start_error = False, None
+        if self._keeps_best:
+            with self._faults.guard(_NO_BEST):
+                self._best_checkpoint().go_back_to(self._loop.progress.steps)
 
     def _load(self, saved: dict[str, Any], name: str) -> None:
         if saved["algorithm"] != self._algorithm:
             raise ValueError(f"{name} is of {saved['algorithm']}, not {self._algorithm}.")
         loop = self._loop
-        if checkpoint.is_earlier_run(saved) != loop.config.is_earlier_run:
-            config = parse_config(self._config_class, self.config)  # With the other defaults.
-            config = as_earlier_run(config) if checkpoint.is_earlier_run(saved) else config
+        config = for_checkpoint(parse_config(self._config_class, self.config), saved)
+        if any(getattr(config, each) != getattr(loop.config, each) for each in _KEPT_BY_A_RUN):
             checkpoint.check_policies(saved["policies"], find_policies(config, loop.env).models)
             loop.close()
             self._loop = TrainingLoop(config, env_source(config))
         self._loop.load_state(saved)
+        self._earlier_settings = checkpoint.earlier_settings(saved)
         if self.iteration == 0:  # Given only a path, Tune does not know how far the run was.
             tune_internals.set_clock(self, saved["clock"])
 

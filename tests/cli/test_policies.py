@@ -22,6 +22,7 @@ from tests.runs.stored import command
 from tests.trainer.probes import TINY, trainer, weights
 
 RELEASED = Path(__file__).parents[1] / "released/0.1.0"
+ALLOW = "--allow-import"
 
 
 class Dial(gym.Env):
@@ -66,7 +67,7 @@ def dial(tmp_path_factory):
 
 
 def evaluated(*arguments):
-    done = command("evaluate", *arguments, "--json")
+    done = command("evaluate", *arguments, "--json", ALLOW)
     assert done.exit_code == 0, done.output
     return json.loads(done.stdout)
 
@@ -79,7 +80,9 @@ def test_the_greedy_policy_is_played_in_the_runs_own_environment(dial):
     expected = stats.ttest_1samp(random["returns"], 0).confidence_interval()
     assert random["interval"] == pytest.approx(list(expected))
     assert expected.low < 5 < expected.high
-    assert "Greedy policy: mean return 10.00 (95% interval" in command("evaluate", dial).stdout
+    assert (
+        "Greedy policy: mean return 10.00 (95% interval" in command("evaluate", dial, ALLOW).stdout
+    )
 
 
 def test_exploring_follows_the_seed(tmp_path):
@@ -90,11 +93,38 @@ def test_exploring_follows_the_seed(tmp_path):
     assert first == again != other
 
 
-def test_episodes_that_do_not_end_are_named(dial):
-    done = command("evaluate", dial, "--max-steps", 2, "--episodes", 3)
-    assert "no episode has ended" in done.stdout
-    assert "3 of the policy's episodes did not end" in done.stderr
-    assert evaluated(dial, "--max-steps", 5, "--episodes", 40)["episodes"] == 40
+def test_episodes_that_are_cut_short_count_with_their_return_so_far(dial):
+    cut = evaluated(dial, "--max-steps", 2, "--episodes", 40)
+    assert (cut["episodes"], cut["episodes_cut_short"], cut["return_mean"]) == (40, 40, 4)
+    whole = evaluated(dial, "--max-steps", 5, "--episodes", 40)
+    assert (whole["episodes"], whole["episodes_cut_short"], whole["return_mean"]) == (40, 0, 10)
+    assert (
+        "3 were cut short"
+        in command("evaluate", dial, ALLOW, "--max-steps", 2, "--episodes", 3).stdout
+    )
+
+
+class EndsOrNot(Dial):
+    """Every other start never ends. Each step pays 1, which a wrapper then scales."""
+
+    def reset(self, *, seed=None, options=None):
+        self.is_endless = bool((seed or 0) % 2)
+        return super().reset()
+
+    def step(self, action):
+        self.steps += 1
+        return np.zeros(1, np.float32), 1.0, self.steps == 5 and not self.is_endless, False, {}
+
+
+def scaled_ends_or_not():
+    recorded = gym.wrappers.RecordEpisodeStatistics(EndsOrNot())
+    return gym.wrappers.TransformReward(recorded, lambda reward: reward / 100)
+
+
+def test_the_long_episodes_are_not_dropped_from_the_mean(dial):
+    options = "--env", f"{__name__}:scaled_ends_or_not", "--max-steps", 25, "--episodes", 40
+    played = evaluated(dial, *options)
+    assert (played["return_mean"], played["episodes_cut_short"]) == ((5 + 25) / 2, 20)
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "deep/a.GIF"])
@@ -128,7 +158,7 @@ def test_a_video_has_a_frame_for_each_step(dial, tmp_path, name):
     ],
 )
 def test_bad_input_gets_one_line_and_status_2(dial, tmp_path, arguments, message):
-    done = command(*(each.format(dial=dial, empty=tmp_path) for each in arguments))
+    done = command(*(each.format(dial=dial, empty=tmp_path) for each in arguments), ALLOW)
     assert done.exit_code == 2, done.output
     assert message in done.stderr.splitlines()[-1]
     assert (
@@ -137,13 +167,16 @@ def test_bad_input_gets_one_line_and_status_2(dial, tmp_path, arguments, message
     ) == (1, [])
 
 
-def test_the_best_checkpoint_is_chosen_and_a_damaged_one_is_left_out(dial, tmp_path, warned):
+def test_without_scores_the_logged_returns_choose_and_a_damaged_one_is_left_out(
+    dial, tmp_path, warned
+):
     contents = checkpoint.read(dial)
     for name, step, mean in (("a/checkpoint_1", 1, 7), ("a/checkpoint_2", 2, 3), ("b/c", 3, 5)):
         progress = {**contents["progress"], "steps": step, "recent": [(mean, 5)] * 10}
         checkpoint.write(tmp_path / name, {**contents, "progress": progress})
     assert load_policy(tmp_path).checkpoint == str(tmp_path / "a/checkpoint_1")
-    assert "the best of 3 checkpoints: at step 1, with a mean training return of 7" in warned()[0]
+    assert "the best cannot be told" in warned()[0]
+    assert "the training episodes before it had the highest mean return, 7.000" in warned()[0]
     assert evaluated(tmp_path / "a", "--latest", "--episodes", 1)["step"] == 2
     (tmp_path / "a/checkpoint_1/checkpoint.pt").write_bytes(b"torn")
     assert load_policy(tmp_path).checkpoint == str(tmp_path / "b/c")
@@ -233,8 +266,7 @@ class Custom(torch.nn.Module):
         self.layer = torch.nn.Linear(space.shape[0], num_outputs + 1)
 
     def forward(self, observations):
-        # Unscaled, they could give a standard deviation that overflows.
-        return self.layer(observations / 100).split([self.layer.out_features - 1, 1], 1)
+        return self.layer(observations).split([self.layer.out_features - 1, 1], 1)
 
 
 VECTOR = spaces.Box(-50, 90, (3,), np.float64)
@@ -266,9 +298,13 @@ PARTS = spaces.Dict(
         ),
     ],
 )
-def test_the_exported_model_and_the_module_act_as_the_policy_does(tmp_path, env_config, model):
+def test_the_exported_model_and_the_module_act_as_the_policy_does(
+    tmp_path, monkeypatch, env_config, model
+):
     folder = saved(tmp_path / "saved", env=AnySpaces, env_config=env_config, model=model)
-    done = command("export", folder, "-o", tmp_path / "p.onnx")
+    monkeypatch.setattr(f"{__name__}.of_this_case", lambda: AnySpaces(**env_config), raising=False)
+    options = "--env", f"{__name__}:of_this_case", ALLOW
+    done = command("export", folder, "-o", tmp_path / "p.onnx", *options)
     assert done.exit_code == 0, done.output
     session = onnxruntime.InferenceSession(tmp_path / "p.onnx")
     custom = {"custom_model": model.get("custom_model")}

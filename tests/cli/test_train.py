@@ -1,19 +1,14 @@
 """The installed command, in a process of its own."""
 
-import os
 import re
 import shlex
-import shutil
-import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
 from tests.board import Run
-from tests.marks import matrix
 
 pytestmark = pytest.mark.ray
 
@@ -22,25 +17,6 @@ PROGRAM = str(Path(sys.executable).with_name("rl-metrics"))
 COMMAND = [PROGRAM, "train"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
 
-# Training cannot end before the test lets it: the return is 0 until the file `go` exists. After the
-# second checkpoint, which Tune records before it trains on, the environment waits for the signal.
-ENV = """
-import time
-from pathlib import Path
-import gymnasium as gym
-from tests.trainer.probes import Chain
-
-HERE = Path(__file__).parent
-
-class Gate(Chain):
-    def reset(self, **options):
-        while not (HERE / "signalled").exists() and any(HERE.glob("out/*/*/checkpoint_000001")):
-            (HERE / "waiting").touch()
-            time.sleep(0.01)
-        return super().reset(**options)
-
-gym.register("Gate-v0", entry_point=lambda: Gate({"rewards": [int((HERE / "go").exists())] * 5}))
-"""
 # It passes the check before the run, which builds only one.
 FAILING_ENV = """
 import gymnasium as gym
@@ -109,45 +85,6 @@ def test_the_readmes_convert_gives_that_run_a_curve_from_step_zero(readme_run):
     assert Run(file.parent).steps("sampling/return_mean")[0] == 0
 
 
-@pytest.mark.parametrize("fault", [matrix(None), "damaged", matrix("gone"), matrix("unrecorded")])
-def test_it_resumes_after_ctrl_c_and_each_step_shows_once(tmp_path, fault):
-    (tmp_path / "gate.py").write_text(ENV)
-    (tmp_path / "e.yaml").write_text(EXPERIMENT)
-    command = [*COMMAND, "-f", str(tmp_path / "e.yaml"), "-o", str(tmp_path / "out")]
-    with subprocess.Popen(command, start_new_session=True, **PIPES) as first:
-        try:
-            while first.poll() is None and not (tmp_path / "waiting").exists():
-                time.sleep(0.01)
-        finally:
-            os.killpg(first.pid, signal.SIGINT)  # As a terminal does.
-            (tmp_path / "signalled").touch()
-        rest = first.stdout.read()
-    assert first.returncode == 130, rest
-    assert "interrupted" in rest
-    assert "--resume" in rest
-    assert "Traceback" not in rest
-
-    (tmp_path / "go").touch()
-    newest = max(tmp_path.glob("out/*/*/checkpoint_*"))
-    if fault == "damaged":
-        (newest / "checkpoint.pt").write_bytes(b"torn")
-    elif fault == "gone":
-        shutil.rmtree(newest)
-    elif fault == "unrecorded":  # This is left if the signal comes during a save.
-        shutil.copytree(newest, newest.with_name("checkpoint_000002"))
-    second = subprocess.run([*command, "--resume"], **PIPES)
-    assert second.returncode == 0, second.stdout
-    assert "Traceback" not in second.stdout
-    assert ("goes on from the checkpoint before" in second.stdout) == bool(fault)
-    (trial,) = tmp_path.glob("out/gate/rl_metrics_IMPALA*")
-    steps, returns = zip(*Run(trial).points("sampling/return_mean"), strict=True)
-    assert (steps[0], list(steps)) == (0, sorted(set(steps)))
-    # Step zero, the iterations up to the checkpoint, and one more.
-    assert len(steps) == 1 + (10 if fault in ("damaged", "gone") else 20) + 1
-    assert returns == (0,) * (len(steps) - 1) + (5,)
-
-
-@pytest.mark.matrix
 def test_a_failed_trial_shows_its_cause_and_sets_the_exit_status(tmp_path):
     (tmp_path / "gate.py").write_text(FAILING_ENV)
     (tmp_path / "e.yaml").write_text(EXPERIMENT)

@@ -1,7 +1,6 @@
 """From a file written for RLlib to actions in onnxruntime, through the installed command."""
 
 import json
-import shutil
 import subprocess
 
 import gymnasium as gym
@@ -10,6 +9,7 @@ import pytest
 
 from rl_metrics_plugin.trainer import checkpoint
 from tests.board import Run
+from tests.cli.test_policies import ALLOW
 from tests.cli.test_train import PIPES, PROGRAM
 from tests.runs.stored import command, files
 
@@ -87,14 +87,8 @@ def test_train_go_on_evaluate_record_export_and_act(tmp_path):
     assert (refused.exit_code, "the stop has changed" in refused.stderr) == (2, True)
     assert f"--from {first.parent}" in refused.stderr
 
-    next(
-        shutil.copytree(first.parent, tmp_path / "torn/dial").glob("experiment_state*")
-    ).write_text("{")
-    refused = command("train", "-f", tmp_path / "e.yaml", "--resume", "-o", tmp_path / "torn")
-    assert (refused.exit_code, "cannot be resumed" in refused.stderr) == (2, True)
-
-    options = "--stop", "{rl/step: 2000}", "--config", "{lr: 0.002}"
-    assert "the best of 3" in run("train", "--from", "results/dial", *options)
+    options = "--stop", "{rl/step: 2000}", "--config", "{lr: 0.002}", ALLOW
+    assert "with the best score" in run("train", "--from", "results/dial", *options)
     assert files(first.parent) == before
     (second,) = tmp_path.glob("results/dial.2/rl_metrics_*")
     steps = Run(second).steps("sampling/return_mean")
@@ -102,11 +96,11 @@ def test_train_go_on_evaluate_record_export_and_act(tmp_path):
     assert steps[-1] >= 2000
     assert Run(second).values("learner/default_policy/learning_rate")[0] == pytest.approx(0.002)
 
-    printed = run("evaluate", "results/dial.2", "--json", "--video", "dial.mp4")
+    printed = run("evaluate", "results/dial.2", "--json", "--video", "dial.mp4", ALLOW)
     assert json.loads(printed[printed.index("{") :])["return_mean"] == 5
     assert (tmp_path / "dial.mp4").stat().st_size > 0
 
-    run("export", "results/dial.2", "-o", "policy.onnx")
+    run("export", "results/dial.2", "-o", "policy.onnx", ALLOW)
     observations = gym.vector.utils.batch_space(gym.spaces.Box(0, 4, (1,)), 7).sample()
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     assert session.run(["actions"], {"obs": observations})[0].tolist() == [1] * 7

@@ -133,7 +133,9 @@ def test_a_new_run_in_a_used_folder_sets_the_earlier_rows_aside(tmp_path):
         with trainer() as built, attach(built, logdir=tmp_path):
             for _ in range(iterations):
                 built.train()
-    tables = (pd.read_csv(tmp_path / name) for name in ("progress.1.csv", "progress.csv"))
+    folders = tmp_path / "earlier_runs" / tmp_path.name, tmp_path
+    assert [len(Run(folder).steps("sampling/episodes")) for folder in folders] == [3, 2]
+    tables = (pd.read_csv(folder / "progress.csv") for folder in folders)
     assert [table["training_iteration"].tolist() for table in tables] == [[1, 2], [1]]
 
 

@@ -109,12 +109,16 @@ def assert_same_checkpoint(folder, frozen):
         flatten_dict(_text_keys(torch.load(f / "checkpoint.pt"))) for f in (folder, frozen)
     )
     assert ours.keys() >= theirs.keys()
+    is_format_1 = theirs["format_version"] == 1
     del theirs["clock/1"], theirs["format_version"]  # The first is the seconds of training.
     for key, value in theirs.items():
-        if key.endswith("/fcnet_activation") and value is None:  # It stood for tanh.
+        if key.endswith("/fcnet_activation") and value is None and is_format_1:  # That was tanh.
             assert ours[key] == "tanh" or ours[key.replace("config/fcnet_activation", "is_earlier")]
             continue
-        if isinstance(value, torch.Tensor | float):
+        has_custom_model = theirs.get(key.replace("scale_observations", "custom_model"))
+        if key.endswith("/scale_observations") and has_custom_model:  # "auto" did not scale it.
+            assert (value, ours[key]) == ("auto", False)
+        elif isinstance(value, torch.Tensor | float):
             np.testing.assert_allclose(ours[key], value, rtol=1e-3, atol=1e-5, err_msg=key)
         else:
             assert ours[key] == value, key
@@ -154,7 +158,9 @@ def test_a_restored_run_trains_on_as_it_did_and_continues_its_logs(name, tmp_pat
     last = expected["step_after_restore"], rl["sampling"]["episodes"]
     assert Run(logs).points("sampling/episodes") == [*before[:3], last]
     assert flatten_dict(rl["step_zero"]) == pytest.approx(flatten_dict(expected["rl"]["step_zero"]))
-    assert pd.read_csv(logs / "progress.csv")["training_iteration"].tolist() == [1, 2, 3, 3]
+    assert pd.read_csv(logs / "progress.csv")["training_iteration"].tolist() == [1, 2, 3]
+    (discarded,) = logs.glob("discarded/progress-*.csv")
+    assert pd.read_csv(discarded)["training_iteration"].tolist() == [3]
     assert warned() == []
 
 
@@ -247,8 +253,7 @@ def test_tuner_restore_goes_on_with_the_recorded_callbacks(cluster, tmp_path):
 
 
 @as_recorded
-def test_an_interrupted_command_resumes(cluster, tmp_path, capsys):
-    """This is what `--resume` does, on the tests' own cluster."""
+def test_tuner_restore_goes_on_with_an_interrupted_command(cluster, tmp_path, capsys):
     folder = copy_of("command/IMPALA_CartPole-v1", tmp_path)
     (trial,) = tune.Tuner.restore(str(folder), plugin.IMPALA, resume_errored=True).fit()
     assert (trial.error, trial.metrics["training_iteration"]) == (None, 30)

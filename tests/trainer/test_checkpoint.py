@@ -73,7 +73,7 @@ def test_the_configs_settings_win_over_the_checkpoints(saved, opt_type):
 
 
 def test_a_checkpoint_has_a_version_and_holds_no_code(saved):
-    assert torch.load(saved / "checkpoint.pt", weights_only=True)["format_version"] == 2
+    assert torch.load(saved / "checkpoint.pt", weights_only=True)["format_version"] == 3
 
 
 def flip_a_bit(data):
@@ -91,7 +91,7 @@ def test_a_damaged_checkpoint_gives_a_clear_error(saved, damage):
 
 @pytest.mark.parametrize(
     ("contents", "message"),
-    [({"format_version": 3}, "format version 3"), ({"code": Chain}, "more than tensors")],
+    [({"format_version": 4}, "format version 4"), ({"code": Chain}, "more than tensors")],
 )
 def test_a_newer_or_foreign_file_is_refused(tmp_path, contents, message):
     with pytest.raises(FileNotFoundError, match="no checkpoint of this trainer"):

@@ -21,10 +21,10 @@ from rl_metrics_plugin.trainer.models.networks import Convolutions
     ("settings", "stock"),
     [
         ({}, lambda weights: torch.optim.Adam(weights, 0.1, fused=True)),
-        ({"opt_type": "rmsprop"}, lambda weights: torch.optim.RMSprop(weights, 0.1, 0.99, 0.1)),
+        ({"opt_type": "rmsprop"}, lambda weights: torch.optim.RMSprop(weights, 0.1, 0.99, 2e-4)),
         (
             {"opt_type": "rmsprop", "momentum": 0.5},
-            lambda weights: torch.optim.RMSprop(weights, 0.1, 0.99, 0.1, momentum=0.5),
+            lambda weights: torch.optim.RMSprop(weights, 0.1, 0.99, 2e-4, momentum=0.5),
         ),
     ],
 )

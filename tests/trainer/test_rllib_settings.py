@@ -2,12 +2,14 @@
 
 import json
 
+import gymnasium as gym
 import pytest
+import torch
 from ray.rllib.algorithms.appo import APPOConfig as TheirAPPO
 from ray.rllib.algorithms.impala import IMPALAConfig as TheirIMPALA
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
-from rl_metrics_plugin import APPO
+from rl_metrics_plugin import APPO, IMPALA
 from rl_metrics_plugin.trainer.config import APPOConfig, Config
 from rl_metrics_plugin.trainer.defaults import parse_config, translated
 from rl_metrics_plugin.trainer.rllib_settings.translate import note, translate_stop_key
@@ -15,6 +17,8 @@ from rl_metrics_plugin.trainer.settings import ConfigError
 from tests.trainer.probes import TINY, trainer
 
 PONG = {"env": "ALE/Pong-v5"}
+RLLIBS = {"log_level": "WARN"}  # Only RLlib has it.
+WHOLE_BATCHES = {"num_epochs": 2, "minibatch_size": None}
 
 
 def parsed(**given):
@@ -41,7 +45,39 @@ def parsed(**given):
                 "circular_buffer_num_batches": 4,
                 "circular_buffer_iterations_per_batch": 2,
             },
-            {"target_network_update_freq": 16, "minibatch_buffer_size": 4, "num_epochs": 2},
+            {**WHOLE_BATCHES, "target_network_update_freq": 16, "minibatch_buffer_size": 4},
+        ),
+        (  # RLlib's buffer has 8 batches, and uses each twice.
+            {"target_network_update_freq": 2, **RLLIBS},
+            {**WHOLE_BATCHES, "target_network_update_freq": 32},
+        ),
+        (
+            {"target_network_update_freq": 8000, "train_batch_size": 400, "from_rllib": True},
+            {"target_network_update_freq": 20, "train_batch_size": 400},
+        ),
+        ({"target_network_update_freq": 2, "enable_rl_module_and_learner": False}, {}),
+        (
+            {"use_circular_buffer": False, "circular_buffer_iterations_per_batch": 3},
+            {**WHOLE_BATCHES, "num_epochs": 1},
+        ),
+        ({"lambda": 0.5, **RLLIBS}, {"lambda": 1.0}),
+        ({"lambda": 0.5, "vtrace": False, **RLLIBS}, {"lambda": 0.5, "vtrace": False}),
+        (
+            {**PONG, "env_config": {"frameskip": 1}, **RLLIBS},
+            {**PONG, "env_config": {"frameskip": 4}},
+        ),
+        (
+            {"model_config": {"conv_filters": [[4, 4, 2], [4, 3, 1]]}},
+            {
+                "model": {
+                    "conv_filters": [[4, 4, 2, "same"], [4, 3, 1, "same"]],
+                    "fcnet_hiddens": [],
+                }
+            },
+        ),
+        (
+            {"model": {"conv_filters": [[4, 4, 2], [4, 3, 1]], "fcnet_hiddens": [9]}, **RLLIBS},
+            {"model": {"conv_filters": [[4, 4, 2, "same"], [4, 3, 1]], "fcnet_hiddens": []}},
         ),
         ({"num_epochs": 3, "num_sgd_iter": 2}, {"num_sgd_iter": 2}),
         (
@@ -71,7 +107,44 @@ def test_a_setting_is_translated_with_a_note(theirs, ours):
     assert note(translated(ours)) is None
 
 
+@pytest.mark.parametrize("also", [{}, {**RLLIBS, "from_rllib": False}])
+def test_a_config_that_is_not_rllibs_keeps_our_meanings(also):
+    model = {"conv_filters": [[4, 4, 2]], "fcnet_hiddens": [9]}
+    shared = {"lambda": 0.5, "target_network_update_freq": 2, "env_config": {"frameskip": 1}}
+    config = parsed(**PONG, model=model, **shared, **also)
+    assert (config.lambda_, config.target_network_update_freq) == (0.5, 2)
+    assert (config.model.conv_filters, config.model.fcnet_hiddens) == (((4, 4, 2),), (9,))
+    assert config.env_config == {"frameskip": 1}
+
+
+def test_what_belongs_to_impalas_summed_loss_is_divided_by_the_batch():
+    given = {"opt_type": "rmsprop", "epsilon": 0.1, "grad_clip": 40, "train_batch_size": 200}
+    impala = parse_config(Config, {"env": "CartPole-v1", **given, **RLLIBS})
+    assert (impala.epsilon, impala.grad_clip) == (0.0005, 0.2)
+    appo = parsed(**given, **RLLIBS)
+    assert (appo.epsilon, appo.grad_clip) == (0.1, 40)
+
+
+@pytest.mark.parametrize("theirs", [TheirAPPO, TheirIMPALA])
+def test_a_config_object_gets_the_network_that_rllib_builds(theirs):
+    config = theirs().environment("CartPole-v1").env_runners(num_env_runners=0)
+    env = gym.make("CartPole-v1")
+    module = config.get_rl_module_spec(env=env).build()
+    sizes = [weights.shape for name, weights in module.named_parameters() if "weight" in name]
+    with trainer(APPO if theirs is TheirAPPO else IMPALA, config.to_dict()) as built:
+        network = built._loop.copy_of_models()["default_policy"].network
+    ours = [weights.shape for name, weights in network.named_parameters() if "weight" in name]
+    assert sorted(ours) == sorted(sizes)
+    assert isinstance(network.torso.dense[1], torch.nn.Tanh)
+
+
+def test_an_environment_may_be_a_dotted_class():
+    with trainer(env="gymnasium.envs.classic_control.cartpole.CartPoleEnv") as built:
+        assert built.train()["rl"]["sampling"]["return_mean"] > 8
+
+
 def test_padded_convolutions_have_rllibs_sizes():
+    pytest.importorskip("ale_py", reason="the extra atari is not installed")
     model = {"dim": 42, "conv_filters": [[4, [4, 4], 2], [4, [4, 4], 2], [8, [11, 11], 1]]}
     with trainer(**PONG, model=model, num_envs_per_worker=1) as built:
         assert built._loop.copy_of_models()["default_policy"].network.torso.encoders[0].size == 8
@@ -100,11 +173,12 @@ def test_all_problems_are_listed_and_only_a_misspelling_gets_a_hint():
     [
         ({**PONG, "env_config": {"frameskip": 1}}, "RLlib would have played 4"),
         ({"target_network_update_freq": 8000}, "looks like a number of steps"),
-        ({"target_network_update_freq": 2, "log_level": "WARN"}, "counts updates here"),
         ({"model": {"use_lstm": True, "max_seq_len": 5}}, "rollout_fragment_length"),
     ],
 )
 def test_a_value_that_means_something_else_here_is_warned_of_once(config, caution, warned):
+    if "env" in config:
+        pytest.importorskip("ale_py", reason="the extra atari is not installed")
     with trainer(APPO, TINY, num_envs_per_worker=1, **config):
         assert [caution in text for text in warned()] == [True]
 

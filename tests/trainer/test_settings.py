@@ -201,9 +201,11 @@ def test_evaluation_comes_at_its_interval_and_changes_nothing():
         assert weights(built) == evaluated
 
 
-def test_an_endless_evaluation_is_cut_off(warned):
+def test_an_endless_evaluation_is_cut_short_and_its_episodes_count(warned):
     with trainer(evaluation_interval=1, evaluation_sample_timeout_s=0.05, **ENDLESS) as built:
-        assert built.train()["rl"]["evaluation"]["episodes"] == 0
+        evaluation = built.train()["rl"]["evaluation"]
+    assert (evaluation["episodes"], evaluation["episodes_cut_short"]) == (8, 8)
+    assert evaluation["length_mean"] > 0
     assert ["evaluation_sample_timeout_s" in message for message in warned()] == [True]
 
 

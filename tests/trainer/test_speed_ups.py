@@ -1,5 +1,6 @@
 """Each way of saving time or bytes, against the plain way."""
 
+import inspect
 import math
 import pickle
 
@@ -64,7 +65,13 @@ def test_a_step_of_pong_sends_little_more_than_one_frame():
 
 def test_an_atari_sampler_has_a_thread_for_each_of_its_cpus(monkeypatch):
     pytest.importorskip("ale_py", reason="the extra atari is not installed")
-    monkeypatch.setattr("ale_py.vector_env.AtariVectorEnv", dict)
+    from ale_py.vector_env import AtariVectorEnv
+
+    def arguments(**given):
+        return given
+
+    arguments.__signature__ = inspect.signature(AtariVectorEnv)
+    monkeypatch.setattr("ale_py.vector_env.AtariVectorEnv", arguments)
     config = parse_config(Config, {"env": "ALE/Pong-v5", "num_cpus_per_env_runner": 3})
     assert env_source(config).build(8, worker=1)["num_threads"] == 3
 

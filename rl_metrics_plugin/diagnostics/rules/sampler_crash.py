@@ -9,6 +9,7 @@ import time
 from torch import nn
 
 from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.common.secrets import masked_text
 from rl_metrics_plugin.dumps.columns import Columns
 from rl_metrics_plugin.dumps.format import Dump
 from rl_metrics_plugin.dumps.root_cause import describe, root_causes
@@ -41,7 +42,7 @@ def report_crash(
         policy=policy,
         tower=sampler,
         loss=math.nan,
-        error=f"{type(error).__name__}: {error}"[:500],
+        error=masked_text(f"{type(error).__name__}: {error}")[:500],
         batch={"obs": observations},
         weights=dict(model.state_dict()),
     )

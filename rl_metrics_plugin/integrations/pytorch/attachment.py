@@ -1,7 +1,9 @@
 """What a user's own loop calls: `observe` and `report`."""
 
+import math
 import traceback
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from types import TracebackType
 from typing import Any
 
@@ -21,6 +23,8 @@ from .adapter import LoopAdapter
 from .batch import Batch
 from .optimizers import Loop, rates_of
 
+_FINGERPRINTED = 64  # Entries of the last trained parameter.
+
 
 class LoopAttachment(Attachment):
     """Watches a loop of your own. `attach(model, optimizer=...)` returns one."""
@@ -36,6 +40,7 @@ class LoopAttachment(Attachment):
         self._loop, self._adapter = loop, LoopAdapter(loop, env, act)
         self._has_trained = any(optimizer.state for optimizer in loop.optimizers.values())
         self._adapter.is_untrained = act is not None and not self._has_trained
+        self._first_fingerprint = self._fingerprint()
         self._watch()
         self._results = TimedResults(self._monitor)
 
@@ -94,6 +99,7 @@ class LoopAttachment(Attachment):
                 self._results.add_episode(episode)
         result = self._results.build(steps, *self._sorted(metrics))
         result["config"] = self._destination.config
+        self._destination.fingerprint = self._fingerprint()
         self._publish(result, self._loop, checkpoint)
         self._adapter.steps, self._loop.batch = steps, Batch()
         self._watch()
@@ -108,15 +114,20 @@ class LoopAttachment(Attachment):
 
     def _place_in_destination(self, first_step: int) -> None:
         """Only the first report shows whether this run goes on from an earlier one."""
-        if not (self._has_trained or self._destination.ends_before(first_step)):
-            self._destination.start_over()
-        elif self._destination.resume(max(first_step - 1, 0)):
+        destination = self._destination
+        if not (
+            self._has_trained or destination.is_continued_by(first_step, self._first_fingerprint)
+        ):
+            destination.start_over()
+        elif destination.resume(max(first_step - 1, 0)):
             self._results = TimedResults(self._monitor)
-            if not self._has_trained:
-                self._monitor.faults.tell(
-                    "logdir holds an earlier run that ends before this one's first report, so its"
-                    " curves go on. If this is a new run, give it a folder of its own."
-                )
+
+    def _fingerprint(self) -> float:
+        """Return a number by which the weights are known again if the optimizer has no state."""
+        with suppress(Exception):  # A lazy or a sharded parameter has no values here.
+            *_, last = (each for each in self._loop.model.parameters() if each.requires_grad)
+            return math.fsum(last.detach().flatten()[:_FINGERPRINTED].tolist())
+        return math.nan
 
     def _sorted(self, metrics: Mapping[str, Any]) -> tuple[dict[str, float], dict[str, Any]]:
         """Split a report's metrics into those of the vocabulary and the user's own."""
@@ -150,7 +161,14 @@ class LoopAttachment(Attachment):
         if isinstance(error, Exception) and (watched := self._adapter.watched):
             with self._monitor.faults.guard("The loop's error is not explained"):
                 watched.explain_failed_action(error, _last_inputs(trace, self._loop.model))
-        self.close()
+        super().__exit__(*exception)
+
+    def _release(self) -> None:
+        has_updated = self._fingerprint() != self._first_fingerprint
+        if self.result is None and not self._has_trained and (has_updated or self._error):
+            with self._monitor.faults.guard("An earlier run's files stay in logdir"):
+                self._destination.start_over()  # Its dumps must not be blamed on this run.
+        super()._release()
 
 
 def _column(values: Any) -> Any:

@@ -63,9 +63,10 @@ class TrialCallback(FeatureCallback):
         with _faults.guard(_NOT_REACHED):
             logs_of(trial).start(trial, request := self._request())
             state = side_channel.state_at_checkpoint(trial)
-            register = functools.partial(
-                in_trial.register, str(trial), socket.gethostname(), state, request
+            start = in_trial.Start(
+                str(trial), socket.gethostname(), state, logs_of(trial).dump_folder
             )
+            register = functools.partial(in_trial.register, start, request)
             # Waiting here would hold up every other trial.
             internals.call_in_trial(trial, register).future().add_done_callback(_check)
         with _faults.guard(ranking.UNPROTECTED):

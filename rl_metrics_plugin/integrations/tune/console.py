@@ -13,12 +13,14 @@ from ray.tune.experiment import Trial
 
 from rl_metrics_plugin.common.display import as_number
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.common.nested import flatten, scalar
+from rl_metrics_plugin.common.nested import flatten, mapping_at, scalar
 from rl_metrics_plugin.common.public import public
 from rl_metrics_plugin.common.text import printable
+from rl_metrics_plugin.core.monitor import BEST_RETURN, best_return
 from rl_metrics_plugin.metrics.typed import Episodes, Metrics
 
-from . import internals
+from . import internals, side_channel
+from .on_driver import logs_of
 
 _SECONDS_BETWEEN_LINES = 2
 _RETURN = "rl/sampling/return_mean"
@@ -48,10 +50,18 @@ class ConsoleLogger(tune.Callback):
     ) -> None:
         with _faults.guard("Ray's notes on each checkpoint cannot be hidden"):
             internals.call_in_trial(trial, lambda _: logging.disable(logging.INFO))
+        with _faults.guard("The best return is counted from the restore"):
+            state = side_channel.state_at_checkpoint(trial) or {}
+            logs_of(trial).best_return = best_return(
+                state.get(BEST_RETURN), mapping_at(state, "rl")
+            )
 
     def on_trial_result(
         self, iteration: int, trials: list[Trial], trial: Trial, result: dict[str, Any], **info: Any
     ) -> None:
+        with _faults.guard("The best return is not counted"):
+            logs = logs_of(trial)
+            logs.best_return = best_return(logs.best_return, mapping_at(result, "rl"))
         since = time.time() - self._printed.get(trial.trial_id, -math.inf)
         if since < _SECONDS_BETWEEN_LINES and not result.get("done"):
             return
@@ -64,16 +74,11 @@ def _progress(trial: Trial, result: dict[str, Any]) -> str:
     metrics = Metrics.from_result(result)
     counts = metrics.step, metrics.throughput.sampled_steps_per_s
     step, speed = ("-" if number is None else f"{number:,.0f}" for number in counts)
-    # Tune's record of the best survives a restore, but does not have this result yet.
-    returns = metrics.sampling.return_mean, trial.metric_analysis.get(_RETURN, {}).get("max")
-    best = max(
-        (mean for mean in returns if mean is not None and not math.isnan(mean)), default=None
-    )
     random = metrics.step_zero.random if metrics.step_zero else None
     parts = (
         f"step {step:>11}",
         f"return {format_return(metrics.sampling):>8}",
-        f"best {as_number(best):>8}",
+        f"best {as_number(logs_of(trial).best_return):>8}",
         f"random {format_return(random)}",
         f"{speed:>7} steps/s",
         str(timedelta(seconds=round(result.get("time_total_s", 0)))),

@@ -8,10 +8,12 @@ import functools
 import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
 from ray.tune import Trainable
 
+from rl_metrics_plugin.common.secrets import remember_secrets
+from rl_metrics_plugin.common.storage import Place
 from rl_metrics_plugin.core.monitor import RunMonitor
 from rl_metrics_plugin.core.requests import Request, resolve
 
@@ -20,17 +22,31 @@ from ..patches import Call, Patches
 from . import internals, side_channel
 
 
+class Start(NamedTuple):
+    """What the driver tells a trial that is about to start."""
+
+    name: str
+    driver_host: str
+    state: Mapping[str, Any] | None  # The monitor's, at the checkpoint that the trial starts from.
+    dump_folder: Place | None  # None is the trial's folder in Tune's storage.
+
+
 class _WatchedTrial:
     """Collects the callbacks' requests, and starts to watch once the trial makes its first step."""
 
-    def __init__(self, trainable: Trainable, name: str, state: Mapping[str, Any] | None) -> None:
-        self.trainable, self.monitor, self.patches = trainable, RunMonitor(name), Patches()
+    def __init__(self, trainable: Trainable, start: Start) -> None:
+        self.trainable, self.monitor, self.patches = trainable, RunMonitor(start.name), Patches()
+        self.monitor.driver_host = start.driver_host
         self.requests: list[Request] = []
         self.has_started = False
-        if state is not None:
-            self.monitor.load_state_dict(state)
+        if start.state is not None:
+            self.monitor.load_state_dict(start.state)
         with self.monitor.faults.guard("Updates are not watched"):
-            self.monitor.storage = internals.storage_of(trainable)
+            remember_secrets(getattr(trainable.config, "env_config", trainable.config))
+            if folder := start.dump_folder:
+                self.monitor.storage = folder.filesystem, folder.path
+            else:
+                self.monitor.storage = internals.storage_of(trainable)
         self.wrap(trainable, self.patches)
 
     def wrap(self, trainer: Trainable, patches: Patches) -> None:
@@ -66,21 +82,14 @@ def watched_trial() -> _WatchedTrial | None:
     return _trial
 
 
-def register(
-    name: str,
-    driver_host: str,
-    state: Mapping[str, Any] | None,
-    request: Request,
-    trainable: Trainable,
-) -> None:
+def register(start: Start, request: Request, trainable: Trainable) -> None:
     """Add one callback's request to the trial's monitor, which the first callback creates."""
     global _trial
-    if _trial is None or _trial.has_started or _trial.monitor.name != name:
+    if _trial is None or _trial.has_started or _trial.monitor.name != start.name:
         if _trial is not None:  # Tune is reusing this actor.
             _trial.monitor.learners.close()
             _trial.patches.close()
-        _trial = _WatchedTrial(trainable, name, state)
-        _trial.monitor.driver_host = driver_host
+        _trial = _WatchedTrial(trainable, start)
         if adapter_for(trainable) is None:
             _watch_inner_trainers()
     _trial.requests.append(request)

@@ -9,6 +9,7 @@ import pyarrow.fs
 import ray
 
 from rl_metrics_plugin.common.atomic import atomic_write
+from rl_metrics_plugin.common.storage import Place
 
 
 def call_in_trial(trial: Any, function: Callable[[Any], None]) -> "ray.ObjectRef[None]":
@@ -35,6 +36,17 @@ def checkpoint_result(trial: Any) -> Mapping[str, Any] | None:
     """
     saved = trial.latest_checkpoint_result
     return dict(saved.metrics or {}) if saved else None
+
+
+def start_from(trial: Any, folder: Place | None, result: Mapping[str, Any]) -> None:
+    """From `on_trial_start`, have Tune restore a checkpoint of which it has no record."""
+    from ray.train._internal.session import _TrainingResult
+
+    saved = None
+    if folder is not None:
+        checkpoint = ray.tune.Checkpoint(folder.path, folder.filesystem)
+        saved = _TrainingResult(checkpoint=checkpoint, metrics=dict(result))
+    trial.run_metadata.checkpoint_manager._latest_checkpoint_result = saved
 
 
 def fetch_from_storage(trial: Any, wanted: Callable[[str], object]) -> None:

@@ -12,6 +12,7 @@ from rl_metrics_plugin.common.display import as_settings
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.nested import mapping_at
 from rl_metrics_plugin.common.public import public
+from rl_metrics_plugin.common.secrets import masked
 from rl_metrics_plugin.common.validate import check_arguments, flag
 from rl_metrics_plugin.loggers import progress_csv
 from rl_metrics_plugin.loggers.progress_csv import ProgressWriter
@@ -22,7 +23,7 @@ from rl_metrics_plugin.loggers.tensorboard.writer import TensorBoardWriter
 
 from . import internals, side_channel
 from .base import FeatureCallback, records_options
-from .on_driver import logs_of
+from .on_driver import log_folder_of, logs_of
 
 _STEPS_TWICE = "If this trial was restored, some steps may show twice"
 _faults = Faults()
@@ -55,7 +56,7 @@ class TensorBoardLogger(TBXLoggerCallback, FeatureCallback):
             if (writer := logs.find(TensorBoardWriter)) is None:
                 with logs.faults.guard(_STEPS_TWICE):
                     internals.fetch_from_storage(trial, EVENT_FILE.match)
-                writer = TensorBoardWriter(Path(str(trial.local_path)), logs.faults)
+                writer = TensorBoardWriter(log_folder_of(trial), logs.faults)
                 logs.monitor.loggers.append(writer)
             checkpoint = None
             with logs.faults.guard(_STEPS_TWICE):
@@ -83,10 +84,10 @@ class TensorBoardLogger(TBXLoggerCallback, FeatureCallback):
 def _draw_baseline(trial: Trial, rl: Mapping[str, Any]) -> None:
     """Draw one line for each environment of the experiment, at the value of its first trial."""
     if (value := random_return(mapping_at(rl, "step_zero"))) is not None:
-        searched = trial.evaluated_params or {}
+        searched = masked(trial.evaluated_params or {})
         env = as_settings({key: v for key, v in searched.items() if key.startswith("env")})
         name = re.sub(r"[^\w=,.-]+", "_", f"random_policy,{env}".rstrip(","))[:150]
-        folder = Path(str(trial.local_path)).with_name(name)
+        folder = log_folder_of(trial).with_name(name)
         _baselines.setdefault(folder, BaselineRun(folder, value)).reach(rl["step"])
 
 
@@ -101,16 +102,27 @@ class CSVLogger(CSVLoggerCallback):
     def __init__(self) -> None:
         """Hold no open file, unlike Tune's own logger."""
 
+    def log_trial_start(self, trial: Trial) -> None:
+        with logs_of(trial).faults.guard(_STEPS_TWICE):
+            checkpoint = internals.checkpoint_result(trial) or {}
+            if (iteration := checkpoint.get("training_iteration")) is not None:
+                _progress_writer(trial).go_back_to("training_iteration", iteration)
+
     def log_trial_result(self, iteration: int, trial: Trial, result: dict[str, Any]) -> None:
         logs = logs_of(trial)
         with logs.faults.guard(f"A result is missing from {progress_csv.NAME}"):
             logs.receive(result)
-            if (writer := logs.find(ProgressWriter)) is None:
-                # If this fails, nothing is written: a new file would replace the stored one.
-                internals.fetch_from_storage(trial, lambda name: name == progress_csv.NAME)
-                writer = ProgressWriter(Path(str(trial.local_path)), logs.faults)
-                logs.monitor.loggers.append(writer)
-            logs.write(writer, result, normalized=False)
+            logs.write(_progress_writer(trial), result, normalized=False)
 
     def log_trial_end(self, trial: Trial, failed: bool = False) -> None:
         logs_of(trial).remove(ProgressWriter)
+
+
+def _progress_writer(trial: Trial) -> ProgressWriter:
+    logs = logs_of(trial)
+    if (writer := logs.find(ProgressWriter)) is None:
+        # If this fails, nothing is written: a new file would replace the stored one.
+        internals.fetch_from_storage(trial, lambda name: name == progress_csv.NAME)
+        writer = ProgressWriter(log_folder_of(trial), logs.faults)
+        logs.monitor.loggers.append(writer)
+    return writer

@@ -3,12 +3,14 @@
 It is not kept on the callbacks: Tune pickles those, and all callbacks in one list must share it.
 """
 
+from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from ray.tune.experiment import Trial
 
 from rl_metrics_plugin.common.nested import count, mapping_at, with_value
+from rl_metrics_plugin.common.storage import Place
 from rl_metrics_plugin.core.monitor import Logger, RunMonitor
 from rl_metrics_plugin.core.requests import Request, resolve
 from rl_metrics_plugin.metrics.artifacts import Artifacts
@@ -26,6 +28,10 @@ class TrialLogs:
 
     def __init__(self, trial: Trial) -> None:
         self.monitor = RunMonitor(str(trial), is_with_trainer=False)
+        # `rl-metrics train` has folders of its own. Without these, the trial's files go to Tune's.
+        self.log_folder: Path | None = None
+        self.dump_folder: Place | None = None
+        self.best_return: float | None = None
         self.faults, health = self.monitor.faults, mapping_at(trial.last_result, "rl", "health")
         self._earlier_faults = count(health.get(_LOGGER_FAULTS)) or 0
         self._requests: list[Request] = []  # Since the trial last started, until its next result.
@@ -74,6 +80,10 @@ class TrialLogs:
             self.monitor.loggers.remove(logger)
         self._written.clear()
         return logger
+
+
+def log_folder_of(trial: Trial) -> Path:
+    return logs_of(trial).log_folder or Path(str(trial.local_path))
 
 
 def logs_of(trial: Trial) -> TrialLogs:

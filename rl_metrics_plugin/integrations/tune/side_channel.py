@@ -16,20 +16,21 @@ from rl_metrics_plugin.metrics.sources.rllib.normalize import normalize
 
 from . import internals
 
-_ARTIFACTS, _STATE = "_rl_metrics_extras", "_rl_metrics_state"
+STATE = "_rl_metrics_state"
+_ARTIFACTS = "_rl_metrics_extras"
 
 
 def send(result: dict[str, Any], monitor: RunMonitor) -> None:
     if (artifacts := monitor.take_artifacts()) != Artifacts():
         result[_ARTIFACTS] = artifacts.plain()
-    result[_STATE] = "{}"
+    result[STATE] = "{}"
     with monitor.faults.guard("If this run is restored, it will go on without its history"):
-        result[_STATE] = json.dumps(monitor.state_dict(), default=float)  # PBT flattens dicts.
+        result[STATE] = json.dumps(monitor.state_dict(), default=float)  # PBT flattens dicts.
 
 
 def receive(result: dict[str, Any]) -> Artifacts | None:
     """Take the keys out of a result. Return its artifacts, or None if no monitor has sent it."""
-    if result.pop(_STATE, None) is None:
+    if result.pop(STATE, None) is None:
         return None
     plain = result.pop(_ARTIFACTS, None) or [[], [], []]
     artifacts = Artifacts.from_plain(plain)
@@ -47,4 +48,4 @@ def state_at_checkpoint(trial: Trial) -> dict[str, Any] | None:
     """Return the monitor's state at that checkpoint. Release 0.1.0 saved only the result."""
     if (result := result_at_checkpoint(trial)) is None:
         return None
-    return {"rl": mapping_at(result, "rl"), **json.loads(result.get(_STATE, "{}"))}
+    return {"rl": mapping_at(result, "rl"), **json.loads(result.get(STATE, "{}"))}

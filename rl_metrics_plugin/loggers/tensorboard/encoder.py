@@ -11,6 +11,7 @@ from tensorboardX.proto.summary_pb2 import Summary
 
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.nested import Array, KeyPath
+from rl_metrics_plugin.common.secrets import masked
 from rl_metrics_plugin.metrics.artifacts import Histogram, Video
 
 from . import pictures, summaries
@@ -65,7 +66,7 @@ class Encoder:
         """Add `leaf` to `values` as a text, histogram, scalar or image, according to its type."""
         if isinstance(leaf, str):
             if self._texts.get(path) != leaf and (value := self._new_value(values, path, TEXT)):
-                summaries.fill_text(value, leaf)
+                summaries.fill_text(value, masked(leaf, "/".join(map(str, path))))
                 self._texts[path] = leaf
         elif isinstance(leaf, Histogram):
             if value := self._new_value(values, path, HISTOGRAM):

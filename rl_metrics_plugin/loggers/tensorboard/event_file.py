@@ -78,8 +78,12 @@ class EventFile:
 def read_events(folder: Path) -> Iterator[Event]:
     """Yield the events of all files in `folder`, oldest first. A damaged record ends its file."""
     for _, path in event_files(folder):
-        with path.open("rb") as file, suppress(DamagedRecordError):
-            yield from read_records(file)
+        yield from read_file(path)
+
+
+def read_file(path: Path) -> Iterator[Event]:
+    with path.open("rb") as file, suppress(DamagedRecordError):
+        yield from read_records(file)
 
 
 def read_records(file: IO[bytes]) -> Iterator[Event]:

@@ -15,6 +15,7 @@ from tensorboardX.proto.plugin_hparams_pb2 import HParamsPluginData
 from tensorboardX.proto.types_pb2 import DT_FLOAT
 
 from rl_metrics_plugin.common.nested import NUMBERS, flatten, to_float
+from rl_metrics_plugin.common.secrets import masked, masked_text
 
 from .summaries import encodable
 
@@ -23,14 +24,14 @@ def start_event(hparams: Mapping[Any, Any], now: float) -> Event:
     """Return the event that records a run's hyperparameters and start time."""
     data = HParamsPluginData()
     data.session_start_info.start_time_secs = now
-    for name, value in flatten(hparams).items():
+    for name, value in masked(flatten(hparams)).items():
         cell = data.session_start_info.hparams[encodable(name)]
         if isinstance(value, bool | np.bool_):
             cell.bool_value = bool(value)
         elif _is_exact_as_double(value):
             cell.number_value = to_float(value)
         else:
-            cell.string_value = encodable(str(value))
+            cell.string_value = encodable(masked_text(str(value)))
     return _event("session_start_info", data)
 
 

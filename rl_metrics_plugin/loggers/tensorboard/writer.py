@@ -86,13 +86,11 @@ class TensorBoardWriter:
             self._stock.restart(self._stock_step(checkpoint))
             self._flush()
 
-    def start_over(self) -> bool:
-        """Erase every point of the run, and return whether there were any."""
-        had_points = self._rl.last is not None or self._stock.last is not None
+    def _start_over(self) -> None:
+        """Erase every point of the run."""
         with self._faults.guard(_FAILED):
             self._rl.restart(-1)
             self._stock.restart(-1)
-        return had_points
 
     def write(self, result: Result, artifacts: Artifacts | None = None) -> None:
         """Write a normalized result, or one that is not from RL."""
@@ -100,7 +98,7 @@ class TensorBoardWriter:
         with self._faults.guard(_FAILED):
             # A trial that is retried with no checkpoint has measured step zero again.
             if self._just_started and result.get("training_iteration") == 1 and "step_zero" in rl:
-                self.start_over()
+                self._start_over()
             self._just_started = False
             if rl and not self._has_dashboard:
                 self._unwritten.append(dashboard_event(self.declared))

@@ -1,17 +1,14 @@
 """Groups the runs that differ only by their seed, and names each group."""
 
-import functools
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rl_metrics_plugin.common.display import as_settings
-from rl_metrics_plugin.common.storage import Place
 from rl_metrics_plugin.common.text import without_addresses
-from rl_metrics_plugin.integrations.tune.experiment_state import trainable_names
+from rl_metrics_plugin.integrations.tune.experiment_state import stored_trials
 
 from ..curves import Run
 
@@ -53,7 +50,6 @@ def seed_of(run: Run) -> Any:
 
 def group_runs(runs: Sequence[Run]) -> list[Group]:
     """Group runs by their configs, or by their folders' names if they have stored none."""
-    _trainables.cache_clear()
     by_config: dict[str, Group] = {}
     for run in runs:
         settings = _settings_of(run)
@@ -104,7 +100,9 @@ def _settings_of(run: Run) -> dict[str, Any]:
             settings[ENV] = settings.pop(alias)
     folder = run.trial.folder.resolve()
     by_folder = _TUNES_FOLDER.fullmatch(folder.name)
-    if trainable := _trainables(folder.parent).get(folder.name) or (by_folder and by_folder[1]):
+    # Two algorithms may well have the same config.
+    recorded = stored_trials(folder.parent).get(folder.name, {}).get("trainable_name")
+    if trainable := recorded or (by_folder and by_folder[1]):
         is_ours = trainable.startswith("rl_metrics_") or folder.name.startswith("rl_metrics_")
         return {
             "algorithm": "bundled " * is_ours + trainable.removeprefix("rl_metrics_"),
@@ -115,11 +113,3 @@ def _settings_of(run: Run) -> dict[str, Any]:
     if cleanrl := _CLEANRLS_FOLDER.fullmatch(run.name):
         return {"run": cleanrl["name"], ENV: cleanrl[ENV]}
     return {"run": _SEED_IN_NAME.sub("", run.name).strip("/") or "runs"}
-
-
-@functools.cache
-def _trainables(experiment: Place) -> Mapping[str, str]:
-    """Map each trial's folder to its trainable. Two algorithms may well have the same config."""
-    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
-        return trainable_names(experiment)
-    return {}

@@ -13,8 +13,9 @@ import ray
 
 from rl_metrics_plugin.common.faults import Faults
 
+from ..config import Config
 from ..data.queues import Fragments, FragmentSlice, join
-from . import actors
+from . import actors, resources
 
 _TIMEOUT_S = 60
 
@@ -48,8 +49,12 @@ class Job(NamedTuple):
 class Aggregators:
     """Hands shards to the aggregators in turn, and takes a failed aggregator out of service."""
 
-    def __init__(self, count: int) -> None:
-        self._actors = [AggregatorActor.remote() for _ in range(count)]  # type: ignore[attr-defined]
+    def __init__(self, config: Config) -> None:
+        kind: Any = AggregatorActor
+        self._actors = [
+            kind.options(**resources.placement(config, "aggregator", index)).remote()
+            for index in range(config.num_aggregation_workers)
+        ]
         self._in_service: deque[actors.Actor] = deque()
         self._out = {actor: (actor.ping.remote(), time.monotonic()) for actor in self._actors}
         self._faults = Faults()

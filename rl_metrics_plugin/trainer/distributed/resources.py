@@ -1,10 +1,16 @@
 """Works out the CPUs and GPUs that a trial needs, and checks that the cluster has them."""
 
+from typing import Any, Literal
+
 import ray
 import torch
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ..config import Config
 from ..settings import ConfigError
+from .local_ray import start_ray
+
+Role = Literal["tower", "aggregator", "sampler"]
 
 
 def bundles(config: Config) -> list[dict[str, float]]:
@@ -25,6 +31,32 @@ def bundles(config: Config) -> list[dict[str, float]]:
 
 def sampler_resources(config: Config) -> dict[str, float]:
     return {"CPU": config.num_cpus_per_worker, "GPU": config.num_gpus_per_worker}
+
+
+def placement(config: Config, role: Role, index: int) -> dict[str, Any]:
+    """Return the options that put an actor into its own bundle of the trial's placement group.
+
+    Left to Ray, a sampler may take a part of a tower's GPU, and that tower then never starts.
+    A group that the user has made with other bundles is left to Ray.
+    """
+    group, wanted = ray.util.get_current_placement_group(), bundles(config)
+    if group is None or not _holds(group.bundle_specs, wanted):
+        return {}
+    first_sampler = len(wanted) - config.num_workers
+    first = {
+        "tower": 1,
+        "aggregator": first_sampler - config.num_aggregation_workers,
+        "sampler": first_sampler,
+    }
+    return {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, first[role] + index)}
+
+
+def _holds(reserved: list[dict[str, float]], wanted: list[dict[str, float]]) -> bool:
+    return len(reserved) == len(wanted) and all(
+        ours.get(resource, 0) >= amount
+        for ours, bundle in zip(reserved, wanted, strict=True)
+        for resource, amount in bundle.items()
+    )
 
 
 def needed(config: Config, resource: str) -> float:
@@ -57,7 +89,7 @@ def claim(config: Config) -> None:
     if not actor_bundles:
         return
     if not ray.is_initialized():
-        ray.init()
+        start_ray()
     if ray.util.get_current_placement_group() is not None:  # Tune has reserved the resources.
         return
     if any("GPU" in bundle for bundle in actor_bundles) and (problem := missing_gpus(config)):

@@ -126,7 +126,7 @@ class RemoteSamplerPool:
         self._spec, self._config = spec, config
         self._faults = Faults()
         self._replacements = 0
-        self._workers = [_Worker(n + 1, _new_actor(config)) for n in range(config.num_workers)]
+        self._workers = [_Worker(n + 1, _new_actor(config, n)) for n in range(config.num_workers)]
 
     def restart(self, weights: Any, seed: int) -> None:
         self.publish(weights)
@@ -244,7 +244,7 @@ class RemoteSamplerPool:
         for call in [*worker.requests, *worker.requests.values()]:
             with suppress(ray.exceptions.RayError):  # Ray logs each error that nobody has read.
                 ray.get(call, timeout=0)
-        worker.actor = _new_actor(self._config)
+        worker.actor = _new_actor(self._config, worker.number - 1)
         self._start(worker)
 
     def take_replacements(self) -> int:
@@ -256,7 +256,8 @@ class RemoteSamplerPool:
         actors.end((worker.actor for worker in workers), politely=True)
 
 
-def _new_actor(config: Config) -> actors.Actor:
+def _new_actor(config: Config, index: int) -> actors.Actor:
     wanted = resources.sampler_resources(config)
     kind: Any = SamplerActor
-    return kind.options(num_cpus=wanted["CPU"], num_gpus=wanted["GPU"]).remote()  # type: ignore[no-any-return]
+    where = resources.placement(config, "sampler", index)
+    return kind.options(num_cpus=wanted["CPU"], num_gpus=wanted["GPU"], **where).remote()  # type: ignore[no-any-return]

@@ -10,7 +10,7 @@ import torch
 from ..config import Config
 from ..learning.collectives import Collectives, PeerLostError, join, open_store
 from ..learning.tower import Tower, TowerSpec
-from . import actors
+from . import actors, resources
 
 T = TypeVar("T")
 
@@ -129,9 +129,12 @@ class RemoteTowerPool:
         self.timeout_s: float | None = config.learner_queue_timeout
         self._failure: BaseException | None = None
         # A tower on a GPU claims no CPU, so that no sampler can take the one that it would need.
-        resources = {"num_cpus": 1} if config.fake_gpus else {"num_cpus": 0, "num_gpus": 1}
-        actor = TowerActor.options(**resources)  # type: ignore[attr-defined]
-        self._actors: list[actors.Actor] = [actor.remote() for _ in range(config.num_towers)]
+        wanted = {"num_cpus": 1} if config.fake_gpus else {"num_cpus": 0, "num_gpus": 1}
+        kind: Any = TowerActor
+        self._actors: list[actors.Actor] = [
+            kind.options(**wanted, **resources.placement(config, "tower", rank)).remote()
+            for rank in range(config.num_towers)
+        ]
         address: Any = self._actors[0].listen.remote(config.num_towers)
         placements = [tower.locate.remote() for tower in self._actors]
         self._starting: list[Any] = [

@@ -10,7 +10,7 @@ from rl_metrics_plugin.metrics.episodes import Episode
 
 from .gym import GymEnvs
 from .pettingzoo import PettingZooEnvs
-from .source import EnvSource
+from .source import Built, EnvSource
 from .spaces import Space
 from .staggered import StaggeredEnvs
 from .steppers import ListStepper, VectorStepper
@@ -52,6 +52,9 @@ class BatchedEnv(Protocol):
     def take_finished(self) -> list[tuple[int, Episode]]:
         """Return (environment index, episode) for each episode ended since the last call."""
 
+    def running_episode(self, index: int) -> Episode:
+        """Describe the episode under way in one environment, as far as it has got."""
+
     def close(self) -> None: ...
 
 
@@ -59,7 +62,10 @@ def open_envs(
     source: EnvSource, num_envs: int, worker: int = 0, fragment_length: int | None = None
 ) -> BatchedEnv:
     """Build the environments of `source` as a `BatchedEnv`. Samplers give `fragment_length`."""
-    built = source.build(num_envs, worker)
+    return as_batched(source.build(num_envs, worker), source, fragment_length)
+
+
+def as_batched(built: Built, source: EnvSource, fragment_length: int | None = None) -> BatchedEnv:
     if not isinstance(built, list):
         return GymEnvs(VectorStepper(built))
     if not isinstance(built[0], gymnasium.Env):

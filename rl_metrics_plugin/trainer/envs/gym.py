@@ -83,6 +83,8 @@ class GymEnvs:
         self._lengths += is_real
         self.steps += int(np.count_nonzero(is_real))
         for index in self.ended.nonzero()[0].tolist():
+            if self._stepper.resets_at_once and self._stepper.has_only_lost_a_life(index):
+                continue
             info = self._stepper.info(index)
             if _ATARI_FRAME in info and info.get("lives") and "episode" not in info:
                 self._lost_lives[index] = info
@@ -93,6 +95,11 @@ class GymEnvs:
         episode = finished_episode(float(self._returns[index]), int(self._lengths[index]), info)
         self._finished.append((index, episode))
         self._returns[index] = self._lengths[index] = 0
+
+    def running_episode(self, index: int) -> Episode:
+        recorded = self._stepper.recorded_return(index)
+        total = float(self._returns[index]) if recorded is None else recorded
+        return Episode(total, int(self._lengths[index]))
 
     def take_finished(self) -> list[tuple[int, Episode]]:
         finished, self._finished = self._finished, []

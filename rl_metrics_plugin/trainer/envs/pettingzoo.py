@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_metrics_plugin.common.action_masks import find_mask
+from rl_metrics_plugin.common.action_masks import find_mask, flat_mask
 from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.metrics.episode_info import numbers_in
 from rl_metrics_plugin.metrics.episodes import Episode, mean_info
@@ -46,7 +46,7 @@ class AgentSlots:
 
     def show(self, column: int, observation: Any, info: Any) -> None:
         """Write one agent's observation, and its action mask, into its column."""
-        mask = find_mask(observation, info)
+        mask = flat_mask(find_mask(observation, info), self.action_space)
         if mask is not None and self.masks is None:
             self.masks = np.ones((len(self.places), len(mask)), bool)
         if self.masks is not None:
@@ -138,13 +138,15 @@ class PettingZooEnvs:
                 self._last_infos[index].append(numbers_in(infos.get(agent) or {}))
         self._show_newcomers(index, observations, infos, acting)
         if not staying:
-            by_agent = [(str(a), self.policies[a], total) for a, total in returns.items()]
-            by_policy, info = [entry[1:] for entry in by_agent], mean_info(self._last_infos[index])
-            episode = Episode(
-                sum(returns.values()), self._lengths[index], by_policy, info, by_agent
-            )
-            self._finished.append((index, episode))
+            self._finished.append((index, self.running_episode(index)))
             self._returns[index], self._lengths[index], self._last_infos[index] = {}, 0, []
+
+    def running_episode(self, index: int) -> Episode:
+        returns = self._returns[index]
+        by_agent = [(str(agent), self.policies[agent], total) for agent, total in returns.items()]
+        by_policy = [entry[1:] for entry in by_agent]
+        info = mean_info(self._last_infos[index])
+        return Episode(sum(returns.values()), self._lengths[index], by_policy, info, by_agent)
 
     def _show_newcomers(
         self, index: int, observations: Mapping[Any, Any], infos: Mapping[Any, Any], known: Any = ()

@@ -18,9 +18,13 @@ from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
 
 from ..config import Config
 from ..settings import ConfigError
+from . import atari
 from .steppers import autoreset_mode
 
 Built = VectorEnv[Any, Any, Any] | list[Any]  # Or single Gymnasium or PettingZoo environments.
+
+_DOTTED_PATH = re.compile(r"(\w+\.)+\w+")
+_ATARI_ID = re.compile(r"ALE/[\w-]+|[\w-]+NoFrameskip[\w-]*")
 
 
 class EnvContext(dict[str, Any]):
@@ -54,19 +58,9 @@ class EnvSource:
         if not isinstance(self.creator, EnvSpec):
             return self._from_callable(self.creator, num_envs, worker)
         if self.is_atari and not self.wrappers:
-            from ale_py.vector_env import AtariVectorEnv
-
-            # AtariVectorEnv does the standard preprocessing. Rewards are clipped later, so that
-            # episodes report the true score. By default the environment would start a thread
-            # for every CPU of the node, and an actor has only its own.
+            # By default it would start a thread for every CPU of the node. An actor has its own.
             threads = self.threads if worker else 0
-            defaults = {"frameskip": 4, "reward_clipping": False, "num_threads": threads}
-            arguments = {**self.creator.kwargs, **defaults, **self.config}
-            if steps := arguments.pop("max_episode_steps", self.creator.max_episode_steps):
-                arguments["max_num_frames_per_episode"] = steps * arguments["frameskip"]
-            if arguments.pop("episodic_life", False):  # It would start a new game after one life.
-                arguments["life_loss_info"] = True
-            return AtariVectorEnv(num_envs=num_envs, **arguments)
+            return atari.vector_env(self.creator, self.config, num_envs, threads)
         if self.creator.vector_entry_point and not (
             self.creator.additional_wrappers or self.wrappers
         ):
@@ -137,10 +131,13 @@ def env_source(
 def find_spec(env_id: str) -> EnvSpec | Callable[..., Any]:
     """Return the Gymnasium spec of `env_id`. As in Gymnasium, `module:id` imports the module.
 
-    If that registers no such id, `module:name` may be a class or a function in the module.
+    If that registers no such id, `module:name` may be a class or a function in the module. So may
+    `module.name`, as RLlib writes it.
     """
     module, _, name = env_id.rpartition(":")
-    is_atari = name.startswith("ALE/") or "NoFrameskip" in name
+    if env_id not in gym.registry and _DOTTED_PATH.fullmatch(env_id):
+        module, _, name = env_id.rpartition(".")
+    is_atari = _is_atari_id(name)
     try:
         if module or is_atari:
             imported = importlib.import_module(module or "ale_py")
@@ -150,6 +147,18 @@ def find_spec(env_id: str) -> EnvSpec | Callable[..., Any]:
     except (ImportError, gym.error.Error) as error:
         hint = ' Atari needs the extra "atari".' if is_atari and name not in gym.registry else ""
         raise ConfigError(f"env {env_id!r} is not found: {error}{hint}", ("env",)) from None
+
+
+def is_registered(env_id: object) -> bool:
+    """Whether `env_id` names an installed environment, and no module to import."""
+    if not isinstance(env_id, str) or ":" in env_id:
+        return False
+    # Gymnasium's ids for old Gym environments import whatever their arguments name.
+    return _is_atari_id(env_id) or (env_id in gym.registry and not env_id.startswith("GymV"))
+
+
+def _is_atari_id(name: str) -> bool:
+    return bool(_ATARI_ID.fullmatch(name))
 
 
 def find_wrapper(wrapper: str | Callable[..., Any]) -> Callable[..., Any]:

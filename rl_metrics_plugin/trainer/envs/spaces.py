@@ -97,14 +97,21 @@ def readable(space: Space) -> Space:
     return prune(space) if unreadable_parts(space) else space
 
 
-def unreadable_parts(space: Space) -> list[str]:
-    """Name the leaves that no network can read, such as text."""
+def unreadable_parts(space: Space) -> dict[str, Space]:
+    """Return the leaves that no network can read, such as text, by their names."""
     leaves = tree.flatten_with_path(nested_parts(space))
-    return [
-        f"{'/'.join(map(str, path))} ({type(leaf).__name__})"
+    return {
+        f"{'/'.join(map(str, path))} ({type(leaf).__name__})": leaf
         for path, leaf in leaves
         if not isinstance(leaf, _LEAVES)
-    ]
+    }
+
+
+def is_text(leaf: Space) -> bool:
+    """Whether a leaf holds only text, as MiniGrid's mission does."""
+    if isinstance(leaf, spaces.Sequence):
+        return all(map(is_text, tree.flatten(nested_parts(leaf.feature_space))))
+    return leaf.dtype is not None and leaf.dtype.kind in "US"
 
 
 def _dtype(leaf: Space) -> type[np.generic]:
@@ -145,7 +152,7 @@ def rebuild(description: dict[str, Any]) -> Space:
     """Return the space that `describe` turned into `description`."""
     ((kind, parts),) = description.items()
     if kind == "Dict":
-        return spaces.Dict({key: rebuild(part) for key, part in parts.items()})
+        return spaces.Dict([(key, rebuild(part)) for key, part in parts.items()])  # Not sorted.
     if kind == "Tuple":
         return spaces.Tuple(map(rebuild, parts))
     if kind == "Box":

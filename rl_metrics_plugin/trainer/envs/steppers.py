@@ -1,18 +1,23 @@
 """Steps a vector environment, or a list of single ones, behind one interface."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
+import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from rl_metrics_plugin.common.action_masks import MASK, find_mask, flat_mask
 from rl_metrics_plugin.common.nested import Array
 
 from ..settings import ConfigError
 from .spaces import Observations, Space, action_at
+from .wrappers import wrappers_of
 
 Outcome = tuple[list[Array], Array, Array, Array]  # Observations, rewards, terminated, truncated.
+
+_ATARI_CLOCKS = {"frame_number", "episode_frame_number"}
 
 
 class Stepper(Protocol):
@@ -34,9 +39,16 @@ class Stepper(Protocol):
     def info(self, index: int) -> Mapping[str, Any]:
         """Return the `info` of one environment's latest step."""
 
+    def recorded_return(self, index: int) -> float | None:
+        """Return a running episode's return from before any scaling, if a wrapper records it."""
+
     def final_observation(self, index: int) -> list[Array]:
         """With `resets_at_once`, return the last observation of the episode that has just ended."""
         return []
+
+    def has_only_lost_a_life(self, index: int) -> bool:
+        """With `resets_at_once`, whether the Atari game goes on whose episode has just ended."""
+        return False
 
     def close(self) -> None: ...
 
@@ -75,15 +87,25 @@ class ListStepper(Stepper):
             MASK in i for i in self._infos
         ):
             return None
-        return stack_masks(list(map(find_mask, self._observations, self._infos)))
+        return _stack_masks(map(find_mask, self._observations, self._infos), self.action_space)
 
     def info(self, index: int) -> Mapping[str, Any]:
         info: Mapping[str, Any] = self._infos[index]
         return info
 
+    def recorded_return(self, index: int) -> float | None:
+        return _recorded_return(self._envs[index])
+
     def close(self) -> None:
         for env in self._envs:
             env.close()
+
+
+def _recorded_return(env: Any) -> float | None:
+    for wrapper in wrappers_of(env):
+        if isinstance(wrapper, gymnasium.wrappers.RecordEpisodeStatistics):
+            return float(wrapper.episode_returns)
+    return None
 
 
 def _column(values: Sequence[Any], dtype: Any) -> Array:
@@ -94,8 +116,9 @@ def _column(values: Sequence[Any], dtype: Any) -> Array:
         return np.array([np.asarray(value).item() for value in values], dtype)
 
 
-def stack_masks(masks: Sequence[Array | None]) -> Array | None:
-    """Stack the masks of several agents. One that has none may take any action."""
+def _stack_masks(given: Iterable[Any], space: Space) -> Array | None:
+    """Stack the masks of several environments. One that has none may take any action."""
+    masks = [flat_mask(mask, space) for mask in given]
     example = next((mask for mask in masks if mask is not None), None)
     return (
         None
@@ -128,38 +151,72 @@ class VectorStepper(Stepper):
             self.close()
             message = "env must be a vector environment with autoreset_mode NEXT_STEP or SAME_STEP."
             raise ConfigError(message, ("env",))
+        self._recorders = [
+            wrapper
+            for wrapper in wrappers_of(env)
+            if self.resets_at_once and isinstance(wrapper, RecordEpisodeStatistics)
+        ]
 
     def reset(self, seed: int) -> list[Array]:
         self._observations, self._infos = self._env.reset(seed=seed)
         return self._flatten(self._observations)
 
     def step(self, actions: Any, ended: Array) -> Outcome:
+        self._previous_infos = self._infos
         self._observations, rewards, terminated, truncated, self._infos = self._env.step(actions)
+        for recorder in self._recorders:
+            _start_next_episodes(recorder)
         return self._flatten(self._observations), rewards, np.asarray(terminated, bool), truncated
 
     def masks(self) -> Array | None:
         if isinstance(self._observations, Mapping) and MASK in self._observations:
-            return flat_mask(self._observations[MASK], (self.count,))
+            return flat_mask(self._observations[MASK], self.action_space, (self.count,))
         if MASK not in self._infos:
             return None
-        return stack_masks(
-            [find_mask(None, _part(self._infos, i, MASK)) for i in range(self.count)]
-        )
+        infos = (_part(self._infos, index, MASK) for index in range(self.count))
+        return _stack_masks((info.get(MASK) for info in infos), self.action_space)
 
     def info(self, index: int) -> Mapping[str, Any]:
         info = _part(self._infos, index)
-        # With `resets_at_once`, the top level is the new episode's, but for what wrappers add.
-        return (
-            {**info["final_info"], **_part(self._infos, index, "episode")}
-            if "final_info" in info
-            else info
-        )
+        if "final_obs" not in info:
+            return info
+        # The environment has been reset, so the top level is the new episode's, but for what
+        # wrappers add.
+        return {**info.get("final_info", {}), **_part(self._infos, index, "episode")}
+
+    def recorded_return(self, index: int) -> float | None:
+        for wrapper in wrappers_of(self._env):
+            if isinstance(wrapper, RecordEpisodeStatistics):
+                return float(wrapper.episode_returns[index])
+        copies = getattr(self._env.unwrapped, "envs", None)
+        return _recorded_return(copies[index]) if copies else None
+
+    def has_only_lost_a_life(self, index: int) -> bool:
+        if not self._infos.keys() & self._previous_infos.keys() >= _ATARI_CLOCKS:
+            return False
+        return _start_of_game(self._infos, index) == _start_of_game(self._previous_infos, index)
 
     def final_observation(self, index: int) -> list[Array]:
         return self._flatten(self._infos["final_obs"][index])
 
     def close(self) -> None:
         self._env.close()
+
+
+def _start_of_game(infos: Mapping[str, Any], index: int) -> int:
+    """Return the emulator's frame at which an Atari environment began its current game."""
+    return int(infos["frame_number"][index] - infos["episode_frame_number"][index])
+
+
+def _start_next_episodes(recorder: RecordEpisodeStatistics) -> None:
+    """Have a recorder count the next step of each environment that has just been reset.
+
+    Gymnasium's wrapper takes that step for the reset, whatever the mode, and drops its reward.
+    """
+    ended = recorder.prev_dones
+    recorder.episode_returns[ended] = 0
+    recorder.episode_lengths[ended] = 0
+    recorder.prev_dones = np.zeros_like(ended)
 
 
 def _part(infos: Mapping[str, Any], index: int, only: str | None = None) -> dict[str, Any]:

@@ -4,6 +4,7 @@
 arrays of one step. The functions that the loss needs use PyTorch.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ import tree
 from gymnasium import spaces
 from torch import Tensor
 
+from rl_metrics_plugin.common.action_masks import num_choices
 from rl_metrics_plugin.common.nested import Array
 
 from ..envs.spaces import nested_parts
@@ -30,6 +32,7 @@ class Distribution(Protocol):
     num_outputs: int
     num_log_stds: int = 0  # The last outputs are a Gaussian's log standard deviations.
     choices: Sequence[slice] = ()  # The logits of each discrete part of the action.
+    mask_order: list[int] | None = None  # Each logit's entry in a flat mask, if the orders differ.
 
     def sample(self, outputs: Array, rng: np.random.Generator) -> Array: ...
     def mode(self, outputs: Array) -> Array: ...
@@ -202,6 +205,21 @@ class Gaussian(Distribution):
         return (0.5 * ((2 * log_ratio).exp() + z.square() - 1) - log_ratio).sum(-1)
 
 
+def _mask_order(space: spaces.Tuple | spaces.Dict) -> list[int] | None:
+    """A mask follows the order of a Dict space, whereas the logits follow its sorted keys."""
+    positions = itertools.count()
+
+    def entries(part: Any) -> Any:
+        if isinstance(part, spaces.Dict):
+            return {key: entries(inner) for key, inner in part.items()}
+        if isinstance(part, spaces.Tuple):
+            return [entries(inner) for inner in part]
+        return list(itertools.islice(positions, num_choices(part)))
+
+    order: list[int] = tree.flatten(entries(space))
+    return None if order == sorted(order) else order
+
+
 class Composite(Distribution):
     """Models a Tuple or Dict action space, whose parts are independent.
 
@@ -227,6 +245,7 @@ class Composite(Distribution):
             for part, own in zip(self._parts, self._spans, strict=True)
             for choices in part.choices
         ]
+        self.mask_order = _mask_order(space)
         self._examples = [part.mode(np.zeros(part.num_outputs, np.float32)) for part in self._parts]
         self._ends = np.cumsum([np.size(example) for example in self._examples]).tolist()
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_metrics_plugin.common.action_masks import MASK
+from rl_metrics_plugin.common.action_masks import MASK, mask_parts
 
 from .model import Model
 
@@ -42,9 +42,9 @@ class GreedyPolicy(nn.Module):
             state = leaves[0].new_zeros(rows, model.state_size, dtype=torch.float32)
         first = leaves[0].new_zeros(1, rows, dtype=torch.bool)
         outputs, _, state = model.run([x[None] for x in leaves], first, state, with_values=False)
-        paths = zip(model.observations.paths, leaves, strict=True)
-        if masks := [leaf.reshape(rows, -1) != 0 for path, leaf in paths if path[:1] == (MASK,)]:
-            action_mask = torch.cat(masks, 1)
+        if any(path[:1] == (MASK,) for path in model.observations.paths):
+            masks = mask_parts(observations[MASK], model.spec.action_space)
+            action_mask = torch.cat([mask.reshape(rows, -1) != 0 for mask in masks], 1)
         actions = model.distribution.greedy(self._masked(outputs[0], action_mask))
         return (actions, state) if model.state_size else actions
 
@@ -55,6 +55,8 @@ class GreedyPolicy(nn.Module):
         if mask is None or self.model.spec.is_earlier or mask.shape[1] != logits:
             return outputs
         legal = mask.bool()
+        if distribution.mask_order:
+            legal = legal[:, distribution.mask_order]
         parts = [
             outputs[:, own].masked_fill(~legal[:, own] & legal[:, own].any(1, True), -math.inf)
             for own in distribution.choices

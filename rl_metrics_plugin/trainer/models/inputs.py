@@ -46,6 +46,12 @@ class Grid(NamedTuple):
         planes = self.as_planes(x).unbind(-4)
         return planes[0] if len(planes) == 1 else torch.cat(planes, -1)
 
+    def as_given(self, x: Tensor) -> Tensor:
+        """Invert `channels_last`."""
+        planes = math.prod(self.shape[: self.rows_axis])
+        by_plane = x.reshape(*x.shape[:-1], planes, self.channels // planes).movedim(-2, -4)
+        return by_plane.reshape(*x.shape[:-3], *self.shape)
+
     def as_floats(self, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         """Return a copy with the channels last, and with values from -1 to 1."""
         floats = self.channels_last(x).to(dtype, copy=True)

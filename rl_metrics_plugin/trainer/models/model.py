@@ -69,7 +69,9 @@ class Model(nn.Module):
         self.observations = Observations(spec.observation_space)
         self.distribution = distribution_for(spec.action_space)
         grids = spec.grids()
-        self.grids = grids if spec.config.custom_model is None else [None] * len(grids)
+        # Without "auto" or "PixelFilter", a custom model gets its grids as they are.
+        scales_grids = spec.config.custom_model is None or isinstance(spec.scale_observations, str)
+        self.grids = grids if scales_grids else [None] * len(grids)
         self.inputs = Inputs(self.observations.leaves, self.grids, spec.is_earlier)
         self._scaler_of = self._new_scalers()
         self.scalers = nn.ModuleDict(
@@ -92,11 +94,9 @@ class Model(nn.Module):
                 scalers[index] = RunningMoments((*grid.sides, grid.channels))
                 scalers[index].variance.fill_(grid.divisor**2)  # Until its first update.
                 continue
-            if isinstance(setting, str):  # A custom model may rely on the raw values.
-                is_raw = self.spec.config.custom_model or self.observations.paths[index][:1] == (
-                    MASK,
-                )
-                is_scaled = not is_raw and is_standardized(leaf, grid)
+            if isinstance(setting, str):
+                is_mask = self.observations.paths[index][:1] == (MASK,)
+                is_scaled = not is_mask and is_standardized(leaf, grid)
             else:
                 is_scaled = bool(setting) and isinstance(leaf, spaces.Box) and not is_image(leaf)
             if is_scaled:
@@ -190,6 +190,8 @@ class Model(nn.Module):
         if self.spec.config.custom_model is None:
             options = {"with_values": with_values, "is_reduced": is_reduced}
             return self.network(leaves, first, state, **options)  # type: ignore[no-any-return]
+        grids = zip(self.grids, leaves, strict=True)
+        leaves = [grid.as_given(leaf) if grid else leaf for grid, leaf in grids]
         with in_bfloat16(first.device, is_reduced):
             returned = self.network(self.observations.unflatten([x.flatten(0, 1) for x in leaves]))
         outputs, values = self._checked(returned, rows=first.shape[0] * first.shape[1])
@@ -200,6 +202,8 @@ class Model(nn.Module):
         """Bring one leaf into the form and the scale in which the network reads it."""
         grid, scaler = self.grids[index], self._scaler_of.get(index)
         if grid and not scaler:  # Until here it was uint8, a quarter of the size to copy.
+            if self.spec.config.custom_model is not None:
+                return grid.as_floats(leaf)
             if self.precision == "bfloat16":
                 return grid.as_floats(leaf, torch.bfloat16)
             is_raw = self.skips_repeated_patches and grid.is_frame and is_worth_searching(leaf)

@@ -12,10 +12,11 @@ from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
 
 from ..config import Config
-from ..envs.base import PolicySlots, open_envs
+from ..envs.base import PolicySlots, as_batched
 from ..envs.pettingzoo import PettingZooEnvs
 from ..envs.source import EnvSource
-from ..envs.spaces import readable, unreadable_parts
+from ..envs.spaces import is_text, readable, unreadable_parts
+from ..envs.wrappers import refuse_running_normalizers
 from ..settings import ConfigError
 from .model import ModelSpec
 
@@ -40,7 +41,9 @@ class Policies(NamedTuple):
 def find_policies(config: Config, env: EnvSource) -> Policies:
     """Open one environment to find its agents and spaces, and map each agent to a policy."""
     probe = dataclasses.replace(env, policy_of=functools.partial(_policy_of, config))
-    with closing(open_envs(probe, 1)) as envs:
+    built = probe.build(1)
+    with closing(as_batched(built, probe)) as envs:
+        refuse_running_normalizers(built[0] if isinstance(built, list) else built)
         envs.reset(seed=0)  # Only an `info` can show that it holds a mask.
         models = {policy: _spec_for(slots, config) for policy, slots in envs.slots.items()}
     if isinstance(envs, PettingZooEnvs):
@@ -60,8 +63,18 @@ def find_policies(config: Config, env: EnvSource) -> Policies:
 def _spec_for(slots: PolicySlots, config: Config) -> ModelSpec:
     space, is_earlier = slots.observation_space, config.is_earlier_run
     readable_space = readable(space)
-    if parts := unreadable_parts(space):
-        _faults.report(f"No network can read {', '.join(parts)}, so the policy does not see that.")
+    unreadable = unreadable_parts(space)
+    if numeric := [name for name, leaf in unreadable.items() if not is_text(leaf)]:
+        raise ConfigError(
+            f"No network can read {', '.join(numeric)} of the observation, so the policy would"
+            " train without those numbers. Pad them into a Box, or leave them out with"
+            " gymnasium.wrappers.FilterObservation.",
+            ("env",),
+        )
+    if unreadable:
+        _faults.report(
+            f"No network can read {', '.join(unreadable)}, so the policy does not see that."
+        )
     scale = _SCALING[config.observation_filter]
     in_info = slots.masks is not None and MASK not in getattr(space, "keys", tuple)()
     return ModelSpec(

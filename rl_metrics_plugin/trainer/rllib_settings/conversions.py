@@ -1,17 +1,14 @@
-"""Converts the RLlib settings whose values, and not only whose names, differ from ours.
+"""Converts the settings and the values that only RLlib has. `meanings.py` has the shared ones."""
 
-A value that this trainer accepts as it stands always keeps its meaning here. Where RLlib would read
-it otherwise, it gets a caution.
-"""
-
-import math
 from collections.abc import Mapping
 from typing import Any
 
 from .draft import Draft
 
-_LOOKS_LIKE_STEPS = 200  # No target network is meant to stay the same for this many updates.
-_RLLIBS_HIDDENS = [256, 256]
+RLLIBS_HIDDENS = [256, 256]
+BUFFER_BATCHES, BUFFER_USES = 8, 2  # The defaults of RLlib's circular buffer.
+TARGET_PERIOD = "target_network_update_freq"
+LOOKS_LIKE_STEPS = 200  # No target network is meant to stay the same for this many updates.
 _OLD_STACK_ONLY = (
     "num_gpus _fake_gpus num_multi_gpu_tower_stacks minibatch_buffer_size replay_proportion"
     " replay_buffer_num_slots learner_queue_size learner_queue_timeout opt_type decay momentum"
@@ -26,14 +23,14 @@ _NEW_STACK_ONLY = (
 # The settings that only these functions read.
 CONVERTED = (
     f"{_NEW_STACK_ONLY} target_update_frequency multiagent model_config model.dim model.framestack"
-    " model.max_seq_len model.post_fcnet_hiddens"
+    " model.max_seq_len model.post_fcnet_hiddens use_circular_buffer"
 )
 
 
 def one_stack(draft: Draft) -> None:
     """Leave out of a complete config the settings that its API stack does not read."""
     if draft.is_complete:
-        is_new = draft.values.get("enable_rl_module_and_learner")
+        is_new = draft.is_new_stack
         for key, unset in _SET_IN_VAIN.items() if is_new else ():
             if draft.values.get(key) not in (None, unset):
                 draft.cautions.append(f"{key} is left out, as on RLlib's new API stack.")
@@ -94,39 +91,39 @@ def epochs(draft: Draft) -> None:
         draft.ignore("num_epochs")  # In RLlib, too, the older name wins.
 
 
-def tower_stacks(draft: Draft) -> None:
-    key = "num_multi_gpu_tower_stacks"
-    if draft.is_from_rllib and draft.count(key, math.inf) < draft.count("minibatch_buffer_size", 1):
-        draft.ignore(key)  # RLlib raises it too, to hold the buffer.
-
-
-def target_network(draft: Draft) -> None:
-    """Convert APPO's circular buffer, and the period of its target network, which counts in it."""
-    key, reuses = "target_network_update_freq", "circular_buffer_iterations_per_batch"
-    name = "num_sgd_iter" if "num_sgd_iter" in draft.values else "num_epochs"
+def circular_buffer(draft: Draft) -> None:
+    """Convert APPO's circular buffer. The period of its target network counts in that buffer."""
+    reuses = "circular_buffer_iterations_per_batch"
+    is_used = draft.values.get("use_circular_buffer", True)
+    draft.ignore("use_circular_buffer")
     batches, uses = draft.take_number("circular_buffer_num_batches"), draft.take_number(reuses)
-    if uses:
-        draft.put(name, uses * draft.count(name, 1), origin=reuses)
-    if batches:
+    per_batch = draft.updates_per_batch
+    if batches or uses:
+        draft.updates_per_buffer = (batches or BUFFER_BATCHES) * (uses or BUFFER_USES) * per_batch
+    if not is_used:
+        draft.put(draft.epochs_key, draft.count(draft.epochs_key, 1), origin="use_circular_buffer")
+    if uses and is_used:
+        draft.put(draft.epochs_key, uses * draft.count(draft.epochs_key, 1), origin=reuses)
+    if batches and is_used:
         draft.put("minibatch_buffer_size", batches, origin="circular_buffer_num_batches")
-    batch = draft.count("train_batch_size", 500)
-    per_epoch = max(batch // (draft.count("minibatch_size", 0) or batch or 1), 1)
-    per_buffer = draft.count(name, 1) * draft.count("minibatch_buffer_size", 1) * per_epoch
-    period = draft.count(key, 0)
+
+
+def target_period(draft: Draft) -> None:
+    """Convert the period of APPO's target network, wherever it is plainly in RLlib's unit."""
+    period = draft.count(TARGET_PERIOD, 0)
     if older := draft.take_number("target_update_frequency"):
-        draft.put(key, max(round(older * per_buffer), 1), origin="target_update_frequency")
-    elif _LOOKS_LIKE_STEPS <= period < math.inf:
-        draft.cautions.append(
-            f"{key} is {period:g}, which looks like a number of steps. Here it counts updates."
-            " Divide it by the steps in one update, or leave it out for once per batch."
-        )
-    elif 0 < period < math.inf and (batches or uses or period % 1):
-        per_buffer *= (1 if batches else 8) * (1 if uses else 2)  # RLlib's default buffer.
-        draft.put(key, max(round(period * per_buffer), 1), origin=key)
-    elif period and draft.is_from_rllib:
-        draft.cautions.append(
-            f"{key} counts updates here. In RLlib it counts passes over the circular buffer."
-        )
+        per_buffer = draft.updates_per_batch * draft.count("minibatch_buffer_size", 1)
+        updates = max(round(older * per_buffer), 1)
+        draft.put(TARGET_PERIOD, updates, origin="target_update_frequency")
+    elif 0 < period < LOOKS_LIKE_STEPS and (draft.updates_per_buffer or period % 1):
+        put_period_in_updates(draft)
+
+
+def put_period_in_updates(draft: Draft) -> None:
+    """RLlib counts the period in passes over its circular buffer."""
+    per_buffer = draft.updates_per_buffer or BUFFER_BATCHES * BUFFER_USES * draft.updates_per_batch
+    updates = max(round(draft.values[TARGET_PERIOD] * per_buffer), 1)
+    draft.put(TARGET_PERIOD, updates, origin=TARGET_PERIOD)
 
 
 def policies(draft: Draft) -> None:
@@ -154,11 +151,6 @@ def atari(draft: Draft) -> None:
     if not (draft.is_atari and isinstance(env_config, Mapping)):
         draft.ignore("model.dim", "model.framestack")
         return
-    if env_config.get("frameskip") == 1:
-        draft.cautions.append(
-            "env_config has frameskip: 1, so each step plays 1 frame. RLlib would have played 4,"
-            " since it skips frames itself. To train the same task, leave frameskip out."
-        )
     if side := draft.take_number("model.dim"):
         env_config = {"img_height": side, "img_width": side, **env_config}
         draft.translated.append(f"model.dim becomes frames of {side} by {side} pixels")
@@ -175,7 +167,7 @@ def layers(draft: Draft) -> None:
     if has_convolutions and draft.is_complete:  # RLlib's convolutional models do not read these.
         draft.ignore("model.fcnet_hiddens", "model.fcnet_activation")
     if (after := values.pop("model.post_fcnet_hiddens", None)) and isinstance(after, list | tuple):
-        before = [] if has_convolutions else values.get("model.fcnet_hiddens") or _RLLIBS_HIDDENS
+        before = [] if has_convolutions else values.get("model.fcnet_hiddens") or RLLIBS_HIDDENS
         if isinstance(before, list | tuple):
             draft.put("model.fcnet_hiddens", [*before, *after], origin="model.post_fcnet_hiddens")
     if values.get("model.use_lstm") and "model.max_seq_len" in values:
@@ -190,16 +182,21 @@ def layers(draft: Draft) -> None:
     ):
         return
     if any(isinstance(size, list | tuple) for layer in filters for size in layer):
-        # Only RLlib writes sizes as pairs. Its old stack pads each layer but the last.
-        paddings = ["same"] * (len(filters) - 1) + ["valid"]
-        padded = [[*map(_side, f), pad][:4] for f, pad in zip(filters, paddings, strict=True)]
-        values[key] = padded
-        draft.translated.append(f"{key} are padded, but for the last")
-        values.setdefault("model.fcnet_hiddens", [])  # That last one takes a dense layer's place.
-    elif draft.is_from_rllib and any(len(layer) == 3 for layer in filters):
-        draft.cautions.append(
-            f'{key} are not padded here, and in RLlib they are. To pad a layer, add "same" to it.'
-        )
+        values[key] = [list(map(_side, layer)) for layer in filters]  # Only RLlib writes pairs.
+        pad_filters(draft)
+        values.setdefault("model.fcnet_hiddens", [])  # RLlib has no dense layer after them.
+
+
+def pad_filters(draft: Draft) -> None:
+    """RLlib's new API stack pads each layer that does not say. The old one spares the last."""
+    key = "model.conv_filters"
+    filters = draft.values[key]
+    pads_last = draft.has_model_config and draft.said_from_rllib is not False
+    paddings = ["same"] * (len(filters) - 1) + ["same" if pads_last else "valid"]
+    draft.values[key] = [
+        [*layer, padding][:4] for layer, padding in zip(filters, paddings, strict=False)
+    ]
+    draft.translated.append(f"{key} are padded" + ("" if pads_last else ", but for the last"))
 
 
 def _side(size: Any) -> Any:
@@ -207,7 +204,6 @@ def _side(size: Any) -> Any:
     return size[0] if is_square else size
 
 
-# The last three ask whether the config is from RLlib, which the others may have shown.
 CONVERSIONS = (
     automatic_values,
     synonyms,
@@ -216,7 +212,7 @@ CONVERSIONS = (
     epochs,
     policies,
     atari,
-    target_network,
+    circular_buffer,
+    target_period,
     layers,
-    tower_stacks,
 )

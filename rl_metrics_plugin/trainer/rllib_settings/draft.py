@@ -6,14 +6,23 @@ from typing import Any
 
 from ..settings import ConfigError
 
+FROM_RLLIB = "from_rllib"
+_RLLIBS_BATCH_SIZE = 500
+
 
 class Draft:
     """Holds the settings under flat keys such as `model.dim`, and a record of what has changed."""
 
-    def __init__(self, given: Mapping[Any, Any]) -> None:
+    def __init__(self, given: Mapping[Any, Any], *, is_appo: bool = True) -> None:
         self.values = dict(given)
+        self.is_appo = is_appo
+        self.said_from_rllib = self.values.pop(FROM_RLLIB, None)
+        # Only a config that says so is known to be of one API stack.
+        self.is_new_stack = self.values.get("enable_rl_module_and_learner")
         # `to_dict()` of a config object, or a `params.json`, lists every setting of RLlib's.
         self.is_complete = {"sample_collector", "tf_session_args"} <= self.values.keys()
+        self.has_model_config = False  # Whether the model is described as on the new API stack.
+        self.updates_per_buffer: int | None = None  # Set if the config has a circular buffer.
         self.origins: dict[str, str] = {}  # For each translated key, the one that the user wrote.
         self.translated: list[str] = []
         self.ignored: list[str] = []
@@ -22,7 +31,9 @@ class Draft:
 
     @property
     def is_from_rllib(self) -> bool:
-        """Whether some setting so far has shown that the config was written for RLlib."""
+        """Whether the config says that it is RLlib's, or has a setting that only RLlib has."""
+        if self.said_from_rllib is not None:
+            return bool(self.said_from_rllib)
         return bool(self.translated or self.ignored)
 
     @property
@@ -31,6 +42,23 @@ class Draft:
         env = self.values.get("env")
         is_game = isinstance(env, str) and ("ALE/" in env or "NoFrameskip" in env)
         return is_game and not self.values.get("env_wrappers")
+
+    @property
+    def epochs_key(self) -> str:
+        return "num_sgd_iter" if "num_sgd_iter" in self.values else "num_epochs"
+
+    @property
+    def batch_size(self) -> Any:
+        return self.count("train_batch_size", _RLLIBS_BATCH_SIZE) or _RLLIBS_BATCH_SIZE
+
+    @property
+    def steps_per_update(self) -> Any:
+        return min(self.count("minibatch_size", 0) or self.batch_size, self.batch_size)
+
+    @property
+    def updates_per_batch(self) -> Any:
+        """Count them as RLlib would, with its defaults for what the config leaves out."""
+        return self.count(self.epochs_key, 1) * (self.batch_size // self.steps_per_update)
 
     def count(self, key: str, default: float) -> Any:
         """Return a setting for use in a formula. A value that is no number is refused elsewhere."""
@@ -49,7 +77,10 @@ class Draft:
         self.values[key] = value
         self.origins[key] = origin = self.origins.get(origin, origin)
         shown = f": {value!r}" if len(repr(value)) < 60 else ""
-        self.translated.append(f"{origin} becomes {key}{shown}")
+        is_same_key = origin == key and shown
+        self.translated.append(
+            f"{key} becomes {value!r}" if is_same_key else f"{origin} becomes {key}{shown}"
+        )
 
     def ignore(self, *keys: str) -> None:
         for key in keys:

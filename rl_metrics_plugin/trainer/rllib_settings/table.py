@@ -57,7 +57,7 @@ WITHOUT_EFFECT = {
         " create_env_on_* create_local_env_runner compress_observations sample_async remote_*"
         " gym_env_vectorize_mode num_gpu_loader_threads timeout_s_* sample_timeout_s"
         " max_requests_in_flight_per_aggregator* max_requests_in_flight_per_learner"
-        " simple_queue_size use_circular_buffer policy_map_* policy_states_are_swappable"
+        " simple_queue_size policy_map_* policy_states_are_swappable"
         " synchronize_filters sync_filters_* *_worker_filter_stats *_env_runner_state*"
         " env_runner_state_* never_skip_update shuffle_* replay_mode replay_sequence_length"
     ),

@@ -6,20 +6,22 @@ from collections.abc import Mapping, Set
 from fnmatch import fnmatchcase
 from typing import Any
 
-from . import conversions, table
-from .draft import Draft
+from . import conversions, meanings, table
+from .draft import FROM_RLLIB, Draft
 
 _DEPRECATED = -1  # RLlib's mark for a setting that it no longer reads.
 _DEFAULT_CALLBACKS = re.compile(r"\.(RLlibCallback|DefaultCallbacks)'>")
 _MOST_NAMED = 12
 
 
-def translate(given: Mapping[Any, Any], ours: Set[str]) -> Draft:
+def translate(given: Mapping[Any, Any], ours: Set[str], *, is_appo: bool) -> Draft:
     """Return `given` in this trainer's settings, which `ours` names as flat keys.
 
     What is neither ours nor RLlib's stays, for the parser to refuse.
     """
-    draft = Draft(given)
+    draft = Draft(given, is_appo=is_appo)
+    if not isinstance(draft.said_from_rllib, bool | None):
+        draft.refuse(FROM_RLLIB, f"{FROM_RLLIB} must be true or false, not {given[FROM_RLLIB]!r}.")
     if draft.is_complete:
         draft.ignore(*(key for key, value in given.items() if _is_deprecated(value)))
     if isinstance(draft.values.get("multiagent"), Mapping):
@@ -33,6 +35,7 @@ def translate(given: Mapping[Any, Any], ours: Set[str]) -> Draft:
         _judge(draft, str(key))
     for convert in conversions.CONVERSIONS:
         convert(draft)
+    meanings.convert(draft)
     _nest_model(draft)
     return draft
 
@@ -70,6 +73,7 @@ def _flatten_model(draft: Draft) -> None:
                 draft.cautions.append("model is left out, as on RLlib's new API stack.")
             draft.ignore("model")
             draft.values["model"] = newer
+            draft.has_model_config = True
             draft.origins |= {f"model.{key}": f"model_config.{key}" for key in newer}
             draft.translated += ["model_config becomes model"] * bool(newer)
     elif "model_config" in draft.values:

@@ -22,6 +22,8 @@ def masked(outputs: Array, masks: Array | None, model: Model) -> Array:
             f" {model.spec.action_space} has {logits} discrete choices."
         )
         return outputs
+    if distribution.mask_order:
+        masks = masks[:, distribution.mask_order]
     illegal = np.zeros(outputs.shape, bool)
     for choices in distribution.choices:  # Where no choice is legal, as at the end, all are.
         illegal[:, choices] = ~masks[:, choices] & masks[:, choices].any(1, keepdims=True)

@@ -3,13 +3,14 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import tree
 
 from rl_metrics_plugin.core.adapter import RandomActions
-from rl_metrics_plugin.metrics.episodes import Episode
+from rl_metrics_plugin.metrics.episodes import Episode, EpisodeMetrics, summarize
 
 from ..envs.base import BatchedEnv, PolicySlots
 from ..models.model import Model
@@ -83,25 +84,51 @@ def random_actions(envs: BatchedEnv, seed: int) -> Callable[[str], Any]:
     return draw
 
 
-def counted_episodes(
-    steps: Steps,
-    num_envs: int,
+@dataclass
+class Played:
+    """The episodes of an evaluation. One that was cut short has its return up to that point."""
+
+    episodes: list[Episode] = field(default_factory=list)
+    cut_short: int = 0
+    has_timed_out: bool = False
+
+    def metrics(self) -> EpisodeMetrics:
+        cut = {"episodes_cut_short": self.cut_short} if self.cut_short else {}
+        return {**summarize(self.episodes), **cut}
+
+
+def play_episodes(
+    start: Callable[[int], Steps],
+    envs: BatchedEnv,
     episodes: int,
+    seed: int,
+    *,
     max_steps: float = math.inf,
     timeout_s: float = math.inf,
-) -> Iterator[Episode]:
-    """Yield up to `episodes` episodes, until time is up.
+    on_episodes: Callable[[int], None] = lambda count: None,
+) -> Played:
+    """Play `episodes` episodes in rounds. `start` takes a seed, and resets and steps `envs`.
 
-    Each environment has a quota of episodes, since the first episodes to end would be the shortest.
-    One whose episode takes more than `max_steps` is given up, with the rest of its quota.
+    In a round, only each environment's first episode counts, since the first episodes to end would
+    be the shortest. An episode is cut short after `max_steps`, or when the time is up.
     """
-    quotas = np.array([len(range(index, episodes, num_envs)) for index in range(num_envs)])
-    deadline, starts = time.monotonic() + timeout_s, np.zeros(num_envs)
-    for step, finished in enumerate(steps, 1):
-        for index, episode in finished:
-            if quotas[index] and (episode.length or 0) <= max_steps:
-                quotas[index], starts[index] = quotas[index] - 1, step + 1  # One step only resets.
-                yield episode
-        quotas[step - starts >= max_steps] = 0
-        if not quotas.any() or time.monotonic() > deadline:
-            return
+    played = Played()
+    deadline = time.monotonic() + timeout_s
+    while (missing := episodes - len(played.episodes)) and not played.has_timed_out:
+        running = set(range(min(missing, envs.count)))
+        count = len(running)
+        for step, finished in enumerate(start(seed + len(played.episodes)), 1):
+            for index, episode in finished:
+                if index in running:
+                    running.remove(index)
+                    played.episodes.append(episode)
+            if not running or step >= max_steps:
+                break
+            if time.monotonic() > deadline:
+                played.has_timed_out = True
+                break
+        played.episodes += map(envs.running_episode, sorted(running))
+        played.cut_short += len(running)
+        on_episodes(count)
+        played.has_timed_out |= count < missing and time.monotonic() > deadline
+    return played

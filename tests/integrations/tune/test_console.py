@@ -1,20 +1,24 @@
-from types import SimpleNamespace
-
 import pytest
 
 from rl_metrics_plugin import ConsoleLogger, normalize
 
 
+class Trial:
+    trial_id, experiment_tag = "a", "0_env=\x1b[2J"
+
+    def __init__(self, stop):
+        self.stopping_criterion, self.last_result = stop, {}
+
+
 def printed(capsys, mean, stop):
-    result = normalize({"episode_reward_mean": mean, "timesteps_total": 2500, "time_total_s": 3725})
-    result["rl"]["step_zero"] = {"random": {"return_mean": -0.5, "episodes": 10}}
-    trial = SimpleNamespace(
-        trial_id="a",
-        experiment_tag="0_env=\x1b[2J",
-        stopping_criterion=stop,
-        metric_analysis={"rl/sampling/return_mean": {"max": 12.5}},
-    )
-    ConsoleLogger().on_trial_result(0, [], trial, result)
+    """The line for a result that follows one with a return of 12.5."""
+    trial, logger = Trial(stop), ConsoleLogger()
+    for each in (12.5, mean):
+        capsys.readouterr()
+        raw = {"episode_reward_mean": each, "timesteps_total": 2500, "time_total_s": 3725}
+        result = normalize({**raw, "done": True})
+        result["rl"]["step_zero"] = {"random": {"return_mean": -0.5, "episodes": 10}}
+        logger.on_trial_result(0, [], trial, result)
     return " ".join(capsys.readouterr().out.split())
 
 

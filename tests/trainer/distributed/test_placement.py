@@ -41,6 +41,44 @@ def test_towers_get_a_card_each_and_then_see_both():
     assert done.returncode == 0, done.stderr
 
 
+# The trainer's own pools start the actors. Nothing touches a card until they are told to start.
+GPU_SAMPLERS = """
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from rl_metrics_plugin import APPO
+
+ray.init(num_cpus=4, num_gpus=4, include_dashboard=False)
+settings = {"env": "CartPole-v1", "num_gpus": 2, "num_workers": 2, "num_gpus_per_env_runner": 0.25}
+group = ray.util.placement_group(APPO.default_resource_request(settings).bundles)
+
+@ray.remote
+def trial():
+    from rl_metrics_plugin.trainer.config import Config
+    from rl_metrics_plugin.trainer.defaults import parse_config
+    from rl_metrics_plugin.trainer.distributed import sampler_pool, tower_pool
+    from rl_metrics_plugin.trainer.learning.tower import TowerSpec
+
+    def cards(actors):
+        calls = [each.__ray_call__.remote(lambda _: ray.get_gpu_ids()[0]) for each in actors]
+        return ray.get(calls, timeout=120)
+
+    config = parse_config(Config, settings)
+    samplers = [each.actor for each in sampler_pool.RemoteSamplerPool(None, config)._workers]
+    of_samplers = cards(samplers)
+    return of_samplers, cards(tower_pool.RemoteTowerPool(TowerSpec({}, config, 0))._actors)
+
+strategy = PlacementGroupSchedulingStrategy(group, 0, placement_group_capture_child_tasks=True)
+of_samplers, of_towers = ray.get(trial.options(scheduling_strategy=strategy).remote())
+assert len({*of_towers}) == 2 and {*of_towers}.isdisjoint(of_samplers), (of_samplers, of_towers)
+"""
+
+
+@pytest.mark.ray
+def test_samplers_that_start_first_take_no_part_of_a_towers_card():
+    done = subprocess.run([sys.executable, "-c", GPU_SAMPLERS], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 def test_a_tower_sees_only_the_cards_of_its_own_node(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     places = [Placement("a", ["5"]), Placement("b", ["0"]), Placement("a", ["2"])]

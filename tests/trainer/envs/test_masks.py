@@ -168,7 +168,7 @@ def test_a_mask_of_the_wrong_size_is_not_ignored_in_silence(warned):
         (spaces.Discrete(3, start=5), [0, 1, 1], {(6,), (7,)}),
         (spaces.Discrete(2), [0, 0], {(0,), (1,)}),
         (spaces.MultiDiscrete([2, 3]), [0, 1, 1, 0, 1], {(1, 0), (1, 2)}),
-        (spaces.Dict(b=spaces.Discrete(2), a=spaces.MultiBinary(1)), [1, 0, 0, 1], {(0, 1)}),
+        (spaces.Dict(b=spaces.Discrete(2), a=spaces.MultiBinary(1)), [1, 0, 0, 1], {(1, 0)}),
     ],
 )
 def test_random_actions_cover_exactly_the_legal_ones(space, mask, legal):

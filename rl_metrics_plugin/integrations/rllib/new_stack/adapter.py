@@ -11,7 +11,6 @@ from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
 from rl_metrics_plugin.common.action_masks import find_mask
-from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.core.adapter import (
     EpisodeCollector,
     RandomActions,
@@ -100,7 +99,7 @@ def _intercept_steps(runner: Any, collector: EpisodeCollector, random_seed: int 
         latest[:] = returned[0], returned[-1]
         return returned
 
-    def mask_of(agent: Any) -> Array | None:
+    def mask_of(agent: Any) -> Any:
         if multi_agent:
             return find_mask(*(by_env[0].get(agent) for by_env in latest))
         observations, infos = latest  # Infos are merged into one dict, or else are a list.

@@ -8,7 +8,7 @@ from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.evaluation import rollout_worker
 
 from rl_metrics_plugin.common.action_masks import find_mask
-from rl_metrics_plugin.common.nested import Array, mapping_at
+from rl_metrics_plugin.common.nested import mapping_at
 from rl_metrics_plugin.core.adapter import (
     EpisodeCollector,
     RandomActions,
@@ -104,7 +104,7 @@ def _intercept_steps(worker: Any, collector: EpisodeCollector, random_seed: int 
     env = worker.async_env
     send, poll, try_reset = env.send_actions, env.poll, env.try_reset
     random = RandomActions(lambda agent: _action_space(worker, agent), random_seed or 0)
-    masks: dict[tuple[Any, Any], Array | None] = {}  # By environment and agent.
+    masks: dict[tuple[Any, Any], Any] = {}  # By environment and agent.
 
     def noted(returned: Any, infos_at: int) -> Any:
         for index, observations in (returned[0] or {}).items():

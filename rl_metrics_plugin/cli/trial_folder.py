@@ -1,0 +1,244 @@
+"""Writes one trial's results and checkpoints, and finds the point from which it can go on."""
+
+import json
+import re
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ray.tune.utils.util import SafeFallbackEncoder  # type: ignore[attr-defined]
+
+from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.common.nested import mapping_at
+from rl_metrics_plugin.common.secrets import masked, masked_text
+from rl_metrics_plugin.common.storage import Place, discard
+from rl_metrics_plugin.core.monitor import BEST_RETURN, best_return
+from rl_metrics_plugin.integrations.tune import side_channel
+from rl_metrics_plugin.loggers.progress_csv import ProgressWriter, discard_end
+from rl_metrics_plugin.loggers.run_status import RunStatus, State
+from rl_metrics_plugin.metrics.episodes import no_episodes
+from rl_metrics_plugin.trainer import checkpoint
+from rl_metrics_plugin.trainer.best_checkpoint import BEST, BestCheckpoint
+from rl_metrics_plugin.trainer.score import Score
+
+from .run_folder import RunFolder
+
+SECONDS_BETWEEN_CHECKPOINTS = 60
+PARAMS, RESULTS, ERROR = "params.json", "result.json", "error.txt"
+
+_KEPT_CHECKPOINTS = 2
+_CHECKPOINT = re.compile(r"checkpoint_(\d+)")
+_CHECKPOINT_RESULT = "rl_metrics_result.json"  # Beside a checkpoint, with the monitor's state.
+_ITERATION = "training_iteration"
+
+
+class Snapshot(NamedTuple):
+    """A checkpoint that a trial has sent with a result, and that is not on disk yet."""
+
+    encoded: bytes
+    step: int
+    score: Score | None
+
+
+class ResumePoint(NamedTuple):
+    folder: Place
+    step: int
+    result: dict[str, Any]
+
+
+class TrialFolder:
+    """One trial of the command: its settings, how far it has got, and its files.
+
+    Each result brings a checkpoint along, which stays in memory until one is due. So the last
+    finished iteration can be saved even after the trial's own process has died.
+    """
+
+    logs: Path  # The local folder that loggers write to, from `start` on.
+
+    def __init__(
+        self, run: RunFolder, name: str, config: dict[str, Any], algorithm: str, period: int
+    ) -> None:
+        self.name, self.config, self.place = name, config, run.place / name
+        self._run, self._algorithm, self._period = run, algorithm, period
+        self.status: RunStatus | None = None  # None until it has started.
+        self.last_result: Mapping[str, Any] = {}
+        self.saved_step: int | None = None  # That of the newest checkpoint.
+        self._unsaved: tuple[Snapshot, bytes] | None = None  # With the result that it came with.
+
+    @property
+    def is_finished(self) -> bool:
+        return self.status is not None and self.status.state in ("done", "diverged")
+
+    def read_progress(self) -> list[str]:
+        """Find out how far an earlier command has got. Return a line on each damaged checkpoint."""
+        if not self.place.is_dir():
+            return []
+        recorded = RunStatus.read(self.place)
+        *_, last_logged = {}, *self._logged_results()
+        if last_logged.get("done") and (recorded is None or recorded.state == _end_of(last_logged)):
+            self.last_result, self.status = last_logged, RunStatus(_end_of(last_logged))
+            return []
+        point, damaged = self._newest_whole_checkpoint()
+        self.status = RunStatus("interrupted")
+        if point:
+            self.last_result, self.saved_step = point.result, point.step
+            if point.result.get("done"):
+                self.end(RunStatus(_end_of(point.result)))
+        return list(damaged.values())
+
+    def start(self) -> ResumePoint | None:
+        """Go back to the newest whole checkpoint, and move aside all that came after it."""
+        self.logs = self._run.logs_of(self.name)
+        self._write_params()
+        point, damaged = self._newest_whole_checkpoint()
+        for folder in damaged:
+            discard(folder, self.place)
+        if (self.place / ERROR).is_file():
+            discard(self.place / ERROR, self.place)
+        self.last_result = point.result if point else {}
+        self.saved_step = point.step if point else None
+        self._discard_results_after(self.last_result.get(_ITERATION, 0))
+        self._best = BestCheckpoint(self.place)
+        self._saved_at = time.monotonic()
+        self._set_status(RunStatus("running"))
+        return point
+
+    def add(self, result: Mapping[str, Any], monitor_state: str, snapshot: Snapshot) -> None:
+        """Log a result, and save its checkpoint if one is due or if it is the best so far."""
+        with (self.logs / RESULTS).open("ab") as file:
+            file.write(_as_json({**result, "config": masked(result.get("config"))}) + b"\n")
+        self.last_result = result
+        stored = {**result, "config": None, side_channel.STATE: monitor_state}
+        self._unsaved = snapshot, _as_json(stored)
+
+        if snapshot.score and self._best.is_beaten_by(snapshot.score):
+            self._run.upload_logs()
+            self._best.replace(snapshot.score, snapshot.step, snapshot.encoded)
+            (self._best.folder / _CHECKPOINT_RESULT).write_bytes(self._unsaved[1])
+        is_late = time.monotonic() - self._saved_at >= SECONDS_BETWEEN_CHECKPOINTS
+        if result.get("done"):
+            self.end(RunStatus(_end_of(result)))
+        elif is_late or result[_ITERATION] % self._period == 0:
+            self._save()
+
+    def end(self, status: RunStatus) -> None:
+        """Save the last finished iteration, and record why the trial has ended."""
+        self._save()
+        self._set_status(status)
+
+    def fail(self, traceback: str) -> None:
+        self._write_params()
+        self.end(RunStatus("failed", _cause_in(traceback)))
+        (self.place / ERROR).write_bytes(masked_text(traceback).encode(errors="backslashreplace"))
+
+    def _set_status(self, status: RunStatus) -> None:
+        self.status = status
+        self._run.upload_logs()
+        status.write(self.place)
+
+    def _write_params(self) -> None:
+        if not (self.place / PARAMS).is_file():
+            params = {"algorithm": f"bundled {self._algorithm}", **masked(self.config)}
+            (self.place / PARAMS).write_bytes(_as_json(params, indent=2))
+
+    def _save(self) -> None:
+        if self._unsaved is None:
+            return
+        (snapshot, result), earlier = self._unsaved, self._checkpoints()
+        self._run.upload_logs()
+        number = max(earlier, default=-1) + 1
+        folder = self.place / f"checkpoint_{number:06}"
+        try:
+            (folder / _CHECKPOINT_RESULT).write_bytes(result)
+            (folder / checkpoint.FILE_NAME).write_bytes(snapshot.encoded)
+        except OSError:
+            with suppress(OSError):
+                folder.delete_folder()
+            raise
+        self._unsaved, self._saved_at, self.saved_step = None, time.monotonic(), snapshot.step
+        for old in sorted(earlier, reverse=True)[_KEPT_CHECKPOINTS - 1 :]:
+            earlier[old].delete_folder()
+
+    def _checkpoints(self) -> dict[int, Place]:
+        matches = map(_CHECKPOINT.fullmatch, self.place.entries() if self.place.is_dir() else ())
+        return {int(match[1]): self.place / match[0] for match in matches if match}
+
+    def _newest_whole_checkpoint(self) -> tuple[ResumePoint | None, dict[Place, str]]:
+        """Return that checkpoint, which may be the best one, and what is wrong with any others."""
+        folders = [folder for _, folder in sorted(self._checkpoints().items(), reverse=True)]
+        if (self.place / BEST / checkpoint.FILE_NAME).is_file():
+            folders.append(self.place / BEST)
+        whole, damaged = {}, {}
+        for folder in folders:
+            try:
+                contents = checkpoint.read(folder)
+            except checkpoint.NewerFormatError:
+                raise
+            except (FileNotFoundError, ValueError) as error:
+                damaged[folder] = str(error)
+            else:
+                whole[folder] = (*contents["clock"], contents["progress"]["steps"])
+        if not whole:
+            return None, damaged
+        newest = max(whole, key=lambda folder: whole[folder][0])
+        iteration, seconds, step = whole[newest]
+        return ResumePoint(newest, step, self._result_at(newest, iteration, seconds, step)), damaged
+
+    def _result_at(
+        self, folder: Place, iteration: int, seconds: float, step: int
+    ) -> dict[str, Any]:
+        """Return a checkpoint's result. The log has it too, but without the monitor's state."""
+        with suppress(FileNotFoundError, ValueError):
+            stored: dict[str, Any] = json.loads((folder / _CHECKPOINT_RESULT).read_bytes())
+            if mapping_at(stored).get(_ITERATION) == iteration:
+                return stored
+        logged = {result.get(_ITERATION, 0): result for result in self._logged_results()}
+        best = None
+        for result in (result for number, result in logged.items() if number <= iteration):
+            best = best_return(best, mapping_at(result, "rl"))
+        rl = {"step": step, "sampling": no_episodes(), "learner": {}}
+        least = {_ITERATION: iteration, "time_total_s": seconds, "timesteps_total": step, "rl": rl}
+        return {**logged.get(iteration, least), side_channel.STATE: json.dumps({BEST_RETURN: best})}
+
+    def _logged_results(self) -> Iterator[dict[str, Any]]:
+        if (self.place / RESULTS).is_file():
+            lines = (self.place / RESULTS).read_bytes().splitlines()
+            yield from filter(None, map(_parsed, lines))
+
+    def _discard_results_after(self, iteration: int) -> None:
+        ProgressWriter(self.logs, Faults(self.name)).go_back_to(_ITERATION, iteration)
+        file = self.logs / RESULTS
+        lines = file.read_bytes().splitlines(keepends=True) if file.exists() else []
+        discarded = []
+        while lines and not _is_kept(lines[-1], iteration):
+            discarded.append(lines.pop())
+        if discarded:
+            discard_end(file, b"".join(reversed(discarded)))
+
+
+def _is_kept(line: bytes, last_iteration: int) -> bool:
+    result = _parsed(line)
+    return line.endswith(b"\n") and 0 < result.get(_ITERATION, 0) <= last_iteration
+
+
+def _parsed(line: bytes) -> dict[str, Any]:
+    """Return a logged result, or an empty dict for a line that a kill has torn."""
+    try:
+        return dict(mapping_at(json.loads(line)))
+    except ValueError:
+        return {}
+
+
+def _as_json(value: Any, indent: int | None = None) -> bytes:
+    return json.dumps(value, cls=SafeFallbackEncoder, indent=indent).encode()
+
+
+def _end_of(last_result: Mapping[str, Any]) -> State:
+    return "diverged" if "stop_reason" in last_result else "done"
+
+
+def _cause_in(traceback: str) -> str:
+    """Return the last lines of the original traceback, which Ray prints as part of its error."""
+    return re.split(r"^ .*\n", traceback.strip(), flags=re.MULTILINE)[-1]

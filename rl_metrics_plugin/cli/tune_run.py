@@ -1,0 +1,234 @@
+"""Runs the unfinished trials of an experiment under Tune.
+
+Tune only schedules them, and its own files go to a scratch folder. It would copy logs over the
+stored ones, which a full disk turns into empty files, and its pickles would hold the secrets.
+"""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ray import tune
+from ray.tune.callback import CallbackList
+from ray.tune.experiment import Trial
+from ray.tune.search import Searcher
+from ray.tune.utils import flatten_dict
+
+from rl_metrics_plugin.diagnostics.rules.rule import Rule
+from rl_metrics_plugin.diagnostics.tensors import has_blown_up
+from rl_metrics_plugin.integrations.tune import internals, side_channel
+from rl_metrics_plugin.integrations.tune.callbacks import DebugHooks, Rollback
+from rl_metrics_plugin.integrations.tune.console import ConsoleLogger
+from rl_metrics_plugin.integrations.tune.defaults import default_callbacks
+from rl_metrics_plugin.integrations.tune.loggers import TensorBoardLogger
+from rl_metrics_plugin.integrations.tune.on_driver import logs_of
+from rl_metrics_plugin.trainer import checkpoint
+from rl_metrics_plugin.trainer.trainable import Trainer
+
+from .experiments import Experiment
+from .trial_folder import Snapshot, TrialFolder
+from .trial_names import varying_settings
+
+_SNAPSHOT = "_rl_metrics_snapshot"
+
+
+class TuneRun:
+    """Runs Tune in a thread, so that the command can end whatever a call to Ray is waiting for."""
+
+    def __init__(
+        self, experiment: Experiment, trials: Sequence[TrialFolder], scratch: Path, rollback: bool
+    ) -> None:
+        self._experiment, self._scratch = experiment, scratch
+        self._queue = _TrialQueue([trial for trial in trials if not trial.is_finished])
+        searched = varying_settings([trial.config for trial in trials])
+        self._recorder = _Recorder(
+            {trial.name: trial for trial in trials},
+            {trial.name: settings for trial, settings in zip(trials, searched, strict=True)},
+            _callbacks(rollback),
+        )
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    @property
+    def error(self) -> BaseException | None:
+        """What has ended the whole run, such as a full disk."""
+        return self._recorder.error
+
+    def is_over(self, wait_s: float) -> bool:
+        self._thread.join(wait_s)
+        return self.error is not None or not self._thread.is_alive()
+
+    def halt(self) -> None:
+        """Return once Tune has stopped touching the trials' folders for good."""
+        self._recorder.halt()
+
+    def _run(self) -> None:
+        experiment, queue = self._experiment, self._queue
+        names = queue.names  # Tune pickles the functions that name a trial.
+        try:
+            tune.run(
+                _sending_snapshots(experiment),
+                search_alg=queue,
+                num_samples=queue.count,
+                stop=experiment.stop,
+                callbacks=[self._recorder],
+                max_failures=experiment.max_failures,
+                reuse_actors=True,  # A new actor takes seconds to import PyTorch.
+                trial_name_creator=lambda trial: names[trial.trial_id],
+                trial_dirname_creator=lambda trial: trial.trial_id,
+                storage_path=str(self._scratch),
+                name="tune",
+                raise_on_failed_trial=False,
+                verbose=0,
+            )
+        except BaseException as error:
+            self._recorder.error = error
+
+
+def _callbacks(rollback: bool) -> list[tune.Callback]:
+    # Stopping before the step keeps the weights finite, and so the last checkpoint usable.
+    stop = Rule("diverged", lambda update: {"gradients", "weights"} & {*update.non_finite}, "stop")
+    return [
+        *default_callbacks(),
+        Rollback() if rollback else DebugHooks([stop]),
+        ConsoleLogger(),
+        TensorBoardLogger(baseline_run=True),
+    ]
+
+
+class _SendsSnapshots(Trainer):
+    """Sends a checkpoint with each result. The driver decides which ones to keep."""
+
+    _tells_translation = False  # The command prints a note of its own.
+    _stop: ClassVar[Mapping[str, float]]
+
+    @property
+    def _keeps_best(self) -> bool:
+        return False
+
+    def train(self) -> dict[str, Any]:
+        result: dict[str, Any] = super().train()  # type: ignore[no-untyped-call]
+        flat = flatten_dict(result)
+        has_reached_stop = any(
+            key in flat and flat[key] >= goal for key, goal in self._stop.items()
+        )
+        if has_reached_stop or result["done"]:
+            self._score()
+        contents = self._contents()
+        may_be_best = self._loop.config.keep_best_checkpoint and self._loop.score
+        score = self._loop.score if may_be_best and not has_blown_up(contents["policies"]) else None
+        # The driver empties this list. Tune keeps a copy of the result, but not of what is in it.
+        snapshot = Snapshot(checkpoint.encode(contents), self._loop.progress.steps, score)
+        return {**result, _SNAPSHOT: [snapshot]}
+
+
+def _sending_snapshots(experiment: Experiment) -> type[Trainer]:
+    bases = _SendsSnapshots, experiment.trainer
+    return type(experiment.trainer.__name__, bases, {"_stop": experiment.stop})
+
+
+class _TrialQueue(Searcher):
+    """Hands Tune the settings of one trial after the other."""
+
+    def __init__(self, trials: Sequence[TrialFolder]) -> None:
+        super().__init__()
+        self.count = len(trials)
+        self.names: dict[str, str] = {}  # Of the trials that have been handed out, by Tune's id.
+        self._waiting = iter(trials)
+
+    def suggest(self, trial_id: str) -> dict[str, Any]:
+        trial = next(self._waiting)
+        self.names[trial_id] = trial.name
+        return trial.config
+
+    def on_trial_complete(self, *arguments: Any, **options: Any) -> None:
+        """Do nothing, since no trial's settings depend on another's result."""
+
+    def save(self, checkpoint_path: str) -> None:
+        """Save nothing. The trials' folders tell `--resume` which ones are left."""
+
+
+class _Recorder(tune.Callback):
+    """Passes Tune's calls on to the usual callbacks, and writes each trial's own folder.
+
+    It handles one call at a time, so that a halt never falls between a row and its checkpoint.
+    """
+
+    def __init__(
+        self,
+        folders: Mapping[str, TrialFolder],
+        searched: Mapping[str, dict[str, Any]],
+        callbacks: list[tune.Callback],
+    ) -> None:
+        self.error: BaseException | None = None
+        self._folders, self._searched = folders, searched
+        self._callbacks = CallbackList(callbacks)
+        self._turn = threading.Lock()
+        self._is_halted = False
+
+    def halt(self) -> None:
+        self._is_halted = True
+        with self._turn:
+            pass
+
+    @contextmanager
+    def _writing(self, trial: Trial) -> Iterator[TrialFolder]:
+        with self._turn:
+            if not self._is_halted:
+                try:
+                    yield self._folders[str(trial.custom_trial_name)]
+                    return
+                except Exception as error:
+                    self.error = error
+        threading.Event().wait()  # The command is ending, and Tune must do no more.
+
+    def setup(self, *arguments: Any, **info: Any) -> None:
+        self._callbacks.setup(**info)
+
+    def on_trial_start(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
+        with self._writing(trial) as folder:
+            point = folder.start()
+            internals.start_from(trial, point and point.folder, point.result if point else {})
+            logs = logs_of(trial)
+            logs.log_folder, logs.dump_folder = folder.logs, folder.place
+            trial.evaluated_params = self._searched[folder.name]
+            self._callbacks.on_trial_start(iteration=iteration, trials=trials, trial=trial)
+
+    def on_trial_result(
+        self, iteration: int, trials: list[Trial], trial: Trial, result: dict[str, Any], **info: Any
+    ) -> None:
+        with self._writing(trial) as folder:
+            snapshot = result.pop(_SNAPSHOT).pop()
+            monitor_state = result.get(side_channel.STATE, "{}")
+            self._callbacks.on_trial_result(
+                iteration=iteration, trials=trials, trial=trial, result=result
+            )
+            folder.add(result, monitor_state, snapshot)
+
+    def on_trial_complete(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
+        with self._writing(trial):
+            self._callbacks.on_trial_complete(iteration=iteration, trials=trials, trial=trial)
+
+    def on_trial_recover(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
+        with self._writing(trial) as folder:
+            folder.fail(_traceback_of(trial))
+
+    def on_trial_error(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
+        with self._writing(trial) as folder:
+            self._callbacks.on_trial_error(iteration=iteration, trials=trials, trial=trial)
+            if not folder.is_finished:
+                folder.fail(_traceback_of(trial))
+
+
+def _traceback_of(trial: Trial) -> str:
+    return Path(trial.error_file).read_text(errors="replace") if trial.error_file else ""

@@ -1,0 +1,113 @@
+"""Two runs that are given one `logdir` are both kept, and apart."""
+
+import contextlib
+import math
+import subprocess
+import sys
+
+import gymnasium as gym
+import pandas as pd
+import pytest
+import torch
+from stable_baselines3 import PPO
+from tensorboardX import SummaryWriter
+
+from rl_metrics_plugin import attach, explain
+from tests.board import Run
+from tests.released.format_2_cases import blow_up_sb3
+from tests.runs.stored import command, reported
+
+
+def train(logdir, steps, model=None, nan_at=None):
+    """A loop with SGD, which has no state that could show a restore."""
+    model = model or torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with attach(model, optimizer=optimizer, logdir=logdir) as run:
+        for step in steps:
+            optimizer.zero_grad()
+            model(torch.full((1,), math.nan if step == nan_at else 1.0)).sum().backward()
+            optimizer.step()
+            if step is None:
+                raise ValueError("before the first report")
+            run.report(step, returns=[1.0])
+    return model
+
+
+def steps_in(folder):
+    steps = pd.read_csv(folder / "progress.csv")["rl/step"].tolist()
+    assert Run(folder).steps("sampling/return_mean") == steps
+    return steps
+
+
+def earlier(logdir):
+    return logdir / "earlier_runs" / logdir.name
+
+
+def test_a_healthy_rerun_of_sb3_is_not_blamed_for_the_earlier_runs_dump(tmp_path):
+    with contextlib.suppress(ValueError):
+        blow_up_sb3(tmp_path)
+    before = Run(tmp_path).points("sampling/episodes")
+    model = PPO("MlpPolicy", gym.make("CartPole-v1"), n_steps=16, batch_size=16)
+    with attach(model, logdir=tmp_path):
+        model.learn(32)
+    report = reported(tmp_path)
+    assert (report["steps"], report["crash"], report["rules"]) == (32, None, {})
+    assert "has no dumps" in command("explain", tmp_path).stderr
+    assert Run(earlier(tmp_path)).points("sampling/episodes") == before
+    assert explain(earlier(tmp_path))[0].name == "rewards"
+
+
+def test_a_new_run_is_not_glued_to_one_that_ended_before_its_first_step(tmp_path):
+    train(tmp_path, [10])
+    train(tmp_path, [50, 100])
+    assert (steps_in(earlier(tmp_path)), steps_in(tmp_path)) == ([10], [50, 100])
+
+
+def test_a_run_with_the_earlier_runs_weights_goes_on(tmp_path):
+    train(tmp_path, [50, 100], train(tmp_path, [10]))
+    assert (steps_in(tmp_path), earlier(tmp_path).exists()) == ([10, 50, 100], False)
+
+
+@pytest.mark.parametrize("steps", [[10], [None]])
+def test_a_dump_from_before_the_first_report_stays_with_its_own_run(tmp_path, steps):
+    train(tmp_path, [10, 20], nan_at=20)
+    with contextlib.suppress(ValueError):
+        train(tmp_path, steps, nan_at=steps[0])
+    assert [explain(folder)[0].step for folder in (earlier(tmp_path), tmp_path)] == [10, 0]
+
+
+def test_another_writers_event_file_stays_where_it_is(tmp_path):
+    train(tmp_path, [10])
+    with SummaryWriter(str(tmp_path), filename_suffix=".theirs") as writer:
+        writer.add_scalar("their/loss", 1, 1)
+    train(tmp_path, [10])
+    assert len(list(tmp_path.glob("*.theirs"))) == 1
+
+
+def test_a_live_runs_folder_is_left_to_it(tmp_path):
+    model = torch.nn.Linear(1, 1)
+    with attach(
+        model, optimizer=torch.optim.Adam(model.parameters()), logdir=tmp_path / "a"
+    ) as run:
+        run.report(5, returns=[1.0])
+        train(tmp_path / "a", [10])
+        assert "still running" in reported(tmp_path / "a")["unfinished"]
+        run.report(6, returns=[1.0])
+    assert (steps_in(tmp_path / "a"), steps_in(tmp_path / "a.2")) == ([5, 6], [10])
+    assert reported(tmp_path / "a")["unfinished"] is None
+
+
+SCRIPT = """
+import os, sys, torch
+from rl_metrics_plugin import attach
+model = torch.nn.Linear(1, 1)
+run = attach(model, optimizer=torch.optim.SGD(model.parameters(), 0.1), logdir=sys.argv[1])
+run.report(5, returns=[1.0])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ending", "is_killed"), [("os.kill(os.getpid(), 9)", True), ("", False)])
+def test_report_tells_a_killed_script_from_one_that_has_ended(tmp_path, ending, is_killed):
+    subprocess.run([sys.executable, "-c", SCRIPT + ending, tmp_path])
+    assert ("it was killed" in command("report", tmp_path).stdout) == is_killed
