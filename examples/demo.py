@@ -23,4 +23,4 @@ if status := app(train, standalone_mode=False):
 if not options.no_page:
     latest = max(output.glob("cartpole-sweep*/"), key=lambda folder: folder.stat().st_mtime)
     print()
-    app(["report", str(latest), "--html", str(output / "report.html")])
+    app(["report", str(latest), "--html", str(output / "report.html"), "--overwrite"])

@@ -16,11 +16,12 @@ from rl_metrics_plugin.loggers import progress_csv
 from rl_metrics_plugin.runs.experiment_record import ExperimentRecord
 from rl_metrics_plugin.trainer.rllib_settings.draft import FROM_RLLIB
 
+from .document import InputError
 from .experiments import Experiment
 from .trial_folder import PARAMS
 
 _TUNES_NAME = re.compile(r".*_[0-9a-f]{5}_(\d{5})_\d+_.*")  # Release 0.1.0 kept Tune's names.
-_ADDED_BY_THE_COMMAND = ("algorithm", "keep_best_checkpoint")
+_ADDED_BY_THE_COMMAND = ("algorithm", "keep_best_checkpoint", FROM_RLLIB)
 
 
 def record_of(
@@ -36,9 +37,13 @@ def record_of(
     for name, started_with in params.items():
         if (numbered := _TUNES_NAME.fullmatch(name)) and int(numbered[1]) < len(trials):
             trials[int(numbered[1])] = name
-        wanted = variants[trials.index(name)] if name in trials else {}
+        if name not in trials:
+            raise InputError(
+                f"{folder} has the trial {name}, which this command does not make. Run --resume with"
+                " the config and the seeds that it started with"
+            )
         if started_with is not None:
-            config |= _differences(started_with, wanted)
+            config |= _differences(started_with, variants[trials.index(name)])
 
     by_tune = next(iter(stored_trials(folder).values()), {})
     is_of_tune = (folder / "tuner.pkl").is_file()

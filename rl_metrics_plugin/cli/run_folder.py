@@ -15,7 +15,11 @@ _LOCAL_COPY_NAME = "logs"
 def runs_of(output: Place, name: str) -> list[Place]:
     """Return those of the folders `name`, `name.2`, ... that exist, the latest first."""
     numbers = sorted(_numbers(output, name), reverse=True)
-    return [output / (name if number == 1 else f"{name}.{number}") for number in numbers]
+    return [_numbered(output, name, number) for number in numbers]
+
+
+def _numbered(output: Place, name: str, number: int) -> Place:
+    return output / (name if number == 1 else f"{name}.{number}")
 
 
 def _numbers(output: Place, name: str) -> list[int]:
@@ -38,9 +42,10 @@ class RunFolder:
     def claim(cls, output: Place, name: str) -> "RunFolder":
         """Take the next free folder. Of two commands that want it, only one gets it."""
         output.create()
+        number = max(_numbers(output, name), default=0)
         while True:
-            number = max(_numbers(output, name), default=0) + 1
-            place = output / (name if number == 1 else f"{name}.{number}")
+            number += 1
+            place = _numbered(output, name, number)
             with suppress(FileExistsError, run_lock.FolderInUseError):
                 if not place.filesystem:
                     os.mkdir(place.path)

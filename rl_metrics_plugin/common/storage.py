@@ -18,7 +18,7 @@ Location = str | os.PathLike[str]
 # What no longer counts as part of a run is moved to these folders within the run's own.
 DISCARDED = "discarded"  # From the iterations after the checkpoint that a run went back to.
 EARLIER_RUNS = "earlier_runs"  # From the runs that had the folder before.
-_MOVED_ASIDE = (DISCARDED, EARLIER_RUNS)
+STATUS = "rl_metrics_status.json"  # Only beside this file are those two folders ours.
 
 _SCHEMES = {"gcs": "gs"}  # Where a URI does not begin with pyarrow's name for the filesystem.
 
@@ -175,10 +175,11 @@ def walk(
         folder = pending.pop()
         if (real := folder.resolve()) not in seen:
             seen.add(real)
-            entries = folder.entries().items()
-            folders = [name for name, is_dir in entries if is_dir]
-            inner = [name for name in folders if not (name in _MOVED_ASIDE or skip(name))]
-            yield folder, [name for name, is_dir in entries if not is_dir]
+            entries = folder.entries()
+            moved_aside = (DISCARDED, EARLIER_RUNS) if STATUS in entries else ()
+            folders = [name for name, is_dir in entries.items() if is_dir]
+            inner = [name for name in folders if not (name in moved_aside or skip(name))]
+            yield folder, [name for name, is_dir in entries.items() if not is_dir]
             pending += [folder / name for name in reversed(inner)]
 
 

@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from rl_metrics_plugin.common.storage import EARLIER_RUNS, Place
+from rl_metrics_plugin.common.storage import EARLIER_RUNS, STATUS, Place
 from rl_metrics_plugin.dumps import names as dump_names
 
-from . import progress_csv, run_status, state_log
+from . import progress_csv, state_log
 from .tensorboard.dashboard import GLANCE
 from .tensorboard.event_file import event_files, read_file
 from .tensorboard.tags import STOCK_PREFIX
 
-_OUR_FILES = (state_log.STATES, state_log.CONFIG, run_status.NAME)
+_OUR_FILES = (progress_csv.NAME, state_log.STATES, state_log.CONFIG, STATUS)
 _OUR_TAGS = (f"{GLANCE}/", STOCK_PREFIX, "health/plugin_faults")
 
 
@@ -24,7 +24,7 @@ def move_aside(folder: Path, dumps: set[Path]) -> Place | None:
 
     The event files of another writer stay, since that may have them open.
     """
-    files = [folder / name for name in (*_OUR_FILES, progress_csv.NAME)]
+    files = [folder / name for name in _OUR_FILES]
     files += [file for _, file in event_files(folder) if _is_ours(file)]
     files = [file for file in (*files, *dumps) if file.exists()]
     if not files:

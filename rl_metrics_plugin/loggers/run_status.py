@@ -5,9 +5,7 @@ from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from rl_metrics_plugin.common.secrets import masked_text
-from rl_metrics_plugin.common.storage import Place
-
-NAME = "rl_metrics_status.json"
+from rl_metrics_plugin.common.storage import STATUS, Place
 
 State = Literal["running", "done", "diverged", "interrupted", "failed"]
 
@@ -20,11 +18,11 @@ class RunStatus(NamedTuple):
 
     def write(self, folder: Place) -> None:
         fields = {"state": self.state, "cause": masked_text(self.cause)}
-        (folder / NAME).write_bytes(json.dumps(fields).encode())
+        (folder / STATUS).write_bytes(json.dumps(fields).encode())
 
     @classmethod
     def read(cls, folder: Place) -> "RunStatus | None":
         with suppress(OSError, ValueError, LookupError, TypeError):
-            fields = json.loads((folder / NAME).read_bytes())
+            fields = json.loads((folder / STATUS).read_bytes())
             return cls(fields["state"], str(fields["cause"]))
         return None

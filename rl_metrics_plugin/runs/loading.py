@@ -8,6 +8,7 @@ from typing import NamedTuple
 from rl_metrics_plugin.common.nested import flatten
 from rl_metrics_plugin.common.storage import Place
 from rl_metrics_plugin.core.options import Options
+from rl_metrics_plugin.integrations.tune.experiment_state import stored_trials
 from rl_metrics_plugin.metrics.sources.tags import Tag
 
 from .curves import Run
@@ -26,6 +27,7 @@ class Reading(NamedTuple):
 
 def trials_at(paths: Iterable[Place]) -> list[StoredTrial]:
     """Return each trial once. Trials of one name get their whole paths as names."""
+    stored_trials.cache_clear()
     found = (trial for path in paths for trial in find_trials(path))
     trials = list({trial.folder.resolve(): trial for trial in found}.values())
     counts = Counter(trial.name for trial in trials)

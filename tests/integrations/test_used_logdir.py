@@ -84,6 +84,11 @@ def test_another_writers_event_file_stays_where_it_is(tmp_path):
     assert len(list(tmp_path.glob("*.theirs"))) == 1
 
 
+def test_a_users_own_folder_of_that_name_is_read(tmp_path):
+    train(tmp_path / "earlier_runs/first", [10])
+    assert reported(tmp_path)["steps"] == 10
+
+
 def test_a_live_runs_folder_is_left_to_it(tmp_path):
     model = torch.nn.Linear(1, 1)
     with attach(

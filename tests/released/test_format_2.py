@@ -71,6 +71,12 @@ def test_a_dump_replays(name):
     assert (again.loss_reproduced, again.gradients_reproduced) == (True, True)
 
 
+def test_report_takes_from_tunes_record_which_trial_is_unfinished():
+    done, interrupted = (reported(FROZEN / f"command/sweep/seed={seed}") for seed in (0, 1))
+    assert done["unfinished"] is None
+    assert "unfinished by Tune's last record" in interrupted["unfinished"]
+
+
 def test_the_best_checkpoint_of_an_experiment_loads():
     policy = plugin.load_policy(FROZEN / "command/sweep/seed=0/best_checkpoint")
     assert policy.act([0, 0, 0, 0]) in (0, 1)

@@ -13,7 +13,7 @@ import ray
 
 from rl_metrics_plugin.common.faults import Faults
 
-_LOCAL_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+_TURNED_OFF = ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_USAGE_STATS_ENABLED")
 
 
 def start_ray(**options: Any) -> None:
@@ -22,11 +22,20 @@ def start_ray(**options: Any) -> None:
         with Faults().guard("Ray starts with its own defaults, and may contact outside addresses"):
             if not _has_cluster():
                 # Ray's processes read these variables. This process has read them already.
-                patches.enter_context(mock.patch.dict(os.environ, _LOCAL_ONLY))
+                for name in _TURNED_OFF:
+                    patches.callback(_set_variable, name, os.getenv(name))
+                    _set_variable(name, "0")
                 constant = "ray._private.ray_constants.ENABLE_RAY_CLUSTER"
                 patches.enter_context(mock.patch(constant, False))
                 patches.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
         ray.init(**options)
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        del os.environ[name]
+    else:
+        os.environ[name] = value
 
 
 def _has_cluster() -> bool:
