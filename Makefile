@@ -66,7 +66,7 @@ benchmark: .venv/installed .venv-sample-factory/installed
 	$(PYTHON) -m venv .venv-oldest
 	sed -nE '/^atari =/,/^[a-z]/d; s/^ +([[:alnum:]-]+)(\[.*\])?>=/\1==/p' setup.cfg > .venv-oldest/floors.txt
 	.venv-oldest/bin/pip install --quiet uv
-	.venv-oldest/bin/uv pip install --quiet --python .venv-oldest -c .venv-oldest/floors.txt \
+	.venv-oldest/bin/uv pip install --quiet --compile-bytecode --python .venv-oldest -c .venv-oldest/floors.txt \
 		-e ".[rllib,tensorboard,onnx,pettingzoo,report,sb3,video,dev]"
 	touch $@
 

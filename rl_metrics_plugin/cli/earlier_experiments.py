@@ -39,8 +39,8 @@ def record_of(
             trials[int(numbered[1])] = name
         if name not in trials:
             raise InputError(
-                f"{folder} has the trial {name}, which this command does not make. Run --resume with"
-                " the config and the seeds that it started with"
+                f"{folder} has the trial {name}, which this command does not make. Run --resume"
+                " with the config and the seeds that it started with"
             )
         if started_with is not None:
             config |= _differences(started_with, variants[trials.index(name)])

@@ -195,12 +195,20 @@ class TrialFolder:
             if mapping_at(stored).get(_ITERATION) == iteration:
                 return stored
         logged = {result.get(_ITERATION, 0): result for result in self._logged_results()}
+        before = [result for number, result in sorted(logged.items()) if number <= iteration]
         best = None
-        for result in (result for number, result in logged.items() if number <= iteration):
+        for result in before:
             best = best_return(best, mapping_at(result, "rl"))
-        rl = {"step": step, "sampling": no_episodes(), "learner": {}}
-        least = {_ITERATION: iteration, "time_total_s": seconds, "timesteps_total": step, "rl": rl}
-        return {**logged.get(iteration, least), side_channel.STATE: json.dumps({BEST_RETURN: best})}
+        # The log of an earlier release may end before its newest checkpoint.
+        latest = before[-1] if before else {}
+        return {
+            **latest,
+            _ITERATION: iteration,
+            "time_total_s": seconds,
+            "timesteps_total": step,
+            "rl": {"sampling": no_episodes(), "learner": {}, **latest.get("rl", {}), "step": step},
+            side_channel.STATE: json.dumps({BEST_RETURN: best}),
+        }
 
     def _logged_results(self) -> Iterator[dict[str, Any]]:
         if (self.place / RESULTS).is_file():

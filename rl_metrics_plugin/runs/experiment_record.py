@@ -9,7 +9,7 @@ import yaml
 from rl_metrics_plugin.common.secrets import masked
 from rl_metrics_plugin.common.storage import Place
 
-NAME = "rl_metrics_experiment.yaml"
+NAME = "experiment.yaml"
 
 
 @dataclass(frozen=True)

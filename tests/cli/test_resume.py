@@ -266,9 +266,10 @@ def test_an_unfinished_sweep_of_format_2_resumes_although_tunes_state_is_torn(tm
     assert (done.returncode, "Traceback" in done.stdout) == (0, False), done.stdout
     assert f"seed=1 goes on from step {step:,}\n" in done.stdout
     assert files(folder / "seed=0") == done_before
-    for trial in (folder / "seed=1", folder / "seed=2"):
+    # The interruption came after iteration 13 had saved its best checkpoint, and before its row.
+    for trial, unlogged in ((folder / "seed=1", 13), (folder / "seed=2", None)):
         table = pd.read_csv(trial / "progress.csv")
-        assert table["training_iteration"].tolist() == list(range(1, 17))
+        assert table["training_iteration"].tolist() == [n for n in range(1, 17) if n != unlogged]
         assert Run(trial).steps("sampling/episodes") == [0, *table["rl/step"]]
         assert table["rl/step_zero/random/return_mean"].nunique(dropna=False) == 1
     assert "There is only one config." in done.stdout

@@ -96,7 +96,6 @@ def test_a_failed_trial_shows_its_cause_and_sets_the_exit_status(tmp_path):
     assert Path(re.search(r"Traceback: (.*)", summary)[1]).is_file()
 
 
-@pytest.mark.matrix
 def test_a_run_that_diverges_stops_with_1_unless_it_may_roll_back(tmp_path):
     config = "{num_workers: 0, env_config: {at: 100, reward: .nan}}"
     options = ["--run", "IMPALA", "--env", "poisoned:Poisoned-v0", "--config", config]

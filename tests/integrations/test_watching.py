@@ -213,7 +213,6 @@ class SecondFailsOnce(PPOTorchLearner):
         return loss + math.nan if fails else loss
 
 
-@pytest.mark.matrix
 def test_two_learners_report_apart_and_skip_and_stop_together(tmp_path):
     def states():
         def state(learner):
@@ -318,7 +317,6 @@ def test_a_nan_that_a_distribution_refuses_is_dumped_before_the_crash(tmp_path):
 
 
 @pytest.mark.parametrize("stack", STACKS)
-@pytest.mark.matrix
 def test_no_action_hangs_a_learner_thread(tmp_path, stack, warned):
     rules = [
         Rule("raises", lambda u: 1 / 0),

@@ -481,7 +481,6 @@ def test_a_collapsing_log_standard_deviation_is_blamed(tmp_path):
     assert explain(tmp_path)[0].kind == "log_std"
 
 
-@pytest.mark.matrix
 def test_under_tune_results_reach_asha_and_the_loggers(cluster, tmp_path):
     results = pytorch_loop.sweep(3072, str(tmp_path))
     assert not results.errors

@@ -378,7 +378,6 @@ def test_advice_names_its_own_settings(tmp_path, warned):
     assert "Lower learning_rate" in "".join(warned())
 
 
-@pytest.mark.matrix
 def test_under_tune_results_reach_the_stop_and_the_loggers(cluster, tmp_path):
     for trial in sb3_tune.sweep(2048, str(tmp_path)):
         assert trial.error is None

@@ -10,7 +10,7 @@ import pytest
 from ray import tune
 from ray.air.integrations.mlflow import MLflowLoggerCallback
 
-from rl_metrics_plugin import APPO, CSVLogger, default_callbacks
+from rl_metrics_plugin import APPO, ConsoleLogger, CSVLogger, NormalizeStats, default_callbacks
 from tests.board import Run
 from tests.experiments import fit
 from tests.trainer.probes import SMALL
@@ -52,7 +52,41 @@ def test_it_writes_what_tune_does_and_the_late_keys_too(tmp_path):
     assert frame["from_1"].fillna(-1).tolist() == [-1, 1, 2]
 
 
-@pytest.mark.matrix
+class PeaksAndCrashes(tune.Trainable):
+    """Its return is 100 in the iteration between its checkpoint and its crash, and else 1."""
+
+    is_restored = False
+
+    def step(self):
+        if self.iteration == 3 and not self.is_restored:
+            raise RuntimeError("planted")
+        is_peak = self.iteration == 2 and not self.is_restored
+        return {"episode_reward_mean": 100 if is_peak else 1, "timesteps_total": self.iteration + 1}
+
+    def save_checkpoint(self, checkpoint_dir):
+        return {}
+
+    def load_checkpoint(self, checkpoint):
+        self.is_restored = True
+
+
+def test_the_rows_and_the_best_return_of_discarded_iterations_do_not_count(tmp_path, capsys):
+    run = tune.RunConfig(
+        storage_path=str(tmp_path),
+        callbacks=[NormalizeStats(), CSVLogger(), ConsoleLogger()],
+        stop={"training_iteration": 4},
+        checkpoint_config=tune.CheckpointConfig(checkpoint_frequency=2),
+        failure_config=tune.FailureConfig(max_failures=1),
+        verbose=0,
+    )
+    (trial,) = tune.Tuner(PeaksAndCrashes, run_config=run).fit()
+    tables = [Path(trial.path, "progress.csv"), *Path(trial.path).glob("discarded/*.csv")]
+    returns = [pd.read_csv(table)["episode_reward_mean"].tolist() for table in tables]
+    assert returns == [[1, 1, 1, 1], [100]]
+    last_line = [line for line in capsys.readouterr().out.splitlines() if " best " in line][-1]
+    assert "best 1.000" in " ".join(last_line.split())
+
+
 def test_after_a_restore_on_a_new_machine_the_rows_go_on_under_a_wider_header(tmp_path):
     class Staging(tune.Callback):
         def on_trial_start(self, trial, **_):

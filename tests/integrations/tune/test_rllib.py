@@ -156,8 +156,7 @@ def long_episodes(stack):
     return ppo(stack, Counting).environment(env_config={"length": tune.grid_search([100, 70])})
 
 
-@pytest.mark.parametrize("stack", ["new", "old"])
-@pytest.mark.matrix
+@pytest.mark.parametrize("stack", ["new", matrix("old")])
 def test_stop_metric_and_asha_use_one_key_though_no_episode_ends_at_first(stack, tmp_path):
     scheduler = ASHAScheduler(grace_period=2, reduction_factor=2)
     config = tune.TuneConfig(metric=RETURN, mode="max", scheduler=scheduler)
@@ -172,8 +171,7 @@ def test_stop_metric_and_asha_use_one_key_though_no_episode_ends_at_first(stack,
     checked_run(grid.get_best_result())
 
 
-@pytest.mark.parametrize("stack", ["new", "old"])
-@pytest.mark.matrix
+@pytest.mark.parametrize("stack", ["new", matrix("old")])
 def test_a_pbt_clone_takes_its_donors_step_zero_and_keeps_its_own_curve(stack, tmp_path):
     scheduler = PopulationBasedTraining(
         time_attr="training_iteration",
@@ -204,7 +202,6 @@ class Crashing(PPO):
 
 
 @pytest.mark.parametrize("stack", ["new", "old"])
-@pytest.mark.matrix
 def test_after_tuner_restore_each_step_shows_once_and_step_zero_stays(stack, tmp_path):
     crash = tmp_path / "crash"
     crash.touch()

@@ -17,7 +17,6 @@ pytestmark = pytest.mark.usefixtures("cluster")
 STOP = Rule("nan", lambda u: u.non_finite, ("dump", "stop"))
 
 
-@pytest.mark.matrix
 def test_stop_ends_one_trial_with_its_reason_and_the_other_goes_on(tmp_path):
     fault = {"at": 100, "reward": tune.grid_search([math.nan, 1.0])}
     config = ppo("new", Faulty).environment(env_config=fault)
@@ -40,7 +39,6 @@ def test_stop_ends_one_trial_with_its_reason_and_the_other_goes_on(tmp_path):
     assert not broken.metrics.get("_rl_metrics_extras")
 
 
-@pytest.mark.matrix
 def test_a_dump_survives_a_crash_and_counts_and_update_numbers_carry_over(tmp_path):
     crashed = tmp_path / "crashed"
 

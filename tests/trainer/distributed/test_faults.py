@@ -60,7 +60,6 @@ def train_until(built, condition):
     return rl
 
 
-@pytest.mark.matrix
 def test_a_sampler_that_raises_dies_or_hangs_is_replaced_and_counted(tmp_path, warned):
     with simulated(tmp_path, num_workers=2, learner_queue_timeout=3) as built:
         for count, fault in enumerate(["raise", "die", "hang"], start=1):
@@ -76,7 +75,6 @@ def test_a_sampler_that_raises_dies_or_hangs_is_replaced_and_counted(tmp_path, w
     assert "sampler 2 has been in one fragment for" in hung
 
 
-@pytest.mark.matrix
 def test_a_fault_that_keeps_repeating_ends_the_run_with_the_original_error(tmp_path):
     with simulated(tmp_path, num_workers=1, num_consecutive_worker_failures_tolerance=1) as built:
         (tmp_path / "1").write_text("raise")
@@ -85,7 +83,6 @@ def test_a_fault_that_keeps_repeating_ends_the_run_with_the_original_error(tmp_p
         assert built._loop._samplers.take_replacements() == 1
 
 
-@pytest.mark.matrix
 def test_a_starved_learner_says_which_sampler_it_waits_for(tmp_path):
     with simulated(tmp_path, num_workers=1, learner_queue_timeout=1) as built:
         (tmp_path / "1").write_text("hang")
@@ -119,18 +116,23 @@ def test_a_slow_sampler_gets_new_weights_and_nothing_piles_up(tmp_path):
 
 
 class Fragile(nn.Module):
-    """On tower 1 it raises or dies in its update `at`, once for each `marker` file."""
+    """On tower 1 it raises, dies or hangs in its update `at`, once for each `marker` file."""
 
-    def __init__(self, observation_space, num_outputs, marker=None, at=None, dies=False):
+    def __init__(
+        self, observation_space, num_outputs, marker=None, at=None, dies=False, hangs=False
+    ):
         super().__init__()
         self.layer = nn.Linear(4, num_outputs + 1)
         self.marker, self.at, self.dies, self.calls = marker, at, dies, 0
+        self.hangs = hangs
 
     def forward(self, observations):
         self.calls += 1
         is_due = dist.is_initialized() and dist.get_rank() == 1 and self.calls == self.at
         if is_due and not Path(self.marker).exists():
             Path(self.marker).touch()
+            if self.hangs:
+                threading.Event().wait()
             if self.dies:
                 os.kill(os.getpid(), signal.SIGKILL)
             raise ArithmeticError("planted in tower 1")
@@ -165,7 +167,6 @@ def nothing_is_left():
     ("dies", "error", "message"),
     [(False, ArithmeticError, "planted in tower 1"), (True, RuntimeError, "Tower 1 has died")],
 )
-@pytest.mark.matrix
 def test_a_tower_that_fails_ends_train_with_the_cause(tmp_path, dies, error, message):
     """Tower 0 then waits in the all-reduce. No time-out of ours is shorter than the test's."""
     with trainer(**fragile(tmp_path, at=2, dies=dies), learner_queue_timeout=1e6) as built:
@@ -175,13 +176,19 @@ def test_a_tower_that_fails_ends_train_with_the_cause(tmp_path, dies, error, mes
         assert nothing_is_left()
 
 
+def test_a_tower_that_hangs_ends_train_after_the_time_out(tmp_path):
+    with trainer(**fragile(tmp_path, at=2, hangs=True), learner_queue_timeout=5) as built:
+        with pytest.raises(TimeoutError, match="No answer from tower 0, 1 in 5 s"):
+            built.train()
+        assert nothing_is_left()
+
+
 def fails_in_samplers(context):
     if context.worker_index:
         raise OSError("no licence")
     return Chain({"rewards": [1]})
 
 
-@pytest.mark.matrix
 def test_a_set_up_that_fails_half_way_or_a_stop_leaves_nothing():
     config = {**SMALL, "env": fails_in_samplers, "num_workers": 1, "num_aggregation_workers": 1}
     with pytest.raises(OSError, match="no licence") as held:  # It keeps the trainer alive.
@@ -221,7 +228,6 @@ def script(name, *arguments):
     return subprocess.run(command, cwd=ROOT, check=False).returncode
 
 
-@pytest.mark.matrix
 def test_after_the_driver_is_killed_tuner_restore_shows_each_step_once(tmp_path):
     address = ray.get_runtime_context().gcs_address
     assert script("killed_driver", address, tmp_path) == -signal.SIGKILL
