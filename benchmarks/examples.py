@@ -11,7 +11,7 @@ from pathlib import Path
 import ray
 
 from rl_metrics_plugin.cli.document import Document
-from rl_metrics_plugin.cli.experiments import read_experiments
+from rl_metrics_plugin.cli.experiment_file import read_experiments
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TASKS = ("cartpole_impala", "cartpole_appo", "blind_cartpole_lstm", "pendulum_appo")

@@ -15,20 +15,21 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from rl_metrics_plugin.core.requests import DEFAULT_REQUESTS, resolve
-from rl_metrics_plugin.diagnostics.gradients.layers import LayerSnapshot
-from rl_metrics_plugin.diagnostics.messages import LearnerSetup
-from rl_metrics_plugin.diagnostics.update_monitor import UpdateMonitor
+from rl_metrics_plugin.common.storage import StoragePath
+from rl_metrics_plugin.run.options import default_options
 from rl_metrics_plugin.trainer.config import Config
-from rl_metrics_plugin.trainer.data.queues import FragmentSlice
 from rl_metrics_plugin.trainer.defaults import parse_config
 from rl_metrics_plugin.trainer.envs.source import env_source
 from rl_metrics_plugin.trainer.learning.collectives import Collectives
 from rl_metrics_plugin.trainer.learning.tower import Tower, TowerSpec
-from rl_metrics_plugin.trainer.models import lstm
+from rl_metrics_plugin.trainer.models import networks
+from rl_metrics_plugin.trainer.models.model import has_fast_bfloat16
 from rl_metrics_plugin.trainer.models.policy_mapping import find_policies
-from rl_metrics_plugin.trainer.models.precision import has_fast_bfloat16
+from rl_metrics_plugin.trainer.sampling.batches import FragmentSlice
 from rl_metrics_plugin.trainer.sampling.sampler import Sampler, SamplerSpec
+from rl_metrics_plugin.updates.dumps.store import DumpStore
+from rl_metrics_plugin.updates.gradients import LayerSnapshot
+from rl_metrics_plugin.updates.watcher import LearnerSetup, UpdateWatcher
 
 POLICY, ROUNDS = "default_policy", 9
 
@@ -56,19 +57,20 @@ class Rig:
         sizes = {"rollout_fragment_length": length, "train_batch_size": columns * length}
         config = parse_config(Config, {"lr": 1e-5, **sizes, **settings})
         env, models, trained = find_policies(config, env_source(config))
-        self.tower = Tower(TowerSpec(models, config, 0), Collectives(device), lambda data: data)
+        self.tower = Tower(TowerSpec.of(models, config, 0), Collectives(device), lambda data: data)
         acting = str(device), config.precision, True
         self.sampler = Sampler(
             SamplerSpec(env, models, trained, columns, length, False, 0.99, *acting), 0
         )
         self.sampler.reset(seed=0)
         sample, fragments = self.sampler.sample(self.tower.weights())
-        self.batch = [FragmentSlice(fragments, sample.column_steps[POLICY])]
+        self.batch = [FragmentSlice(fragments, sample.sequence_steps[POLICY])]
 
     def watched(self) -> "Rig":
-        options, storage = resolve(DEFAULT_REQUESTS), (None, tempfile.gettempdir())
-        setup = LearnerSetup("", storage, options.diagnostics, options.rules, options.limits)
-        self.tower.set_hooks(UpdateMonitor(setup, debugger=None, keeps_terms=False))
+        options = default_options()
+        dumps = DumpStore(StoragePath.of(tempfile.gettempdir()), max_dumps=1, max_dump_bytes=0)
+        setup = LearnerSetup("", dumps, options.diagnostics, options.rules, options.limits)
+        self.tower.set_watcher(UpdateWatcher(setup, debugger=None))
         return self
 
     def update(self) -> None:
@@ -116,7 +118,9 @@ def pixels(device: torch.device) -> None:
 
 def recurrence(device: torch.device) -> None:
     rig = Rig(device, 16, 32, env="CartPole-v1", model={"use_lstm": True})
-    ways = {"a loop over the cell": mock.patch.object(lstm, "over_episodes", looped)(rig.update)}
+    ways = {
+        "a loop over the cell": mock.patch.object(networks, "over_episodes", looped)(rig.update)
+    }
     race(
         "an LSTM update on 512 steps of CartPole", {**ways, "the fused kernel": rig.update}, device
     )

@@ -18,8 +18,8 @@ from ray.tune.experiment import Trial
 from ray.tune.logger import TBXLoggerCallback
 
 from rl_metrics_plugin import TensorBoardLogger
-from rl_metrics_plugin.core.monitor import RunMonitor
-from rl_metrics_plugin.integrations.tune import side_channel
+from rl_metrics_plugin.integrations.tune.trial import send
+from rl_metrics_plugin.run.monitor import RunMonitor
 
 RECORDINGS = Path(__file__).parents[1] / "tests/recordings"
 RESULTS_PER_ROUND = 100
@@ -59,8 +59,7 @@ def cpu_ms(logger, results, folder, normalize):
 
 def process_in_trial(monitor):
     def process(result):
-        monitor.process(result)
-        side_channel.send(result, monitor)
+        send(result, monitor.process(result), monitor.state)
 
     return process
 

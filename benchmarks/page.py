@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 RESULTS = 2000
-LEARNER = ("entropy", "kl", "value_loss", "policy_loss", "explained_variance")
+LEARNER = ("entropy", "behaviour_kl", "value_loss", "policy_loss", "explained_variance")
 NORMS = ("norm_before_clip_mean", "norm_after_clip_mean")
 
 

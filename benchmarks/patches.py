@@ -48,7 +48,9 @@ def main() -> None:
     batches = {game: frames_of(game) for game in GAMES.split()}
     batches["noise"] = torch.randint_like(batches["Pong"], 256)
     space = gym.spaces.Box(0, 255, batches["Pong"].shape[2:], "uint8")
-    model = Model(ModelSpec(space, gym.spaces.Discrete(6), ModelConfig(), scale_observations=False))
+    model = Model(
+        ModelSpec.of(space, gym.spaces.Discrete(6), ModelConfig(), scale_observations=False)
+    )
     print("| frames | training | acting |\n| --- | --- | --- |")
     for name, frames in batches.items():
         training = time_ratio(model, frames, trains=True)

@@ -12,9 +12,9 @@ from ray.train._internal.storage import StorageContext
 from ray.tune.experiment import Trial
 
 from rl_metrics_plugin import CSVLogger, HealthChecks, TensorBoardLogger
-from rl_metrics_plugin.core.monitor import RunMonitor
-from rl_metrics_plugin.core.requests import resolve
-from rl_metrics_plugin.integrations.tune import side_channel
+from rl_metrics_plugin.integrations.tune.trial import send
+from rl_metrics_plugin.run.monitor import RunMonitor
+from rl_metrics_plugin.run.options import options_of
 
 SMALL = {"keys": 1000, "towers": 8, "policies": 10, "trials": 10}
 RESULTS, ROUNDS = 20, 3
@@ -33,16 +33,21 @@ def result(iteration: int, keys: int = 0, towers: int = 1, policies: int = 1) ->
 
 
 def cpu_seconds(folder: str, trials: int = 1, **sizes: int) -> float:
-    storage, loggers = StorageContext(folder, "scaling"), [TensorBoardLogger(), CSVLogger()]
-    monitors = {Trial("PPO", stub=True, storage=storage): RunMonitor() for _ in range(trials)}
-    for trial, monitor in monitors.items():
+    storage = StorageContext(folder, "scaling")
+    loggers = [TensorBoardLogger(), CSVLogger()]
+    options = options_of(HealthChecks())
+    monitors = {
+        Trial("PPO", stub=True, storage=storage): RunMonitor(options) for _ in range(trials)
+    }
+    for trial in monitors:
         trial.init_local_path()
-        monitor.options = resolve([HealthChecks()._request()])
+        for logger in loggers:
+            logger.log_trial_start(trial)
     start = time.process_time()
     for iteration in range(1, RESULTS + 1):
         for trial, monitor in monitors.items():
-            monitor.process(processed := result(iteration, **sizes))
-            side_channel.send(processed, monitor)
+            processed = result(iteration, **sizes)
+            send(processed, monitor.process(processed), monitor.state)
             for logger in loggers:
                 logger.log_trial_result(iteration, trial, processed)
     return time.process_time() - start

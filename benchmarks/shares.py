@@ -6,7 +6,7 @@ from collections import Counter
 import torch
 
 from rl_metrics_plugin import IMPALA
-from rl_metrics_plugin.trainer.envs.gym import GymEnvs
+from rl_metrics_plugin.trainer.envs.batched import GymEnvs
 from rl_metrics_plugin.trainer.models.model import Model
 
 from .systems.task import TASKS

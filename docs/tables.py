@@ -8,15 +8,20 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from rl_metrics_plugin.health.base import meaning_of
+from rl_metrics_plugin.health.check import meaning_of
 from rl_metrics_plugin.health.checks import BUILT_IN
 from rl_metrics_plugin.metrics import schema
-from rl_metrics_plugin.metrics.sources import tags
-from rl_metrics_plugin.metrics.sources.rllib import names
-from rl_metrics_plugin.trainer.config import APPOConfig, Config, EvaluationConfig, ModelConfig
+from rl_metrics_plugin.metrics.sources import named as tags
+from rl_metrics_plugin.metrics.sources import rllib_layouts
+from rl_metrics_plugin.trainer import rllib_table as table
+from rl_metrics_plugin.trainer.config import (
+    APPOConfig,
+    Config,
+    EvaluationConfig,
+    ModelConfig,
+    key_of,
+)
 from rl_metrics_plugin.trainer.defaults import RECIPES
-from rl_metrics_plugin.trainer.rllib_settings import table
-from rl_metrics_plugin.trainer.settings import keys_of, settings_of
 
 Rows = Iterator[Iterable[object]]
 
@@ -35,8 +40,8 @@ def rllib_keys(rows: Any) -> Rows:
 
 def logged_tags(rows: Iterable[tags.Tag]) -> Rows:
     for row in rows:
-        remarks = ", negated" * row.is_negated
-        remarks += f", only with `{row.only_with}`" * bool(row.only_with)
+        remarks = ", negated" if row.is_negated else ""
+        remarks += f", only with `{row.only_with}`" if row.only_with else ""
         yield code(row.tag), code(row.name) + remarks
 
 
@@ -46,12 +51,12 @@ def checks() -> Rows:
         yield code(check.name), meaning_of(check()), threshold, check.patience, check.severity
 
 
-def settings(kind: type) -> Rows:
-    for field in settings_of(kind):
-        if field.name in kind.__annotations__:
+def settings(kind: Any) -> Rows:
+    for name, field in kind.model_fields.items():
+        if name in kind.__annotations__:
             is_dict = isinstance(field.default, ModelConfig | EvaluationConfig)
             default = "{}" if is_dict else repr(field.default).replace("'", '"')
-            yield code(*keys_of(field)), code(default), field.metadata["help"]
+            yield code(key_of(kind, name)), code(default), field.description
 
 
 def sizes() -> Rows:
@@ -61,8 +66,8 @@ def sizes() -> Rows:
 
 def all_tables() -> dict[str, list[Iterable[object]]]:
     tables: dict[str, Iterable[Iterable[object]]] = {"checks": checks(), "sizes": sizes()}
-    for name in ("EPISODES", "POLICY_EPISODES", "LEARNER", "GRADIENTS", "DIVERGENCES"):
-        tables[f"RLlib's {name.lower()}"] = rllib_keys(getattr(names, name))
+    for name in ("EPISODES", "POLICY_EPISODES", "LEARNER", "GRADIENTS"):
+        tables[f"RLlib's {name.lower()}"] = rllib_keys(getattr(rllib_layouts, name))
     described = set()
     for group in schema.GROUPS:
         if group.metrics and group.metrics not in described:

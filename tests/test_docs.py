@@ -6,7 +6,7 @@ import pytest
 from docs import tables
 from rl_metrics_plugin.health.checks import BUILT_IN
 from rl_metrics_plugin.metrics import schema
-from rl_metrics_plugin.metrics.sources.rllib import names
+from rl_metrics_plugin.metrics.sources import rllib_layouts
 
 ROOT = Path(__file__).parents[1]
 TABLES = ["EPISODES", "POLICY_EPISODES", "LEARNER", "GRADIENTS"]
@@ -22,7 +22,7 @@ def test_the_manual_has_each_table_as_the_code_gives_it():
 @pytest.mark.parametrize("table", TABLES)
 def test_each_of_rllibs_keys_maps_to_a_metric_of_the_schema(table):
     described = {metric.name for metric in getattr(schema, table)}
-    assert {row.name for row in getattr(names, table)} - described <= {None}
+    assert {row.name for row in getattr(rllib_layouts, table)} - described <= {None}
 
 
 def test_the_health_page_has_the_reasoning_of_each_check():

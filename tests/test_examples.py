@@ -11,7 +11,7 @@ from ray.tune.search.variant_generator import generate_variants
 from examples import custom_diagnostic, custom_health_check
 from rl_metrics_plugin import APPO
 from rl_metrics_plugin.cli.document import Document
-from rl_metrics_plugin.cli.experiments import read_experiments
+from rl_metrics_plugin.cli.experiment_file import read_experiments
 from tests.board import Run
 from tests.marks import matrix
 

@@ -6,6 +6,9 @@ import re
 import pytest
 
 import rl_metrics_plugin
+from rl_metrics_plugin import ConsoleLogger, Metrics, default_callbacks, on_train_result
+from rl_metrics_plugin.trainer.config import ConfigError
+from tests import recorded
 
 PUBLIC_NAMES = [
     "APPO",
@@ -14,11 +17,13 @@ PUBLIC_NAMES = [
     "DEFAULT_RULES",
     "DebugHooks",
     "Diagnostic",
+    "Event",
     "GradientSnapshots",
     "HealthCheck",
     "HealthChecks",
     "IMPALA",
     "LearnerInfoBuilder",
+    "Logger",
     "Metric",
     "Metrics",
     "NormalizeStats",
@@ -71,3 +76,10 @@ def test_a_docstring_has_an_example_that_runs(name, tmp_path, monkeypatch):
     example = doctest.DocTestParser().get_doctest(scope[name].__doc__, scope, name, None, None)
     assert example.examples
     assert doctest.DocTestRunner().run(example).failed == 0
+
+
+def test_new_pickles_name_no_private_module():
+    metrics = Metrics.from_result(recorded.results("ray2.61.0_new_ppo_default")[-1])
+    stored = [*default_callbacks(), ConsoleLogger(), on_train_result, metrics, ConfigError("no")]
+    assert b"rl_metrics_plugin." not in pickle.dumps(stored)
+    assert pickle.loads(pickle.dumps(metrics)) == metrics

@@ -9,13 +9,13 @@ import pyarrow.fs
 import pytest
 
 from rl_metrics_plugin import explain, load_policy
-from rl_metrics_plugin.cli.run_folder import RunFolder
-from rl_metrics_plugin.common import run_lock
-from rl_metrics_plugin.common.storage import Place
-from rl_metrics_plugin.loggers.run_status import RunStatus
+from rl_metrics_plugin.cli.folders import RunFolder
+from rl_metrics_plugin.common import storage
+from rl_metrics_plugin.common.storage import StoragePath
+from rl_metrics_plugin.loggers.run_folder import RunStatus
 from tests.board import Run
-from tests.diagnostics.bench import Bench
-from tests.runs.stored import CLEAN, POINTS, RETURN, command, reported, store
+from tests.stored.files import CLEAN, POINTS, RETURN, command, reported, store
+from tests.updates.bench import Bench
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("s3")]
 
@@ -75,16 +75,16 @@ def test_an_unknown_scheme_is_refused_and_makes_no_local_folder(tmp_path, monkey
 
 
 def test_a_live_lock_is_respected_and_a_dead_one_blocks_nothing(uri, monkeypatch):
-    monkeypatch.setattr(run_lock, "_RENEWAL_S", 0.5)
-    output = Place.of(uri("locked"))
+    monkeypatch.setattr(storage, "_RENEWAL_S", 0.5)
+    output = StoragePath.of(uri("locked"))
     first = RunFolder.claim(output, "run")
-    with pytest.raises(run_lock.FolderInUseError):
+    with pytest.raises(storage.FolderInUseError):
         RunFolder(first.place)
     second = RunFolder.claim(output, "run")
     assert (first.place.name, second.place.name) == ("run", "run.2")
     second.release()
     first.release()
-    (first.place / f"{run_lock.LOCK}.dead").write_bytes(b"never renewed")
+    (first.place / f"{storage.LOCK}.dead").write_bytes(b"never renewed")
     RunFolder(first.place).release()
     assert first.place.entries() == {}
 
@@ -100,7 +100,7 @@ def test_train_writes_to_a_uri_that_resume_report_and_load_policy_read(uri, tmp_
     done = subprocess.run(train, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, list(tmp_path.iterdir())) == (0, []), done.stderr
     (pasted,) = shlex.split(re.search("checkpoints are in (.*)", done.stdout)[1])
-    trial = Place.of(pasted) / "rl_metrics_APPO"
+    trial = StoragePath.of(pasted) / "rl_metrics_APPO"
     (trial / "checkpoint_000001").delete_folder()  # As if it was killed before its last one.
     RunStatus("running").write(trial)
     done = subprocess.run([*train, "--resume"], cwd=tmp_path, capture_output=True, text=True)

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from rl_metrics_plugin import attach, replay
 from rl_metrics_plugin.common import secrets
 from rl_metrics_plugin.common.secrets import MASK, masked, masked_text
-from rl_metrics_plugin.dumps import code
+from rl_metrics_plugin.updates.dumps.format import pickle_code, unpickle_code
 from tests.released.cases import Poisoned, rllib_ppo
-from tests.runs.stored import CLEAN, command, files, store
+from tests.stored.files import CLEAN, command, files, store
 
 SECRET = "made-up-0123456789"
 
@@ -101,12 +101,12 @@ def test_masking_twice_is_masking_once(text):
 def test_a_pickle_loses_a_secret_wherever_it_is_and_the_original_keeps_it():
     secret = SECRET
     config = SimpleNamespace(creator=lambda: secret, env_config={"api_key": secret, "n": 3})
-    pickled = code.dumps(config)
-    loaded = code.loads(pickled)
+    pickled = pickle_code(config)
+    loaded = unpickle_code(pickled)
     assert SECRET.encode() not in pickled
     assert (loaded.creator(), loaded.env_config) == (MASK, {"api_key": MASK, "n": 3})
     assert config.env_config["api_key"] == SECRET
-    assert code.loads(pickle.dumps({"as": "before"})) == {"as": "before"}
+    assert unpickle_code(pickle.dumps({"as": "before"})) == {"as": "before"}
 
 
 def unpacked(folder):

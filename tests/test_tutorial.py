@@ -14,7 +14,7 @@ import pytest
 
 from tests.board import Run
 from tests.cli.test_train import PIPES, PROGRAM
-from tests.runs.stored import command
+from tests.stored.files import command
 
 PAGE = (Path(__file__).parents[1] / "docs/tutorial.md").read_text()
 

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.compat.results import upgrade_result
 from rl_metrics_plugin.health.checks import built_in_checks
-from rl_metrics_plugin.health.runner import HealthCheckRunner
+from rl_metrics_plugin.health.findings import HealthCheckRunner
 
 from .cases import Case
 
@@ -21,7 +22,7 @@ def file_of(case: Case) -> Path:
 def results_of(case: Case) -> list[dict[str, Any]]:
     stored = json.loads(gzip.decompress(file_of(case).read_bytes()))
     return [
-        {**result, "config": stored["config"], "training_iteration": number}
+        upgrade_result({**result, "config": stored["config"], "training_iteration": number})
         for number, result in enumerate(stored["results"], 1)
     ]
 
@@ -44,7 +45,9 @@ class Outcome(NamedTuple):
 def replay(case: Case) -> Outcome:
     faults, checks, results = Faults(), built_in_checks((), {}), results_of(case)
     runner = HealthCheckRunner(faults, {}, {})
-    found = [finding for result in results for finding in runner.add(result, checks).findings]
+    for result in results:
+        runner.add(dict(result), checks)
+    found = runner.log.findings
     if faults.count:
         raise RuntimeError(f"A check has failed on {case.name}.")
     rules = results[-1]["rl"]["health"]["rules"]

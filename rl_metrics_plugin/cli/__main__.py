@@ -1,3 +1,3 @@
-from .main import app
+from rl_metrics_plugin.cli.main import app
 
 app(prog_name="rl-metrics")

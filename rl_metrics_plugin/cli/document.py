@@ -150,7 +150,8 @@ def _key_lines(root: yaml.Node, source: str) -> dict[Keys, int]:
 def _refuse_odd_space(node: yaml.ScalarNode, source: str, *, is_key: bool) -> None:
     """Refuse such a space in an unquoted key or value, unless it stands between a value's words."""
     for space in () if node.style else _ODD_SPACE.finditer(node.value):
-        before, after = node.value[: space.start()], node.value[space.end() :]
+        before = node.value[: space.start()]
+        after = node.value[space.end() :]
         is_in_syntax = not before or not after or before[-1] in ":-,0123456789" or after[0] == "#"
         if is_key or is_in_syntax:
             raise _odd_space_error(space[0], source, node.start_mark.line + 1)

@@ -10,16 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from rl_metrics_plugin.cli.console import Signals, say, stamp_for
+from rl_metrics_plugin.cli.document import Document, InputError, read_mapping
 from rl_metrics_plugin.common.secrets import remember_secrets
-from rl_metrics_plugin.common.storage import Place
-
-from .document import Document, InputError, read_mapping
-from .output import say
-from .overwriting import stamp_for
-from .signals import Signals
+from rl_metrics_plugin.common.storage import StoragePath
 
 if TYPE_CHECKING:
-    from .stored_settings import Permissions
+    from rl_metrics_plugin.cli.stored_settings import Permissions
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -54,6 +51,33 @@ _Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace a file that was made from another source.")
 ]
 _Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+
+_Stored = Annotated[
+    str,
+    typer.Argument(
+        help="A run, a Tune experiment, a folder of those, or one file; as a path or a URI."
+    ),
+]
+_SeveralStored = Annotated[
+    list[str],
+    typer.Argument(help="Runs, Tune experiments, folders of those, or files; as paths or URIs."),
+]
+_Ignored = Annotated[
+    list[str] | None, typer.Option(help="A health check to leave out. It may be given again.")
+]
+_Checks = Annotated[
+    list[str] | None,
+    typer.Option(help="A HealthCheck of yours to run too, as module:Class. It may be given again."),
+]
+_Maps = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--map",
+        metavar="TAG=NAME",
+        help="Read another library's tag as one of our metrics, as in my/reward=return_mean."
+        " It may be given again.",
+    ),
+]
 
 
 @app.callback()
@@ -106,11 +130,12 @@ def train(
             raise InputError("--latest chooses among the checkpoints of --from. Give that too")
         document = None if file is None else Document.from_file(file)
         if start is not None:
-            from . import policies, train_from
+            from rl_metrics_plugin.cli.policies import find
+            from rl_metrics_plugin.cli.resume import document_from, starting_from
 
             with _refusing(ValueError, OSError):
-                found = policies.find(start, latest=latest)
-                document = document or train_from.document_from(
+                found = find(start, latest=latest)
+                document = document or document_from(
                     found, permissions, run=run, env=env, config=config, stop=stop
                 )
         elif document is None:
@@ -120,13 +145,12 @@ def train(
                 )
             document = Document.from_options(run=run, env=env, config=config, stop=stop)
 
-        from .dry_run import describe
-        from .experiments import read_experiments
-        from .train import TrainOptions, train_all
+        from rl_metrics_plugin.cli.experiment_file import describe, read_experiments
+        from rl_metrics_plugin.cli.train import TrainOptions, train_all
 
         experiments = read_experiments(document, seeds, permissions.env_config)
         if start is not None:
-            experiments = [train_from.starting_from(found, each) for each in experiments]
+            experiments = [starting_from(found, each) for each in experiments]
         if dry_run:
             say("\n\n".join(map(describe, experiments)))
             raise typer.Exit
@@ -160,8 +184,13 @@ def evaluate(
     overwrite: _Overwrite = False,
 ) -> None:
     """Play a trained policy, and print its mean return beside that of a random policy."""
-    from . import policies
-    from .evaluate import check_video_name, evaluate
+    from rl_metrics_plugin.cli.policies import (
+        Choices,
+        check_video_name,
+        evaluate,
+        evaluation_of,
+        find,
+    )
 
     with _refusing(InputError, ValueError, OSError):
         film = None
@@ -169,13 +198,13 @@ def evaluate(
             check_video_name(video)
             film = (
                 video,
-                stamp_for(Place.of(video), "--video", [Place.of(path)], overwrite=overwrite),
+                stamp_for(
+                    StoragePath.of(video), "--video", [StoragePath.of(path)], overwrite=overwrite
+                ),
             )
-        choices = policies.Choices(
-            env, policy_map, custom_model, _permissions(allow_import, env_config)
-        )
-        found = policies.find(path, latest=latest)
-        evaluation = policies.evaluation_of(found, choices, seed, max_steps)
+        choices = Choices(env, policy_map, custom_model, _permissions(allow_import, env_config))
+        found = find(path, latest=latest)
+        evaluation = evaluation_of(found, choices, seed, max_steps)
         evaluate(found, evaluation, episodes, film, explore=explore, as_json=as_json)
 
 
@@ -196,27 +225,26 @@ def export(
     overwrite: _Overwrite = False,
 ) -> None:
     """Write a trained policy as an ONNX model, from raw observations to greedy actions."""
-    from . import policies
+    from rl_metrics_plugin.cli.policies import Choices, export, find
 
     with _refusing(InputError, ValueError, OSError):
         if without_env and (env or env_config or policy_map):
             raise InputError(
                 "--without-env builds no environment: drop --env, --env-config, --policy-map"
             )
-        file, sources = Place.of(output), [Place.of(path)]
+        file = StoragePath.of(output)
+        sources = [StoragePath.of(path)]
         stamp = stamp_for(file, "--output", sources, overwrite=overwrite, detail=policy or "")
-        choices = policies.Choices(
-            env, policy_map, custom_model, _permissions(allow_import, env_config)
-        )
-        found = policies.find(path, latest=latest)
-        policies.export(found, choices, policy, file, stamp, has_env=not without_env)
+        choices = Choices(env, policy_map, custom_model, _permissions(allow_import, env_config))
+        found = find(path, latest=latest)
+        export(found, choices, policy, file, stamp, has_env=not without_env)
 
 
 @app.command()
 def explain(path: Annotated[str, typer.Argument(help="A dump, a trial or an experiment.")]) -> None:
     """Say where a blow-up began, and what to try."""
-    from rl_metrics_plugin.dumps.format import DumpError
-    from rl_metrics_plugin.runs.explain import explain
+    from rl_metrics_plugin.stored.explain import explain
+    from rl_metrics_plugin.updates.dumps.format import DumpError
 
     with _refusing(DumpError, OSError):
         say(explain(path))
@@ -234,8 +262,8 @@ def replay(
     pdb: Annotated[bool, typer.Option("--pdb", help="Open pdb at the operation.")] = False,
 ) -> None:
     """Run a dump's update again, and name the first operation that went non-finite."""
-    from rl_metrics_plugin.dumps.format import DumpError
-    from rl_metrics_plugin.runs.replay import replay
+    from rl_metrics_plugin.stored.replay import replay
+    from rl_metrics_plugin.updates.dumps.format import DumpError
 
     if allow_pickle:  # The pickle names the user's modules, as `python train.py` found them.
         sys.path.append(os.getcwd())
@@ -243,34 +271,6 @@ def replay(
         outcome = replay(dump, allow_pickle=allow_pickle, debug=pdb)
     say(outcome)
     raise typer.Exit(int(False in (outcome.loss_reproduced, outcome.gradients_reproduced)))
-
-
-_Stored = Annotated[
-    str,
-    typer.Argument(
-        help="A run, a Tune experiment, a folder of those, or one file; as a path or a URI."
-    ),
-]
-_SeveralStored = Annotated[
-    list[str],
-    typer.Argument(help="Runs, Tune experiments, folders of those, or files; as paths or URIs."),
-]
-_Ignored = Annotated[
-    list[str] | None, typer.Option(help="A health check to leave out. It may be given again.")
-]
-_Checks = Annotated[
-    list[str] | None,
-    typer.Option(help="A HealthCheck of yours to run too, as module:Class. It may be given again."),
-]
-_Maps = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--map",
-        metavar="TAG=NAME",
-        help="Read another library's tag as one of our metrics, as in my/reward=return_mean."
-        " It may be given again.",
-    ),
-]
 
 
 @app.command()
@@ -283,13 +283,12 @@ def convert(
 ) -> None:
     """Write runs of Ray, Stable-Baselines3 or CleanRL as TensorBoard curves under our names."""
     _import_tensorboardx_alone()
-    from rl_metrics_plugin.runs.readers.result_file import StoredError
-
-    from .stored import convert_all, reading_from
+    from rl_metrics_plugin.cli.runs import convert_all, read_options_from
+    from rl_metrics_plugin.stored.readers.text_files import StoredError
 
     with _refusing(StoredError, OSError):
-        reading = reading_from(ignore or [], check or [], maps or [])
-        status = convert_all(Place.of(path), Place.of(output), reading)
+        reading = read_options_from(ignore or [], check or [], maps or [])
+        status = convert_all(StoragePath.of(path), StoragePath.of(output), reading)
     raise typer.Exit(status)
 
 
@@ -311,13 +310,13 @@ def report(
 ) -> None:
     """Print each trial's return against its baselines, and its health findings."""
     _import_tensorboardx_alone()
-    from rl_metrics_plugin.runs.readers.result_file import StoredError
-
-    from .stored import reading_from, report_all
+    from rl_metrics_plugin.cli.runs import read_options_from, report_all
+    from rl_metrics_plugin.stored.readers.text_files import StoredError
 
     with _refusing(InputError, StoredError, OSError):
-        reading = reading_from(ignore or [], check or [], maps or [])
-        paths, page = list(map(Place.of, path)), Place.of(html) if html else None
+        reading = read_options_from(ignore or [], check or [], maps or [])
+        paths = list(map(StoragePath.of, path))
+        page = StoragePath.of(html) if html else None
         status = report_all(
             paths, reading, page, as_json=as_json, fail_on=fail_on, overwrite=overwrite
         )
@@ -342,24 +341,23 @@ def compare(
 ) -> None:
     """Rank configs over their seeds, and say whether the best is really better."""
     _import_tensorboardx_alone()
-    from rl_metrics_plugin.runs.comparison.ranking import Question
-    from rl_metrics_plugin.runs.readers.result_file import StoredError
-
-    from .compare import compare_all
-    from .stored import reading_from
+    from rl_metrics_plugin.cli.runs import compare_all, read_options_from
+    from rl_metrics_plugin.stored.compare import CompareOptions
+    from rl_metrics_plugin.stored.readers.text_files import StoredError
 
     with _refusing(StoredError, OSError):
         if not all(math.isfinite(number or 0) for number in (step, target)):
             raise StoredError("--step and --target must be finite numbers.")
         at = None if step is None else int(step)
-        asked = Question(metric, 1 if mode == "max" else -1, at, target)
-        paths, reading = list(map(Place.of, path)), reading_from([], [], maps or [])
+        asked = CompareOptions(metric, 1 if mode == "max" else -1, at, target)
+        paths = list(map(StoragePath.of, path))
+        reading = read_options_from([], [], maps or [])
         status = compare_all(paths, reading, asked, as_json=as_json)
     raise typer.Exit(status)
 
 
 def _permissions(allow_import: bool, env_config: str | None) -> "Permissions":
-    from .stored_settings import Permissions
+    from rl_metrics_plugin.cli.stored_settings import Permissions
 
     given = read_mapping(env_config, "--env-config")
     remember_secrets(given)

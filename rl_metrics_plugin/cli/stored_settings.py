@@ -4,18 +4,23 @@ Such a file may be a stranger's, so nothing that it names is imported without co
 no secret, so the user has to give those again.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from rl_metrics_plugin.cli.document import InputError
 from rl_metrics_plugin.common.nested import mapping_at
 from rl_metrics_plugin.common.secrets import masked_paths
-from rl_metrics_plugin.common.storage import Place
+from rl_metrics_plugin.common.storage import StoragePath
 from rl_metrics_plugin.trainer.defaults import translated
 from rl_metrics_plugin.trainer.envs.source import is_registered
 
-from .document import InputError
-
 _ENV_CONFIGS = ("env_config",), ("evaluation_config", "env_config")
+
+_CLASS = re.compile(r"<class '(?!__main__)([\w.]+)\.(\w+)'>")  # As Tune writes one in params.json.
+
+
+_CODE = re.compile(r"<.*>|functools\.partial\(.*", re.DOTALL)
 
 
 class Permissions(NamedTuple):
@@ -25,7 +30,9 @@ class Permissions(NamedTuple):
     env_config: Mapping[str, Any]
 
 
-def refuse_imports(stored: Mapping[str, Any], source: Place, permissions: Permissions) -> None:
+def refuse_imports(
+    stored: Mapping[str, Any], source: StoragePath, permissions: Permissions
+) -> None:
     """Raise if using these settings would import and call code, unless that has been allowed."""
     if not permissions.allow_import and (wanted := list(_imports(stored))):
         raise InputError(
@@ -51,14 +58,16 @@ def merged(stored: Any, given: Any) -> Any:
     """Put `given` on top. A dict keeps the stored keys that the given one leaves out."""
     if not (isinstance(stored, Mapping) and isinstance(given, Mapping)):
         return given
-    if isinstance(choices := stored.get("grid_search"), list):
+    choices = stored.get("grid_search")
+    if isinstance(choices, list):
         return {**stored, "grid_search": [merged(choice, given) for choice in choices]}
-    if isinstance(choices := given.get("grid_search"), list):
+    choices = given.get("grid_search")
+    if isinstance(choices, list):
         return {**given, "grid_search": [merged(stored, choice) for choice in choices]}
     return {**stored, **{key: merged(stored.get(key), value) for key, value in given.items()}}
 
 
-def with_secrets(settings: Mapping[str, Any], source: Place, permissions: Permissions) -> Any:
+def with_secrets(settings: Mapping[str, Any], source: StoragePath, permissions: Permissions) -> Any:
     """Fill in the masked values from `--env-config`, or raise and ask for those that it lacks."""
     filled = dict(settings)
     missing: dict[Any, Any] = {}
@@ -93,7 +102,9 @@ def _nested(path: tuple[Any, ...], value: Any) -> Any:
     return {path[0]: _nested(path[1:], value)} if path else value
 
 
-def refuse_imports_in_grid(stored: dict[str, Any], source: Place, permissions: Permissions) -> None:
+def refuse_imports_in_grid(
+    stored: dict[str, Any], source: StoragePath, permissions: Permissions
+) -> None:
     """Do what `refuse_imports` does, for settings that may have a grid, or RLlib's spellings."""
     from ray.tune.search.variant_generator import generate_variants  # `evaluate` needs no Ray.
 
@@ -108,3 +119,25 @@ def _parts(value: Any) -> Iterator[Any]:
     if isinstance(value, Mapping | list | tuple):
         for part in value.values() if isinstance(value, Mapping) else value:
             yield from _parts(part)
+
+
+def usable(settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Split stored settings into those that can be used again, and the names of the others."""
+    restored = {key: _with_import_paths(value) for key, value in settings.items()}
+    lost = [key for key, value in restored.items() if _holds_code(value)]
+    return {key: value for key, value in restored.items() if key not in lost}, lost
+
+
+def _with_import_paths(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_import_paths(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_import_paths, value))
+    match = isinstance(value, str) and _CLASS.fullmatch(value)
+    return f"{match[1]}:{match[2]}" if match else value
+
+
+def _holds_code(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_code, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and bool(_CODE.fullmatch(value))

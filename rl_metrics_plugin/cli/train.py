@@ -14,25 +14,22 @@ from pathlib import Path
 
 import ray
 
-from rl_metrics_plugin.common.run_lock import FolderInUseError
-from rl_metrics_plugin.common.storage import Place
-from rl_metrics_plugin.loggers.run_status import RunStatus
-from rl_metrics_plugin.runs.experiment_record import ExperimentRecord
-from rl_metrics_plugin.runs.readers.result_file import StoredError
+from rl_metrics_plugin.cli.console import Signals, exit_now, say
+from rl_metrics_plugin.cli.document import InputError
+from rl_metrics_plugin.cli.experiment_file import Experiment
+from rl_metrics_plugin.cli.folders import ERROR, RunFolder, TrialFolder
+from rl_metrics_plugin.cli.resume import as_recorded, find_run, record_of, train_on_hint
+from rl_metrics_plugin.cli.stored_settings import Permissions
+from rl_metrics_plugin.cli.tune_run import TuneRun
+from rl_metrics_plugin.common.display import as_table
+from rl_metrics_plugin.common.storage import FolderInUseError, StoragePath
+from rl_metrics_plugin.loggers.console import format_return
+from rl_metrics_plugin.loggers.run_folder import RunStatus
+from rl_metrics_plugin.metrics.typed import Baselines, Metrics
+from rl_metrics_plugin.stored.discover import ExperimentRecord
+from rl_metrics_plugin.stored.readers.text_files import StoredError
 from rl_metrics_plugin.trainer.checkpoint import NewerFormatError
-from rl_metrics_plugin.trainer.distributed import resources
-from rl_metrics_plugin.trainer.distributed.local_ray import start_ray
-
-from .document import InputError
-from .experiments import Experiment
-from .output import say
-from .resume import as_recorded, find_run, record_of, train_on_hint
-from .run_folder import RunFolder
-from .signals import Signals, exit_now
-from .stored_settings import Permissions
-from .summary import summary
-from .trial_folder import TrialFolder
-from .tune_run import TuneRun
+from rl_metrics_plugin.trainer.distributed.resources import missing_gpus, needed, start_ray
 
 _FAILED = 1
 _SIGNAL_POLL_S = 0.02
@@ -121,7 +118,9 @@ def _naming_the_output(location: str) -> Iterator[None]:
 def _open_runs(experiments: list[Experiment], options: TrainOptions, held: ExitStack) -> list[_Run]:
     """Lock a folder for each experiment: that of its earlier run to resume, or else a new one."""
     location = options.output
-    output = Place.of(location if "://" in location else Path(location).expanduser().absolute())
+    output = StoragePath.of(
+        location if "://" in location else Path(location).expanduser().absolute()
+    )
     earlier = [
         find_run(output, experiment, rollback=options.rollback) if options.resume else None
         for experiment in experiments
@@ -147,7 +146,7 @@ def _open_runs(experiments: list[Experiment], options: TrainOptions, held: ExitS
     return runs
 
 
-def _lock_to_resume(place: Place) -> RunFolder:
+def _lock_to_resume(place: StoragePath) -> RunFolder:
     try:
         return RunFolder(place)
     except FolderInUseError:
@@ -179,11 +178,12 @@ def _missing_resources(experiment: Experiment) -> str | None:
     """Tune would wait for what is missing for ever."""
     cpus = ray.cluster_resources().get("CPU", 0)
     for config in experiment.configs:
-        if problem := resources.missing_gpus(config):
+        if problem := missing_gpus(config):
             return f"{experiment.name}: {problem}"
-        if (needed := resources.needed(config, "CPU")) > cpus:
+        wanted = needed(config, "CPU")
+        if wanted > cpus:
             return (
-                f"{experiment.name}: a trial needs {needed:g} CPUs, and Ray has {cpus:g}."
+                f"{experiment.name}: a trial needs {wanted:g} CPUs, and Ray has {cpus:g}."
                 " Lower num_workers"
             )
     return None
@@ -235,7 +235,8 @@ def _end_early(run: _Run, runs: Sequence[_Run], signals: Signals, held: ExitStac
 
 
 def _plan(run: _Run) -> str:
-    experiment, folder = run.experiment, run.folder.place
+    experiment = run.experiment
+    folder = run.folder.place
     if not run.is_resumed:
         notes = (f"  {note}" for note in experiment.notes)
         return "\n".join([f"{experiment.name}: {experiment.goal}", *notes, *experiment.networks])
@@ -259,14 +260,12 @@ def _print_summary(run: _Run) -> None:
     say(f"Results and checkpoints are in {shlex.quote(str(run.folder.place))}\n")
 
 
-def _print_comparison(folder: Place) -> None:
-    from rl_metrics_plugin.runs.comparison.ranking import Question  # It loads SciPy.
-
-    from .compare import compare_all
-    from .stored import reading_from
+def _print_comparison(folder: StoragePath) -> None:
+    from rl_metrics_plugin.cli.runs import compare_all, read_options_from
+    from rl_metrics_plugin.stored.compare import CompareOptions
 
     try:
-        compare_all([folder], reading_from([], [], []), Question(), as_json=False)
+        compare_all([folder], read_options_from([], [], []), CompareOptions(), as_json=False)
     except (StoredError, OSError) as error:
         say(f"The seeds are not compared: {error}")
     say("")
@@ -289,3 +288,39 @@ def _tensorboard() -> str:
     """Return the command for TensorBoard, as a path if this virtual environment is not active."""
     beside = Path(sys.executable).with_name("tensorboard")
     return str(beside) if beside.exists() and not shutil.which("tensorboard") else "tensorboard"
+
+
+def summary(trials: Sequence[TrialFolder]) -> str:
+    rows = [("trial", "status", "steps", "seconds", "random", "untrained", "return")]
+    remarks = []
+    for trial in trials:
+        name = trial.name if len(trials) > 1 else "0"
+        metrics = Metrics.from_result(trial.last_result)
+        before = metrics.step_zero or Baselines()
+        rows.append(
+            (
+                name,
+                trial.status.state if trial.status else "not started",
+                f"{metrics.step or 0:,}",
+                f"{trial.last_result.get('time_total_s', 0):.0f}",
+                format_return(before.random),
+                format_return(before.untrained),
+                format_return(metrics.sampling),
+            )
+        )
+        if lines := _remarks(trial, name):
+            remarks += ["", *lines]
+    return "\n".join([as_table(rows), *remarks])
+
+
+def _remarks(trial: TrialFolder, name: str) -> list[str]:
+    lines = []
+    if trial.status and trial.status.state == "failed":
+        lines.append(f"Trial {name}: {trial.status.cause}")
+        if (trial.place / ERROR).is_file():
+            lines.append(f"Traceback: {shlex.quote(str(trial.place / ERROR))}")
+    elif reason := trial.last_result.get("stop_reason"):
+        lines.append(f"Trial {name} was stopped: {reason}")
+    if trial.saved_step is not None and not trial.is_finished:
+        lines.append(f"Trial {name} has a checkpoint at step {trial.saved_step:,}.")
+    return lines

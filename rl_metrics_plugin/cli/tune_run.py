@@ -16,20 +16,22 @@ from ray.tune.experiment import Trial
 from ray.tune.search import Searcher
 from ray.tune.utils import flatten_dict
 
-from rl_metrics_plugin.diagnostics.rules.rule import Rule
-from rl_metrics_plugin.diagnostics.tensors import has_blown_up
-from rl_metrics_plugin.integrations.tune import internals, side_channel
-from rl_metrics_plugin.integrations.tune.callbacks import DebugHooks, Rollback
-from rl_metrics_plugin.integrations.tune.console import ConsoleLogger
-from rl_metrics_plugin.integrations.tune.defaults import default_callbacks
-from rl_metrics_plugin.integrations.tune.loggers import TensorBoardLogger
-from rl_metrics_plugin.integrations.tune.on_driver import logs_of
+from rl_metrics_plugin.cli.experiment_file import Experiment, varying_settings
+from rl_metrics_plugin.cli.folders import Snapshot, TrialFolder
+from rl_metrics_plugin.integrations.tune import internals
+from rl_metrics_plugin.integrations.tune.callbacks import (
+    ConsoleLogger,
+    DebugHooks,
+    Rollback,
+    TensorBoardLogger,
+    default_callbacks,
+)
+from rl_metrics_plugin.integrations.tune.driver import logs_of
+from rl_metrics_plugin.integrations.tune.trial import STATE
 from rl_metrics_plugin.trainer import checkpoint
 from rl_metrics_plugin.trainer.trainable import Trainer
-
-from .experiments import Experiment
-from .trial_folder import Snapshot, TrialFolder
-from .trial_names import varying_settings
+from rl_metrics_plugin.updates.rules import Rule
+from rl_metrics_plugin.updates.tensors import has_blown_up
 
 _SNAPSHOT = "_rl_metrics_snapshot"
 
@@ -40,7 +42,8 @@ class TuneRun:
     def __init__(
         self, experiment: Experiment, trials: Sequence[TrialFolder], scratch: Path, rollback: bool
     ) -> None:
-        self._experiment, self._scratch = experiment, scratch
+        self._experiment = experiment
+        self._scratch = scratch
         self._queue = _TrialQueue([trial for trial in trials if not trial.is_finished])
         searched = varying_settings([trial.config for trial in trials])
         self._recorder = _Recorder(
@@ -65,7 +68,8 @@ class TuneRun:
         self._recorder.halt()
 
     def _run(self) -> None:
-        experiment, queue = self._experiment, self._queue
+        experiment = self._experiment
+        queue = self._queue
         names = queue.names  # Tune pickles the functions that name a trial.
         try:
             tune.run(
@@ -163,7 +167,8 @@ class _Recorder(tune.Callback):
         callbacks: list[tune.Callback],
     ) -> None:
         self.error: BaseException | None = None
-        self._folders, self._searched = folders, searched
+        self._folders = folders
+        self._searched = searched
         self._callbacks = CallbackList(callbacks)
         self._turn = threading.Lock()
         self._is_halted = False
@@ -194,7 +199,8 @@ class _Recorder(tune.Callback):
             point = folder.start()
             internals.start_from(trial, point and point.folder, point.result if point else {})
             logs = logs_of(trial)
-            logs.log_folder, logs.dump_folder = folder.logs, folder.place
+            logs.log_folder = folder.logs
+            logs.dump_folder = folder.place
             trial.evaluated_params = self._searched[folder.name]
             self._callbacks.on_trial_start(iteration=iteration, trials=trials, trial=trial)
 
@@ -203,7 +209,7 @@ class _Recorder(tune.Callback):
     ) -> None:
         with self._writing(trial) as folder:
             snapshot = result.pop(_SNAPSHOT).pop()
-            monitor_state = result.get(side_channel.STATE, "{}")
+            monitor_state = result.get(STATE, "{}")
             self._callbacks.on_trial_result(
                 iteration=iteration, trials=trials, trial=trial, result=result
             )

@@ -4,13 +4,14 @@ A flat mask has one flag for each choice of each discrete part of the action, tr
 The parts of a Dict action come in the order in which its space lists them.
 """
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 import tree
 
-from .nested import Array
+from rl_metrics_plugin.common.nested import Array
 
 MASK = "action_mask"
 
@@ -69,3 +70,20 @@ def sample_legal(space: Any, mask: Array | None) -> Any:
 
 def _keys(space: Any) -> list[Any]:
     return list(space.spaces) if isinstance(space.spaces, Mapping) else list(range(len(space)))
+
+
+class RandomActions:
+    """Draws from copies of action spaces, since the originals may be shared with training."""
+
+    def __init__(self, space_of: Callable[[Any], Any], seed: int) -> None:
+        self._space_of = space_of
+        self._seed = seed
+        self._spaces: dict[Hashable, Any] = {}
+
+    def draw(self, agent: Hashable = None, mask: Any = None) -> Any:
+        """Draw an action of `agent`. `mask` is its action mask as the environment has given it."""
+        if agent not in self._spaces:
+            self._spaces[agent] = copy.deepcopy(self._space_of(agent))
+            self._spaces[agent].seed(self._seed + len(self._spaces))
+        space = self._spaces[agent]
+        return sample_legal(space, flat_mask(mask, space))

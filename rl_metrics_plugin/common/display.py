@@ -1,12 +1,41 @@
-"""Shows numbers, settings and tables to people, and to programs that read strict JSON."""
+"""Shows numbers, settings and text to people, with no secret and no command to a terminal."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .text import printable
+from rl_metrics_plugin.common.secrets import masked_text
+
+# Control characters, and those that reorder the text around them or stand for undecodable bytes.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# Text that already begins with apostrophes gets one more, so that escaping can be undone.
+_FORMULA = re.compile(r"'*(\s*[-+=@]|[\t\r])")
+_SIGNED_NUMBER = re.compile(r"[-+]([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_ADDRESS = re.compile(" at 0x[0-9a-f]+")
 
 _LONGEST_VALUE = 60
+
+
+def printable(text: str, keep: str = "\n") -> str:
+    """Mask secrets, and spell out control characters as Python does, other than those in `keep`."""
+    return _UNPRINTABLE.sub(
+        lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], masked_text(text)
+    )
+
+
+def without_addresses(text: str) -> str:
+    """Remove the memory addresses from printed objects, since those differ from run to run."""
+    return _ADDRESS.sub("", text)
+
+
+def escape_formula(text: str) -> str:
+    """Put an apostrophe before a CSV cell that a spreadsheet would run as a formula."""
+    return f"'{text}" if _FORMULA.match(text) and not _SIGNED_NUMBER.fullmatch(text) else text
+
+
+def unescape_formula(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 
 def as_number(number: float | None) -> str:
@@ -39,3 +68,8 @@ def as_table(rows: Sequence[Sequence[str]]) -> str:
     cells = [[printable(cell, keep="") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def counted(count: int, noun: str) -> str:
+    """Return `1 trial` or `1,200 trials`."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -1,22 +1,54 @@
-"""What `Diagnostic` and `HealthCheck` share: a place among Tune's callbacks, and saved state."""
+"""What the classes that users extend share: a place among the callbacks, and saved state."""
 
 import copy
 import json
-from collections.abc import Mapping
-from importlib import import_module
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
-from .faults import Faults
-from .tagged_json import decode, encode
+from rl_metrics_plugin.common.codec import decode, encode
+from rl_metrics_plugin.common.faults import Faults
 
 MAX_STATE_CHARACTERS = 100_000  # For one attribute. The state is saved with every result.
 
 _TUNE_HOOKS = ("setup", "get_state", "set_state", "on_checkpoint")
 _TUNE_HOOK_PREFIXES = ("on_step_", "on_trial_", "on_experiment_")
 
+T = TypeVar("T")
 
-class Extension:
-    """An object that users list among their callbacks, and of which each run gets its own copy."""
+
+class Listable:
+    """An object that can stand in a list of Tune's callbacks, although it imports no Ray.
+
+    Tune's calls to it go to the callback that `as_tune_callback` makes. That function needs Ray, so
+    the package sets it when it is imported.
+    """
+
+    as_tune_callback: ClassVar[Callable[[Any], Any]]
+
+    if not TYPE_CHECKING:  # A type checker would accept any misspelt attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in _TUNE_HOOKS and not name.startswith(_TUNE_HOOK_PREFIXES):
+                return object.__getattribute__(self, name)  # This raises the usual error.
+            return getattr(Listable.as_tune_callback(self), name)
+
+
+def check_hooks(instance: object, base: type, prefixes: tuple[str, ...]) -> None:
+    """Raise if a subclass overrides no hook of `base`, or has a method that only looks like one."""
+    kind = type(instance)
+    hooks = [name for name in vars(base) if name.startswith(prefixes)]
+    listed = ", ".join(hooks)
+    if all(getattr(kind, hook) is getattr(base, hook) for hook in hooks):
+        raise TypeError(f"{kind.__name__} needs at least one of the methods {listed}")
+    for name in dir(kind):
+        is_tunes = name in _TUNE_HOOKS or name.startswith(_TUNE_HOOK_PREFIXES)
+        looks_like_hook = name.startswith(prefixes) and callable(getattr(kind, name))
+        if looks_like_hook and name not in hooks and not is_tunes:
+            raise TypeError(f"{kind.__name__}.{name} is never called. The hooks are {listed}")
+
+
+class Extension(Listable):
+    """A callback of which each run gets its own copy, whose attributes survive a restore."""
 
     def state_dict(self) -> dict[str, Any]:
         """Return what must survive a restore, as numbers, strings, arrays, and containers of those.
@@ -30,15 +62,6 @@ class Extension:
         """Take back what `state_dict` returned at the checkpoint that the run is restored from."""
         vars(self).update(state)
 
-    if not TYPE_CHECKING:  # A type checker would accept any misspelt attribute.
-
-        def __getattr__(self, name: str) -> Any:
-            """Answer Tune's calls to a callback. Inheriting from its class would import Ray."""
-            if name not in _TUNE_HOOKS and not name.startswith(_TUNE_HOOK_PREFIXES):
-                return object.__getattribute__(self, name)  # This raises the usual error.
-            callbacks = import_module("rl_metrics_plugin.integrations.tune.base")
-            return getattr(callbacks.ExtensionCallback(self), name)
-
 
 E = TypeVar("E", bound=Extension)
 
@@ -47,7 +70,8 @@ class RunningCopy(Generic[E]):
     """A copy of a user's extension, which knows how its state has changed since it was made."""
 
     def __init__(self, original: E, saved: Mapping[str, Any] | None, faults: Faults) -> None:
-        self.instance, self._faults = copy.deepcopy(original), faults
+        self.instance = copy.deepcopy(original)
+        self._faults = faults
         self.label = type(original).__name__
         self._initial: dict[str, str] = {}
         with faults.guard(f"The state of {self.label} is not restored"):
@@ -81,3 +105,13 @@ def _fingerprint(value: Any) -> str:
         return repr(encode(value))  # An array's own `repr` rounds its values, and leaves some out.
     except TypeError:
         return repr(value)
+
+
+def public(definition: T) -> T:
+    """Make pickles refer to `definition` as `rl_metrics_plugin.<name>`.
+
+    Tune stores its callbacks as pickles, and RLlib its config. A pickle that named the defining
+    module would stop loading as soon as that module moved.
+    """
+    definition.__module__ = "rl_metrics_plugin"
+    return definition

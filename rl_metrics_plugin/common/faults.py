@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Hashable
 from pathlib import Path
 
-from .text import printable
+from rl_metrics_plugin.common.display import printable
 
 # Not `warnings`: under `-W error` a warning would itself end the run.
 log = logging.getLogger("rl_metrics_plugin")
@@ -29,9 +29,9 @@ class Faults:
         if key in self._warned or len(self._warned) >= MAX_WARNINGS:
             return
         self._warned.add(key)
-        self.tell(message)
+        self.warn(message)
         if len(self._warned) == MAX_WARNINGS:
-            self.tell("further faults are counted without a warning.")
+            self.warn("further faults are counted without a warning.")
 
     def report_error(self, consequence: str, error: Exception, is_users: bool = False) -> None:
         """Report an exception. `consequence` says what the user loses because of it.
@@ -49,7 +49,7 @@ class Faults:
         """Return a context manager that reports an exception from its block, and suppresses it."""
         return _Guard(self, consequence, is_users)
 
-    def tell(self, message: str) -> None:
+    def warn(self, message: str) -> None:
         """Log a warning without counting a fault, as for a problem in the user's run."""
         log.warning("%s: %s", printable(self._prefix, keep=""), printable(message))
 
@@ -62,7 +62,9 @@ class _Guard:
     """
 
     def __init__(self, faults: Faults, consequence: str, is_users: bool) -> None:
-        self._faults, self._consequence, self._is_users = faults, consequence, is_users
+        self._faults = faults
+        self._consequence = consequence
+        self._is_users = is_users
 
     def __enter__(self) -> None:
         pass

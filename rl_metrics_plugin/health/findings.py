@@ -1,22 +1,27 @@
-"""The findings of one run: when each began and ended, and which follow from which."""
+"""Runs the health checks on a run's results, and keeps what they have found."""
 
 import dataclasses
 import textwrap
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, NamedTuple, get_args
 
-from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
+from rl_metrics_plugin.common.display import counted
+from rl_metrics_plugin.common.extension import RunningCopy
+from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.common.nested import count, mapping_at, with_value
+from rl_metrics_plugin.health.check import HealthCheck, ResultView, Role, meaning_of
+from rl_metrics_plugin.health.history import CannotEvaluateError, RunHistory
+from rl_metrics_plugin.metrics.record import Event, Severity
+from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
+from rl_metrics_plugin.metrics.schema import POLICY_SECTIONS, Declared, knows
 
-Severity = Literal["info", "warning", "error"]
-SEVERITIES: tuple[Severity, ...] = get_args(Severity)
-
-# A cause explains other findings, and a symptom is explained by one. A link, such as a spike of the
-# KL, can be either. The rest stand alone.
-Role = Literal["cause", "link", "symptom", "alone"]
 _DEPTH = {role: depth for depth, role in enumerate(get_args(Role))}
 
 _MUCH_WORSE = 1.5
+
+_RESULTS_TO_RECOVER = 3
 
 
 @dataclass(frozen=True)
@@ -49,9 +54,8 @@ class HealthFinding:
     def course(self) -> str:
         """Return a sentence on the finding's severity, its onset and its recovery."""
         text = f"Severity: {self.severity}. It began at step {self.onset:,}"
-        text += f", came back {self.relapses:,} time{'s' * (self.relapses > 1)}" * bool(
-            self.relapses
-        )
+        if self.relapses:
+            text += f", came back {counted(self.relapses, 'time')}"
         if self.recovered_at is None:
             return f"{text}, and still holds at the last result."
         return f"{text}, and the run has recovered since step {self.recovered_at:,}."
@@ -84,7 +88,8 @@ class FindingLog:
         if known := self._latest(finding.check, finding.policy):
             had_ended = known.finding.recovered_at is not None
             if not (had_ended and size > _MUCH_WORSE * known.size):
-                relapses, known.size = known.finding.relapses + had_ended, max(known.size, size)
+                relapses = known.finding.relapses + (1 if had_ended else 0)
+                known.size = max(known.size, size)
                 self._change(known, recovered_at=None, relapses=relapses)
                 return None
         entry = _Entry(finding, role, size)
@@ -171,3 +176,142 @@ def describe(finding: HealthFinding) -> str:
     first, *advice = str(finding).splitlines()
     text = "\n  ".join([first, *advice, finding.course()])
     return textwrap.indent(text, "    " if finding.follows_from else "")
+
+
+class Streak(NamedTuple):
+    """The latest results in a row that agree on whether there is a problem. Stored as a list."""
+
+    is_bad: bool = False
+    results: int = 0
+    first_step: int = 0
+
+
+class HealthCheckRunner:
+    """Keeps a copy of each check, and counts for how many results in a row it has seen a problem.
+
+    After a restore, `rl` is from the checkpoint's result and `state` is what `state_dict` returned
+    then. If that has no history, it starts from `rl`.
+    """
+
+    def __init__(self, faults: Faults, rl: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+        self.history = RunHistory(**state.get("history", {}))
+        if rl and "history" not in state:
+            self.history.add(rl, is_first=False)
+        self.log = FindingLog(state.get("findings", ()))
+        # The reason, for each check that has never been able to run.
+        self.not_checked: dict[str, str] = {}
+        counts = mapping_at(rl, "health", "checks")
+        self._faults = faults
+        self._counts = Counter({k: count(n) or 0 for k, n in counts.items()})
+        # The checks that have told the user of a finding which is not in the log.
+        self._announced_earlier = set(state.get("announced", ()))
+        # The keys of these are "<check>/<policy>".
+        self._streaks = {key: Streak(*each) for key, each in state.get("streaks", {}).items()}
+        self._saved = dict(state.get("checks", {}))
+        self._copies: dict[str, RunningCopy[HealthCheck]] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        states = self._saved | {key: copy.changed_state() for key, copy in self._copies.items()}
+        return {
+            "history": vars(self.history).copy(),
+            "findings": self.log.state(),
+            "announced": sorted(self._announced_earlier),
+            "streaks": dict(self._streaks),
+            "checks": {key: state for key, state in states.items() if state},
+        }
+
+    def add(
+        self,
+        result: dict[str, Any],
+        checks: Sequence[HealthCheck],
+        declared: Declared | None = None,
+    ) -> list[Event]:
+        """Check a normalized result, add the counts of firings to it, and return what is news."""
+        rl = result["rl"]
+        events: list[Event] = []
+        self.history.add(rl, is_first=(count(result.get("training_iteration")) or 0) <= 1)
+        policies = {policy: None for name in POLICY_SECTIONS for policy in mapping_at(rl, name)}
+        for check in checks:
+            self.not_checked.setdefault(check.name, "the results have no learner metrics")
+            fired = False
+            for policy in policies if check.per_policy else [None]:
+                self.not_checked[check.name] = "it has failed"
+                with self._faults.guard(f"The check {check.name} is left out", is_users=True):
+                    view = ResultView(result, self.history, policy)
+                    fired |= self._run(check, view, declared, events)
+            self._counts[check.name] += fired
+        have_run = {key.partition("/")[0] for key in self._streaks} | set(+self._counts)
+        self.not_checked = {k: why for k, why in self.not_checked.items() if k not in have_run}
+
+        added = {
+            "checks": {check.name: self._counts[check.name] for check in checks},
+            "not_checked": dict.fromkeys(self.not_checked, 1),
+        }
+        for name, values in added.items():
+            if values := {**mapping_at(rl, "health", name), **values}:
+                result["rl"] = with_value(result["rl"], ("health", name), values)
+        return events
+
+    def _run(
+        self, check: HealthCheck, view: ResultView, declared: Declared | None, events: list[Event]
+    ) -> bool:
+        """Evaluate one policy's copy of a check, and return whether it fires."""
+        key = f"{check.name}/{view.policy or ''}"
+        step = self.history.step
+        if key not in self._copies:
+            self._copies[key] = RunningCopy(check, self._saved.get(key), self._faults)
+        check = self._copies[key].instance
+        try:
+            seen = check.evaluate(view)
+        except CannotEvaluateError as missing:
+            for name in missing.args:
+                _refuse_misspelt(name, view, declared)
+            self.not_checked[check.name] = missing.reason
+            return False
+        streak = self._streaks.get(key)
+        if streak is None or streak.is_bad != bool(seen):
+            streak = Streak(bool(seen), 0, step)
+        streak = self._streaks[key] = streak._replace(results=streak.results + 1)
+
+        if not seen:
+            if streak.results == _RESULTS_TO_RECOVER and (
+                message := self.log.recover(check.name, view.policy, streak.first_step)
+            ):
+                events.append(Event("recovery", check.name, step, message, "info", view.policy))
+            return False
+        if streak.results < check.patience:
+            return False
+        sentence = f"{seen.rstrip('.') if isinstance(seen, str) else meaning_of(check)}."
+        advice = check.advise(view)
+        onset = streak.first_step
+        finding = HealthFinding(
+            check.name, view.policy, step, sentence, advice, check.severity, onset
+        )
+        news = self.log.fire(finding, check.causal_role, check.problem_size)
+        if news and check.name not in self._announced_earlier:
+            events.append(Event("finding", check.name, step, str(news), news.severity, view.policy))
+        return True
+
+
+def _refuse_misspelt(key: str, view: ResultView, declared: Declared | None) -> None:
+    """Raise if no result can have `key`. Otherwise its check would stay silent for ever.
+
+    `declared` is None for stored results, whose diagnostics are not known.
+    """
+    if "<policy>" in key and view.policy is None:
+        raise ValueError(f"the key {key} needs per_policy = True")
+    section, _, name = key.removeprefix("rl/").partition("/")
+    if key.startswith("rl/") and (declared is not None or section != "diagnostics"):
+        if (
+            section in POLICY_SECTIONS
+            and section != "towers"
+            and name
+            and "<" not in name
+            and knows(f"{section}/<policy>/{name}", declared or ())
+        ):
+            raise ValueError(f"the key {key} lacks its policy. Use rl/{section}/<policy>/{name}")
+        if not knows(key.removeprefix("rl/"), declared or ()):
+            hint = "Is its Diagnostic in the list of callbacks?" if section == "diagnostics" else ""
+            raise ValueError(f"there is no metric {key}. {hint or 'The manual lists the metrics.'}")
+    if f"rl/{key}" in view and not key.startswith("evaluation"):  # RLlib has that key too.
+        raise ValueError(f"the result has no {key}, but it has rl/{key}")

@@ -7,15 +7,20 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
-from rl_metrics_plugin.common.public import public
-
-from .attachment import AlgorithmAttachment, Attachment, OpenDestination
-from .destination import Choices, Folder
-from .detect import is_instance
-from .monitors import attached_monitor
+from rl_metrics_plugin.common.extension import public
+from rl_metrics_plugin.integrations.attachment import (
+    AlgorithmAttachment,
+    Attachment,
+    OpenDestination,
+    attached_monitor,
+    is_instance,
+    monitor_of,
+)
+from rl_metrics_plugin.integrations.destination import Folder
+from rl_metrics_plugin.run.options import default_options, options_of
 
 if TYPE_CHECKING:
-    from .pytorch.attachment import LoopAttachment
+    from rl_metrics_plugin.integrations.pytorch.attachment import LoopAttachment
 
 Logdir = str | os.PathLike[str] | None
 
@@ -64,8 +69,8 @@ def attach(
         logdir: The local folder for event files, `progress.csv` and dumps. Give a restored run its
             earlier folder, so that its curves and counts go on. In a Tune function trainable leave
             it out, and the results are reported to Tune.
-        callbacks: This package's callbacks, and your own diagnostics and health checks. The default
-            is `default_callbacks()`, or under Tune the Tuner's callbacks.
+        callbacks: This package's callbacks, and your own diagnostics, checks and loggers. The
+            default is `default_callbacks()`, or under Tune the Tuner's callbacks.
         optimizer: The PyTorch optimizer of your own loop, or a list or dict of them.
         env: Where step zero is played: a gymnasium id, a function that makes an environment, or an
             environment to copy. A Stable-Baselines3 model needs it if its own cannot be copied.
@@ -77,14 +82,13 @@ def attach(
         ...     result = trainer.train()
     """
     if is_instance(algorithm, "stable_baselines3.common.base_class", "BaseAlgorithm"):
-        from .sb3.attachment import ModelAttachment
+        from rl_metrics_plugin.integrations.sb3 import ModelAttachment
 
         _refuse("a Stable-Baselines3 model", optimizer=optimizer, act=act)
         return ModelAttachment(algorithm, _destination(logdir, callbacks), env)
 
     if optimizer is not None:
-        from .pytorch.arguments import loop_of
-        from .pytorch.attachment import LoopAttachment
+        from rl_metrics_plugin.integrations.pytorch.attachment import LoopAttachment, loop_of
 
         if (env is None) != (act is None) or not (act is None or callable(act)):
             raise TypeError("For step zero, attach needs both env= and a function as act=.")
@@ -108,24 +112,48 @@ def _refuse(kind: str, **arguments: Any) -> None:
 
 
 def _destination(logdir: Logdir, callbacks: Iterable[Any] | None) -> OpenDestination:
-    choices = None if callbacks is None else Choices.of(callbacks)
+    if not isinstance(callbacks, Iterable | None):
+        raise TypeError(f"callbacks must be a list, such as [*default_callbacks(), {callbacks!r}]")
+    parts = None if callbacks is None else list(map(options_of, callbacks))
     if logdir is None:
         if not _is_in_trial():
             raise TypeError("attach needs logdir=, except inside a Tune function trainable.")
-        from .tune.destination import Trial
+        from rl_metrics_plugin.integrations.tune.trial import TrialDestination
 
-        return lambda monitor: Trial(choices)
+        return lambda integration, _: TrialDestination(integration, parts)
     if "://" in os.fspath(logdir):
         raise ValueError(f"logdir must be a local folder, not {logdir!r}")
     folder = Path(logdir).expanduser().absolute()
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"logdir is a file, not a folder: {folder}")
-    return functools.partial(Folder, folder=folder, choices=choices or Choices())
+    return functools.partial(Folder, folder, [default_options()] if parts is None else parts)
 
 
 def _is_in_trial() -> bool:
     if "ray.tune" not in sys.modules:
         return False
-    from .tune import internals
+    from rl_metrics_plugin.integrations.tune import internals
 
     return internals.is_in_function_trainable()
+
+
+@public
+def on_train_result(*, algorithm: Any, result: dict[str, Any], **kwargs: Any) -> None:
+    """Add the normalized keys to a result of RLlib's, in place.
+
+    A config with this hook names this package, so loading its checkpoints needs the package too.
+    `NormalizeStats` and `attach` leave the config alone.
+
+    Args:
+        algorithm: The algorithm that has trained. RLlib passes it.
+        result: The result of that iteration.
+        **kwargs: RLlib's other arguments, which are not used.
+
+    Example:
+        >>> from ray.rllib.algorithms.ppo import PPOConfig
+        >>> config = PPOConfig().callbacks(on_train_result=on_train_result)
+    """
+    if attached := attached_monitor(algorithm):
+        attached.add_metrics(result)  # Its events wait for the attachment.
+    else:
+        monitor_of(algorithm).process(result)

@@ -1,23 +1,29 @@
 """The handles that `attach` returns."""
 
+import sys
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from rl_metrics_plugin.common.nested import count, is_mapping, mapping_at
-from rl_metrics_plugin.core.adapter import TrainerAdapter
-from rl_metrics_plugin.core.monitor import RunMonitor
+from rl_metrics_plugin.integrations.destination import Destination
+from rl_metrics_plugin.integrations.patches import Call, Patches, kept
 from rl_metrics_plugin.metrics.sources.named import RECENT_EPISODES, ResultBuilder
-
-from .destination import Destination
-from .detect import adapter_for
-from .monitors import hold_monitor, remember_monitor
-from .patches import Call, Patches
+from rl_metrics_plugin.run.integration import Integration
+from rl_metrics_plugin.run.monitor import RunMonitor, RunState
 
 Self = TypeVar("Self", bound="Attachment")
-OpenDestination = Callable[[RunMonitor], Destination]
+OpenDestination = Callable[[Integration | None, RunState], Destination]
 
 NOT_RESUMED = "A restored run goes on without its step zero and counts"
+
+_ATTRIBUTE = "_rl_metrics_monitor"
+
+# A monitor that watches learners refers to its algorithm, and in here it would keep that alive. So
+# while an algorithm is attached, its monitor is stored on the algorithm instead.
+_monitors: "WeakKeyDictionary[Any, RunMonitor]" = WeakKeyDictionary()
 
 
 class Attachment:
@@ -27,19 +33,21 @@ class Attachment:
         result: The latest result, or None before the first.
     """
 
-    def __init__(self, destination: Destination, patches: Patches) -> None:
+    def __init__(self, destination: Destination) -> None:
         self.result: dict[str, Any] | None = None
-        self._destination, self._monitor, self._patches = destination, destination.monitor, patches
+        self._destination = destination
+        self._monitor = destination.monitor
+        self._patches = Patches()
         self._is_closed = False
         self._error: BaseException | None = None  # What has ended the `with` block.
 
     def _refuse_if_stopped(self) -> None:
-        if (reason := self._monitor.stop_reason) is not None:
-            by = "A rule" if self._monitor.learners.stop_reason else "Rollback"
+        reason = self._monitor.stop_reason
+        if reason is not None:
+            by = "A rule" if self._monitor.state.learners.stop_reason else "Rollback"
             raise RuntimeError(f'{by} has stopped this run, and set result["done"].\n{reason}')
 
-    def _publish(self, result: dict[str, Any], trainer: Any, checkpoint: Any = None) -> None:
-        self._monitor.process(result, trainer)
+    def _publish(self, result: dict[str, Any], checkpoint: Any = None) -> None:
         self.result = result
         self._destination.deliver(result, checkpoint)
 
@@ -65,26 +73,32 @@ class AlgorithmAttachment(Attachment):
     """Watches each `train()` of an algorithm that returns results of its own, as RLlib's do."""
 
     def __init__(self, algorithm: Any, open_destination: OpenDestination) -> None:
-        patches = Patches()
-        self._algorithm, self._own_monitor = algorithm, hold_monitor(algorithm, patches)
-        super().__init__(open_destination(self._own_monitor), patches)
-        name = f"bundled {algorithm._algorithm}" if hasattr(algorithm, "_algorithm") else None
-        # Two algorithms may have the same config, and a comparison has to tell them apart.
-        self._destination.config = {"algorithm": name or type(algorithm).__name__}
+        state = monitor_of(algorithm).state  # The hook may have seen earlier results.
+        integration = None
+        with state.faults.guard("Results are only normalized"):
+            integration = integration_for(algorithm)
+        super().__init__(open_destination(integration, state))
+        self._algorithm = algorithm
         self._iteration: int | None = None  # Where the algorithm stands unless it is restored.
-        patches.wrap(algorithm, {"train": self._train})
+
+        # Two algorithms may have the same config, and a comparison has to tell them apart.
+        name = f"bundled {algorithm._algorithm}" if hasattr(algorithm, "_algorithm") else None
+        self._destination.config = {"algorithm": name or type(algorithm).__name__}
+        self._patches.keep(algorithm, _ATTRIBUTE, self._monitor)
+        self._patches.wrap(algorithm, {"train": self._train})
 
     def _train(self, call: Call) -> Any:
-        monitor, adapter = self._monitor, None
+        monitor = self._monitor
         with monitor.faults.guard(NOT_RESUMED):
-            if adapter := adapter_for(self._algorithm):
-                self._notice_restore(adapter)
+            if monitor.integration:
+                self._notice_restore(monitor.integration)
             elif self.result is None and not getattr(self._algorithm, "iteration", 0):
                 self._destination.start_over()
         self._refuse_if_stopped()
-        monitor.before_iteration(adapter)
-        if is_mapping(result := monitor.run_iteration(call.run)):
-            self._publish(result, self._algorithm)
+        monitor.before_iteration()
+        result = monitor.run_iteration(call.run)
+        if is_mapping(result):
+            self._publish(result)
         else:
             monitor.faults.report(
                 f"Nothing is logged, since train() has returned a {type(result).__name__} and no"
@@ -92,30 +106,32 @@ class AlgorithmAttachment(Attachment):
             )
         return result
 
-    def _notice_restore(self, adapter: TrainerAdapter) -> None:
+    def _notice_restore(self, integration: Integration) -> None:
         """Go on from the logged state if the algorithm was restored, or start the logs anew."""
-        expected, self._iteration = self._iteration, self._algorithm.iteration + 1
+        expected = self._iteration
+        self._iteration = self._algorithm.iteration + 1
         if self._algorithm.iteration == expected:
             return
-        if self._algorithm.iteration > 0 and not adapter.baselines:
-            self._destination.resume(adapter.steps_sampled())
+        if self._algorithm.iteration > 0 and not integration.baselines:
+            self._destination.resume(integration.steps_sampled())
         else:
             self._destination.start_over()
 
     def _release(self) -> None:
         super()._release()
-        remember_monitor(self._algorithm, self._own_monitor)
+        with suppress(TypeError):  # The hook's counts go on, with no hold on the algorithm.
+            _monitors[self._algorithm] = RunMonitor(state=self._monitor.state)
         self._algorithm = None
 
 
 class TimedResults(ResultBuilder):
-    """Builds the results of a live run, with their times. The counts go on from `monitor`'s."""
+    """Builds the results of a live run, with their times. The counts go on from `state`."""
 
-    def __init__(self, monitor: RunMonitor, window: int = RECENT_EPISODES) -> None:
-        rl = monitor.state_dict()["rl"]
-        episodes = count(mapping_at(rl, "sampling").get("episodes")) or 0
-        super().__init__(window, episodes, monitor.iteration)
-        self._step, self._seconds = count(rl.get("step")) or 0, monitor.seconds
+    def __init__(self, state: RunState, window: int = RECENT_EPISODES) -> None:
+        episodes = count(mapping_at(state.latest, "sampling").get("episodes")) or 0
+        super().__init__(window, episodes, state.iteration)
+        self._step = count(state.latest.get("step")) or 0
+        self._seconds = state.seconds
         self.start_clock()
 
     def start_clock(self) -> None:
@@ -125,7 +141,8 @@ class TimedResults(ResultBuilder):
     def build(
         self, step: int | None, named: Mapping[str, float], own: Mapping[str, Any]
     ) -> dict[str, Any]:
-        started, self._clock = self._clock, time.monotonic()
+        started = self._clock
+        self._clock = time.monotonic()
         self._seconds += (seconds := self._clock - started)
         times = {"time_this_iter_s": seconds, "time_total_s": self._seconds}
         result = super().build(step, named, {**times, "timestamp": int(time.time()), **own})
@@ -133,3 +150,50 @@ class TimedResults(ResultBuilder):
             result["rl"]["throughput"] = {"sampled_steps_per_s": (step - self._step) / seconds}
             self._step = step
         return result
+
+
+def monitor_of(algorithm: Any) -> RunMonitor:
+    """Return the algorithm's monitor. An object that cannot be remembered gets a new one."""
+    with suppress(TypeError):
+        return attached_monitor(algorithm) or _monitors.setdefault(algorithm, RunMonitor())
+    return RunMonitor()
+
+
+def attached_monitor(algorithm: Any) -> RunMonitor | None:
+    monitor: RunMonitor | None = kept(algorithm, _ATTRIBUTE)
+    return monitor
+
+
+def integration_for(trainer: Any) -> Integration | None:
+    """Pick the integration, and import only the library that the trainer is from.
+
+    Return None for a trainable of no known kind. Its results are still normalized and logged.
+    """
+    if is_instance(trainer, "rl_metrics_plugin.trainer.trainable", "Trainer"):
+        return integration_named("bundled")(trainer)
+    if not is_instance(trainer, "ray.rllib.algorithms.algorithm", "Algorithm"):
+        return None
+    is_new_stack = trainer.config.enable_env_runner_and_connector_v2
+    return integration_named("rllib_new" if is_new_stack else "rllib_old")(trainer)
+
+
+def integration_named(name: str) -> type[Integration]:
+    """Return the integration of a trainer that has this name in its dumps."""
+    if name == "bundled":
+        from rl_metrics_plugin.integrations.bundled import BundledIntegration
+
+        return BundledIntegration
+    if name == "rllib_new":
+        from rl_metrics_plugin.integrations.rllib.new_stack import NewStackIntegration
+
+        return NewStackIntegration
+    if name == "rllib_old":
+        from rl_metrics_plugin.integrations.rllib.old_stack import OldStackIntegration
+
+        return OldStackIntegration
+    raise ValueError(f"it is of an unknown trainer, {name!r}")
+
+
+def is_instance(trainer: Any, module: str, name: str) -> bool:
+    """Test without importing: if `trainer` is of that class, the module is loaded already."""
+    return isinstance(trainer, getattr(sys.modules.get(module), name, ()))

@@ -15,7 +15,7 @@ from types import FrameType
 from typing import Any
 
 from rl_metrics_plugin.common.faults import log
-from rl_metrics_plugin.diagnostics.update import Update
+from rl_metrics_plugin.updates.update import Update
 
 
 def offer_debugger(update: Update, timeout_s: float) -> None:
@@ -62,7 +62,8 @@ def _host() -> str:
     Whoever connects can run code. So, as in Ray, other hosts need `--ray-debugger-external`.
     """
     with suppress(AttributeError):
-        if (ray := _running_ray()) and ray._private.worker.global_worker.ray_debugger_external:
+        ray = _running_ray()
+        if ray and ray._private.worker.global_worker.ray_debugger_external:
             return str(ray.util.get_node_ip_address())
     return "127.0.0.1"
 
@@ -70,13 +71,15 @@ def _host() -> str:
 @contextmanager
 def _listed(address: str) -> Iterator[str]:
     """Put the breakpoint on the list of `ray debug`, and yield the words for that command."""
-    if not (ray := _running_ray()):
+    ray = _running_ray()
+    if not ray:
         yield ""
         return
     from ray._private.ray_constants import KV_NAMESPACE_PDB
     from ray.experimental import internal_kv
 
-    context, key = ray.get_runtime_context(), f"RAY_PDB_{uuid.uuid4().hex}"
+    context = ray.get_runtime_context()
+    key = f"RAY_PDB_{uuid.uuid4().hex}"
     entry = {
         **dict.fromkeys(("node_id", "worker_id", "actor_id", "task_id"), ""),
         "job_id": context.get_job_id(),

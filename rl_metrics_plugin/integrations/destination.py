@@ -3,68 +3,27 @@
 import os
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pyarrow.fs import LocalFileSystem
-
 from rl_metrics_plugin.common.nested import mapping_at, with_value
-from rl_metrics_plugin.common.run_lock import FolderInUseError, Lock, lock
-from rl_metrics_plugin.common.storage import Place
-from rl_metrics_plugin.core.monitor import RunMonitor
-from rl_metrics_plugin.core.options import Options
-from rl_metrics_plugin.core.requests import DEFAULT_REQUESTS, Request, resolve, validate
-from rl_metrics_plugin.diagnostics.base import Diagnostic
-from rl_metrics_plugin.health.base import HealthCheck
-from rl_metrics_plugin.loggers import earlier_run
-from rl_metrics_plugin.loggers.progress_csv import ProgressWriter
-from rl_metrics_plugin.loggers.run_status import RunStatus
-from rl_metrics_plugin.loggers.state_log import StateLog
-from rl_metrics_plugin.loggers.tensorboard.writer import TensorBoardWriter
+from rl_metrics_plugin.common.storage import STATUS, FolderInUseError, Lock, StoragePath, lock
+from rl_metrics_plugin.loggers.base import LoggedRun, LoggerRunner
+from rl_metrics_plugin.loggers.events import EventLog
+from rl_metrics_plugin.loggers.run_folder import RunStatus, StateLog, dumps_in, move_aside
+from rl_metrics_plugin.loggers.tensorboard.writer import plotted_metrics
+from rl_metrics_plugin.run.integration import Integration
+from rl_metrics_plugin.run.monitor import RunMonitor, RunState
+from rl_metrics_plugin.run.options import Options, merged
 
 _FINGERPRINT = "weights_fingerprint"
-
-
-@dataclass(frozen=True)
-class Choices:
-    """What a list of callbacks asks for. The defaults are those of `default_callbacks()`."""
-
-    requests: Sequence[Request] = DEFAULT_REQUESTS
-    watches_updates: bool = True
-    writes_events: bool = True
-    writes_csv: bool = True
-
-    @classmethod
-    def of(cls, callbacks: Iterable[Any]) -> "Choices":
-        """Read callbacks. They are Tune's, so unlike the defaults this imports Ray."""
-        from .tune.base import FeatureCallback, TrialCallback
-        from .tune.loggers import CSVLogger, TensorBoardLogger
-
-        if not isinstance(callbacks, Iterable):
-            raise TypeError(
-                f"callbacks must be a list, such as [*default_callbacks(), {callbacks!r}]"
-            )
-        chosen, requests = list(callbacks), []
-        for callback in chosen:
-            if isinstance(callback, FeatureCallback):
-                requests.append(callback._request())
-            elif isinstance(callback, Diagnostic | HealthCheck):
-                validate(callback)
-                requests.append(callback)
-            elif not isinstance(callback, CSVLogger):
-                raise TypeError(
-                    f"attach takes instances of this package's callbacks, not {callback!r}. They"
-                    " are those of default_callbacks(), diagnostics and health checks."
-                )
-        kinds = TrialCallback | Diagnostic | HealthCheck, TensorBoardLogger, CSVLogger
-        return cls(requests, *(any(isinstance(c, kind) for c in chosen) for kind in kinds))
+_TRIALS_RESULTS = "result.json"
 
 
 class Destination(ABC):
-    """Sets up `monitor` for a run, and takes each result that the monitor has processed."""
+    """Sets up `monitor` for a run, and passes each result through it and on."""
 
     monitor: RunMonitor
     config: Mapping[str, Any] = {}  # The run's settings, as far as the destination knows them.
@@ -86,82 +45,91 @@ class Destination(ABC):
 
     def close(self, error: BaseException | None = None) -> None:
         """Stop watching. `error` is what has ended the `with` block, if anything has."""
-        self.monitor.learners.close()
+        self.monitor.close()
 
 
 class Folder(Destination):
-    """Writes event files, `progress.csv`, dumps and the monitor's state to a local folder."""
+    """Runs the loggers, and keeps dumps and the monitor's state, in a local folder."""
 
-    def __init__(self, monitor: RunMonitor, folder: Path, choices: Choices) -> None:
-        self.monitor, self._choices = monitor, choices
-        monitor.options = resolve(choices.requests, monitor.faults)
+    def __init__(
+        self,
+        folder: Path,
+        parts: Sequence[Options],
+        integration: Integration | None,
+        state: RunState,
+    ) -> None:
         self._folder = folder
         self._lock: Lock | None = None
-        with monitor.faults.guard("logdir is not locked"):
-            self._folder, self._lock = _first_unlocked(folder)
+        with state.faults.guard("logdir is not locked"):
+            self._folder, self._lock = _first_free_to_use(folder)
         if self._folder.resolve() != folder.resolve():
-            monitor.faults.tell(
-                f"{folder} is in use by a live run, so this one goes to {self._folder}."
+            state.faults.warn(
+                f"{folder} belongs to another run, so this one goes to {self._folder}."
             )
-        self._earlier_dumps = earlier_run.dumps_in(self._folder)
-        self._on_exit: weakref.finalize[Any, Any] | None = (
-            None  # Set once the folder is this run's.
-        )
-        self._open_loggers()
-        if choices.watches_updates:
-            monitor.storage = LocalFileSystem(), self._folder.as_posix()
 
-    def _open_loggers(self) -> None:
-        monitor, options, folder = self.monitor, self.monitor.options, self._folder
-        self._states = StateLog(folder)
-        self._table = ProgressWriter(folder, monitor.faults) if self._choices.writes_csv else None
-        self._board = None
-        if self._choices.writes_events:
-            self._board = TensorBoardWriter(
-                folder, monitor.faults, stock_tags=options.stock_tags, declared=options.declared
-            )
-            self._board.start({}, {})
-        monitor.loggers = [logger for logger in (self._board, self._table) if logger]
+        options = merged(parts, state.faults)
+        dump_folder = StoragePath.of(self._folder) if options.watches_trainer else None
+        self.monitor = RunMonitor(options, integration, state=state, folder=dump_folder)
+        self._loggers = (EventLog(), *options.loggers)
+        self._runner = self._new_runner(restored={})
+        self._states = StateLog(self._folder)
+        self._earlier_dumps = dumps_in(self._folder)
+        self._on_exit: weakref.finalize[Any, Any] | None = None  # Set once the folder is ours.
+
+    def _new_runner(self, restored: Mapping[str, Any]) -> LoggerRunner:
+        monitor = self.monitor
+        run = LoggedRun(
+            name=self._folder.name,
+            folder=self._folder,
+            faults=monitor.faults,
+            options=monitor.options.plain(),
+            declared=monitor.options.declared,
+            restored=restored,
+            best_return=monitor.state.best_return,
+        )
+        return LoggerRunner(run)
 
     def deliver(self, result: dict[str, Any], checkpoint: Any = None) -> None:
         monitor = self.monitor
+        record = monitor.process(result)
         if checkpoint is not None:
             monitor.faults.report("The checkpoint of a report is kept only under Tune.")
         self._mark_running()
-        monitor.log(result, monitor.take_artifacts())
+        for logger in self._loggers:
+            self._runner.write(logger, record)
         if "rl" in result:
             with monitor.faults.guard("If this run is restored, it will go on without its history"):
-                state = {**monitor.state_dict(), _FINGERPRINT: self.fingerprint}
+                state = {**monitor.state.saved(), _FINGERPRINT: self.fingerprint}
                 self._states.append(state, {**self.config, **mapping_at(result, "config")})
 
     def is_continued_by(self, step: int, fingerprint: float) -> bool:
         states = list(self._states)
         if not states or states[-1]["rl"]["step"] >= step:
             return False
-        # An earlier release has logged no fingerprint.
+        # A state with no fingerprint may be of any weights.
         return any(state.get(_FINGERPRINT, fingerprint) == fingerprint for state in states)
 
     def resume(self, step: int) -> bool:
         state = self._states.find(step)
         if state is None and any(self._states):  # The folder's run has never been at this step.
             self.start_over()
-        if state is None:  # Release 0.1.0 logged no state, so its event files stand in.
-            state = {"rl": self._board.recall(step) if self._board else {}}
-        self.monitor.load_state_dict(state := with_value(state, ("rl", "step"), step))
-        if self._board:
-            self._board.start({}, state)
-        if self._table:
-            self._table.go_back_to("rl/step", step)
+        if state is None:  # Where no state is logged, the event files stand in.
+            state = {"rl": plotted_metrics(self._folder, step)}
+        state = with_value(state, ("rl", "step"), step)
+        self.monitor.restore(state)
+        self._runner = self._new_runner(restored={"rl": state["rl"]})
         self._mark_running()
         return True
 
     def start_over(self) -> None:
         is_undecided = self._on_exit is None  # A loop may write a dump before its first report.
-        dumps = self._earlier_dumps if is_undecided else earlier_run.dumps_in(self._folder)
-        if moved_to := earlier_run.move_aside(self._folder, dumps):
-            self.monitor.faults.tell(f"logdir held an earlier run, which is now in {moved_to}.")
-            self._open_loggers()
+        dumps = self._earlier_dumps if is_undecided else dumps_in(self._folder)
+        self._runner.end_started(failed=False)
+        if moved_to := move_aside(self._folder, dumps):
+            self.monitor.faults.warn(f"logdir held an earlier run, which is now in {moved_to}.")
+            self._states = StateLog(self._folder)
             self._forget_status()
+        self._runner = self._new_runner(restored={})
         self._mark_running()
 
     def _mark_running(self) -> None:
@@ -169,7 +137,7 @@ class Folder(Destination):
             # A script need not close its attachment, and is not killed for all that.
             self._on_exit = weakref.finalize(self, _record_end, self._folder, RunStatus("done"))
             with suppress(OSError):  # The loggers say why the folder cannot be written.
-                RunStatus("running").write(Place.of(self._folder))
+                RunStatus("running").write(StoragePath.of(self._folder))
 
     def _forget_status(self) -> None:
         if self._on_exit:
@@ -177,19 +145,28 @@ class Folder(Destination):
         self._on_exit = None
 
     def close(self, error: BaseException | None = None) -> None:
+        status = _status_after(error)
+        if self._on_exit and (events := self.monitor.last_events()):
+            for logger in self._loggers:
+                self._runner.write_events(logger, events)
+        self._runner.end_started(failed=status.state == "failed")
         super().close()
-        self.monitor.options, self.monitor.storage, self.monitor.loggers = Options(), None, []
         if self._on_exit:
             self._forget_status()
-            _record_end(self._folder, _status_after(error))
+            _record_end(self._folder, status)
         if self._lock:
             self._lock.release()
 
 
-def _first_unlocked(wanted: Path) -> tuple[Path, Lock]:
-    """Lock `wanted`, or if a live run has it, a new folder beside it."""
-    for place in Place.of(wanted).numbered():
-        if place.path == os.path.normpath(wanted) or not place.exists():
+def _first_free_to_use(wanted: Path) -> tuple[Path, Lock]:
+    """Lock `wanted`, or a new folder beside it if a live run has it or it is a trial's folder.
+
+    A trial has results and checkpoints that `attach` could neither go on with nor move aside.
+    """
+    for place in StoragePath.of(wanted).numbered():
+        is_wanted = place.path == os.path.normpath(wanted)
+        is_stored_trial = (place / STATUS).is_file() and (place / _TRIALS_RESULTS).is_file()
+        if (is_wanted and not is_stored_trial) or not place.exists():
             with suppress(FolderInUseError):
                 return Path(place.path), lock(place)
     raise AssertionError("The numbers have no end.")
@@ -206,4 +183,4 @@ def _status_after(error: BaseException | None) -> RunStatus:
 def _record_end(folder: Path, status: RunStatus) -> None:
     if folder.is_dir():
         with suppress(OSError):
-            status.write(Place.of(folder))
+            status.write(StoragePath.of(folder))

@@ -35,8 +35,12 @@ class _Patch:
 
     def __init__(self, owner: Any, name: str, method: Callable[..., Any], wrapper: Wrapper) -> None:
         functools.update_wrapper(self, method, updated=())
-        self.owner, self.name, self.method, self.wrapper = owner, name, method, wrapper
-        self.replaced, self.is_closed = vars(owner).get(name, _ABSENT), False
+        self.owner = owner
+        self.name = name
+        self.method = method
+        self.wrapper = wrapper
+        self.replaced = vars(owner).get(name, _ABSENT)
+        self.is_closed = False
         vars(owner)[name] = self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -93,7 +97,8 @@ def _unwrap(attributes: dict[str, Any], name: str, *, even_open: bool) -> None:
 
 
 def _state_without_patches(get_state: Call) -> Any:
-    if type(state := get_state.run()) is dict:
+    state = get_state.run()
+    if type(state) is dict:
         state = dict(state)
         for name in list(state):
             _unwrap(state, name, even_open=True)

@@ -7,15 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from rl_metrics_plugin.common.nested import is_nan
-
-from .learner_info import DEFAULT_POLICY
-from .reduce import combine
+from rl_metrics_plugin.common.action_masks import MASK
+from rl_metrics_plugin.common.nested import NUMBERS, flatten, is_mapping, is_nan, mapping_at, scalar
+from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY, combine
 
 EpisodeMetrics = dict[str, Any]
 
 STATISTICS = ("return_mean", "return_min", "return_max", "length_mean")
 _SUCCESS = ("is_success", "success")
+
+_MOST_NAMES = 100
+_NOT_METRICS: tuple[str, ...] = (
+    MASK,
+    "final_obs",
+    "env_id",
+    "frame_number",
+    "episode_frame_number",
+)
+_NOT_METRICS += ("terminal_observation", "TimeLimit.truncated")  # Stable-Baselines3 adds these.
 
 
 @dataclass(frozen=True)
@@ -58,16 +67,25 @@ def summarize(episodes: Sequence[Episode]) -> EpisodeMetrics:
     agents = [entry for episode in episodes for entry in episode.agent_returns]
     by_agent = _grouped((agent, total) for agent, _, total in agents)
     metrics |= agent_metrics({agent: float(np.mean(totals)) for agent, totals in by_agent.items()})
-    by_policy = _grouped(entry for episode in episodes for entry in episode.policy_returns)
-    per_agent = _grouped((policy, total) for _, policy, total in agents)
-    policies = {
-        policy: {
-            **_return_stats(totals),
-            "agent_return_mean": float(np.mean(per_agent.get(policy, totals))),
-        }
-        for policy, totals in by_policy.items()
-    }
-    return with_policies(metrics, policies)
+    return with_policies(metrics, _policy_metrics(episodes))
+
+
+def _policy_metrics(episodes: Sequence[Episode]) -> dict[str, EpisodeMetrics]:
+    """Return each policy's returns per agent, and their sum where the agents are known."""
+    per_agent: list[tuple[str, float]] = []
+    summed: list[tuple[str, float]] = []
+    for episode in episodes:
+        own = [(policy, total) for _, policy, total in episode.agent_returns]
+        per_agent += own or episode.policy_returns
+        summed += [(policy, sum(totals)) for policy, totals in _grouped(own).items()]
+
+    policies = {}
+    for policy, totals in _grouped(per_agent).items():
+        policies[policy] = _return_stats(totals)
+        policies[policy]["agent_return_mean"] = policies[policy].pop("return_mean")
+    for policy, totals in _grouped(summed).items():
+        policies[policy]["summed_return_mean"] = float(np.mean(totals))
+    return policies
 
 
 def _grouped(returns: Iterable[tuple[str, float]]) -> dict[str, list[float]]:
@@ -113,3 +131,31 @@ def with_policies(metrics: EpisodeMetrics, policies: dict[str, EpisodeMetrics]) 
     A lone default policy is left out, because it would only repeat the overall metrics.
     """
     return {**metrics, "policies": policies} if policies.keys() - {DEFAULT_POLICY} else metrics
+
+
+def finished_episode(total_return: float, length: int, info: Mapping[str, Any]) -> Episode:
+    """Describe an episode. `RecordEpisodeStatistics` knows its return from before any scaling."""
+    recorded = scalar(mapping_at(info, "episode").get("r"))
+    return Episode(total_return if recorded is None else recorded, length, info=numbers_in(info))
+
+
+def numbers_in(info: Mapping[str, Any]) -> dict[str, float]:
+    """Return the single numbers and flags of an `info`, with nested names joined by `/`."""
+    kept = {
+        k: v
+        for k, v in info.items()
+        if k not in _NOT_METRICS and not (k == "episode" and is_mapping(v))
+    }
+    numbers = {
+        name: number
+        for name, value in flatten(kept).items()
+        if isinstance(value, NUMBERS) or getattr(value, "shape", None) in ((), (1,))
+        if (number := scalar(value)) is not None
+    }
+    return dict(list(numbers.items())[:_MOST_NAMES])
+
+
+def best_return(so_far: float | None, rl: Mapping[str, Any]) -> float | None:
+    """Return the higher of `so_far` and a result's mean training return, leaving out a NaN."""
+    means = so_far, scalar(mapping_at(rl, "sampling").get("return_mean"))
+    return max((mean for mean in means if mean is not None and not math.isnan(mean)), default=None)

@@ -9,12 +9,18 @@ import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
-from rl_metrics_plugin.common.public import public
-from rl_metrics_plugin.common.validate import check_arguments, instance, one_of, optional
+from rl_metrics_plugin.common.extension import public
+from rl_metrics_plugin.common.validation import TEXT, check_arguments, one_of
+from rl_metrics_plugin.metrics.reduce import Reduction
 
-from .reduce import Reduction
+_EXPECTED_OF_A_METRIC = {
+    "name": TEXT,
+    "meaning": TEXT,
+    "over_updates": one_of("mean", "sum", "min", "max", "last"),
+    "over_towers": one_of("mean", "sum", "min", "max", None),
+}
 
 
 @public
@@ -42,9 +48,7 @@ class Metric:
     over_towers: Reduction | None = None
 
     def __post_init__(self) -> None:
-        text, ways = instance(str, "a string"), get_args(Reduction)
-        reductions = {"over_updates": one_of(*ways), "over_towers": optional(one_of(*ways[:-1]))}
-        check_arguments("Metric", vars(self), name=text, meaning=text, **reductions)
+        check_arguments("Metric", vars(self), **_EXPECTED_OF_A_METRIC)
         if not all(self.name.split("/")):
             raise ValueError(f"Metric: the name {self.name!r} is empty, or has an empty part")
         default = "mean" if self.over_updates == "last" else self.over_updates
@@ -79,7 +83,10 @@ EPISODES = (
 )
 POLICY_EPISODES = (
     _on("Return", "agent_return_mean", "mean return per agent that the policy controls"),
-    Metric("return_mean", "the same, but summed over those agents on RLlib's new API stack"),
+    Metric("summed_return_mean", "mean of the sum of those agents' returns, where it is known"),
+    Metric(
+        "return_as_reported", "one of those two, in an earlier release's log that does not tell"
+    ),
     Metric("return_min", "lowest return of one of its agents"),
     Metric("return_max", "highest return of one of its agents"),
     Metric("episodes", "0, for as long as the policy has ended no episode"),
@@ -94,16 +101,14 @@ LEARNER = (
     Metric("value_loss_unclipped", "PPO's value loss before its clip"),
     _on("Entropy", "entropy", "entropy of the policy per step, in nats"),
     _on("Entropy", "entropy_sum", "entropy summed over the batch"),
-    _on("KL", "kl", "the trainer's own KL: `target_kl` in APPO, and elsewhere `behaviour_kl`"),
     _on("KL", "behaviour_kl", "KL divergence from the policy that sampled to the current one"),
-    Metric("target_kl", "KL divergence from APPO's target network to the current policy"),
+    _on("KL", "target_kl", "KL divergence from APPO's target network to the current policy"),
+    _on("KL", "kl_as_reported", "one of those two: the result does not tell which"),
     _on("Explained variance", "explained_variance", "share of the targets' variance explained"),
     _on("Policy lag", "policy_lag", "updates between the behaviour policy and the learner's"),
     Metric("updates_per_batch", "minibatches times epochs; only where batches are cut up"),
     Metric("target_ratio_mean", "mean of APPO's min(behaviour / target network, 2)"),
     Metric("target_ratio_variance", "variance of APPO's min(behaviour / target network, 2)"),
-    Metric("importance_ratio_mean", "mean of V-trace's unclipped ratio, whichever it is below"),
-    Metric("importance_ratio_max", "maximum of V-trace's unclipped ratio", "max"),
     Metric(
         "current_over_behaviour_mean", "mean ratio of an action's probability now and as sampled"
     ),
@@ -116,11 +121,8 @@ LEARNER = (
     Metric("surrogate_clipped_fraction", "share of PPO's or APPO's ratios outside the clip"),
     _on("Value loss", "q_loss", "loss of the Q function"),
     Metric("twin_q_loss", "loss of the second Q function"),
-    _on(
-        "Value loss",
-        "critic_loss",
-        "mean of the Q functions' losses; in Stable-Baselines3's TD3, their sum",
-    ),
+    _on("Value loss", "critic_loss", "mean of the Q functions' losses"),
+    _on("Value loss", "critic_loss_total", "sum of the Q functions' losses, as in TD3"),
     Metric("q_mean", "mean Q value"),
     Metric("q_min", "lowest Q value", "min"),
     Metric("q_max", "highest Q value", "max"),
@@ -253,3 +255,11 @@ def paths(groups: Collection[str], names: Mapping[str, Sequence[str]]) -> list[s
     rows = (f"{g.path}/{m.name}".split("/") for g in GROUPS if g.path in groups for m in g.metrics)
     choices = ([names.get(part, ()) if part[0] == "<" else [part] for part in row] for row in rows)
     return ["/".join(parts) for row in choices for parts in itertools.product(*row)]
+
+
+def learner_reduction(name: str) -> Reduction:
+    """Return how a metric of `rl/learner` is combined over updates and towers."""
+    return _LEARNER_REDUCTIONS.get(name, "mean")
+
+
+_LEARNER_REDUCTIONS = {metric.name: metric.over_updates for metric in LEARNER}

@@ -1,18 +1,80 @@
-"""Keeps the checkpoint with the highest score so far in a trial's folder."""
+"""Scores checkpoints, keeps the best one of a trial, and finds the best or the latest again.
 
+A score is from episodes that the checkpoint's own weights have played. The training return cannot
+serve. Its episodes were played by the weights of many earlier updates, so it stays high for a while
+after a policy has collapsed.
+"""
+
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
-from rl_metrics_plugin.common.storage import Place, discard
+from rl_metrics_plugin.common.display import as_number, without_addresses
+from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.common.nested import mapping_at
+from rl_metrics_plugin.common.secrets import masked
+from rl_metrics_plugin.common.storage import Location, StoragePath, discard, walk
+from rl_metrics_plugin.trainer import checkpoint
+from rl_metrics_plugin.trainer.progress import Progress
+from rl_metrics_plugin.trainer.sampling.rollout import Played
+from rl_metrics_plugin.updates.tensors import has_blown_up
 
-from . import checkpoint
-from .score import Score
+_STEPS_PER_SCORE = 5000
+_FEWEST_EPISODES = 10
+_MOST_EPISODES = 200
+_LEAST_STEP_LIMIT = 1000
+_STEP_LIMIT_FACTOR = 4
 
 BEST = "best_checkpoint"
 _FALLBACK = "best_at_last_checkpoint.pt"
 
+Which = Literal["best", "latest"]
+
+_FEWEST_LOGGED_EPISODES = 10  # A mean of fewer training episodes is mostly luck.
+
+
+@dataclass(frozen=True)
+class Score:
+    """The names of these fields are part of the checkpoint format."""
+
+    return_mean: float
+    episodes: int
+    cut_short: int
+    explore: bool
+
+    @classmethod
+    def of(cls, played: Played, *, explore: bool) -> "Score | None":
+        """Return None if time ran out, since a part of an episode compares with no whole one."""
+        mean = played.metrics()["return_mean"]
+        if played.has_timed_out or not math.isfinite(mean):
+            return None
+        return cls(mean, len(played.episodes), played.cut_short, explore)
+
+    @classmethod
+    def in_checkpoint(cls, contents: Mapping[str, Any]) -> "Score | None":
+        stored = contents.get("score")
+        return cls(**stored) if stored else None
+
+    def __str__(self) -> str:
+        actions = "exploring" if self.explore else "greedy"
+        text = (
+            f"a mean return of {as_number(self.return_mean)} in {self.episodes} {actions} episodes"
+        )
+        return f"{text}, of which {self.cut_short} were cut short" if self.cut_short else text
+
+
+def scoring_effort(lengths: Sequence[int]) -> tuple[int, int]:
+    """Return how many episodes to play and their most steps, given recent episodes' lengths."""
+    episodes = round(_STEPS_PER_SCORE / statistics.mean(lengths))
+    step_limit = max(_LEAST_STEP_LIMIT, _STEP_LIMIT_FACTOR * max(lengths))
+    return min(max(episodes, _FEWEST_EPISODES), _MOST_EPISODES), step_limit
+
 
 class BestCheckpoint:
-    def __init__(self, trial: Place) -> None:
+    def __init__(self, trial: StoragePath) -> None:
         self.folder = trial / BEST
         self._trial = trial
         self._file = self.folder / checkpoint.FILE_NAME
@@ -27,7 +89,8 @@ class BestCheckpoint:
         self._step = 0
         with suppress(FileNotFoundError, ValueError):
             contents = checkpoint.read(self._file)
-            self._score, self._step = Score.in_checkpoint(contents), contents["progress"]["steps"]
+            self._score = Score.in_checkpoint(contents)
+            self._step = contents["progress"]["steps"]
 
     def is_beaten_by(self, score: Score) -> bool:
         return self._score is None or score.return_mean >= self._score.return_mean
@@ -38,7 +101,9 @@ class BestCheckpoint:
         elif self._is_covered and self._file.is_file():
             self._fallback.write_bytes(self._file.read_bytes())
         self._file.write_bytes(encoded)
-        self._score, self._step, self._is_covered = score, step, False
+        self._score = score
+        self._step = step
+        self._is_covered = False
 
     def note_checkpoint(self) -> None:
         """Say that a checkpoint has been saved. If the run goes back to it, so does the best."""
@@ -52,3 +117,150 @@ class BestCheckpoint:
                 self._fallback.move_to(self._file)
             self._read()
         self.note_checkpoint()
+
+
+class LoadedCheckpoint(NamedTuple):
+    """A checkpoint that has been read."""
+
+    place: StoragePath
+    contents: dict[str, Any]
+    choice: str = ""  # Says why it was chosen, if there was anything to choose.
+
+    @property
+    def step(self) -> int:
+        return int(self.contents["progress"]["steps"])
+
+    def settings(self) -> dict[str, Any]:
+        return dict(self.contents["settings"])
+
+
+class _Candidate(NamedTuple):
+    place: StoragePath
+    progress: Progress
+    task: str
+    is_finite: bool
+    score: Score | None
+
+
+def find_checkpoint(
+    location: Location, which: Which = "best", faults: Faults | None = None
+) -> LoadedCheckpoint:
+    """Read the checkpoint at `location`, or choose among those below it.
+
+    A damaged checkpoint is left out with a warning, if there is another.
+    """
+    if which not in ("best", "latest"):
+        raise ValueError(f"which must be 'best' or 'latest', not {which!r}.")
+    root = StoragePath.of(location)
+    if root.is_file() or (root / checkpoint.FILE_NAME).is_file():
+        return LoadedCheckpoint(root.parent if root.is_file() else root, checkpoint.read(root))
+    if not root.is_dir():
+        raise FileNotFoundError(f"{root} does not exist, so it holds no checkpoint.")
+    candidates = []
+    errors = []
+    for place in _checkpoint_folders(root):
+        try:
+            candidates.append(_candidate(LoadedCheckpoint(place, checkpoint.read(place))))
+        except (OSError, ValueError) as error:
+            errors.append(error)
+    if errors and not candidates:
+        raise errors[0]
+    if not candidates:
+        raise FileNotFoundError(
+            f"{root} is no checkpoint of this trainer, and holds none: it has no"
+            f" {checkpoint.FILE_NAME}."
+        )
+    for damage in errors:
+        (faults or Faults()).warn(f"A checkpoint is left out. {damage}")
+    tasks = sorted({each.task for each in candidates})
+    if len(tasks) > 1:
+        raise ValueError(f"{root} has runs on {' and '.join(tasks[:3])}. Give one trial's folder.")
+    place, choice = _choose(candidates, which)
+    return LoadedCheckpoint(place, checkpoint.read(place), choice)
+
+
+def task_of(settings: Mapping[str, Any]) -> str:
+    """Describe a run's environment. Two runs' returns are comparable only if this is the same."""
+    settings = masked(settings)
+    env = settings.get("env", "an unknown environment")
+    details = (f" with {settings[k]}" for k in ("env_config", "env_wrappers") if settings.get(k))
+    return without_addresses(f"{env}{''.join(details)}")
+
+
+def _checkpoint_folders(root: StoragePath) -> Iterator[StoragePath]:
+    return (folder for folder, names in walk(root) if checkpoint.FILE_NAME in names)
+
+
+def _candidate(found: LoadedCheckpoint) -> _Candidate:
+    models = [policy["model"] for policy in found.contents["policies"].values()]
+    progress = Progress.from_state(found.contents["progress"])
+    settings = found.settings()
+    task = task_of(settings)
+    if changes := mapping_at(settings, "evaluation_config", "env_config"):
+        task += f", evaluated with {masked(changes)}"
+    score = Score.in_checkpoint(found.contents)
+    return _Candidate(found.place, progress, task, not has_blown_up(models), score)
+
+
+def _choose(candidates: list[_Candidate], which: Which) -> tuple[StoragePath, str]:
+    """Return a checkpoint, and a sentence on why it was chosen."""
+    usable = [each for each in candidates if each.is_finite] or candidates
+    usable.sort(key=lambda each: (each.progress.steps, each.place.name != BEST), reverse=True)
+    # The best checkpoint may be a copy of another one.
+    count = len({(each.place.parent, each.progress.steps) for each in candidates})
+    scores = {each.place: each.score.return_mean for each in usable if each.score}
+
+    if which == "latest" or count == 1:
+        chosen = usable[0]
+        reason = "the only checkpoint" if count == 1 else f"the latest of {count} checkpoints"
+    elif scores:
+        chosen = max(usable, key=lambda each: scores.get(each.place, -math.inf))
+        reason = "the checkpoint with the best score"
+        trials = {each.place.parent for each in candidates}
+        if unscored := len(trials - {place.parent for place in scores}):
+            reason += f" ({unscored} of the {len(trials)} trials have none)"
+    else:
+        return _choose_unscored(usable, count)
+    played = f" Its weights got {chosen.score}." if chosen.score else ""
+    return (
+        chosen.place,
+        f"Chose {chosen.place}, {reason}, at step {chosen.progress.steps:,}.{played}",
+    )
+
+
+def _choose_unscored(newest_first: list[_Candidate], count: int) -> tuple[StoragePath, str]:
+    """Go by the returns that were logged before each checkpoint, and say that they may mislead."""
+    trials = {each.place.parent for each in newest_first}
+    evaluated = {each.place.parent for each in newest_first if each.progress.evaluation["episodes"]}
+    by_evaluation = evaluated == trials
+
+    def rank(each: _Candidate) -> tuple[float, bool]:
+        # A later checkpoint may only repeat the evaluation that was made of the best one.
+        is_evaluated = by_evaluation and each.place.name == BEST
+        return _logged_return(each.progress, by_evaluation=by_evaluation), is_evaluated
+
+    chosen = max(newest_first, key=rank)
+    mean = rank(chosen)[0]
+    step = chosen.progress.steps
+    if mean == -math.inf:
+        return (
+            chosen.place,
+            f"Chose {chosen.place}, the latest of {count} checkpoints, at step {step:,}.",
+        )
+    kind = "evaluation" if by_evaluation else "training"
+    return chosen.place, (
+        f"None of the {count} checkpoints has a score of its own, so the best cannot be told. Chose"
+        f" {chosen.place}, at step {step:,}, since the {kind}"
+        f" episodes before it had the highest mean return, {as_number(mean)}. Earlier weights may"
+        " have played those, so measure this policy with rl-metrics evaluate."
+    )
+
+
+def _logged_return(progress: Progress, *, by_evaluation: bool) -> float:
+    if by_evaluation:
+        mean = progress.evaluation["return_mean"]
+    elif len(progress.recent) >= _FEWEST_LOGGED_EPISODES:
+        mean = statistics.mean(episode.total_return for episode in progress.recent)
+    else:
+        mean = math.nan
+    return -math.inf if math.isnan(mean) else float(mean)

@@ -1,378 +1,453 @@
-"""The trainer's settings, under RLlib's names. `docs/settings.md` prints them."""
+"""The trainer's settings. Each has one name. `rllib_table.py` has RLlib's other spellings."""
 
 import dataclasses
+import itertools
 import math
 import os
 import pkgutil
-from collections.abc import Callable, Mapping, Set
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import numpy as np
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    InstanceOf,
+    ValidationError,
+)
+from pydantic_core import PydanticCustomError
 
-from rl_metrics_plugin.common.validate import (
-    ExpectedError,
-    flag,
-    instance,
+from rl_metrics_plugin.common.secrets import masked_text
+from rl_metrics_plugin.common.validation import (
+    DICT,
+    Count,
+    CountOrZero,
+    Expected,
+    Flag,
+    Positive,
+    PositiveOrZero,
+    Share,
+    Validated,
     number,
     one_of,
-    optional,
-    sequence,
-    whole,
+    problems_in,
 )
 
-from .settings import ConfigError, keys_of, parse, schedule, setting, settings_of
-
 Schedule = tuple[tuple[float, float], ...]
+M = TypeVar("M", bound=BaseModel)
 
-_POSITIVE = number(above=True)
-_SHARE = number(0, 1)
-_DICT = instance(Mapping, "a dict")
-_SIZES = sequence(whole(1), "a list of layer sizes")
-_FILTERS = 'a list of [channels, kernel size, stride], each with "same" after it to pad it'
+_DISCRETE_ENTROPY_COEFF = 0.01
+_CUSTOM_KEYS = ("custom_model", "custom_model_config")
 
+_Dict = Annotated[Mapping[str, Any], DICT]
+_NameOrCallable = Annotated[str, Field(strict=True)] | Callable[..., Any]
+_Layer = tuple[Count, Count, Count] | tuple[Count, Count, Count, Literal["same", "valid"]]
 
-def _filter(value: Any) -> tuple[Any, ...]:
-    padding = list(value[3:]) if isinstance(value, list | tuple) else None
-    if padding not in ([], ["same"], ["valid"]):
-        raise ExpectedError(_FILTERS)
-    sizes: tuple[int, ...] = sequence(whole(1), _FILTERS, 3)(value[:3])
-    return (*sizes, "same") if padding == ["same"] else sizes
+_CALLABLE = Expected(Callable[..., Any], "a callable")
+_ENV_OR_NONE = Expected(_NameOrCallable | None, "a gymnasium id, a registered name or a callable")
 
-
-def _custom_model(value: Any) -> Any:
-    expected = "an nn.Module class, or its import path as module:Class"
-    if isinstance(value, str) and ":" in value:
-        try:
-            value = pkgutil.resolve_name(value)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise ExpectedError(f"{expected} ({error})") from None
-    return instance(Callable, expected)(value)
+_LOCATION = Expected(InstanceOf[str] | InstanceOf[os.PathLike], "a path or a URI")  # type: ignore[type-arg]
+_MAPPING = Expected(Callable[..., Any] | _Dict, "a function or a dict from agent to policy")
 
 
-@dataclass(frozen=True)
-class ModelConfig:
-    fcnet_hiddens: tuple[int, ...] | None = setting(
-        None,
-        _SIZES,
-        "sizes of the dense layers; `None` is [64, 64], [128] with grids, [512] with frames",
-    )
-    fcnet_activation: str | None = setting(
-        None,
-        one_of("tanh", "relu", "elu", "silu", "linear"),
-        "`None` [picks by the inputs](trainer.md#models)",
-    )
-    conv_filters: tuple[tuple[Any, ...], ...] | None = setting(
-        None,
-        sequence(_filter, _FILTERS),
-        '[channels, kernel size, stride] per layer, and `"same"` to pad it; `None` picks by size',
-    )
-    vf_share_layers: bool | None = setting(
-        None, flag, "one torso for policy and value; `None` shares it with convolutions"
-    )
-    use_lstm: bool = setting(False, flag, "an LSTM after the dense layers")
-    lstm_cell_size: int = setting(64, whole(1), "its size")
-    custom_model: Any = setting(
-        None, _custom_model, "your own `nn.Module` class, or its import path as `module:Class`"
-    )
-    custom_model_config: Mapping[str, Any] | None = setting(None, _DICT, "its keyword arguments")
+class ConfigError(ValueError):
+    """A setting cannot be used. `path` leads to its key in the dict."""
+
+    def __init__(self, message: str, path: tuple[str, ...] = ()) -> None:
+        super().__init__(masked_text(message))
+        self.path = path
+        self.parts = [self]
+
+    @classmethod
+    def of_all(cls, errors: Sequence["ConfigError"]) -> "ConfigError":
+        """Join errors into one, with a line for each. `parts` lists them."""
+        parts = [part for error in errors for part in error.parts]
+        joined = cls("\n".join(map(str, parts)), parts[0].path)
+        joined.parts = parts
+        return joined
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as a plain `ValueError`, since Tune stores a trial's error in its folder."""
+        return ValueError, self.args
 
 
-def _model(value: Any) -> ModelConfig:
-    model = ModelConfig(**parse(ModelConfig, _DICT(value), within=("model",)))
-    custom_keys = {"custom_model", "custom_model_config"}
-    for key in value:
-        changed = getattr(model, key) != getattr(ModelConfig, key)
-        if changed and model.custom_model is not None and key not in custom_keys:
-            message = f"model.{key} shapes the built-in model, which model.custom_model replaces."
-            raise ConfigError(message, ("model", key))
-    if model.custom_model_config and model.custom_model is None:
-        message = "model.custom_model_config needs model.custom_model."
-        raise ConfigError(message, ("model", "custom_model_config"))
-    return model
+def _require(holds: object) -> None:
+    """Refuse a value in a validator. Its `Expected` says what is wanted."""
+    if not holds:
+        raise PydanticCustomError("invalid", "invalid")
 
 
-@dataclass(frozen=True)
-class EvaluationConfig:
-    explore: bool = setting(True, flag, "`False` takes the most likely action in each step")
-    env_config: Mapping[str, Any] | None = setting(
-        None, _DICT, "takes the place of the same keys in the run's `env_config`"
-    )
+def _as_list(value: Any) -> Any:
+    """pydantic would also make a tuple of a set or of a generator."""
+    _require(isinstance(value, list | tuple))
+    return value
 
 
-def _evaluation(value: Any) -> EvaluationConfig:
-    given = _DICT({} if value is None else value)
-    return EvaluationConfig(**parse(EvaluationConfig, given, within=("evaluation_config",)))
+def _list_of(item: Any) -> Any:
+    return Annotated[tuple[item, ...], BeforeValidator(_as_list)]
 
 
-def _gpus(value: Any) -> float:
-    with suppress(ExpectedError):
-        if (gpus := float(number()(value))) <= 1 or gpus.is_integer():
-            return gpus
-    raise ExpectedError("a number from 0 to 1, or a whole number")
+def _without_valid(layer: tuple[Any, ...]) -> tuple[Any, ...]:
+    return layer[:3] if layer[3:] == ("valid",) else layer
+
+
+def _imported(value: Any) -> Any:
+    if not (isinstance(value, str) and ":" in value):
+        return value
+    try:
+        return pkgutil.resolve_name(value)
+    except (ImportError, AttributeError) as error:
+        raise ValueError(str(error)) from None
+
+
+def _rising(points: Schedule) -> Schedule:
+    _require(points and all(a[0] < b[0] for a, b in itertools.pairwise(points)))
+    return points
+
+
+def _whole_above_one(gpus: float) -> float:
+    _require(gpus <= 1 or gpus.is_integer())
+    return gpus
 
 
 def _policy_ids(value: Any) -> tuple[str, ...]:
     """RLlib's dict of policies will do, as long as it says nothing about them."""
-    is_plain = not isinstance(value, Mapping) or not any(value.values())
-    is_collection = isinstance(value, list | tuple | Set | Mapping)
-    if is_collection and is_plain and value and all(isinstance(each, str) for each in value):
-        return tuple(sorted(set(value)))
-    raise ExpectedError("a list of one or more policy ids")
+    _require(isinstance(value, list | tuple | Set | Mapping) and value)
+    _require(not isinstance(value, Mapping) or not any(value.values()))
+    _require(all(isinstance(each, str) for each in value))
+    return tuple(sorted(set(value)))
 
 
-def _wrappers(value: Any) -> Any:
-    """Return each wrapper with its keyword arguments."""
+def _with_arguments(wrapper: Any) -> tuple[Any, Any]:
+    if isinstance(wrapper, Mapping) and len(wrapper) == 1:
+        ((path, arguments),) = wrapper.items()
+        return path, arguments or {}
+    return wrapper, {}
 
-    def pair(entry: Any) -> tuple[Any, Mapping[str, Any]]:
-        ((wrapper, arguments),) = (
-            entry.items() if isinstance(entry, Mapping) and len(entry) == 1 else [(entry, None)]
-        )
-        return instance(str | Callable, "")(wrapper), _DICT(arguments or {})
 
-    return sequence(pair, "a list of import paths, each alone or as {path: {argument: value}}")(
-        value
+def _dict_if_none(value: Any) -> Any:
+    return {} if value is None else value
+
+
+_Wrapper = Annotated[tuple[_NameOrCallable, _Dict], BeforeValidator(_with_arguments)]
+_GPUS = Expected(
+    Annotated[PositiveOrZero, AfterValidator(_whole_above_one)],
+    "a number from 0 to 1, or a whole number",
+)
+_POLICY_IDS = Expected(
+    Annotated[Any, AfterValidator(_policy_ids)], "a list of one or more policy ids"
+)
+_SIZES = Expected(_list_of(Count), "a list of layer sizes")
+_FILTERS = Expected(
+    _list_of(Annotated[_Layer, AfterValidator(_without_valid)]),
+    'a list of [channels, kernel size, stride], each with "same" after it to pad it',
+)
+_CUSTOM_MODEL = Expected(
+    Annotated[Callable[..., Any], BeforeValidator(_imported)],
+    "an nn.Module class, or its import path as module:Class",
+)
+_SCHEDULE = Expected(
+    Annotated[_list_of(tuple[PositiveOrZero, PositiveOrZero]), AfterValidator(_rising)],
+    "a list of [step, value] with rising steps and no negative number",
+)
+_WRAPPERS = Expected(
+    _list_of(_Wrapper), "a list of import paths, each alone or as {path: {argument: value}}"
+)
+
+
+class ModelConfig(Validated):
+    fcnet_hiddens: Annotated[tuple[int, ...], _SIZES] | None = Field(
+        default=None,
+        description=(
+            "sizes of the dense layers; `None` is [64, 64], [128] with grids, [512] with frames"
+        ),
+    )
+    fcnet_activation: Annotated[str, one_of("tanh", "relu", "elu", "silu", "linear")] | None = (
+        Field(default=None, description="`None` [picks by the inputs](trainer.md#models)")
+    )
+    conv_filters: Annotated[tuple[tuple[Any, ...], ...], _FILTERS] | None = Field(
+        default=None,
+        description=(
+            '[channels, kernel size, stride] per layer, and `"same"` to pad it; `None` picks by'
+            " size"
+        ),
+    )
+    vf_share_layers: Flag | None = Field(
+        default=None,
+        description="one torso for policy and value; `None` shares it with convolutions",
+    )
+    use_lstm: Flag = Field(default=False, description="an LSTM after the dense layers")
+    lstm_cell_size: Count = Field(default=64, description="its size")
+    custom_model: Annotated[Any, _CUSTOM_MODEL] | None = Field(
+        default=None, description="your own `nn.Module` class, or its import path as `module:Class`"
+    )
+    custom_model_config: _Dict | None = Field(default=None, description="its keyword arguments")
+
+
+class EvaluationConfig(Validated):
+    explore: Flag = Field(
+        default=True, description="`False` takes the most likely action in each step"
+    )
+    env_config: _Dict | None = Field(
+        default=None, description="takes the place of the same keys in the run's `env_config`"
     )
 
 
 @dataclass(frozen=True)
-class Config:
+class PolicyConfig:
+    """The settings that one policy's learner reads. A dump stores them under these names."""
+
+    algorithm: str
+    precision: str
+    num_epochs: int
+    minibatch_size: int | None  # None if each update is on the whole batch.
+    gamma: float
+    lambda_: float
+    vtrace: bool
+    vtrace_clip_rho_threshold: float
+    vtrace_clip_pg_rho_threshold: float
+    standardize_advantages: bool
+    vf_loss_coeff: float
+    entropy_coeff: float
+    entropy_coeff_schedule: Schedule | None
+    scale_rewards: bool
+    initial_log_std: float
+    opt_type: str
+    lr: float | None
+    lr_schedule: Schedule | None
+    decay: float
+    momentum: float
+    epsilon: float
+    grad_clip: float | None
+    grad_clip_by: str
+    # Only APPO has these.
+    clip_param: float = math.nan
+    target_network_update_freq: int | None = None
+    use_kl_loss: bool = False
+    kl_coeff: float = math.nan
+    kl_target: float = math.nan
+
+    @property
+    def has_minibatches(self) -> bool:
+        return self.minibatch_size is not None
+
+
+class Config(Validated):
     """IMPALA's settings. `defaults.py` has the defaults that depend on others, or on the spaces."""
 
-    env: Any = setting(
-        None,
-        instance(str | Callable, "a gymnasium id, a registered name or a callable"),
-        "a gymnasium id, a `tune.register_env` name, or a callable that takes `env_config`",
-    )
-    env_config: Mapping[str, Any] | None = setting(
-        None, _DICT, "for the callable; for an id, the keyword arguments of `gymnasium.make`"
-    )
-    env_wrappers: tuple[Any, ...] | None = setting(
-        None,
-        _wrappers,
-        "wrappers for each environment, as import paths or callables, innermost first",
-    )
-    model: ModelConfig = setting(ModelConfig(), _model, "see [Model](#model)")
-    framework: str = setting("torch", one_of("torch"), "checked only: there is no other")
-    precision: str = setting(
-        "auto",
-        one_of("auto", "float32", "bfloat16"),
-        'of the hidden layers: `"float32"`, `"bfloat16"`, or [the faster](gpus.md#precision)',
-    )
-    seed: int | None = setting(None, whole(0), "seeds the weights, environments and actions")
+    algorithm: ClassVar[str] = "IMPALA"
 
-    policies: tuple[str, ...] | None = setting(
-        None, _policy_ids, "their ids; `None` is those that `policy_mapping_fn` gives"
+    env: Annotated[Any, _ENV_OR_NONE] = Field(
+        default=None,
+        description=(
+            "a gymnasium id, a `tune.register_env` name, or a callable that takes `env_config`"
+        ),
     )
-    policy_mapping_fn: Any = setting(
-        None,
-        instance(Callable | Mapping, "a function or a dict from agent to policy"),
-        "a function or a dict from each agent to its policy",
+    env_config: _Dict | None = Field(
+        default=None,
+        description="for the callable; for an id, the keyword arguments of `gymnasium.make`",
     )
-    policies_to_train: tuple[str, ...] | None = setting(None, _policy_ids, "`None` is all")
-
-    num_workers: int = setting(
-        1,
-        whole(0),
-        "sampler actors; 0 samples in the trainer's process",
-        keys="num_workers num_env_runners",
+    env_wrappers: Annotated[tuple[Any, ...], _WRAPPERS] | None = Field(
+        default=None,
+        description="wrappers for each environment, as import paths or callables, innermost first",
     )
-    num_envs_per_worker: int = setting(
-        32,
-        whole(1),
-        "environments per sampler",
-        keys="num_envs_per_worker num_envs_per_env_runner",
+    model: ModelConfig = Field(default=ModelConfig(), description="see [Model](#model)")
+    framework: Annotated[str, one_of("torch")] = Field(
+        default="torch", description="checked only: there is no other"
     )
-    num_cpus_per_worker: int = setting(
-        1,
-        whole(1),
-        "CPUs of each sampler actor, and so its threads for PyTorch and the Atari emulator",
-        keys="num_cpus_per_env_runner num_cpus_per_worker",
+    precision: Annotated[str, one_of("auto", "float32", "bfloat16")] = Field(
+        default="auto",
+        description=(
+            'of the hidden layers: `"float32"`, `"bfloat16"`, or [the faster](gpus.md#precision)'
+        ),
     )
-    num_gpus_per_worker: float = setting(
-        0,
-        _SHARE,
-        "each sampler's share of one GPU, on which it acts for all its environments at once",
-        keys="num_gpus_per_env_runner num_gpus_per_worker",
+    seed: CountOrZero | None = Field(
+        default=None, description="seeds the weights, environments and actions"
     )
-    num_cpus_for_main_process: int = setting(
-        1, whole(1), "the trial's own CPUs, and a lone tower's threads"
+    policies: Annotated[tuple[str, ...], _POLICY_IDS] | None = Field(
+        default=None, description="their ids; `None` is those that `policy_mapping_fn` gives"
     )
-    num_gpus: float = setting(
-        0, _gpus, "up to 1, the learner's share of one GPU; from 2, the number of towers"
+    policy_mapping_fn: Annotated[Any, _MAPPING] | None = Field(
+        default=None, description="a function or a dict from each agent to its policy"
     )
-    fake_gpus: bool = setting(False, flag, "the towers run on CPUs, one each", keys="_fake_gpus")
-    num_multi_gpu_tower_stacks: int | None = setting(
-        None,
-        whole(1),
-        "batches that a tower holds; `None` is one more than `minibatch_buffer_size`",
-        keys="num_multi_gpu_tower_stacks num_data_loader_buffers",
+    policies_to_train: Annotated[tuple[str, ...], _POLICY_IDS] | None = Field(
+        default=None, description="`None` is all"
     )
-    num_aggregation_workers: int = setting(
-        0, whole(0), "actors that join fragments into batches, one CPU each"
+    num_workers: CountOrZero = Field(
+        default=1, description="sampler actors; 0 samples in the trainer's process"
     )
-    sampler_failures_tolerance: int = setting(
-        3,
-        whole(0),
-        "times in a row that a failed sampler is replaced",
-        keys="num_consecutive_worker_failures_tolerance",
+    num_envs_per_worker: Count = Field(default=32, description="environments per sampler")
+    num_cpus_per_worker: Count = Field(
+        default=1,
+        description=(
+            "CPUs of each sampler actor, and so its threads for PyTorch and the Atari emulator"
+        ),
     )
-    rollout_fragment_length: int = setting(64, whole(1), "steps per environment in a fragment")
-    max_sample_requests_in_flight_per_worker: int = setting(
-        2, whole(1), "fragments that a sampler is asked for ahead"
+    num_gpus_per_worker: Share = Field(
+        default=0,
+        description=(
+            "each sampler's share of one GPU, on which it acts for all its environments at once"
+        ),
     )
-    broadcast_interval: int = setting(1, whole(1), "updates between new weights for the samplers")
-
-    train_batch_size: int = setting(
-        512,
-        whole(1),
-        "steps per batch over all towers, rounded up to a multiple of the fragment length",
+    num_cpus_for_main_process: Count = Field(
+        default=1, description="the trial's own CPUs, and a lone tower's threads"
     )
-    learner_queue_size: int = setting(2, whole(0), "waiting batches at which sampling pauses")
-    learner_queue_timeout: float = setting(
-        300,
-        _POSITIVE,
-        "seconds without a fragment, or a tower's answer, after which `train()` raises",
+    num_gpus: Annotated[float, _GPUS] = Field(
+        default=0,
+        description="up to 1, the learner's share of one GPU; from 2, the number of towers",
     )
-    num_epochs: int = setting(1, whole(1), "passes over each batch", keys="num_epochs num_sgd_iter")
-    minibatch_size: int | None = setting(
-        None,
-        whole(1),
-        "about this many shuffled steps per update; `None` is the whole batch",
-        keys="minibatch_size sgd_minibatch_size",
+    fake_gpus: Flag = Field(
+        default=False, description="the towers run on CPUs, one each", alias="_fake_gpus"
     )
-    minibatch_buffer_size: int = setting(
-        1, whole(1), "batches that are kept and trained on in turn, one epoch at a time"
+    num_multi_gpu_tower_stacks: Count | None = Field(
+        default=None,
+        description="batches that a tower holds; `None` is one more than `minibatch_buffer_size`",
     )
-    replay_proportion: float = setting(0, number(), "old fragments replayed per new one")
-    replay_buffer_num_slots: int = setting(0, whole(0), "recent fragments kept for replay")
-
-    gamma: float = setting(0.99, _SHARE, "discount")
-    lambda_: float = setting(
-        1.0, _SHARE, "trace decay, of V-trace or GAE; APPO's default is 0.95", keys="lambda lambda_"
+    num_aggregation_workers: CountOrZero = Field(
+        default=0, description="actors that join fragments into batches, one CPU each"
     )
-    vtrace: bool = setting(True, flag, "`False` uses GAE")
-    vtrace_clip_rho_threshold: float = setting(
-        1.0, _POSITIVE, "cap on the importance ratio in value targets"
+    sampler_failures_tolerance: CountOrZero = Field(
+        default=3,
+        description="times in a row that a failed sampler is replaced",
+        alias="num_consecutive_worker_failures_tolerance",
     )
-    vtrace_clip_pg_rho_threshold: float = setting(
-        1.0, _POSITIVE, "cap on the importance ratio in advantages"
+    rollout_fragment_length: Count = Field(
+        default=64, description="steps per environment in a fragment"
     )
-    standardize_advantages: bool = setting(
-        True, flag, "give each batch's advantages a mean of 0 and a standard deviation of 1"
+    max_sample_requests_in_flight_per_worker: Count = Field(
+        default=2, description="fragments that a sampler is asked for ahead"
     )
-    vf_loss_coeff: float = setting(0.5, number(), "weight of the value loss")
-    entropy_coeff: float | None = setting(
-        None, number(), "weight of the entropy bonus; `None` is 0.01, or 0 with continuous actions"
+    broadcast_interval: Count = Field(
+        default=1, description="updates between new weights for the samplers"
     )
-    entropy_coeff_schedule: Schedule | None = setting(
-        None, schedule, "replaces it: [[step, value], ...], linear in between"
+    train_batch_size: Count = Field(
+        default=512,
+        description=(
+            "steps per batch over all towers, rounded up to a multiple of the fragment length"
+        ),
     )
-    observation_filter: str = setting(
-        "auto",
-        one_of("auto", "NoFilter", "MeanStdFilter", "PixelFilter"),
-        '[what is standardized](environments.md#observations); or `"NoFilter"`, `"MeanStdFilter"`,'
-        ' `"PixelFilter"`',
+    learner_queue_size: CountOrZero = Field(
+        default=2, description="waiting batches at which sampling pauses"
     )
-    scale_rewards: bool = setting(
-        True, flag, "divide rewards by the running deviation of the discounted return"
+    learner_queue_timeout: Positive = Field(
+        default=300,
+        description="seconds without a fragment, or a tower's answer, after which `train()` raises",
     )
-    clip_rewards: bool | None = setting(
-        None, flag, "learn from the sign of each reward; `None` does so on Atari"
+    num_epochs: Count = Field(default=1, description="passes over each batch")
+    minibatch_size: Count | None = Field(
+        default=None,
+        description="about this many shuffled steps per update; `None` is the whole batch",
     )
-    initial_log_std: float = setting(
-        -0.5,
-        number(-20, 20),
-        "the built-in model's first log standard deviation of continuous actions",
+    minibatch_buffer_size: Count = Field(
+        default=1, description="batches that are kept and trained on in turn, one epoch at a time"
     )
-
-    opt_type: str = setting("adam", one_of("adam", "rmsprop"), 'or `"rmsprop"`')
-    lr: float | None = setting(
-        None, number(), "learning rate; `None` [adapts it](trainer.md#the-learning-rate)"
+    replay_proportion: PositiveOrZero = Field(
+        default=0, description="old fragments replayed per new one"
     )
-    lr_schedule: Schedule | None = setting(
-        None, schedule, "replaces it: [[step, value], ...], linear in between"
+    replay_buffer_num_slots: CountOrZero = Field(
+        default=0, description="recent fragments kept for replay"
     )
-    decay: float = setting(0.99, _SHARE, "RMSprop's decay of its mean square")
-    momentum: float = setting(0.0, _SHARE, "RMSprop's momentum")
-    epsilon: float = setting(
-        2e-4, _POSITIVE, "RMSprop's epsilon: IMPALA's 0.1, for a loss that is a mean over 512 steps"
+    gamma: Share = Field(default=0.99, description="discount")
+    lambda_: Share = Field(
+        default=1.0,
+        description="trace decay, of V-trace or GAE; APPO's default is 0.95",
+        alias="lambda",
     )
-    grad_clip: float | None = setting(40.0, optional(_POSITIVE), "`None` does not clip")
-    grad_clip_by: str = setting(
-        "global_norm",
-        one_of("global_norm", "norm", "value"),
-        'or `"norm"`, of each tensor, or `"value"`',
+    vtrace: Flag = Field(default=True, description="`False` uses GAE")
+    vtrace_clip_rho_threshold: Positive = Field(
+        default=1.0, description="cap on the importance ratio in value targets"
     )
-    after_train_step: Callable[[dict[str, Any]], object] | None = setting(
-        None,
-        instance(Callable, "a callable"),
-        'called after each update with `{policy: {"learner_stats": ...}}`',
+    vtrace_clip_pg_rho_threshold: Positive = Field(
+        default=1.0, description="cap on the importance ratio in advantages"
     )
-
-    min_sample_timesteps_per_iteration: int | None = setting(
-        None,
-        whole(0),
-        "the least steps per `train()`; `None` is 10,000 or three minutes, whichever comes first,"
-        " or 0 if a time is given",
+    standardize_advantages: Flag = Field(
+        default=True,
+        description="give each batch's advantages a mean of 0 and a standard deviation of 1",
     )
-    min_time_s_per_iteration: float | None = setting(
-        None,
-        number(),
-        "the least seconds per `train()`",
-        keys="min_time_s_per_iteration min_iter_time_s",
+    vf_loss_coeff: PositiveOrZero = Field(default=0.5, description="weight of the value loss")
+    entropy_coeff: PositiveOrZero | None = Field(
+        default=None,
+        description="weight of the entropy bonus; `None` is 0.01, or 0 with continuous actions",
     )
-    evaluation_interval: int | None = setting(None, whole(0), "iterations between evaluations")
-    evaluation_duration: int = setting(10, whole(1), "episodes per evaluation")
-    evaluation_sample_timeout_s: float = setting(
-        120, _POSITIVE, "seconds after which an evaluation cuts its episodes short"
+    entropy_coeff_schedule: Annotated[Schedule, _SCHEDULE] | None = Field(
+        default=None, description="replaces it: [[step, value], ...], linear in between"
     )
-
-    evaluation_config: EvaluationConfig = setting(
-        EvaluationConfig(), _evaluation, "see [Evaluation](#evaluation)"
+    observation_filter: Annotated[
+        str, one_of("auto", "NoFilter", "MeanStdFilter", "PixelFilter")
+    ] = Field(
+        default="auto",
+        description=(
+            '[what is standardized](environments.md#observations); or `"NoFilter"`,'
+            ' `"MeanStdFilter"`, `"PixelFilter"`'
+        ),
     )
-    record_video: bool = setting(
-        False, flag, "film one episode for TensorBoard at step zero and at each evaluation"
+    scale_rewards: Flag = Field(
+        default=True, description="divide rewards by the running deviation of the discounted return"
     )
-    keep_best_checkpoint: bool = setting(
-        False, flag, "under Tune, keep [the best checkpoint](policies.md#the-best-checkpoint) too"
+    clip_rewards: Flag | None = Field(
+        default=None, description="learn from the sign of each reward; `None` does so on Atari"
     )
-    from_checkpoint: Any = setting(
-        None,
-        instance(str | os.PathLike, "a path or a URI"),
-        "a checkpoint, trial or experiment [to go on from](policies.md#train-on)",
+    initial_log_std: Annotated[float, number(-20, 20)] = Field(
+        default=-0.5,
+        description="the built-in model's first log standard deviation of continuous actions",
     )
-
-    # The names of the settings that the user gave. No default takes the place of one of those.
-    given: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
-    is_earlier_run: bool = False  # It goes on from a checkpoint of release 0.1.0.
-
-    def __post_init__(self) -> None:
-        rules = (
-            (self.env is None, "env", "env is missing. Give a gymnasium id, such as 'CartPole-v1'"),
-            (
-                self.train_batch_size < self.rollout_fragment_length,
-                "train_batch_size",
-                f"train_batch_size ({self.train_batch_size}) must be at least"
-                f" rollout_fragment_length ({self.rollout_fragment_length})",
-            ),
-            (
-                self.replay_proportion and not self.replay_buffer_num_slots,
-                "replay_proportion",
-                "replay_proportion needs replay_buffer_num_slots of 1 or more",
-            ),
-            (
-                self.tower_stacks < self.minibatch_buffer_size,
-                "num_multi_gpu_tower_stacks",
-                f"num_multi_gpu_tower_stacks ({self.tower_stacks}) must be at least"
-                f" minibatch_buffer_size ({self.minibatch_buffer_size})",
-            ),
-        )
-        if errors := [
-            ConfigError(f"{text}.", (key,)) for is_broken, key, text in rules if is_broken
-        ]:
-            raise ConfigError.of_all(errors)
+    opt_type: Annotated[str, one_of("adam", "rmsprop")] = Field(
+        default="adam", description='or `"rmsprop"`'
+    )
+    lr: PositiveOrZero | None = Field(
+        default=None, description="learning rate; `None` [adapts it](trainer.md#the-learning-rate)"
+    )
+    lr_schedule: Annotated[Schedule, _SCHEDULE] | None = Field(
+        default=None, description="replaces it: [[step, value], ...], linear in between"
+    )
+    decay: Share = Field(default=0.99, description="RMSprop's decay of its mean square")
+    momentum: Share = Field(default=0.0, description="RMSprop's momentum")
+    epsilon: Positive = Field(
+        default=2e-4,
+        description="RMSprop's epsilon: IMPALA's 0.1, for a loss that is a mean over 512 steps",
+    )
+    grad_clip: Positive | None = Field(default=40.0, description="`None` does not clip")
+    grad_clip_by: Annotated[str, one_of("global_norm", "norm", "value")] = Field(
+        default="global_norm", description='or `"norm"`, of each tensor, or `"value"`'
+    )
+    after_train_step: Annotated[Callable[[dict[str, Any]], object], _CALLABLE] | None = Field(
+        default=None, description='called after each update with `{policy: {"learner_stats": ...}}`'
+    )
+    min_sample_timesteps_per_iteration: CountOrZero | None = Field(
+        default=None,
+        description=(
+            "the least steps per `train()`; `None` is 10,000 or three minutes, whichever"
+            " comes first, or 0 if a time is given"
+        ),
+    )
+    min_time_s_per_iteration: PositiveOrZero | None = Field(
+        default=None, description="the least seconds per `train()`"
+    )
+    evaluation_interval: CountOrZero | None = Field(
+        default=None, description="iterations between evaluations"
+    )
+    evaluation_duration: Count = Field(default=10, description="episodes per evaluation")
+    evaluation_sample_timeout_s: Positive = Field(
+        default=120, description="seconds after which an evaluation cuts its episodes short"
+    )
+    evaluation_config: Annotated[EvaluationConfig, BeforeValidator(_dict_if_none)] = Field(
+        default=EvaluationConfig(), description="see [Evaluation](#evaluation)"
+    )
+    record_video: Flag = Field(
+        default=False,
+        description="film one episode for TensorBoard at step zero and at each evaluation",
+    )
+    keep_best_checkpoint: Flag = Field(
+        default=False,
+        description="under Tune, keep [the best checkpoint](policies.md#the-best-checkpoint) too",
+    )
+    from_checkpoint: Annotated[Any, _LOCATION] | None = Field(
+        default=None,
+        description="a checkpoint, trial or experiment [to go on from](policies.md#train-on)",
+    )
 
     @property
     def num_towers(self) -> int:
@@ -383,7 +458,7 @@ class Config:
         return self.num_multi_gpu_tower_stacks or self.minibatch_buffer_size + 1
 
     @property
-    def columns_per_batch(self) -> int:
+    def sequences_per_batch(self) -> int:
         return math.ceil(self.train_batch_size / self.rollout_fragment_length)
 
     @property
@@ -396,18 +471,101 @@ class Config:
             return self.min_sample_timesteps_per_iteration
         return 10_000 if self.min_time_s_per_iteration is None else 0
 
+    def for_policy(self, *, is_continuous: bool) -> PolicyConfig:
+        """Return one policy's settings, with the defaults that its action space decides."""
+        names = [each.name for each in dataclasses.fields(PolicyConfig)]
+        values = {name: getattr(self, name) for name in names if hasattr(self, name)}
+        if self.entropy_coeff is None:  # A bonus would let a Gaussian's deviation grow without end.
+            values["entropy_coeff"] = 0.0 if is_continuous else _DISCRETE_ENTROPY_COEFF
+        if not self.has_minibatches:
+            values["minibatch_size"] = None
+        return PolicyConfig(**values)
 
-@dataclass(frozen=True)
+
 class APPOConfig(Config):
     """APPO's settings."""
 
-    clip_param: float = setting(0.2, _POSITIVE, "the surrogate's ratio is clipped to 1 ± this")
-    target_network_update_freq: int | None = setting(
-        None, whole(1), "updates between refreshes of the target network; `None` is once per batch"
+    algorithm: ClassVar[str] = "APPO"
+
+    clip_param: Positive = Field(
+        default=0.2, description="the surrogate's ratio is clipped to 1 ± this"
     )
-    use_kl_loss: bool = setting(False, flag, "penalize the KL from the target network")
-    kl_coeff: float = setting(1.0, _POSITIVE, "that penalty's first weight")
-    kl_target: float = setting(0.01, _POSITIVE, "the KL towards which the weight adapts")
+    target_network_update_freq: Count | None = Field(
+        default=None,
+        description="updates between refreshes of the target network; `None` is once per batch",
+    )
+    use_kl_loss: Flag = Field(default=False, description="penalize the KL from the target network")
+    kl_coeff: Positive = Field(default=1.0, description="that penalty's first weight")
+    kl_target: Positive = Field(default=0.01, description="the KL towards which the weight adapts")
+
+
+def key_of(kind: type[BaseModel], name: str) -> str:
+    """Return the name under which users give a field. Python cannot spell some of those."""
+    return kind.model_fields[name].alias or name
+
+
+def default_of(kind: type[BaseModel], name: str) -> Any:
+    return kind.model_fields[name].default
+
+
+def parse_valid(
+    kind: type[M], given: Mapping[Any, Any], written_as: Mapping[str, str] | None = None
+) -> tuple[M, list[ConfigError]]:
+    """Return the settings that are valid, and an error for each of the others."""
+    try:
+        return kind.model_validate(given), []
+    except ValidationError as error:
+        problems = problems_in(error, kind, written_as)
+    refused = {problem.path[0] for problem in problems}
+    valid = {key: value for key, value in given.items() if str(key) not in refused}
+    return kind.model_validate(valid), [ConfigError(each.text, each.path) for each in problems]
+
+
+def parse(kind: type[M], given: Mapping[Any, Any]) -> M:
+    settings, errors = parse_valid(kind, given)
+    if errors:
+        raise ConfigError.of_all(errors)
+    return settings
+
+
+def contradictions(config: Config) -> list[ConfigError]:
+    """Return an error for each setting that is valid by itself, but not beside the others."""
+    problems = {}
+    if config.env is None:
+        problems["env"] = "env is missing. Give a gymnasium id, such as 'CartPole-v1'"
+    if config.train_batch_size < config.rollout_fragment_length:
+        problems["train_batch_size"] = (
+            f"train_batch_size ({config.train_batch_size}) must be at least"
+            f" rollout_fragment_length ({config.rollout_fragment_length})"
+        )
+    if config.replay_proportion and not config.replay_buffer_num_slots:
+        problems["replay_proportion"] = (
+            "replay_proportion needs replay_buffer_num_slots of 1 or more"
+        )
+    if config.tower_stacks < config.minibatch_buffer_size:
+        problems["num_multi_gpu_tower_stacks"] = (
+            f"num_multi_gpu_tower_stacks ({config.tower_stacks}) must be at least"
+            f" minibatch_buffer_size ({config.minibatch_buffer_size})"
+        )
+
+    model = config.model
+    if model.custom_model is not None:
+        for name, value in model:
+            if name not in _CUSTOM_KEYS and value != default_of(ModelConfig, name):
+                key = f"model.{name}"
+                problems[key] = (
+                    f"{key} shapes the built-in model, which model.custom_model replaces"
+                )
+    elif model.custom_model_config:
+        problems["model.custom_model_config"] = "model.custom_model_config needs model.custom_model"
+    return [ConfigError(f"{text}.", tuple(key.split("."))) for key, text in problems.items()]
+
+
+def _has_lagging_target(config: Any) -> bool:
+    """Whether any update of APPO's runs with a target network that is behind the policy."""
+    if period := getattr(config, "target_network_update_freq", None):
+        return bool(period > 1)
+    return bool(config.num_epochs > 1 or config.has_minibatches)
 
 
 # Settings that do nothing unless a condition holds. A sweep may well vary that condition, so
@@ -435,9 +593,7 @@ _NEEDS: tuple[tuple[str, str, Callable[[Any], object]], ...] = (
     (
         "use_kl_loss",
         "target_network_update_freq above 1",
-        lambda c: (
-            (getattr(c, "target_network_update_freq", 0) or c.num_epochs + c.has_minibatches) > 1
-        ),
+        _has_lagging_target,
     ),
     ("kl_coeff kl_target", "use_kl_loss", lambda c: getattr(c, "use_kl_loss", False)),
     ("evaluation_duration", "evaluation_interval", lambda c: c.evaluation_interval),
@@ -455,18 +611,18 @@ _NEEDS: tuple[tuple[str, str, Callable[[Any], object]], ...] = (
 
 
 def settings_without_effect(config: Config) -> list[str]:
+    kind = type(config)
     changed = {
-        field.name: keys_of(field)[0]
-        for field in settings_of(config)
-        if field.name in config.given and getattr(config, field.name) != field.default
+        name for name in config.model_fields_set if getattr(config, name) != default_of(kind, name)
     }
     found = [
-        f"{changed[name]} has no effect: it needs {condition}."
+        f"{key_of(kind, name)} has no effect: it needs {condition}."
         for names, condition, holds in _NEEDS
         for name in names.split()
         if name in changed and not holds(config)
     ]
-    if config.model.lstm_cell_size != ModelConfig.lstm_cell_size and not config.model.use_lstm:
+    model = config.model
+    if model.lstm_cell_size != default_of(ModelConfig, "lstm_cell_size") and not model.use_lstm:
         found.append("model.lstm_cell_size has no effect: it needs model.use_lstm.")
     return found
 

@@ -1,20 +1,22 @@
-"""Chooses the settings that the user left out. They depend on the spaces, never on a name.
+"""Chooses the settings that the user left out. They depend on the spaces, never on a name."""
 
-`docs/settings.md` prints `RECIPES`, and `docs/tuning.md` the earlier defaults.
-"""
-
-import dataclasses
 import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from . import checkpoint
-from .config import APPOConfig, Config, ModelConfig
-from .models.distributions import distribution_for
-from .models.model import ModelSpec
-from .rllib_settings.draft import Draft
-from .rllib_settings.translate import translate
-from .settings import ConfigError, keys_of, parse_valid, settings_of
+from rl_metrics_plugin.trainer.config import (
+    APPOConfig,
+    Config,
+    ConfigError,
+    ModelConfig,
+    contradictions,
+    default_of,
+    key_of,
+    parse_valid,
+)
+from rl_metrics_plugin.trainer.from_rllib import translate
+from rl_metrics_plugin.trainer.models.model import ModelSpec
+from rl_metrics_plugin.trainer.rllib_conversions import TranslatedConfig
 
 _SIZES = "rollout_fragment_length", "train_batch_size", "minibatch_size", "num_epochs"
 
@@ -30,30 +32,10 @@ RECIPES: dict[tuple[type[Config], str], tuple[int, int, int | None, int]] = {
     (APPOConfig, "recurrent"): (32, 2048, 512, 4),
 }
 
-# The defaults of release 0.1.0, wherever they differ from today's.
-EARLIER_DEFAULTS: dict[str, Any] = {
-    "rollout_fragment_length": 32,
-    "train_batch_size": 1024,
-    "minibatch_size": None,
-    "num_epochs": 1,
-    "max_sample_requests_in_flight_per_worker": 2,
-    "learner_queue_size": 2,
-    "lambda_": 1.0,
-    "standardize_advantages": False,
-    "vf_loss_coeff": 0.5,
-    "entropy_coeff": 0.01,
-    "observation_filter": "NoFilter",
-    "scale_rewards": False,
-    "initial_log_std": 0.0,
-    "lr": 0.003,
-}
-EARLIER_APPO_DEFAULTS = {**EARLIER_DEFAULTS, "clip_param": 0.4, "target_network_update_freq": 2}
-
 SETTING_KEYS = frozenset(
-    prefix + key
+    prefix + key_of(kind, name)
     for prefix, kind in (("", APPOConfig), ("model.", ModelConfig))
-    for field in settings_of(kind)
-    for key in keys_of(field)
+    for name in kind.model_fields
 )
 _MOST_MINIBATCHES = 16  # In a larger batch, the default minibatch grows too.
 
@@ -63,27 +45,24 @@ def parse_config(kind: type[Config], given: Any) -> Config:
 
     `given` may be written for RLlib, or be one of its config objects. One error names all problems.
     """
-    draft = translated(given, kind)
-    if kind is Config:
-        for key in [key for key in draft.values if key in vars(APPOConfig)["__annotations__"]]:
-            draft.refuse(key, f"{key} is a setting of APPO, and IMPALA does not have it.")
-    values, errors = parse_valid(kind, draft.values)
+    translation = translated(given, kind)
+    for key in APPOConfig.model_fields.keys() - kind.model_fields.keys():
+        if key in translation.values:
+            translation.refuse(key, f"{key} is a setting of APPO, and IMPALA does not have it.")
+    valid, errors = parse_valid(kind, translation.values, translation.spellings)
     for error in errors:
-        error.path = draft.path_of(".".join(error.path))
-    errors = [*draft.problems, *errors]
-    if "num_sgd_iter" in draft.values:  # Without a minibatch size, this counts updates per batch.
-        values.setdefault("minibatch_size", None)
-    try:
-        config = _complete(kind, values)
-    except ConfigError as error:  # A setting that was refused above is missing here.
-        refused = {each.path[0] for each in errors}
-        errors += [part for part in error.parts if not any(k in str(part) for k in refused)]
+        error.path = translation.path_of(".".join(error.path))
+    errors = [*translation.problems, *errors]
+
+    config = _complete(kind, _given(valid))
+    refused = {each.path[0] for each in errors}  # Those are missing from `config`.
+    errors += [each for each in contradictions(config) if not any(k in str(each) for k in refused)]
     if errors:
         raise ConfigError.of_all(errors)
     return config
 
 
-def translated(given: Any, kind: type[Config] = APPOConfig) -> Draft:
+def translated(given: Any, kind: type[Config] = APPOConfig) -> TranslatedConfig:
     """Bring a config that may be RLlib's into this trainer's settings, without checking those."""
     given = given.to_dict() if hasattr(given, "to_dict") else given
     if not isinstance(given, Mapping):
@@ -93,33 +72,31 @@ def translated(given: Any, kind: type[Config] = APPOConfig) -> Draft:
 
 def for_spaces(config: Config, models: Collection[ModelSpec]) -> Config:
     """Choose the defaults again, now that the spaces of each policy are known."""
-    if config.is_earlier_run:
-        return config
-    has_convolutions = any(any(spec.grids()) for spec in models)
-    is_continuous = any(distribution_for(spec.action_space).num_log_stds for spec in models)
-    return _complete(type(config), _given(config), has_convolutions, is_continuous)
+    has_convolutions = any(any(spec.architecture.grids) for spec in models)
+    is_continuous = any(spec.is_continuous for spec in models)
+    config = _complete(type(config), _given(config), has_convolutions, is_continuous)
+    if errors := contradictions(config):
+        raise ConfigError.of_all(errors)
+    return config
 
 
-def for_checkpoint(config: Config, contents: dict[str, Any]) -> Config:
-    """Return `config` with the defaults that a checkpoint's run began with, to go on from there."""
-    kept = checkpoint.earlier_settings(contents)
-    if "epsilon" in config.given or config.opt_type != "rmsprop":
-        kept.pop("epsilon", None)
-    if config.observation_filter == "MeanStdFilter":  # That has always scaled for a custom model.
-        kept.pop("observation_filter", None)
-    config = dataclasses.replace(config, **kept, given=config.given.union(kept))
-    if not checkpoint.is_earlier_run(contents):
-        return config
-    values = {**earlier_defaults(type(config)), **_given(config)}
-    return type(config)(**values, given=config.given, is_earlier_run=True)
+def for_checkpoint(config: Config, contents: Mapping[str, Any]) -> Config:
+    """Return `config` with the defaults that a checkpoint's run began with, to go on from there.
 
-
-def earlier_defaults(kind: type[Config]) -> dict[str, Any]:
-    return EARLIER_APPO_DEFAULTS if kind is APPOConfig else EARLIER_DEFAULTS
+    A given value wins over those, unless the run had been given that same value.
+    """
+    given_then = contents.get("settings", {})
+    given = _given(config)
+    kept = {
+        name: value
+        for name, value in contents["earlier_settings"].items()
+        if name not in given or given[name] == given_then.get(name, ...)
+    }
+    return _complete(type(config), {**given, **kept}) if kept else config
 
 
 def _given(config: Config) -> dict[str, Any]:
-    return {name: getattr(config, name) for name in config.given}
+    return {name: getattr(config, name) for name in config.model_fields_set}
 
 
 def _complete(
@@ -131,9 +108,9 @@ def _complete(
     """Add the defaults, so that they fit the given settings."""
 
     def value(name: str) -> Any:
-        return given.get(name, defaults.get(name, getattr(kind, name)))
+        return given.get(name, defaults.get(name, default_of(kind, name)))
 
-    model = given.get("model", kind.model)
+    model = given.get("model", ModelConfig())
     network = "recurrent" if model.use_lstm else "convolutional" if has_convolutions else "dense"
     special = RECIPES.get((kind, f"{network}, continuous actions")) if is_continuous else None
     defaults: dict[str, Any] = dict(zip(_SIZES, special or RECIPES[kind, network], strict=True))
@@ -142,7 +119,7 @@ def _complete(
     if kind is APPOConfig and has_convolutions:
         # The critic shares its torso, whose features it must help to shape before exploration ends.
         defaults |= {"vf_loss_coeff": 2.0, "entropy_coeff": None if is_continuous else 0.02}
-    usual_round = Config.num_envs_per_worker * defaults["rollout_fragment_length"]
+    usual_round = default_of(Config, "num_envs_per_worker") * defaults["rollout_fragment_length"]
     if "train_batch_size" in given:
         defaults["rollout_fragment_length"] = min(
             value("rollout_fragment_length"), given["train_batch_size"]
@@ -160,4 +137,4 @@ def _complete(
         # A round gives several updates, so the samplers work no further ahead than they must.
         ahead = math.ceil(value("train_batch_size") / one_round)
         defaults |= {"max_sample_requests_in_flight_per_worker": ahead, "learner_queue_size": 0}
-    return kind(**{**defaults, **given}, given=frozenset(given))
+    return kind.model_construct(set(given), **{**defaults, **given})

@@ -17,19 +17,19 @@ from torch import Tensor, nn
 
 from rl_metrics_plugin.common.action_masks import MASK, num_choices
 from rl_metrics_plugin.common.nested import Array
+from rl_metrics_plugin.trainer.envs.batched import as_batched
+from rl_metrics_plugin.trainer.envs.spaces import Space, nested_parts
+from rl_metrics_plugin.trainer.envs.steppers import preprocessing_of, refuse_running_normalizers
+from rl_metrics_plugin.trainer.models.model import Model
+from rl_metrics_plugin.trainer.policy import Evaluation, GreedyPolicy, Policy
+from rl_metrics_plugin.trainer.sampling.rollout import roll_out
 
-from .envs.base import as_batched
-from .envs.spaces import Space, nested_parts
-from .envs.wrappers import preprocessing_of, refuse_running_normalizers
-from .evaluation import Evaluation
-from .inference import Policy
-from .models.greedy import GreedyPolicy
-from .models.model import Model
-from .sampling.rollout import roll_out
-
-_MADE_UP_ROWS, _MADE_UP_STEPS = 64, 4
-_REAL_ENVS, _REAL_STEPS = 4, 64
-_STATE, _NEXT_STATE = "state", "next_state"
+_MADE_UP_ROWS = 64
+_MADE_UP_STEPS = 4
+_REAL_ENVS = 4
+_REAL_STEPS = 64
+_STATE = "state"
+_NEXT_STATE = "next_state"
 _TIES = 0.02  # The share of actions that may differ, where two choices are all but equally likely.
 
 Step = tuple[list[Array], Array | None]  # The leaves of a batch of observations, and their masks.
@@ -47,7 +47,8 @@ class _FlatPolicy(nn.Module):
         self.module = module
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
-        model, rest = self.module.model, list(inputs)
+        model = self.module.model
+        rest = list(inputs)
         state = rest.pop() if model.state_size else None
         mask = rest.pop() if model.spec.has_mask_in_info else None
         returned = self.module(model.observations.unflatten(rest), mask, state)
@@ -80,7 +81,8 @@ def observe(evaluation: Evaluation, policy: str) -> Observed:
         refuse_running_normalizers(first)
         if policy not in envs.slots:
             raise ExportError(f"No agent of the environment plays the policy {policy}.")
-        slots, steps = envs.slots[policy], []
+        slots = envs.slots[policy]
+        steps = []
         rollout = roll_out(evaluation.models, envs, evaluation.seed, explore=False)
         for _ in itertools.islice(rollout, _REAL_STEPS):
             masks = None if slots.masks is None else slots.masks.copy()
@@ -95,12 +97,13 @@ def to_onnx(model: Model, observed: Observed | None, stamp: str) -> Exported:
     """Export a model with `stamp` as its description, and check it on `observed` too."""
     real_steps = observed.steps if observed else []
     has_mask_in_observation = any(path[:1] == (MASK,) for path in model.observations.paths)
-    has_masks = any(masks is not None for _, masks in real_steps) and not model.spec.is_earlier
+    has_masks = any(masks is not None for _, masks in real_steps) and model.spec.obeys_masks
     if has_masks and not has_mask_in_observation:  # The first `info` need not have shown that.
         model.spec = dataclasses.replace(model.spec, has_mask_in_info=True)
     policy = Policy(model, seed=None)
     names = _names("obs", policy.observation_space)
-    dtypes, remarks = {}, []
+    dtypes = {}
+    remarks = []
     for index, (name, space) in enumerate(zip(names, model.observations.leaves, strict=True)):
         dtypes[name] = space.dtype
         if not all(_fits(leaves[index], space.dtype) for leaves, _ in real_steps):
@@ -139,7 +142,7 @@ def _convert(policy: Policy, example: dict[str, Array], stamp: str) -> tuple[byt
     except ImportError:
         raise ExportError('Exporting needs the extra "onnx": pip install ".[onnx]"') from None
 
-    outputs = _names("actions", policy.action_space) + [_NEXT_STATE] * (_STATE in example)
+    outputs = _names("actions", policy.action_space) + ([_NEXT_STATE] if _STATE in example else [])
     rows = torch.export.Dim("batch")
     try:
         with _quiet():
@@ -190,7 +193,8 @@ def _inputs(
     policy: Policy, dtypes: dict[str, Any], leaves: list[Array], masks: Array | None
 ) -> dict[str, Array]:
     """Return a batch for each of the exported model's inputs."""
-    model, rows = policy.module.model, len(leaves[0])
+    model = policy.module.model
+    rows = len(leaves[0])
     pairs = zip(dtypes.items(), leaves, strict=True)
     inputs = {name: leaf.astype(dtype) for (name, dtype), leaf in pairs}
     if model.spec.has_mask_in_info:
@@ -206,7 +210,8 @@ def _observations(leaf: Any, rng: np.random.Generator, rows: int) -> Array:
     shape = rows, *leaf.shape
     if isinstance(leaf, spaces.Box) and np.issubdtype(leaf.dtype, np.floating):
         is_narrow = (leaf.low > -1e3) & (leaf.high < 1e3)
-        low, high = np.where(is_narrow, leaf.low, 0), np.where(is_narrow, leaf.high, 0)
+        low = np.where(is_narrow, leaf.low, 0)
+        high = np.where(is_narrow, leaf.high, 0)
         drawn = np.where(is_narrow, rng.uniform(low, high, shape), rng.normal(size=shape))
         return np.asarray(drawn.clip(leaf.low, leaf.high), leaf.dtype)
     if isinstance(leaf, spaces.Box):
@@ -219,8 +224,10 @@ def _observations(leaf: Any, rng: np.random.Generator, rows: int) -> Array:
 
 def _check(policy: Policy, session: Any, dtypes: dict[str, Any], steps: list[Step]) -> None:
     """Compare the steps with `act_batch`, which masks and bounds actions in code of its own."""
-    model, state = policy.module.model, None
-    exported, expected = [], []
+    model = policy.module.model
+    state = None
+    exported = []
+    expected = []
     policy.reset()
     for leaves, masks in steps:
         inputs = _inputs(policy, dtypes, leaves, masks)

@@ -1,7 +1,7 @@
 """Turns the samplers' fragments into train batches, and loads the batches onto the towers.
 
 A tower is one replica of the learner, on one device. Each tower trains on one shard of a batch. A
-column is one agent in one environment, and an epoch is one pass over a batch.
+sequence is one agent in one environment, and an epoch is one pass over a batch.
 """
 
 import itertools
@@ -9,18 +9,44 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from .config import Config
-from .data.queues import ColumnQueue, EpochScheduler, FragmentSlice, ReplayBuffer
-from .distributed.aggregators import Aggregators, Job
-from .distributed.sampler_pool import SamplerPool
-from .distributed.tower_pool import TowerPool
-from .learning.tower import Tower
-from .progress import Iteration, Progress
+import ray
+
+from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.trainer.config import Config
+from rl_metrics_plugin.trainer.distributed.resources import Actor, end_actors, fetch, placement
+from rl_metrics_plugin.trainer.distributed.sampler_pool import SamplerPool
+from rl_metrics_plugin.trainer.distributed.tower_pool import TowerPool
+from rl_metrics_plugin.trainer.learning.tower import Tower
+from rl_metrics_plugin.trainer.progress import Iteration, Progress
+from rl_metrics_plugin.trainer.sampling.batches import (
+    EpochScheduler,
+    Fragments,
+    FragmentSlice,
+    ReplayBuffer,
+    SequenceQueue,
+    join,
+)
+
+_TIMEOUT_S = 60
+
+
+class Job(NamedTuple):
+    """Tracks the joining of one shard. `actor` is None if no aggregator took the shard."""
+
+    pieces: list[FragmentSlice]
+    actor: Any = None
+    done: Any = None
+    joined: Any = None
+
+    @property
+    def is_over(self) -> bool:
+        return self.done is None or bool(ray.wait([self.done], timeout=0)[0])
 
 
 @dataclass
-class Batch:
+class PlannedBatch:
     """Tracks one train batch, from its planning to its last epoch."""
 
     number: int
@@ -28,6 +54,61 @@ class Batch:
     new_steps: float
     shards: list[Job]  # One per tower. Emptied once the shards are sent to the towers.
     epochs: int = 0  # Epochs started on this batch.
+
+
+class Aggregators:
+    """Hands shards to the aggregators in turn, and takes a failed aggregator out of service."""
+
+    def __init__(self, config: Config) -> None:
+        kind: Any = AggregatorActor
+        self._actors = [
+            kind.options(**placement(config, "aggregator", index)).remote()
+            for index in range(config.num_aggregation_workers)
+        ]
+        self._in_service: deque[Actor] = deque()
+        self._out = {actor: (actor.ping.remote(), time.monotonic()) for actor in self._actors}
+        self._faults = Faults()
+
+    def start(self, policy: str, shard: list[FragmentSlice]) -> Job:
+        """Start joining `shard` on the next aggregator, if one is in service."""
+        self._readmit_actors()
+        if not self._in_service or not shard:
+            return Job(shard)
+        self._in_service.rotate()
+        actor = self._in_service[0]
+        returned: Any = actor.join.options(num_returns=2).remote(policy, shard)
+        return Job(shard, actor, *returned)
+
+    def finish(self, job: Job) -> list[FragmentSlice]:
+        """Wait for the job, and return its sequences joined, or as they are if that failed."""
+        if job.actor not in self._in_service:
+            return job.pieces
+        try:
+            ray.get(job.done, timeout=_TIMEOUT_S)
+        except ray.exceptions.RayError as error:
+            self._faults.report_error("Towers do an aggregator's work until it is back", error)
+            self._in_service.remove(job.actor)
+            self._out[job.actor] = job.actor.ping.remote(), time.monotonic()
+            return job.pieces
+        return [FragmentSlice.of(job.joined, job.pieces)]
+
+    def _readmit_actors(self) -> None:
+        """Put each out-of-service aggregator that has answered its ping into service."""
+        for actor, (ping, since) in list(self._out.items()):
+            if ray.wait([ping], timeout=0)[0]:
+                try:
+                    ray.get(ping)
+                    self._in_service.append(actor)
+                    del self._out[actor]
+                except ray.exceptions.RayError:  # The actor is still restarting.
+                    self._out[actor] = actor.ping.remote(), since
+            elif time.monotonic() - since > _TIMEOUT_S:
+                self._faults.report("An aggregator has not started. Is a CPU free for it?")
+
+    def close(self) -> None:
+        ended = self._actors
+        self._actors = []
+        end_actors(ended, politely=False)
 
 
 @dataclass(frozen=True)
@@ -49,8 +130,10 @@ class BatchFeed:
     def __init__(
         self, config: Config, policies: Sequence[str], parts: Parts, progress: Progress, seed: int
     ) -> None:
-        self._config, self._parts, self._progress = config, parts, progress
-        self._queues = {policy: ColumnQueue() for policy in policies}
+        self._config = config
+        self._parts = parts
+        self._progress = progress
+        self._queues = {policy: SequenceQueue() for policy in policies}
         self._replays = {
             policy: ReplayBuffer(
                 config.replay_proportion, config.replay_buffer_num_slots, seed + index
@@ -58,23 +141,24 @@ class BatchFeed:
             for index, policy in enumerate(policies)
         }
         self._numbers = itertools.count()
-        self._waiting: deque[Batch] = deque()
-        self._epochs: EpochScheduler[Batch] = EpochScheduler(
+        self._waiting: deque[PlannedBatch] = deque()
+        self._epochs: EpochScheduler[PlannedBatch] = EpochScheduler(
             config.minibatch_buffer_size, config.num_epochs
         )
         self._free_stacks = config.tower_stacks
 
-    def next(self, iteration: Iteration) -> Batch:
+    def next(self, iteration: Iteration) -> PlannedBatch:
         """Return the batch for the next update, with this epoch already counted in `passes`."""
         if len(self._waiting) < self._config.learner_queue_size:
             self._collect(iteration, wait=False)  # Collecting also requests more samples.
         batch, _ = self._epochs.next(lambda: self._new_batch(iteration))
         self._load()
         batch.epochs += 1
-        self._free_stacks += batch.epochs == self._config.num_epochs
+        if batch.epochs == self._config.num_epochs:
+            self._free_stacks += 1
         return batch
 
-    def _new_batch(self, iteration: Iteration) -> Batch:
+    def _new_batch(self, iteration: Iteration) -> PlannedBatch:
         """Wait for the next unused batch, load it, and count its steps in `iteration`."""
         start = last_progress = time.perf_counter()
         while not self._waiting:
@@ -92,7 +176,7 @@ class BatchFeed:
         iteration.trained_steps += batch.new_steps
         return batch
 
-    def _load(self, needed: Batch | None = None) -> None:
+    def _load(self, needed: PlannedBatch | None = None) -> None:
         """Send waiting batches to the towers, in order, while tower stacks are free.
 
         Only the `needed` batch is worth waiting for an aggregator.
@@ -101,7 +185,8 @@ class BatchFeed:
             if batch.shards and self._free_stacks:
                 if batch is not needed and not all(job.is_over for job in batch.shards):
                     return
-                shards, batch.shards = list(map(self._parts.aggregators.finish, batch.shards)), []
+                shards = list(map(self._parts.aggregators.finish, batch.shards))
+                batch.shards = []
                 self._parts.towers.send(
                     Tower.load, [(batch.number, batch.policy, s) for s in shards]
                 )
@@ -112,7 +197,7 @@ class BatchFeed:
         trainable = False
         for sample, fragments in self._parts.samplers.collect(wait=wait):
             self._progress.add_sample(sample, iteration)
-            for policy, steps in sample.column_steps.items():
+            for policy, steps in sample.sequence_steps.items():
                 trainable = trainable or bool(steps.any())
                 for fragment_slice in self._replays[policy].mix(FragmentSlice(fragments, steps)):
                     self._queues[policy].put(fragment_slice)
@@ -120,12 +205,26 @@ class BatchFeed:
         return trainable
 
     def _plan(self, policy: str) -> None:
-        """Cut the policy's queued columns into batches, and start aggregating their shards."""
-        queue, columns = self._queues[policy], self._config.columns_per_batch
-        while queue.columns >= columns:
-            shards = queue.take_shards(columns, self._config.num_towers)
+        """Cut the policy's queued sequences into batches, and start aggregating their shards."""
+        queue = self._queues[policy]
+        sequences = self._config.sequences_per_batch
+        while queue.sequences >= sequences:
+            shards = queue.take_shards(sequences, self._config.num_towers)
             slices = [part for shard in shards for part in shard]
             if any(part.steps.any() for part in slices):  # Skip if only resets or absent agents.
                 new_steps = sum(float(part.steps.sum()) for part in slices if part.fresh)
                 jobs = [self._parts.aggregators.start(policy, shard) for shard in shards]
-                self._waiting.append(Batch(next(self._numbers), policy, new_steps, jobs))
+                self._waiting.append(PlannedBatch(next(self._numbers), policy, new_steps, jobs))
+
+
+@ray.remote(num_cpus=1, max_restarts=-1)
+class AggregatorActor:
+    """Joins fragment slices in a process of its own."""
+
+    def join(self, policy: str, slices: Sequence[FragmentSlice]) -> tuple[None, Fragments | None]:
+        """Return (None, joined fragments). The None signals completion without a data transfer."""
+        joined = join(slices, policy, fetch)
+        return None, None if joined is None else {policy: joined}
+
+    def ping(self) -> None:
+        """Return once the actor is up."""

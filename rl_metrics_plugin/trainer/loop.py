@@ -14,33 +14,39 @@ from typing import Any
 import numpy as np
 import torch
 
-from rl_metrics_plugin.diagnostics.forward_state import generators_restored
-from rl_metrics_plugin.loggers.tensorboard.pictures import as_video
-from rl_metrics_plugin.metrics.artifacts import Video
-
-from . import checkpoint
-from .config import Config
-from .defaults import for_spaces
-from .distributed import resources
-from .distributed.aggregators import Aggregators
-from .distributed.sampler_pool import start_samplers
-from .distributed.tower_pool import start_towers
-from .envs.base import open_envs
-from .envs.source import EnvSource
-from .feed import BatchFeed, Parts
-from .learning.tower import Tower, TowerSpec
-from .learning.update_stats import over_towers
-from .models.model import Model
-from .models.policy_mapping import find_policies
-from .progress import Iteration, Progress
-from .sampling.rollout import Played, play_episodes, roll_out
-from .sampling.sampler import SamplerSpec
-from .sampling.video import Camera, thinned
-from .score import Score, scoring_effort
+from rl_metrics_plugin.loggers.tensorboard.values import as_video
+from rl_metrics_plugin.metrics.record import Video
+from rl_metrics_plugin.metrics.reduce import STATS
+from rl_metrics_plugin.trainer import checkpoint
+from rl_metrics_plugin.trainer.best_checkpoint import Score, scoring_effort
+from rl_metrics_plugin.trainer.config import Config
+from rl_metrics_plugin.trainer.defaults import for_spaces
+from rl_metrics_plugin.trainer.distributed.resources import claim
+from rl_metrics_plugin.trainer.distributed.sampler_pool import start_samplers
+from rl_metrics_plugin.trainer.distributed.tower_pool import start_towers
+from rl_metrics_plugin.trainer.envs.batched import open_envs
+from rl_metrics_plugin.trainer.envs.source import EnvSource
+from rl_metrics_plugin.trainer.feed import Aggregators, BatchFeed, Parts
+from rl_metrics_plugin.trainer.learning.collectives import over_towers
+from rl_metrics_plugin.trainer.learning.tower import Tower, TowerSpec
+from rl_metrics_plugin.trainer.models.model import Model, ModelSpec
+from rl_metrics_plugin.trainer.models.policy_mapping import find_policies
+from rl_metrics_plugin.trainer.progress import Iteration, Progress
+from rl_metrics_plugin.trainer.sampling.rollout import (
+    Camera,
+    Played,
+    play_episodes,
+    roll_out,
+    thinned,
+)
+from rl_metrics_plugin.trainer.sampling.sampler import SamplerSpec
+from rl_metrics_plugin.updates.forward_state import generators_restored
 
 _WEIGHTS, _SAMPLING, _REPLAY, _EVALUATION = range(4)  # Independent random streams of one seed.
 _LONGEST_DEFAULT_ITERATION_S = 180  # So that a slow simulator still gets results and checkpoints.
-_VIDEO_STEPS, _VIDEO_FRAMES, _VIDEO_SIDE = 5000, 200, 320
+_VIDEO_STEPS = 5000
+_VIDEO_FRAMES = 200
+_VIDEO_SIDE = 320
 
 
 class TrainingLoop:
@@ -49,10 +55,14 @@ class TrainingLoop:
     There is no learner thread: samplers work ahead in their actors while this loop updates.
     """
 
-    def __init__(self, config: Config, env: EnvSource) -> None:
-        resources.claim(config)
+    def __init__(
+        self, config: Config, env: EnvSource, models: dict[str, ModelSpec] | None = None
+    ) -> None:
+        """`models` take the place of those that `config` describes, to go on from a checkpoint."""
+        claim(config)
         self._seed = secrets.randbits(32) if config.seed is None else config.seed
         self.env, self.models, self._trained = find_policies(config, env)
+        self.models = models or self.models
         changed = {**self.env.config, **(config.evaluation_config.env_config or {})}
         self.evaluation_env = dataclasses.replace(self.env, config=changed)
         self.config = config = for_spaces(config, self.models.values())
@@ -69,23 +79,15 @@ class TrainingLoop:
             precision=config.precision,
             packs_frames=bool(config.num_workers or config.num_gpus),
         )
-        # Drop settings that towers do not use, which may be slow or impossible to pickle.
-        tower_config = dataclasses.replace(
-            config,
-            env="",
-            env_config=None,
-            env_wrappers=None,
-            after_train_step=None,
-            policy_mapping_fn=None,
-            evaluation_config=Config.evaluation_config,
-        )
-        tower_spec = TowerSpec(self.models, tower_config, self._seed_for(_WEIGHTS))
+        tower_spec = TowerSpec.of(self.models, config, self._seed_for(_WEIGHTS))
         with contextlib.ExitStack() as started, _threads(config.num_cpus_for_main_process):
             # Start the actors first, so that they import PyTorch while a local tower is built.
             self._samplers = started.enter_context(
                 contextlib.closing(start_samplers(sampler_spec, config))
             )
-            self.towers = started.enter_context(contextlib.closing(start_towers(tower_spec)))
+            self.towers = started.enter_context(
+                contextlib.closing(start_towers(tower_spec, config))
+            )
             aggregators = Aggregators(config)
             started.callback(aggregators.close)
             self._parts = Parts(self._samplers, aggregators, self.towers)
@@ -103,7 +105,8 @@ class TrainingLoop:
 
     def iterate(self) -> dict[str, Any]:
         """Train until the iteration has its minimum steps and time, and return its result."""
-        config, iteration = self.config, Iteration()
+        config = self.config
+        iteration = Iteration()
         self.score = None
         with _threads(config.num_cpus_for_main_process):
             while not (iteration.updates and self._is_long_enough(iteration)):
@@ -122,7 +125,8 @@ class TrainingLoop:
 
     def _train_epoch(self, iteration: Iteration) -> None:
         """Make one pass over a batch on all towers, and publish the weights if they are due."""
-        config, batch = self.config, self._feed.next(iteration)
+        config = self.config
+        batch = self._feed.next(iteration)
         by_tower = self.towers.each(Tower.train_epoch, batch.number, self.progress.steps)
         updates = list(zip(*by_tower, strict=True))
         iteration.updates += [(batch.policy, tower_stats) for tower_stats in updates]
@@ -132,7 +136,7 @@ class TrainingLoop:
             self._unpublished_updates = 0
         if config.after_train_step is not None:
             for tower_stats in updates:
-                config.after_train_step({batch.policy: {"learner_stats": over_towers(tower_stats)}})
+                config.after_train_step({batch.policy: {STATS: over_towers(tower_stats)}})
 
     def _seed_for(self, stream: int) -> int:
         """Return the seed for one random stream.
@@ -163,7 +167,8 @@ class TrainingLoop:
 
     def _play(self, episodes: int, max_steps: float) -> Played:
         """Play a copy of the current weights in environments of its own."""
-        config, explore = self.config, self.config.evaluation_config.explore
+        config = self.config
+        explore = self.config.evaluation_config.explore
         envs = open_envs(self.evaluation_env, min(episodes, config.num_envs_per_worker))
         with contextlib.closing(envs), _threads(config.num_cpus_for_main_process):
             played = play_episodes(
@@ -179,7 +184,8 @@ class TrainingLoop:
 
     def film(self, max_steps: int = _VIDEO_STEPS) -> Video:
         """Film one episode as in an evaluation, without a trace in the random generators."""
-        seed, explore = self._seed_for(_EVALUATION), self.config.evaluation_config.explore
+        seed = self._seed_for(_EVALUATION)
+        explore = self.config.evaluation_config.explore
         with generators_restored(), _threads(self.config.num_cpus_for_main_process):
             camera = Camera(self.evaluation_env)
             pictures = camera.film(self.copy_of_models(), seed, max_steps, explore=explore)
@@ -199,13 +205,11 @@ class TrainingLoop:
             "policies": policies,
             "progress": self.progress.state(),
             "agents": {str(agent): policy for agent, policy in self.env.agents.items()},
-            "is_earlier_run": self.config.is_earlier_run,
             "score": self.score and dataclasses.asdict(self.score),
         }
 
     def load_state(self, state: dict[str, Any]) -> None:
-        """Check that a checkpoint's state fits this run's policies, and continue from it."""
-        checkpoint.check_policies(state["policies"], self.models)
+        """Continue from a checkpoint's state, which fits this run's policies."""
         self.towers.each(Tower.load_state, state["policies"])
         self.progress = Progress.from_state(state["progress"])
         self._restart()

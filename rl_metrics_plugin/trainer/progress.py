@@ -3,17 +3,19 @@
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from rl_metrics_plugin.metrics.episodes import Episode, EpisodeMetrics, no_episodes, summarize
-from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY, STATS, LearnerInfoBuilder, reduce
-from rl_metrics_plugin.metrics.sources.rllib import learners
-
-from .learning.update_stats import UpdateStats, over_towers
-from .sampling.sampler import Sample
-from .stored_fields import EPISODE, PROGRESS
+from rl_metrics_plugin.metrics.reduce import (
+    DEFAULT_POLICY,
+    STATS,
+    Reducer,
+)
+from rl_metrics_plugin.metrics.schema import learner_reduction
+from rl_metrics_plugin.trainer.learning.collectives import UpdateStats, over_towers
+from rl_metrics_plugin.trainer.sampling.sampler import Sample
 
 RECENT_EPISODES = 100
 
@@ -35,7 +37,8 @@ class Iteration:
         return time.perf_counter() - self.start
 
     def throughput(self) -> dict[str, float]:
-        seconds, sampler_s = self.seconds, self.sampler_busy_s + self.sampler_idle_s
+        seconds = self.seconds
+        sampler_s = self.sampler_busy_s + self.sampler_idle_s
         return {
             "sampled_steps_per_s": self.sampled_steps / seconds,
             "trained_steps_per_s": self.trained_steps / seconds,
@@ -43,35 +46,33 @@ class Iteration:
             **({"sampler_wait_share": self.sampler_idle_s / sampler_s} if sampler_s else {}),
         }
 
-    def learner_info(self) -> dict[str, Any]:
-        builder = LearnerInfoBuilder()
+    def learner_metrics(self) -> dict[str, dict[str, float]]:
+        """Return each policy's metrics, over its updates and its towers."""
+        reducers: dict[str, Reducer] = defaultdict(lambda: Reducer(learner_reduction))
         for policy, towers in self.updates:
-            builder.add_learn_on_batch_results({STATS: over_towers(towers)}, policy)
-        return builder.finalize()
+            reducers[policy].add(over_towers(towers))
+        return {policy: reducer.result() for policy, reducer in reducers.items()}
 
     def towers(self) -> dict[str, dict[str, Any]]:
         """Return each tower's own metrics, over the updates in which it had a valid step."""
-        updates: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
+        reducers: dict[tuple[str, int], Reducer] = defaultdict(lambda: Reducer(learner_reduction))
         for policy, towers in self.updates:
             for number, stats in enumerate(towers):
                 if len(towers) > 1 and stats.valid_steps:
-                    updates[policy][str(number)].append(stats.read())
-        return {
-            policy: {number: _vocabulary({STATS: reduce(rows)}) for number, rows in towers.items()}
-            for policy, towers in updates.items()
-        }
+                    reducers[policy, number].add(stats.reported())
+        metrics: dict[str, dict[str, Any]] = {}
+        for (policy, number), reducer in reducers.items():
+            metrics.setdefault(policy, {})[str(number)] = reducer.result()
+        return metrics
 
 
 def with_all_policies(policies: Sequence[str], metrics: EpisodeMetrics) -> EpisodeMetrics:
     """Give each named policy its keys from the start, since Tune aborts on a missing metric."""
     if list(policies) == [DEFAULT_POLICY]:
         return dict(metrics)
-    none = dict.fromkeys(("return_mean", "return_min", "return_max", "agent_return_mean"), math.nan)
+    names = "agent_return_mean", "summed_return_mean", "return_min", "return_max"
+    none = dict.fromkeys(names, math.nan)
     return {**metrics, "policies": {p: metrics.get("policies", {}).get(p, none) for p in policies}}
-
-
-def _vocabulary(entry: Mapping[str, Any]) -> dict[str, float]:
-    return learners.vocabulary(entry, {})["learner"]
 
 
 @dataclass
@@ -96,7 +97,7 @@ class Progress:
         self.evaluation = {**metrics, "episodes": self.evaluation["episodes"] + metrics["episodes"]}
 
     def result(self, iteration: Iteration, policies: Sequence[str]) -> dict[str, Any]:
-        info = iteration.learner_info()
+        learner = iteration.learner_metrics()
         sampling = with_all_policies(
             policies, {**summarize(self.recent), "episodes": self.episodes}
         )
@@ -104,14 +105,16 @@ class Progress:
         rl = {
             "step": self.steps,
             "sampling": sampling,
-            "learner": {p: _vocabulary(entry) for p, entry in info.items()},
+            "learner": learner,
             **({"towers": towers} if towers else {}),
             "health": {"sampler_restarts": self.sampler_restarts},
             "throughput": iteration.throughput(),
         }
         return {
             "rl": rl,
-            "info": {"learner": info},
+            "info": {
+                "learner": {policy: {STATS: dict(stats)} for policy, stats in learner.items()}
+            },
             "timesteps_total": self.steps,
             "episodes_total": self.episodes,
             "episode_reward_mean": sampling["return_mean"],
@@ -119,11 +122,10 @@ class Progress:
         }
 
     def state(self) -> dict[str, Any]:
-        recent = [tuple(EPISODE.write(episode).values()) for episode in self.recent]
-        return {**PROGRESS.write(self), "recent": recent}
+        """Return the fields as a checkpoint stores them, with each episode as a plain tuple."""
+        return {**vars(self), "recent": [tuple(vars(each).values()) for each in self.recent]}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Progress":
-        rows = (dict(zip(EPISODE.attributes, row, strict=False)) for row in state["recent"])
-        recent = deque((Episode(**EPISODE.read(row)) for row in rows), maxlen=RECENT_EPISODES)
-        return cls(**PROGRESS.read({**state, "recent": recent}))
+        recent = deque((Episode(*row) for row in state["recent"]), maxlen=RECENT_EPISODES)
+        return cls(**{**state, "recent": recent})

@@ -6,29 +6,26 @@ from typing import Any, ClassVar
 import ray
 from ray import tune
 
+from rl_metrics_plugin.common.codec import as_plain
+from rl_metrics_plugin.common.extension import public
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.common.public import public
 from rl_metrics_plugin.common.secrets import masked
-from rl_metrics_plugin.diagnostics.tensors import has_blown_up
-from rl_metrics_plugin.metrics.artifacts import Video
 from rl_metrics_plugin.metrics.episodes import no_episodes
-
-from . import checkpoint, tune_internals
-from .best_checkpoint import BestCheckpoint
-from .checkpoint_search import find, task_of
-from .config import APPOConfig, Config, settings_without_effect
-from .defaults import for_checkpoint, parse_config, translated
-from .distributed import resources
-from .envs import source
-from .loop import TrainingLoop
-from .models.policy_mapping import find_policies
-from .progress import with_all_policies
-from .rllib_settings.translate import note
-from .stored_settings import as_plain
+from rl_metrics_plugin.metrics.record import Video
+from rl_metrics_plugin.trainer import checkpoint, tune_internals
+from rl_metrics_plugin.trainer.best_checkpoint import BestCheckpoint, find_checkpoint, task_of
+from rl_metrics_plugin.trainer.config import APPOConfig, Config, settings_without_effect
+from rl_metrics_plugin.trainer.defaults import for_checkpoint, parse_config, translated
+from rl_metrics_plugin.trainer.distributed.resources import bundles, missing_gpus
+from rl_metrics_plugin.trainer.envs.source import EnvSource, env_source
+from rl_metrics_plugin.trainer.from_rllib import note
+from rl_metrics_plugin.trainer.loop import TrainingLoop
+from rl_metrics_plugin.trainer.models.model import ModelSpec
+from rl_metrics_plugin.trainer.progress import with_all_policies
+from rl_metrics_plugin.updates.tensors import has_blown_up
 
 _SCORING_SHARE = 0.05  # Of the time spent training.
 _NO_BEST = "The best checkpoint is not kept"
-_KEPT_BY_A_RUN = ("is_earlier_run", "observation_filter", "epsilon")  # See `for_checkpoint`.
 
 _driver_faults = Faults()
 
@@ -47,27 +44,25 @@ class Trainer(tune.Trainable):
         parsed = parse_config(cls._config_class, config)
         if cls._tells_translation and (message := note(translated(config, cls._config_class))):
             _driver_faults.report(message)
-        if ray.is_initialized() and (problem := resources.missing_gpus(parsed)):
+        if ray.is_initialized() and (problem := missing_gpus(parsed)):
             _driver_faults.report(f"{problem} Until the cluster has grown, the trial waits.")
-        return tune.PlacementGroupFactory(resources.bundles(parsed))
+        return tune.PlacementGroupFactory(bundles(parsed))
 
     def setup(self, config: dict[str, Any]) -> None:
         # `config` is a deep copy, in which a bound `after_train_step` would report to a copy.
         parsed = parse_config(self._config_class, self.config)
-        draft = translated(self.config, self._config_class)
+        translation = translated(self.config, self._config_class)
         self._faults = Faults()
-        self._settings = masked(as_plain(draft.values))
+        self._settings = masked(as_plain(translation.values))
         self._earlier_settings: dict[str, Any] = {}
         self._scoring_credit_s = 0.0
-        if self.trial_id == "default" and (message := note(draft)):  # Else the driver has said it.
+        if self.trial_id == "default" and (
+            message := note(translation)
+        ):  # Else the driver has said it.
             self._faults.report(message)
-        for message in () if draft.is_complete else settings_without_effect(parsed):
+        for message in () if translation.is_complete else settings_without_effect(parsed):
             self._faults.report(message)
-        if "num_data_loader_buffers" in draft.values:
-            self._faults.report(
-                "num_data_loader_buffers is deprecated: use num_multi_gpu_tower_stacks."
-            )
-        self._loop = TrainingLoop(parsed, env_source(parsed))
+        self._loop = TrainingLoop(parsed, resolve_env(parsed))
         self._videos: list[Video] = []  # Until a monitor takes them.
         self._best: BestCheckpoint | None = None
         self._starts_from_checkpoint = False
@@ -77,7 +72,7 @@ class Trainer(tune.Trainable):
 
     def _start_from(self, location: Any) -> None:
         try:
-            found = find(location, faults=self._faults)
+            found = find_checkpoint(location, faults=self._faults)
             self._load(found.contents, str(found.place))
             progress = self._loop.progress
             progress.evaluation = no_episodes()  # The earlier run may have evaluated otherwise.
@@ -89,9 +84,10 @@ class Trainer(tune.Trainable):
                 raise
             self._start_error = error  # Tune may be about to restore a checkpoint of this trial.
         else:
-            self._starts_from_checkpoint, self._start_clock = True, found.contents["clock"]
+            self._starts_from_checkpoint = True
+            self._start_clock = found.contents["clock"]
             if found.choice:
-                self._faults.tell(found.choice)
+                self._faults.warn(found.choice)
 
     def step(self) -> dict[str, Any]:
         if self._start_error:
@@ -181,7 +177,8 @@ class Trainer(tune.Trainable):
 
     def load_checkpoint(self, checkpoint_dir: Any) -> None:
         self._load(checkpoint.read(checkpoint_dir), checkpoint_dir)
-        self._starts_from_checkpoint, self._start_error = False, None
+        self._starts_from_checkpoint = False
+        self._start_error = None
         if self._keeps_best:
             with self._faults.guard(_NO_BEST):
                 self._best_checkpoint().go_back_to(self._loop.progress.steps)
@@ -191,12 +188,16 @@ class Trainer(tune.Trainable):
             raise ValueError(f"{name} is of {saved['algorithm']}, not {self._algorithm}.")
         loop = self._loop
         config = for_checkpoint(parse_config(self._config_class, self.config), saved)
-        if any(getattr(config, each) != getattr(loop.config, each) for each in _KEPT_BY_A_RUN):
-            checkpoint.check_policies(saved["policies"], find_policies(config, loop.env).models)
+        models = checkpoint.specs_to_go_on(saved["policies"], loop.models, config)
+        kept = saved["earlier_settings"]
+        has_same_settings = all(
+            getattr(config, name) == getattr(loop.config, name) for name in kept
+        )
+        if not has_same_settings or any(_differ(models[p], loop.models[p]) for p in models):
             loop.close()
-            self._loop = TrainingLoop(config, env_source(config))
+            self._loop = TrainingLoop(config, resolve_env(config), models)
         self._loop.load_state(saved)
-        self._earlier_settings = checkpoint.earlier_settings(saved)
+        self._earlier_settings = kept
         if self.iteration == 0:  # Given only a path, Tune does not know how far the run was.
             tune_internals.set_clock(self, saved["clock"])
 
@@ -248,6 +249,11 @@ class APPO(Trainer):
     _config_class = APPOConfig
 
 
-def env_source(config: Config) -> source.EnvSource:
+def resolve_env(config: Config) -> EnvSource:
     """Resolve the `env` setting, which under Tune may be a name from `tune.register_env`."""
-    return source.env_source(config, tune_internals.registered_env)
+    return env_source(config, tune_internals.registered_env)
+
+
+def _differ(first: ModelSpec, second: ModelSpec) -> bool:
+    names = "architecture", "scale_observations", "obeys_masks"
+    return any(getattr(first, name) != getattr(second, name) for name in names)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.common.storage import Place
+from rl_metrics_plugin.common.storage import StoragePath
 
 _faults = Faults()
 
@@ -22,11 +22,12 @@ def registered_env(name: str) -> Callable[..., Any] | None:
     return get(ENV_CREATOR, name) if is_registered else None
 
 
-def trial_folder(trainable: Any) -> Place:
+def trial_folder(trainable: Any) -> StoragePath:
     """Return the folder of a trainable's trial in Tune's storage."""
-    if (storage := trainable._storage) is None:
+    storage = trainable._storage
+    if storage is None:
         raise ValueError("it needs a Tuner. In a loop of your own, call save()")
-    return Place.of(storage.trial_fs_path, storage.storage_filesystem)
+    return StoragePath.of(storage.trial_fs_path, storage.storage_filesystem)
 
 
 def clock_of(trainable: Any) -> tuple[int, float]:

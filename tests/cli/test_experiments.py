@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from rl_metrics_plugin import APPO
 from rl_metrics_plugin.cli.document import Document
-from rl_metrics_plugin.cli.experiments import read_experiments
+from rl_metrics_plugin.cli.experiment_file import read_experiments
 from rl_metrics_plugin.cli.main import app
 from rl_metrics_plugin.trainer.distributed.resources import needed
 

@@ -6,30 +6,30 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rl_metrics_plugin import APPO
-from rl_metrics_plugin.cli import trial_folder
 from rl_metrics_plugin.cli.document import Document, InputError
-from rl_metrics_plugin.cli.experiments import read_experiments
+from rl_metrics_plugin.cli.experiment_file import read_experiments
+from rl_metrics_plugin.cli.folders import RunFolder, Snapshot, TrialFolder
 from rl_metrics_plugin.cli.resume import as_recorded, find_run, record_of
-from rl_metrics_plugin.cli.run_folder import RunFolder
 from rl_metrics_plugin.cli.stored_settings import Permissions
-from rl_metrics_plugin.cli.trial_folder import Snapshot, TrialFolder
-from rl_metrics_plugin.common.storage import Place
-from rl_metrics_plugin.loggers.run_status import RunStatus
+from rl_metrics_plugin.common.storage import StoragePath
+from rl_metrics_plugin.loggers.run_folder import RunStatus
 from rl_metrics_plugin.trainer import checkpoint, loop
-from rl_metrics_plugin.trainer.score import Score
-from tests.runs.stored import command
+from rl_metrics_plugin.trainer.best_checkpoint import Score
+from tests.stored.files import command
 from tests.trainer.probes import TINY, trainer
 
 
 def test_commands_that_start_together_never_share_a_folder(tmp_path):
     with ThreadPoolExecutor(8) as pool:
-        folders = list(pool.map(lambda _: RunFolder.claim(Place.of(tmp_path), "run"), range(8)))
+        folders = list(
+            pool.map(lambda _: RunFolder.claim(StoragePath.of(tmp_path), "run"), range(8))
+        )
     assert {each.place.name for each in folders} == {"run", *(f"run.{n}" for n in range(2, 9))}
 
 
 def test_a_new_run_comes_after_the_latest_although_an_earlier_name_is_free(tmp_path):
     (tmp_path / "run.2").mkdir()
-    assert RunFolder.claim(Place.of(tmp_path), "run").place.name == "run.3"
+    assert RunFolder.claim(StoragePath.of(tmp_path), "run").place.name == "run.3"
 
 
 def test_an_output_that_cannot_be_written_gets_one_line(tmp_path):
@@ -47,11 +47,11 @@ def experiment(config=None, stop=None, run="APPO"):
 
 
 def recorded(folder, *arguments):
-    record_of(experiment(*arguments), rollback=False).write(Place.of(folder))
+    record_of(experiment(*arguments), rollback=False).write(StoragePath.of(folder))
 
 
 def found(folder, *arguments, **options):
-    return find_run(Place.of(folder), experiment(*arguments, **options), rollback=False)
+    return find_run(StoragePath.of(folder), experiment(*arguments, **options), rollback=False)
 
 
 def test_resume_takes_the_latest_run_of_the_same_command(tmp_path):
@@ -96,7 +96,7 @@ class Feeder:
     """Gives a trial's folder results, each of 100 steps."""
 
     def __init__(self, folder, contents):
-        self.run, self.contents = RunFolder(Place.of(folder)), contents
+        self.run, self.contents = RunFolder(StoragePath.of(folder)), contents
         self.trial = self.reopened()
         self.trial.start()
 
@@ -119,7 +119,7 @@ def test_a_checkpoint_is_saved_by_the_clock(tmp_path, contents, monkeypatch):
     feeder = Feeder(tmp_path, contents)
     feeder.add(1)
     assert feeder.trial.saved_step is None
-    monkeypatch.setattr(trial_folder, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr("rl_metrics_plugin.cli.folders.SECONDS_BETWEEN_CHECKPOINTS", 0)
     feeder.add(2)
     assert feeder.reopened().start().step == 200
 

@@ -18,7 +18,7 @@ from rl_metrics_plugin import APPO, attach, load_policy
 from rl_metrics_plugin.trainer import checkpoint
 from tests.board import Run
 from tests.marks import matrix
-from tests.runs.stored import command
+from tests.stored.files import command
 from tests.trainer.probes import TINY, trainer, weights
 
 RELEASED = Path(__file__).parents[1] / "released/0.1.0"

@@ -18,7 +18,7 @@ from rl_metrics_plugin.trainer import checkpoint
 from tests.board import Run
 from tests.cli.test_train import COMMAND, PIPES
 from tests.released.cases import SMALL
-from tests.runs.stored import command, files, reported
+from tests.stored.files import command, files, reported
 
 pytestmark = pytest.mark.ray
 

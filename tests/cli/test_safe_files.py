@@ -11,7 +11,7 @@ from gymnasium import spaces
 from rl_metrics_plugin.trainer import checkpoint
 from tests.board import Run
 from tests.cli.test_policies import ALLOW, Dial, evaluated, saved
-from tests.runs.stored import CLEAN, RETURN, command, files, store
+from tests.stored.files import CLEAN, RETURN, command, files, store
 
 CALLS = []
 SECRET = "made-up-key-0123456789"

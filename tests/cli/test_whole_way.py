@@ -11,7 +11,7 @@ from rl_metrics_plugin.trainer import checkpoint
 from tests.board import Run
 from tests.cli.test_policies import ALLOW
 from tests.cli.test_train import PIPES, PROGRAM
-from tests.runs.stored import command, files
+from tests.stored.files import command, files
 
 FILE = """
 dial:

@@ -7,17 +7,18 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from rl_metrics_plugin.core.requests import DEFAULT_REQUESTS, resolve
-from rl_metrics_plugin.diagnostics.messages import LearnerSetup
-from rl_metrics_plugin.diagnostics.update_monitor import UpdateMonitor
+from rl_metrics_plugin.common.storage import StoragePath
+from rl_metrics_plugin.run.options import Options, default_options
 from rl_metrics_plugin.trainer.config import APPOConfig
-from rl_metrics_plugin.trainer.data.queues import FragmentSlice
 from rl_metrics_plugin.trainer.defaults import parse_config
 from rl_metrics_plugin.trainer.envs.source import env_source
 from rl_metrics_plugin.trainer.learning.collectives import Collectives
 from rl_metrics_plugin.trainer.learning.tower import Tower, TowerSpec
 from rl_metrics_plugin.trainer.models.policy_mapping import find_policies
+from rl_metrics_plugin.trainer.sampling.batches import FragmentSlice
 from rl_metrics_plugin.trainer.sampling.sampler import Sampler, SamplerSpec
+from rl_metrics_plugin.updates.dumps.store import DumpStore
+from rl_metrics_plugin.updates.watcher import LearnerSetup, UpdateWatcher
 
 POLICY, CPU = "default_policy", torch.device("cpu")
 SIZES = {"rollout_fragment_length": 6, "train_batch_size": 24, "minibatch_size": None}
@@ -50,7 +51,7 @@ class Rig:
         given = {"env": Noise, "num_epochs": 2, "lr": 1e-4, "precision": "float32", **SIZES}
         self.config = config = parse_config(kind, {**given, **settings})
         env, self.models, trained = find_policies(config, env_source(config))
-        self.tower = Tower(TowerSpec(self.models, config, 0), Collectives(device), lambda x: x)
+        self.tower = Tower(TowerSpec.of(self.models, config, 0), Collectives(device), lambda x: x)
         spec = SamplerSpec(env, self.models, trained, 4, 6, False, 0.99, str(acts_on))
         self.sampler = Sampler(
             dataclasses.replace(spec, precision=config.precision, packs_frames=True), 0
@@ -59,19 +60,20 @@ class Rig:
         self.batches = 0
 
     def watch(self, folder, **options):
-        options = dataclasses.replace(resolve(DEFAULT_REQUESTS), **options)
-        setup = LearnerSetup(
-            "", (None, str(folder)), options.diagnostics, options.rules, options.limits
-        )
-        self.tower.set_hooks(monitor := UpdateMonitor(setup, debugger=None, keeps_terms=False))
-        return monitor
+        options = Options(**{**dict(default_options()), **options})
+        limits = options.limits
+        dumps = DumpStore(StoragePath.of(folder), limits.max_dumps, limits.max_dump_bytes)
+        setup = LearnerSetup("", dumps, options.diagnostics, options.rules, limits)
+        watcher = UpdateWatcher(setup, debugger=None, group=self.tower.group)
+        self.tower.set_watcher(watcher)
+        return watcher
 
     def load(self, spoil=lambda fragment: None):
         sample, fragments = self.sampler.sample(self.tower.weights())
         spoil(fragments[POLICY])
         self.batches += 1
         self.tower.load(
-            self.batches, POLICY, [FragmentSlice(fragments, sample.column_steps[POLICY])]
+            self.batches, POLICY, [FragmentSlice(fragments, sample.sequence_steps[POLICY])]
         )
 
     def epochs(self):

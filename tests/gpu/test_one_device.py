@@ -8,11 +8,11 @@ import torch
 from gymnasium import spaces
 
 from rl_metrics_plugin import Plasticity, Rule, explain, load_policy, replay
-from rl_metrics_plugin.diagnostics.tensors import finite_copy
-from rl_metrics_plugin.dumps.format import read_dump
 from rl_metrics_plugin.trainer import checkpoint
 from rl_metrics_plugin.trainer.config import APPOConfig, Config
 from rl_metrics_plugin.trainer.progress import Progress
+from rl_metrics_plugin.updates.dumps.format import read_dump
+from rl_metrics_plugin.updates.tensors import finite_copy
 from tests.gpu import stand_in
 from tests.gpu.rig import CPU, POLICY, Noise, Rig, stacked_frames
 
@@ -92,7 +92,9 @@ def test_a_watched_learner_and_a_sampler_on_the_device_do_what_they_do_on_the_cp
         rig = Rig(place, acts_on=place, **CASES[case])
         monitor = rig.watch(tmp_path)
         stats = rig.train(3)
-        norms = {path: values[0] for path, (_, values) in monitor.report().metrics.items()}
+        norms = {
+            path: values[0] for path, (_, values) in monitor.report().diagnostics.metrics.items()
+        }
         outcomes.append((rig.weights(), stats, norms))
     (weights, *ours), (expected_weights, *expected) = outcomes
     np.testing.assert_allclose(weights, expected_weights, atol=3e-4)  # Adam blows up rounding.
@@ -123,14 +125,14 @@ def test_a_sampler_waits_once_in_a_step():
 
 def spoil(fragment):
     row, column = np.argwhere(fragment.valid)[0]
-    fragment.rewards[row, column] = math.nan
+    fragment["rewards"][row, column] = math.nan
 
 
 @pytest.mark.parametrize(("case", "precision"), [("IMPALA", "float32"), ("stacked frames", "tf32")])
 def test_a_nan_is_skipped_dumped_explained_and_replayed(device, tmp_path, case, precision):
     rig = Rig(device, **CASES[case])
     rules = [Rule("bad", lambda update: update.non_finite, ("dump", "skip"))]
-    monitor = rig.watch(tmp_path, rules=rules, diagnostics=[Plasticity()])
+    monitor = rig.watch(tmp_path, rules=rules, own_diagnostics=[Plasticity()])
     rig.train(1)
     before = rig.weights()
     rig.load(spoil)

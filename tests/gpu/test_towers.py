@@ -8,12 +8,12 @@ import torch
 import torch.multiprocessing
 
 from rl_metrics_plugin.trainer.config import APPOConfig
-from rl_metrics_plugin.trainer.data.queues import ColumnQueue, FragmentSlice
 from rl_metrics_plugin.trainer.defaults import parse_config
 from rl_metrics_plugin.trainer.envs.source import EnvSource, find_spec
 from rl_metrics_plugin.trainer.learning.collectives import Collectives, join, open_store
 from rl_metrics_plugin.trainer.learning.tower import Tower, TowerSpec
 from rl_metrics_plugin.trainer.models.policy_mapping import find_policies
+from rl_metrics_plugin.trainer.sampling.batches import FragmentSlice, SequenceQueue
 from rl_metrics_plugin.trainer.sampling.sampler import Sampler, SamplerSpec
 
 SETTINGS = {
@@ -38,13 +38,13 @@ def trained(group):
     torch.backends.cudnn.allow_tf32 = False  # The CPU does not round like that.
     config = parse_config(APPOConfig, SETTINGS)
     env, models, policies = find_policies(config, EnvSource(find_spec(config.env), {}))
-    tower = Tower(TowerSpec(models, config, seed=0), group, fetch=lambda data: data)
+    tower = Tower(TowerSpec.of(models, config, seed=0), group, fetch=lambda data: data)
     sampler = Sampler(SamplerSpec(env, models, policies, 5, 8, False, 0.99), worker=0)
     sampler.reset(seed=0)
-    (policy,), queue = policies, ColumnQueue()
+    (policy,), queue = policies, SequenceQueue()
     for number in range(4):
         sample, fragments = sampler.sample(tower.weights())
-        queue.put(FragmentSlice(fragments, sample.column_steps[policy]))
+        queue.put(FragmentSlice(fragments, sample.sequence_steps[policy]))
         tower.load(number, policy, queue.take_shards(5, group.size)[group.rank])
     for number in sorted([*range(4)] * config.num_epochs):
         losses = [update.read().get("total_loss", 0) for update in tower.train_epoch(number, 0)]

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from rl_metrics_plugin import HealthChecks, normalize
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.health.checks import built_in_checks
-from rl_metrics_plugin.health.checks.base import BUNDLED_SETTINGS
-from rl_metrics_plugin.health.runner import HealthCheckRunner
-from rl_metrics_plugin.trainer.config import Config
-from rl_metrics_plugin.trainer.settings import keys_of, settings_of
+from rl_metrics_plugin.health.checks.advice import BUNDLED_SETTINGS
+from rl_metrics_plugin.health.findings import HealthCheckRunner
+from rl_metrics_plugin.trainer.config import Config, key_of
+from rl_metrics_plugin.trainer.rllib_table import SPELLINGS
 from tests import recorded
 
 CHECKS = built_in_checks((), {})
@@ -57,7 +57,7 @@ def test_a_message_has_two_lines_with_the_numbers_and_what_to_try():
 def test_advice_names_only_settings_that_the_trainer_has():
     (finding,) = findings([(9.5, {"entropy": 0.001})] * 5, {"lr": 1e-3})
     assert finding.advice == "The policy has stopped exploring. Try a lower lr."
-    assert {key for field in settings_of(Config) for key in keys_of(field)} >= BUNDLED_SETTINGS
+    assert {*SPELLINGS, *(key_of(Config, name) for name in Config.model_fields)} >= BUNDLED_SETTINGS
 
 
 @pytest.mark.parametrize(
@@ -99,9 +99,9 @@ def test_an_iteration_with_no_update_neither_breaks_a_streak_nor_adds_to_it():
 
 
 def test_a_threshold_can_be_moved_either_way():
-    assert fired([(99, {"kl": 0.6})]) == [("kl_spike", 1000)]
-    assert fired([(99, {"kl": 0.6})], kl_spike=1) == []
-    assert fired([(99, {"kl": 0.1})], kl_spike=0) == [("kl_spike", 1000)]
+    assert fired([(99, {"behaviour_kl": 0.6})]) == [("kl_spike", 1000)]
+    assert fired([(99, {"behaviour_kl": 0.6})], kl_spike=1) == []
+    assert fired([(99, {"behaviour_kl": 0.1})], kl_spike=0) == [("kl_spike", 1000)]
 
 
 def test_a_critic_is_blamed_only_while_the_run_gains_nothing_or_loses_its_gain():
@@ -140,7 +140,7 @@ def test_any_sign_of_an_update_shows_that_the_learner_lives(learner, counts):
     runner = HealthCheckRunner(Faults(), {}, {})
     for n, result in enumerate(results([(99, learner)] * 30, {"train_batch_size": 32}), 1):
         info = {name: n * count for name, count in counts.items()}
-        assert runner.add({**result, "info": info}, CHECKS).findings == []
+        assert runner.add({**result, "info": info}, CHECKS) == []
 
 
 @pytest.mark.parametrize(
@@ -179,7 +179,7 @@ def test_a_run_that_climbs_towards_the_baseline_is_left_alone_until_it_stalls():
 @pytest.mark.parametrize(("length", "fires"), [(50, True), (1, False)])
 def test_a_gain_excuses_constant_observations_only_in_a_bandit(length, fires):
     blind = {"batch": {"p": {"observation_range": 0.0}}}
-    rows = [({"return_mean": 200, "length_mean": length}, {"kl": 0.0}, blind)] * 3
+    rows = [({"return_mean": 200, "length_mean": length}, {"behaviour_kl": 0.0}, blind)] * 3
     assert fired(rows, steps=10_000) == [("observations_constant", 30_000)] * fires
 
 
@@ -206,19 +206,21 @@ def test_a_rare_large_reward_hides_neither_a_gain_nor_a_later_fall():
 
 
 def test_a_consequence_points_to_its_cause_and_gives_no_advice_of_its_own():
-    cause, effect = findings([(9, {"learning_rate": 1.0, "kl": 3.0})])
+    cause, effect = findings([(9, {"learning_rate": 1.0, "behaviour_kl": 3.0})])
     assert (cause.check, cause.follows_from) == ("learning_rate_too_high", None)
     assert str(effect).splitlines()[1] == "It probably follows from learning_rate_too_high."
 
 
 def test_a_cause_that_shows_later_takes_the_lead_from_a_symptom():
-    symptom, cause = findings([(9, {"entropy": 0.0})] * 3 + [(9, {"entropy": 0.0, "kl": 3.0})])
+    symptom, cause = findings(
+        [(9, {"entropy": 0.0})] * 3 + [(9, {"entropy": 0.0, "behaviour_kl": 3.0})]
+    )
     assert (symptom.follows_from, cause.follows_from) == ("kl_spike", None)
 
 
 def test_a_problem_that_outlasts_a_passing_spike_takes_the_lead():
     unpaid = {"return_mean": 0, "return_min": 0, "return_max": 0}
-    rows = [(unpaid, {"kl": kl}) for kl in (0.1, 3.0, 0.1, 0.1, 0.1)]
+    rows = [(unpaid, {"behaviour_kl": kl}) for kl in (0.1, 3.0, 0.1, 0.1, 0.1)]
     spike, no_reward = findings(rows, steps=10_000)
     assert (spike.check, spike.recovered_at) == ("kl_spike", 30_000)
     assert (no_reward.check, no_reward.follows_from) == ("no_reward", None)
@@ -231,7 +233,7 @@ def test_one_lucky_episode_is_no_baseline():
 
 
 def test_a_check_that_cannot_run_is_listed_with_its_reason():
-    unchecked = checked([(20, {"kl": 0.01})]).not_checked
+    unchecked = checked([(20, {"behaviour_kl": 0.01})]).not_checked
     assert "kl_spike" not in unchecked
     assert unchecked["always_clipped"] == "the results have no rl/gradients"
     assert unchecked["no_better_than_random"] == "the run is too short to tell"
@@ -262,22 +264,23 @@ def test_a_layer_is_not_frozen_by_a_rate_of_zero_or_a_skipped_update(rate, skips
 def test_towers_disagree_by_a_factor_or_by_a_nan(losses, fires):
     towers = {"p": {str(n): {"value_loss": loss} for n, loss in enumerate(losses)}}
     result = {"rl": {"step": 1, "sampling": {}, "learner": {"p": {}}, "towers": towers}}
-    monitor = HealthCheckRunner(Faults(), {}, {})
-    counts = [monitor.add(result, CHECKS).counts for _ in range(5)]
-    assert counts[-1]["towers_disagree"] == fires
+    runner = HealthCheckRunner(Faults(), {}, {})
+    for _ in range(5):
+        runner.add(result, CHECKS)
+    assert result["rl"]["health"]["checks"]["towers_disagree"] == fires
 
 
 @pytest.mark.parametrize("name", recorded.names("train_result"))
 def test_no_recording_fires_a_check(name):
     faults = Faults()
-    monitor = HealthCheckRunner(faults, {}, {})
+    runner = HealthCheckRunner(faults, {}, {})
     for result in recorded.results(name):
-        assert monitor.add(normalize(result), CHECKS).findings == []
+        assert runner.add(normalize(result), CHECKS) == []
     assert faults.count == 0
 
 
 METRICS = st.dictionaries(
-    st.sampled_from(["entropy", "kl", "explained_variance", "policy_lag", "total_loss"]),
+    st.sampled_from(["entropy", "behaviour_kl", "explained_variance", "policy_lag", "total_loss"]),
     st.floats(),
 )
 
@@ -312,7 +315,7 @@ def test_a_wrong_argument_raises_at_construction(arguments, error, message):
 def test_a_solved_run_that_is_restored_without_a_step_zero_is_not_blamed(has_checkpoint_result):
     learner = {"p": {"entropy": 0.01, "explained_variance": 0.0}}
     rl = {"step": 2_000_000, "sampling": {"return_mean": 500, "episodes": 900}, "learner": learner}
-    monitor = HealthCheckRunner(Faults(), rl if has_checkpoint_result else {}, {})
+    runner = HealthCheckRunner(Faults(), rl if has_checkpoint_result else {}, {})
     for n in range(40):
         result = {"rl": {**rl, "step": rl["step"] + n}, "config": {"train_batch_size": 32}}
-        assert monitor.add({**result, "training_iteration": 200 + n}, CHECKS).findings == []
+        assert runner.add({**result, "training_iteration": 200 + n}, CHECKS) == []

@@ -9,12 +9,12 @@ from ray import tune
 
 from rl_metrics_plugin import IMPALA, Diagnostic, Metric, default_callbacks
 from tests.board import Run
-from tests.diagnostics.test_extensions import CountsUpdates, ManyUpdates
 from tests.experiments import STACKS, fit, ppo
 from tests.health.test_real_runs import FailsOnce
 from tests.marks import matrix
 from tests.planted import KINDS, build, watched
 from tests.trainer.probes import SMALL
+from tests.updates.test_extensions import CountsUpdates, ManyUpdates
 
 pytestmark = pytest.mark.usefixtures("cluster")
 

@@ -15,7 +15,7 @@ from tensorboardX import SummaryWriter
 from rl_metrics_plugin import attach, explain
 from tests.board import Run
 from tests.released.format_2_cases import blow_up_sb3
-from tests.runs.stored import command, reported
+from tests.stored.files import command, reported
 
 
 def train(logdir, steps, model=None, nan_at=None):

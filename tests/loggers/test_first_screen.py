@@ -5,7 +5,7 @@ from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
 
 from rl_metrics_plugin import APPO, HealthChecks, default_callbacks, normalize
-from rl_metrics_plugin.loggers.tensorboard.descriptions import description_of
+from rl_metrics_plugin.loggers.tensorboard.dashboard import description_of
 from tests import recorded
 from tests.board import Run, serve
 from tests.browser import chromium

@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rl_metrics_plugin.common.display import unescape_formula
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.common.storage import Place
-from rl_metrics_plugin.common.text import unescape_formula
-from rl_metrics_plugin.loggers import progress_csv
-from rl_metrics_plugin.loggers.progress_csv import ProgressWriter
-from rl_metrics_plugin.runs.readers import spreadsheet
-from rl_metrics_plugin.runs.readers.result_file import ResultFile
+from rl_metrics_plugin.common.storage import StoragePath
+from rl_metrics_plugin.loggers import csv as progress_csv
+from rl_metrics_plugin.loggers.csv import ProgressWriter
+from rl_metrics_plugin.stored.readers.spreadsheet import read_spreadsheet
+from rl_metrics_plugin.stored.readers.text_files import ResultFile
 
 
 def rows_in(folder):
@@ -66,7 +66,7 @@ KILLED_WHILE_WIDENING = """
 import os, signal, sys
 from pathlib import Path
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.loggers import progress_csv
+from rl_metrics_plugin.loggers import csv as progress_csv
 
 file = progress_csv.ProgressWriter(Path(sys.argv[1]), Faults())
 for n in range(2000):
@@ -119,4 +119,6 @@ def test_no_name_or_value_starts_a_formula_and_each_is_read_back(tmp_path_factor
 def test_our_reader_undoes_the_escape(tmp_path):
     row = {"training_iteration": 1, "=name": "@SUM(A1)", "-": -2, "note": "'=kept"}
     ProgressWriter(tmp_path, Faults()).append(row)
-    assert list(spreadsheet.read(ResultFile(Place.of(tmp_path / "progress.csv")))) == [(2, row)]
+    assert list(read_spreadsheet(ResultFile(StoragePath.of(tmp_path / "progress.csv")))) == [
+        (2, row)
+    ]

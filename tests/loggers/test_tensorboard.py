@@ -15,7 +15,8 @@ from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from rl_metrics_plugin import normalize
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.loggers.tensorboard.writer import TensorBoardWriter
-from rl_metrics_plugin.metrics.sources.rllib.history import RunNormalizer
+from rl_metrics_plugin.metrics.record import Record
+from rl_metrics_plugin.metrics.sources.rllib import RunNormalizer
 from tests import recorded
 from tests.board import Run, serve
 
@@ -41,7 +42,7 @@ def write(folder, results, checkpoint=None, params=None, **options):
     writer, history = TensorBoardWriter(folder, faults, **options), RunNormalizer(faults)
     writer.start(params or {}, checkpoint or {})
     for each in results:
-        writer.write({**each, **history.added_keys(each)})
+        writer.write(Record({**each, **history.added_keys(each)}))
     return writer
 
 
@@ -110,7 +111,7 @@ def test_each_result_is_one_event_per_axis(tmp_path):
     writer = write(tmp_path, [result(1, 100, 5)])
     (file,) = tmp_path.iterdir()
     before = len(list(LegacyEventFileLoader(str(file)).Load()))
-    writer.write(result(2, 200, 6))
+    writer.write(Record(result(2, 200, 6)))
     assert [e.step for e in LegacyEventFileLoader(str(file)).Load()][before:] == [200, 2]
 
 
@@ -221,7 +222,7 @@ def test_a_torn_record_costs_only_itself(tmp_path, damage):
 def in_own_process(folder, code):
     prelude = f"""if True:
         import os, pathlib, resource, signal
-        from tests.loggers.test_tensorboard import result, write
+        from tests.loggers.test_tensorboard import Record, result, write
         folder = pathlib.Path({str(folder)!r})
     """
     command = [sys.executable, "-c", prelude.rstrip(" ") + code.lstrip("\n")]
@@ -242,12 +243,12 @@ def test_a_disk_that_fills_in_mid_record_costs_one_warning_and_only_those_result
         writer = write(folder, [result(1, 100, 1)])
         _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.setrlimit(resource.RLIMIT_FSIZE, (next(folder.iterdir()).stat().st_size + 9, most))
-        writer.write(result(2, 200, 2))
+        writer.write(Record(result(2, 200, 2)))
         resource.setrlimit(resource.RLIMIT_FSIZE, (0, most))
         for i in range(3, 50):
-            writer.write(result(i, 100 * i, i))
+            writer.write(Record(result(i, 100 * i, i)))
         resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
-        writer.write(result(50, 5000, 50))
+        writer.write(Record(result(50, 5000, 50)))
     """
     finished = in_own_process(tmp_path, code)
     assert (finished.returncode, finished.stderr.count("File too large")) == (0, 1)
@@ -260,7 +261,7 @@ def test_what_is_written_once_waits_for_a_folder_that_cannot_be_written_yet(tmp_
     folder = tmp_path / "blocked" / "run"
     writer = write(folder, [result(1, 100, 1)], params={"lr": 1})
     (tmp_path / "blocked").unlink()
-    writer.write(result(2, 200, 2))
+    writer.write(Record(result(2, 200, 2)))
     run = Run(folder)
     assert run.points(RETURN) == [(0, -1), (200, 2)]
     assert run.tags("hparams") == {"_hparams_/session_start_info"}

@@ -16,6 +16,7 @@ from tensorboard.plugin_util import markdown_to_safe_html
 
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.loggers.tensorboard.writer import TensorBoardWriter
+from rl_metrics_plugin.metrics.record import Record
 from tests.board import Run
 
 
@@ -23,7 +24,7 @@ def write(folder, *results, first=1):
     writer = TensorBoardWriter(folder, Faults())
     writer.start({}, {})
     for iteration, result in enumerate(results, first):
-        writer.write({"training_iteration": iteration, **result})
+        writer.write(Record({"training_iteration": iteration, **result}))
     return Run(folder)
 
 

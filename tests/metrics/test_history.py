@@ -1,7 +1,7 @@
 import math
 
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.metrics.sources.rllib.history import RunNormalizer
+from rl_metrics_plugin.metrics.sources.rllib import RunNormalizer
 from tests import recorded
 
 
@@ -27,8 +27,8 @@ def test_a_policy_that_did_not_play_keeps_its_last_figures():
     returns = [{"a": 1, "b": 2}, {"a": 3, "b": math.nan}]
     results = [{"env_runners": episodes(5, 1, module_episode_returns_mean=r)} for r in returns]
     assert run(results)[1]["sampling"]["policies"] == {
-        "a": {"return_mean": 3},
-        "b": {"return_mean": 2},
+        "a": {"summed_return_mean": 3},
+        "b": {"summed_return_mean": 2},
     }
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from rl_metrics_plugin import Metrics, normalize
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.metrics.sources.rllib.history import RunNormalizer
+from rl_metrics_plugin.metrics.sources.rllib import RunNormalizer
 from tests import recorded
 
 OLD_IMPALA = {"policy_loss": -30, "vf_loss": 900, "var_gnorm": 25}
@@ -27,19 +27,21 @@ def section(name, result):
         ({"kl": 0.25, "mean_IS": 1}, "target_kl"),
         ({"mean_kl_loss": 0.25, "vf_loss_unclipped": 1}, "behaviour_kl"),
         ({"mean_kl_loss": 0.25, "mean_IS": 1}, "target_kl"),
-        ({"mean_kl_loss": 0.25}, "kl"),
+        ({"mean_kl_loss": 0.25}, "kl_as_reported"),
     ],
     ids=["old_ppo", "old_appo", "new_ppo", "new_appo", "unknown"],
 )
-def test_a_kl_is_also_named_for_the_policy_that_it_is_measured_from(stats, name):
+def test_a_kl_is_named_for_the_policy_that_it_is_measured_from(stats, name):
     learner = section("learner", old_result(stats))
-    assert {key: v for key, v in learner.items() if key.endswith("kl")} == {"kl": 0.25, name: 0.25}
+    assert {key: v for key, v in learner.items() if "kl" in key and "coeff" not in key} == {
+        name: 0.25
+    }
 
 
 @pytest.mark.parametrize("name", [n for n in recorded.names("train_result") if "_ppo" in n])
 def test_every_recorded_ppo_has_the_behaviour_kl(name):
     for learner in normalize(recorded.results(name)[-1])["rl"]["learner"].values():
-        assert (learner["behaviour_kl"], "target_kl" in learner) == (learner["kl"], False)
+        assert learner.keys() & {"behaviour_kl", "target_kl", "kl_as_reported"} == {"behaviour_kl"}
 
 
 def test_a_summed_entropy_keeps_its_name_as_it_falls():
@@ -103,7 +105,9 @@ def test_a_policys_sum_over_agents_also_becomes_a_mean_per_agent():
         "num_module_steps_sampled_lifetime": {"pair": 300, "lone": 70},
     }
     sampling = Metrics.from_result(normalize({"env_runners": block})).sampling
-    returns = {name: (p.return_mean, p.agent_return_mean) for name, p in sampling.policies.items()}
+    returns = {
+        name: (p.summed_return_mean, p.agent_return_mean) for name, p in sampling.policies.items()
+    }
     assert returns == {"pair": (30, 15), "lone": (7, 7)}
     assert {k: a.return_mean for k, a in sampling.agents.items()} == {
         "a": 10,

@@ -56,7 +56,7 @@ def test_step_and_return_have_one_address(name, step, return_mean, episodes):
 @pytest.mark.parametrize("name", [n for n in TRAIN_RESULTS if "_ppo_" in n and "multi" not in n])
 def test_ppo_has_the_same_names_in_every_release(name):
     assert learner(name).keys() >= {
-        *("total_loss", "policy_loss", "value_loss", "entropy", "kl"),
+        *("total_loss", "policy_loss", "value_loss", "entropy", "behaviour_kl"),
         *("explained_variance", "learning_rate", "kl_coeff", "entropy_coeff"),
     }
 
@@ -98,16 +98,22 @@ def test_a_gradient_norm_is_named_by_when_it_was_measured(name, config, expected
 
 def test_the_kl_of_0_that_stands_in_for_none_is_absent():
     result = {"learners": {"p": {"mean_kl_loss": 0.0, "entropy": 1.0}}}
-    assert "kl" in normalize({**result, "config": {"use_kl_loss": True}})["rl"]["learner"]["p"]
-    assert "kl" not in normalize({**result, "config": {"use_kl_loss": False}})["rl"]["learner"]["p"]
+    assert (
+        "kl_as_reported"
+        in normalize({**result, "config": {"use_kl_loss": True}})["rl"]["learner"]["p"]
+    )
+    assert (
+        "kl_as_reported"
+        not in normalize({**result, "config": {"use_kl_loss": False}})["rl"]["learner"]["p"]
+    )
 
 
 @pytest.mark.parametrize("stack", ["old_ppo_multiagent2towers", "new_ppo_multiagent"])
 def test_each_policy_has_its_own_figures_and_bookkeeping_is_no_policy(stack):
     result = last(f"ray2.61.0_{stack}")
     assert set(result["rl"]["learner"]) == set(result["info"]["learner"]) == {"p0", "p1"}
-    expected = 29.75 if "old" in stack else 30.625
-    assert result["rl"]["sampling"]["policies"]["p1"]["return_mean"] == expected
+    name, expected = ("agent", 29.75) if "old" in stack else ("summed", 30.625)
+    assert result["rl"]["sampling"]["policies"]["p1"][f"{name}_return_mean"] == expected
 
 
 def test_towers_in_a_result_keep_their_own_figures():
@@ -127,10 +133,15 @@ def test_a_nan_loss_is_real_only_in_an_iteration_with_an_update(trained, is_real
 def test_before_any_episode_the_keys_are_there_for_tune_and_absent_in_metrics():
     result = recorded.results("ray2.61.0_new_impala_nodatayet")[0]
     result["config"] = {"evaluation_interval": 5, "policies": {"p0", "p1"}}
+    result["config"]["enable_env_runner_and_connector_v2"] = True
     rl = normalize(result)["rl"]
-    for figures in (rl["sampling"], rl["evaluation"], rl["sampling"]["policies"]["p1"]):
+    of_policy = rl["sampling"]["policies"]["p1"]
+    for figures in (rl["sampling"], rl["evaluation"]):
         assert figures["episodes"] == 0
         assert math.isnan(figures["return_mean"])
+    assert of_policy["episodes"] == 0
+    assert math.isnan(of_policy["agent_return_mean"])
+    assert math.isnan(of_policy["summed_return_mean"])
     metrics = Metrics.from_result(result)
     assert (metrics.step, metrics.sampling.return_mean, dict(metrics.learner)) == (0, None, {})
 
@@ -149,10 +160,10 @@ def test_the_step_counts_environment_steps_when_rllib_counts_agent_steps():
     ("result", "expected"),
     [
         ({"info": {"learner": {"cur_lr": 0.1}}}, {"learning_rate": 0.1}),
-        ({"info": {"learner": {"learner_stats": {"kl": [2]}}}}, {"kl": 2}),
+        ({"info": {"learner": {"learner_stats": {"kl": [2]}}}}, {"kl_as_reported": 2}),
         (
             {"info": {"learner": {"__all__": {"kl": 9}, "default_policy": {"mean_kl_loss": 2}}}},
-            {"kl": 2},
+            {"kl_as_reported": 2},
         ),
         (
             {"learner_results": {"default_policy": {"pi_loss": 1, "vf_loss": 2, "total_loss": 9}}},
@@ -199,7 +210,7 @@ def test_a_broken_policy_costs_neither_the_others_nor_the_return(warned):
     cycle["again"] = cycle
     policies = {"bad": {"tower_0": cycle}, "ok": {"kl": 2, "custom_metrics": cycle}}
     rl = normalize({"episode_reward_mean": 1, "info": {"learner": policies}})["rl"]
-    assert (rl["sampling"]["return_mean"], rl["learner"]) == (1, {"ok": {"kl": 2}})
+    assert (rl["sampling"]["return_mean"], rl["learner"]) == (1, {"ok": {"kl_as_reported": 2}})
     assert "policy 'bad'" in warned()[0]
 
 
@@ -224,7 +235,7 @@ def test_metrics_are_typed_frozen_and_picklable():
         ("rl/typo", {}),
         ("rl/sampling", None),
         ("rl/sampling/return_mean", None),
-        ("rl/learner/default_policy/kl", [1]),
+        ("rl/learner/default_policy/behaviour_kl", [1]),
         ("info/learner/default_policy", None),
         ("info/learner/default_policy/learner_stats", None),
         ("info/learner/default_policy/learner_stats/vf_loss", "1"),
@@ -247,7 +258,7 @@ def test_the_check_names_the_path_that_is_wrong(path, value):
 def test_normalizing_loads_neither_ray_nor_torch():
     code = """if True:
         import sys
-        from rl_metrics_plugin import Metrics, normalize, on_train_result
+        from rl_metrics_plugin import Metrics, normalize
         Metrics.from_result(normalize({"learners": {"p": {"kl": [1]}}}))
         print(sorted({"ray", "torch"} & sys.modules.keys()))
     """

@@ -148,8 +148,10 @@ def signatures():
     for name in plugin.__all__:
         if callable(public := getattr(plugin, name)):
             found[name] = _parameters(public)
-        for method in vars(public) if inspect.isclass(public) else ():
-            if not method.startswith("_") and inspect.isroutine(getattr(public, method)):
+        bases = public.__mro__ if inspect.isclass(public) else ()
+        ours = [base for base in bases if base.__module__.startswith("rl_metrics_plugin")]
+        for method in (method for base in ours for method in vars(base)):
+            if not method.startswith("_") and callable(getattr(public, method)):
                 found[f"{name}.{method}"] = _parameters(getattr(public, method))
     return found
 

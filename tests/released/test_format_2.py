@@ -10,8 +10,8 @@ from ray.tune.utils import flatten_dict
 import rl_metrics_plugin as plugin
 from tests.board import Run
 from tests.released import format_2_cases as cases
-from tests.released.test_released import assert_same_checkpoint
-from tests.runs.stored import reported
+from tests.released.test_released import assert_same_checkpoint, renamed
+from tests.stored.files import reported
 
 FROZEN = Path(__file__).with_name("format_2")
 EXPECTED = json.loads((FROZEN / "expected.json").read_text())
@@ -37,7 +37,8 @@ def test_a_restored_run_trains_on_as_it_did_and_continues_its_folder(name, tmp_p
 
     assert_same_checkpoint(tmp_path / "trained_on", stored / "trained_on")
     assert Run(logs).steps("sampling/episodes") == [*before[:3], expected["step_after_restore"]]
-    assert flatten_dict(rl["step_zero"]) == flatten_dict(expected["rl"]["step_zero"])
+    baselines = flatten_dict(expected["rl"]["step_zero"]).items()
+    assert flatten_dict(rl["step_zero"]) == {renamed(key, "APPO"): v for key, v in baselines}
     assert [text for text in warned() if "Check " not in text] == []
 
 

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -17,9 +18,9 @@ from typer.testing import CliRunner
 
 import rl_metrics_plugin as plugin
 from rl_metrics_plugin.cli.main import app
+from rl_metrics_plugin.compat.checkpoints import FIRST_DEFAULTS
 from tests.board import Run
 from tests.released import cases
-from tests.test_docs import python_blocks
 
 FROZEN = Path(__file__).with_name("0.1.0")
 API, EXPECTED = (json.loads((FROZEN / f"{name}.json").read_text()) for name in ("api", "expected"))
@@ -30,11 +31,26 @@ as_recorded = pytest.mark.skipif(
 )
 
 
-def earlier_defaults(algorithm):
-    """Return the dict that the manual offers to paste."""
-    names = {}
-    exec(python_blocks("tuning.md")[-1], names)
-    return names[f"EARLIER_{algorithm}"]
+# What `CHANGELOG.md` lists as removed from `rl/`, and from the bundled trainer's `info/learner`.
+REMOVED = re.compile(
+    r"(^|/)(kl|importance_ratio_m\w+)$|/policies/[^/]+/return_mean$"
+    r"|/(vf_\w+|cur_lr|cur_kl_coeff|\w+_importance_ratio|(mean|max)_IS)$"
+)
+SUCCESSORS = {
+    "IMPALA": {"kl": "behaviour_kl", "importance_ratio": "current_over_behaviour"},
+    "APPO": {"kl": "target_kl", "importance_ratio": "target_over_behaviour"},
+}
+
+
+def kept(names):
+    return {name for name in names if not REMOVED.search(name)}
+
+
+def renamed(key, algorithm):
+    """Return today's name of a metric that the bundled trainer has stored."""
+    for old, new in SUCCESSORS[algorithm].items():
+        key = re.sub(rf"/{old}(?=$|_mean|_max)", f"/{new}", key)
+    return re.sub(r"(/policies/[^/]+)/return_mean$", r"\1/agent_return_mean", key)
 
 
 def copy_of(name, folder):
@@ -73,7 +89,7 @@ def test_returned_objects_have_their_attributes(tmp_path):
     with plugin.attach(trainer, logdir=tmp_path) as attachment:
         metrics = plugin.Metrics.from_result(trainer.train())
     for name, returned in cases.returned_objects(FROZEN, attachment, metrics).items():
-        assert set(API["attributes"][name]) <= set(cases.attributes(returned)), name
+        assert kept(API["attributes"][name]) <= set(cases.attributes(returned)), name
 
 
 @pytest.mark.parametrize(
@@ -90,10 +106,10 @@ def test_every_result_key_and_tag_is_still_written(kind, tmp_path, request):
     with plugin.attach(trainer, logdir=tmp_path):
         result = trainer.train()
     trainer.stop()
-    assert set(API["result_keys"][kind]) <= set(cases.result_keys(result))
+    assert kept(API["result_keys"][kind]) <= set(cases.result_keys(result))
     # The flat 0 of a check that cannot run yet was a wrong result.
     unchecked = {f"health/checks/{name}" for name in result["rl"]["health"]["not_checked"]}
-    assert set(API["tags"][kind]) - unchecked <= Run(tmp_path).tags()
+    assert kept(API["tags"][kind]) - unchecked <= Run(tmp_path).tags()
 
 
 @pytest.mark.parametrize("name", cases.TRAINERS)
@@ -108,12 +124,13 @@ def assert_same_checkpoint(folder, frozen):
     ours, theirs = (
         flatten_dict(_text_keys(torch.load(f / "checkpoint.pt"))) for f in (folder, frozen)
     )
+    theirs = {key: value for key, value in theirs.items() if "is_earlier" not in key}
     assert ours.keys() >= theirs.keys()
     is_format_1 = theirs["format_version"] == 1
     del theirs["clock/1"], theirs["format_version"]  # The first is the seconds of training.
     for key, value in theirs.items():
         if key.endswith("/fcnet_activation") and value is None and is_format_1:  # That was tanh.
-            assert ours[key] == "tanh" or ours[key.replace("config/fcnet_activation", "is_earlier")]
+            assert ours[key.replace("config/fcnet_activation", "architecture/activation")] == "tanh"
             continue
         has_custom_model = theirs.get(key.replace("scale_observations", "custom_model"))
         if key.endswith("/scale_observations") and has_custom_model:  # "auto" did not scale it.
@@ -134,13 +151,13 @@ def _text_keys(tree):
 def test_with_the_earlier_defaults_a_seeded_run_gives_the_same_metrics_and_weights(name, tmp_path):
     algorithm, config = cases.TRAINERS[name]
     model = {**config["model"], "fcnet_activation": "tanh"}
-    trainer = cases.bundled(name, **{**earlier_defaults(algorithm), **config, "model": model})
+    trainer = cases.bundled(name, **{**FIRST_DEFAULTS[algorithm], **config, "model": model})
     with plugin.attach(trainer, logdir=tmp_path):
         rl = [trainer.train()["rl"] for _ in range(2)][-1]
     trainer.save(str(tmp_path / "saved"))
     assert_same_checkpoint(tmp_path / "saved", FROZEN / "trainers" / name / "saved")
     expected = flatten_dict({**EXPECTED["trainers"][name]["rl"], "throughput": {}})
-    found = {key: flatten_dict(rl)[key] for key in expected}
+    found = {key: flatten_dict(rl)[renamed(key, algorithm)] for key in expected}
     assert found == pytest.approx(expected, rel=1e-3, abs=1e-5, nan_ok=True)
 
 
@@ -157,7 +174,13 @@ def test_a_restored_run_trains_on_as_it_did_and_continues_its_logs(name, tmp_pat
 
     last = expected["step_after_restore"], rl["sampling"]["episodes"]
     assert Run(logs).points("sampling/episodes") == [*before[:3], last]
-    assert flatten_dict(rl["step_zero"]) == pytest.approx(flatten_dict(expected["rl"]["step_zero"]))
+    baselines = flatten_dict(expected["rl"]["step_zero"]).items()
+    # That release's event files do not say whether a policy's return is a sum or a mean.
+    under_todays_names = {
+        re.sub(r"(policies/\w+)/return_mean", r"\1/return_as_reported", key): value
+        for key, value in baselines
+    }
+    assert flatten_dict(rl["step_zero"]) == pytest.approx(under_todays_names)
     assert pd.read_csv(logs / "progress.csv")["training_iteration"].tolist() == [1, 2, 3]
     (discarded,) = logs.glob("discarded/progress-*.csv")
     assert pd.read_csv(discarded)["training_iteration"].tolist() == [3]
@@ -175,7 +198,9 @@ def test_a_progress_file_converts_to_the_curves_of_its_event_files(name, tmp_pat
     expected = {tag: live.points(tag) for tag in tags}
     if name == "appo_scaled":  # Its first explained variance is low, with no return to judge by.
         del expected["health/checks/critic_not_learning"][0]
-    assert {tag: converted.points(tag) for tag in tags} == expected
+    assert {
+        tag: converted.points(renamed(tag, cases.TRAINERS[name][0])) for tag in tags
+    } == expected
 
 
 @pytest.mark.parametrize("name", EXPECTED["dumps"])
@@ -197,13 +222,14 @@ def test_a_dump_replays(name):
     assert (again.loss_reproduced, again.gradients_reproduced) == (True, True)
 
 
-def test_a_new_dump_has_the_stored_names_of_format_1(tmp_path):
+def test_a_new_dump_has_the_fields_and_the_columns_of_format_1(tmp_path):
     def names(folder):
         (dump,) = folder.glob("dumps/*")
         with np.load(dump) as arrays:
-            return set(flatten_dict(_text_keys(json.loads(arrays["manifest.json"]))))
+            manifest = json.loads(arrays["manifest.json"])
+        return {*manifest, *manifest["batch"], *manifest["labels"]}
 
-    settings = {**earlier_defaults("APPO"), **cases.TRAINERS["appo_scaled"][1]}
+    settings = {**FIRST_DEFAULTS["APPO"], **cases.TRAINERS["appo_scaled"][1]}
     trainer = cases.bundled("appo_scaled", **{**settings, "env": cases.Poisoned})
     with plugin.attach(trainer, logdir=tmp_path, callbacks=[plugin.DebugHooks()]):
         while not trainer.train()["rl"]["health"]["non_finite_updates"]:

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from rl_metrics_plugin import APPO, load_policy
-from rl_metrics_plugin.common.storage import Place
+from rl_metrics_plugin.common.storage import StoragePath
 from rl_metrics_plugin.trainer import checkpoint, trainable, tune_internals
-from rl_metrics_plugin.trainer.checkpoint_search import find
+from rl_metrics_plugin.trainer.best_checkpoint import find_checkpoint
 from tests.cli.test_policies import Dial
 from tests.trainer.probes import TINY, learner_of, trainer, weights
 
@@ -16,7 +16,7 @@ KEEPING = {**TINY, "env": Dial, "keep_best_checkpoint": True, "lr": 0.0}
 
 @pytest.fixture(autouse=True)
 def scores_each_iteration_in(tmp_path, monkeypatch):
-    monkeypatch.setattr(tune_internals, "trial_folder", lambda _: Place.of(tmp_path))
+    monkeypatch.setattr(tune_internals, "trial_folder", lambda _: StoragePath.of(tmp_path))
     monkeypatch.setattr(trainable, "_SCORING_SHARE", 1e9)
 
 
@@ -43,13 +43,13 @@ def test_weights_that_have_just_collapsed_do_not_inherit_the_training_return(tmp
         collapsed = train_to_press(built, 0)
         built.save(str(tmp_path / "checkpoint_000000"))
     assert collapsed["sampling"]["return_mean"] >= good["sampling"]["return_mean"]
-    found = find(tmp_path)
+    found = find_checkpoint(tmp_path)
     assert found.step == good["step"]
     assert found.choice.endswith(
         "Its weights got a mean return of 5.000 in 200 exploring episodes."
     )
     assert load_policy(tmp_path).act(np.zeros(1)) == 1
-    assert "a mean return of 0.000" in find(tmp_path, "latest").choice
+    assert "a mean return of 0.000" in find_checkpoint(tmp_path, "latest").choice
 
 
 def test_a_restore_takes_the_best_back_with_it(tmp_path):
@@ -58,11 +58,11 @@ def test_a_restore_takes_the_best_back_with_it(tmp_path):
         train_to_press(built, 0.1)
         built.save(str(tmp_path / "checkpoint_000000"))
         discarded = train_to_press(built, 1)
-    assert find(tmp_path).step == discarded["step"]
+    assert find_checkpoint(tmp_path).step == discarded["step"]
     with trainer(APPO, KEEPING) as built:
         built.restore(str(tmp_path / "checkpoint_000000"))
         train_to_press(built, 0.3)
-    assert find(tmp_path).step == kept["step"]
+    assert find_checkpoint(tmp_path).step == kept["step"]
     aside = checkpoint.read(tmp_path / "discarded/best_checkpoint.pt")
     assert aside["progress"]["steps"] == discarded["step"]
 
@@ -77,7 +77,7 @@ def test_an_evaluation_that_runs_out_of_time_replaces_no_best(tmp_path, pay):
         pay,
         5 * pay,
     )
-    assert find(tmp_path).step == first["step"]
+    assert find_checkpoint(tmp_path).step == first["step"]
 
 
 class Immortal(Dial):
@@ -90,7 +90,7 @@ class Immortal(Dial):
 def test_a_policy_that_never_fails_is_scored_up_to_a_limit(tmp_path):
     with trainer(APPO, KEEPING, env=Immortal, num_envs_per_worker=200) as built:
         train_to_press(built, 1)
-    assert find(tmp_path).choice.endswith(
+    assert find_checkpoint(tmp_path).choice.endswith(
         "1,000 in 200 exploring episodes, of which 200 were cut short."
     )
 

@@ -109,7 +109,7 @@ def test_a_newer_or_foreign_file_is_refused(tmp_path, contents, message):
         (
             APPO,
             {**EVERYTHING, "model": {"fcnet_activation": "relu"}},
-            "the default there and relu here",
+            "ELU, with a bound on the last layer there and relu here",
         ),
     ],
 )

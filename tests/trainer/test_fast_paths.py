@@ -12,7 +12,7 @@ from torch import nn
 
 from rl_metrics_plugin.trainer.config import Config, ModelConfig
 from rl_metrics_plugin.trainer.learning.optimizers import Optimizer
-from rl_metrics_plugin.trainer.models.inputs import Grid
+from rl_metrics_plugin.trainer.models.architecture import Grid, architecture_for
 from rl_metrics_plugin.trainer.models.model import Model, ModelSpec
 from rl_metrics_plugin.trainer.models.networks import Convolutions
 
@@ -49,7 +49,9 @@ def test_an_optimizer_steps_as_pytorchs_and_goes_on_from_its_state(settings, sto
 @pytest.mark.parametrize("actions", [spaces.Discrete(3), spaces.Box(-1, 1, (2,))])
 @pytest.mark.parametrize(("hiddens", "scaled"), [((), False), ((8, 8), True)])
 def test_a_sampler_acts_on_the_learners_outputs_after_new_weights(shape, actions, hiddens, scaled):
-    spec = ModelSpec(spaces.Box(-9, 9, shape), actions, ModelConfig(fcnet_hiddens=hiddens), scaled)
+    spec = ModelSpec.of(
+        spaces.Box(-9, 9, shape), actions, ModelConfig(fcnet_hiddens=hiddens), scaled
+    )
     learner, sampler, rng = Model(spec, seed=1), Model(spec, seed=2), np.random.default_rng(0)
     flat = rng.uniform(0.1, 1, learner.flat_weights().size).astype(np.float32)
     for model in (learner, sampler):
@@ -64,7 +66,7 @@ def test_a_sampler_acts_on_the_learners_outputs_after_new_weights(shape, actions
 
 def test_the_order_of_channels_in_memory_changes_no_feature():
     grid = Grid((4, 40, 38), rows_axis=1, divisor=255)
-    encoder = Convolutions(grid, None, is_earlier=False)
+    encoder = Convolutions(grid, architecture_for([grid], ModelConfig()).convolutions[0])
     images = torch.randint(256, (2, 3, 4, 40, 38), dtype=torch.uint8, generator=torch.Generator())
     expected = encoder.layers(images.flatten(0, 1) / 255).reshape(2, 3, -1)
     torch.testing.assert_close(encoder(grid.channels_last(images) / 255), expected)

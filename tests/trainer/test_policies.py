@@ -22,7 +22,12 @@ def test_two_agents_on_one_policy_that_earn_1_and_10_give_11():
     with trainer(**ONE_AND_TEN, policies=["both"]) as built:
         sampling = built.train()["rl"]["sampling"]
     assert (sampling["return_mean"], sampling["length_mean"]) == (11, 1)
-    returns = {"return_mean": 5.5, "agent_return_mean": 5.5, "return_min": 1, "return_max": 10}
+    returns = {
+        "summed_return_mean": 11,
+        "agent_return_mean": 5.5,
+        "return_min": 1,
+        "return_max": 10,
+    }
     assert sampling["policies"] == {"both": returns}
     assert sampling["agents"] == {"a": {"return_mean": 1}, "b": {"return_mean": 10}}
 
@@ -45,14 +50,14 @@ def fragments_of(**config):
 def test_an_agent_that_leaves_early_is_bootstrapped_only_if_it_was_truncated():
     agents = {"stays": (0, 3, 1, "box"), "dies": (0, 1, 2, "box"), "cut": (1, 2, 3, "box")}
     fragment = fragments_of(**crew(["cut"], **agents))["default_policy"]
-    assert fragment.rewards[:6].T.tolist() == [
+    assert fragment["rewards"][:6].T.tolist() == [
         [1, 1, 1, 1, 0, 1],
         [2, 2, 0, 0, 0, 2],
         [0, 3, 3, 0, 0, 0],
     ]
-    assert np.argwhere(fragment.terminated[:5]).tolist() == [[1, 1], [3, 0]]
-    assert np.argwhere(fragment.ended[:5]).tolist() == [[1, 1], [2, 2], [3, 0]]
-    assert fragment.observations[0][1:4, 2, 0].tolist() == [2, 3, 4]  # With its final observation.
+    assert np.argwhere(fragment["terminated"][:5]).tolist() == [[1, 1], [3, 0]]
+    assert np.argwhere(fragment["ended"][:5]).tolist() == [[1, 1], [2, 2], [3, 0]]
+    assert fragment["obs"][0][1:4, 2, 0].tolist() == [2, 3, 4]  # With its final observation.
 
 
 @settings(max_examples=20)
@@ -63,8 +68,8 @@ def test_each_agent_has_one_valid_step_for_each_that_it_took(lives):
     for column, (first, last, pay, _) in enumerate(agents.values()):
         alive = [first <= t % 5 <= last for t in range(10)]
         assert fragment.valid[:, column].tolist() == alive
-        assert (fragment.rewards[:, column] == pay * np.array(alive)).all()
-        seen = fragment.observations[0][:-1, column][alive]
+        assert (fragment["rewards"][:, column] == pay * np.array(alive)).all()
+        seen = fragment["obs"][0][:-1, column][alive]
         assert seen.tolist() == [*range(first + 1, last + 2)] * 2
 
 
@@ -86,7 +91,7 @@ def test_only_policies_to_train_train_and_all_are_saved(mapping, tmp_path):
     assert (before[0] == after[0], before[1] == after[1]) == (True, False)
     assert list(rl["learner"]) == ["y"]
     assert rl["sampling"]["return_mean"] == rl["evaluation"]["return_mean"] == 15
-    assert [own["return_mean"] for own in rl["sampling"]["policies"].values()] == [5, 10]
+    assert [own["agent_return_mean"] for own in rl["sampling"]["policies"].values()] == [5, 10]
     assert load_policy(tmp_path, policy_id="x").act([1.0]).shape == (2,)
     with pytest.raises(ValueError, match=r"policy_id must be one of \['x', 'y'\]"):
         load_policy(tmp_path)
@@ -104,8 +109,8 @@ def test_each_policy_has_its_metric_before_any_episode_ends_and_its_dumps_replay
     callbacks = default_callbacks(step_zero=False, rules=[Rule("b", lambda u: u.policy == "b")])
     with trainer(**config) as built, attach(built, logdir=tmp_path, callbacks=callbacks):
         rl = built.train()["rl"]
-    assert math.isnan(rl["sampling"]["policies"]["b"]["return_mean"])
-    assert math.isnan(rl["evaluation"]["policies"]["b"]["return_mean"])
+    assert math.isnan(rl["sampling"]["policies"]["b"]["agent_return_mean"])
+    assert math.isnan(rl["evaluation"]["policies"]["b"]["agent_return_mean"])
     assert replay(tmp_path).gradients_reproduced
 
 
@@ -137,7 +142,7 @@ def test_a_policy_whose_agents_never_come_starves_the_learner_and_says_so():
 
 def test_an_agent_that_has_not_come_yet_shows_the_models_a_harmless_observation():
     fragments = fragments_of(**COMINGS_AND_GOINGS)
-    assert fragments["b"].observations[0][:3, 0].tolist() == [1, 1, 3]
+    assert fragments["b"]["obs"][0][:3, 0].tolist() == [1, 1, 3]
     huge = np.finfo(np.float32).max
     blank = Observations(spaces.Box(np.float32([-huge, 2]), np.float32([huge, 3]))).blank()
     assert blank[0].tolist() == [0, 2]

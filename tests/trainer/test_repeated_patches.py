@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from rl_metrics_plugin import Plasticity, Rule, replay
-from rl_metrics_plugin.trainer.config import Config
-from rl_metrics_plugin.trainer.models.inputs import Grid
+from rl_metrics_plugin.trainer.config import Config, ModelConfig
+from rl_metrics_plugin.trainer.models.architecture import Grid, architecture_for
 from rl_metrics_plugin.trainer.models.networks import Convolutions
 from rl_metrics_plugin.trainer.models.repeated_patches import distinct_patches
 from tests.gpu.rig import CPU, POLICY, Rig
@@ -44,7 +44,8 @@ def outputs_and_gradients(network, inputs):
 )
 def test_outputs_and_gradients_are_those_of_the_plain_convolutions(seed, grid, filters, moving):
     torch.manual_seed(seed)
-    network = Convolutions(grid, filters, is_earlier=False)
+    (layers,) = architecture_for([grid], ModelConfig(conv_filters=filters)).convolutions
+    network = Convolutions(grid, layers)
     frames = torch.randint(256, (3, 4, *grid.shape), dtype=torch.uint8)
     frames = frames.where(torch.rand(frames.shape) < moving, frames[0, 0])[:, 1:]
     found, expected = (outputs_and_gradients(network, x) for x in (frames, grid.as_floats(frames)))
@@ -62,7 +63,7 @@ def test_patches_that_differ_only_in_their_highest_bits_are_told_apart():
 
 def test_frames_with_no_convolution_reach_the_dense_layers_whole():
     frames, grid = torch.ones(1, 2, *GRIDS[0].shape, dtype=torch.uint8), GRIDS[0]
-    network = Convolutions(grid, [], is_earlier=False)
+    network = Convolutions(grid, [])
     assert torch.equal(network(frames), network(grid.as_floats(frames)))
 
 
@@ -85,7 +86,7 @@ def test_an_update_on_a_game_takes_less_than_half_the_multiplications():
 
 def test_a_hook_sees_each_whole_feature_map_once_and_changes_no_weight(tmp_path):
     plain, watched, shapes = breakout(), breakout(), []
-    watched.watch(tmp_path, diagnostics=[Plasticity()])
+    watched.watch(tmp_path, own_diagnostics=[Plasticity()])
     layers = watched.tower.learners[POLICY].model.network.torso.encoders[0].layers
     for layer in (layers[1], layers[-1]):
         layer.register_forward_hook(lambda layer, inputs, output: shapes.append(output.shape))

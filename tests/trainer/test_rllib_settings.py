@@ -10,10 +10,9 @@ from ray.rllib.algorithms.impala import IMPALAConfig as TheirIMPALA
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
 from rl_metrics_plugin import APPO, IMPALA
-from rl_metrics_plugin.trainer.config import APPOConfig, Config
+from rl_metrics_plugin.trainer.config import APPOConfig, Config, ConfigError
 from rl_metrics_plugin.trainer.defaults import parse_config, translated
-from rl_metrics_plugin.trainer.rllib_settings.translate import note, translate_stop_key
-from rl_metrics_plugin.trainer.settings import ConfigError
+from rl_metrics_plugin.trainer.from_rllib import note, translate_stop_key
 from tests.trainer.probes import TINY, trainer
 
 PONG = {"env": "ALE/Pong-v5"}

@@ -10,7 +10,6 @@ from gymnasium import spaces
 from rl_metrics_plugin import APPO, IMPALA, check_train_results
 from rl_metrics_plugin.trainer.config import APPOConfig
 from rl_metrics_plugin.trainer.defaults import parse_config
-from rl_metrics_plugin.trainer.settings import settings_of
 from tests.gpu.rig import stacked_frames
 from tests.trainer.probes import Chain, Match, learner_of, stats, trainer, weights
 
@@ -92,7 +91,7 @@ def trained_weights(kind, **config):
 def test_no_setting_is_left_untested():
     tested = {name for name, _, _ in CHANGE_THE_WEIGHTS} | set(HAVE_THEIR_OWN_TEST.split())
     tested = {"num_epochs" if name == "num_sgd_iter" else name for name in tested}
-    assert tested == {field.name for field in settings_of(APPOConfig)}
+    assert tested == set(APPOConfig.model_fields)
 
 
 @pytest.mark.parametrize(("name", "other", "base"), CHANGE_THE_WEIGHTS)
@@ -132,10 +131,12 @@ def test_an_iteration_reports_over_all_of_its_updates():
     assert [own["policy_lag"] for own in each] == [0, 1, 2, 3, 0]
     figures = stats(result)
     assert figures["policy_lag"] == pytest.approx(1.2)
-    assert figures["value_loss"] == pytest.approx(np.mean([own["vf_loss"] for own in each]))
-    assert figures["importance_ratio_max"] == max(own["max_importance_ratio"] for own in each)
+    assert figures["value_loss"] == pytest.approx(np.mean([own["value_loss"] for own in each]))
+    assert figures["target_over_behaviour_max"] == max(
+        own["target_over_behaviour_max"] for own in each
+    )
     assert 0 < figures["importance_clipped_fraction"] < 1
-    assert figures.keys() >= {"kl", "kl_coeff", "entropy", "explained_variance"}
+    assert figures.keys() >= {"target_kl", "kl_coeff", "entropy", "explained_variance"}
     shares = [result["rl"]["throughput"][f"{who}_wait_share"] for who in ("learner", "sampler")]
     assert all(0 < share < 1 for share in shares)
 
@@ -152,7 +153,7 @@ def test_schedules_follow_the_sampled_steps():
     with trainer(after_train_step=seen.append, **schedules, **ENDLESS) as built:
         built.train()
     each = [update["default_policy"]["learner_stats"] for update in seen]
-    assert [own["cur_lr"] for own in each] == pytest.approx([0.3, 0.2, 0.1, 0])
+    assert [own["learning_rate"] for own in each] == pytest.approx([0.3, 0.2, 0.1, 0])
     assert [own["entropy_coeff"] for own in each] == [1, 1, 2, 2]
 
 

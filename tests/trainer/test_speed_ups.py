@@ -11,13 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rl_metrics_plugin import Rule, replay
-from rl_metrics_plugin.diagnostics.gradients.layers import LayerSnapshot
 from rl_metrics_plugin.trainer.config import Config
-from rl_metrics_plugin.trainer.data.frame_stacks import FrameStacks, deduplicated
 from rl_metrics_plugin.trainer.defaults import parse_config
 from rl_metrics_plugin.trainer.envs.source import env_source
-from rl_metrics_plugin.trainer.models import precision
-from rl_metrics_plugin.trainer.models.lstm import over_episodes
+from rl_metrics_plugin.trainer.models.networks import over_episodes
+from rl_metrics_plugin.trainer.sampling.batches import FrameStacks, deduplicated
+from rl_metrics_plugin.updates.gradients import LayerSnapshot
 from tests.gpu.rig import CPU, POLICY, Rig, stacked_frames
 from tests.trainer.probes import trainer
 
@@ -78,7 +77,9 @@ def test_an_atari_sampler_has_a_thread_for_each_of_its_cpus(monkeypatch):
 
 @pytest.mark.parametrize("is_fast", [True, False])
 def test_bfloat16_is_the_default_only_for_frames_on_hardware_that_has_it(monkeypatch, is_fast):
-    monkeypatch.setattr(precision, "has_fast_bfloat16", lambda device: is_fast)
+    monkeypatch.setattr(
+        "rl_metrics_plugin.trainer.models.model.has_fast_bfloat16", lambda device: is_fast
+    )
     rigs = Rig(CPU, precision="auto"), Rig(CPU, precision="auto", env=stacked_frames)
     chosen = [rig.tower.learners[POLICY].model.precision for rig in rigs]
     assert chosen == ["float32", "bfloat16" if is_fast else "float32"]
@@ -97,7 +98,7 @@ def test_in_bfloat16_heads_and_weights_stay_float32_and_a_dump_replays(tmp_path,
     ours, theirs = reduced.train(1), exact.train(1)
     assert seen == {"dense": torch.bfloat16, "head": torch.float32}
     assert {each.dtype for each in model.parameters()} == {torch.float32}
-    assert 0 < abs(ours["vf_loss"] / theirs["vf_loss"] - 1) < 0.05
+    assert 0 < abs(ours["value_loss"] / theirs["value_loss"] - 1) < 0.05
     assert ours["behaviour_kl"] < 1e-3
     assert replay(tmp_path).gradients_reproduced
 

@@ -3,42 +3,76 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from rl_metrics_plugin.common.validate import check_arguments, within
-
-from ..base import HealthCheck
-from . import data_flow, environment, returns, settings, updates
-from .base import ThresholdCheck
+from rl_metrics_plugin.common.validation import check_arguments, within
+from rl_metrics_plugin.health.check import HealthCheck
+from rl_metrics_plugin.health.checks.advice import ThresholdCheck
+from rl_metrics_plugin.health.checks.environment import (
+    EpisodesNeverEnd,
+    NoReward,
+    ObservationsBadlyScaled,
+    ObservationsConstant,
+    ObservationsStale,
+)
+from rl_metrics_plugin.health.checks.returns import (
+    CriticNotLearning,
+    EntropyCollapsed,
+    NanOrInf,
+    NoBetterThanRandom,
+    PolicyIgnoresObservations,
+    PolicyStillUniform,
+    ReturnFell,
+)
+from rl_metrics_plugin.health.checks.settings import (
+    EntropyBonusTooHigh,
+    HorizonTooShort,
+    LearningRateTooHigh,
+    LearningRateTooLow,
+    OneTowerClipped,
+    SkipNanGradients,
+    ValueLossClipped,
+)
+from rl_metrics_plugin.health.checks.updates import (
+    AlwaysClipped,
+    FrozenLayer,
+    KlSpike,
+    LearnerSilent,
+    LearnerStarved,
+    PolicyLagGrowing,
+    PolicyLagHigh,
+    TowersDisagree,
+    VanishingGradients,
+)
 
 # Of several that first fire on one result, the earliest here is taken for the cause of the others.
 BUILT_IN: tuple[type[HealthCheck], ...] = (
-    settings.LearningRateTooHigh,
-    returns.NanOrInf,
-    data_flow.LearnerSilent,
-    environment.EpisodesNeverEnd,
-    environment.NoReward,
-    environment.ObservationsConstant,
-    environment.ObservationsStale,
-    environment.ObservationsBadlyScaled,
-    settings.LearningRateTooLow,
-    settings.HorizonTooShort,
-    settings.EntropyBonusTooHigh,
-    settings.ValueLossClipped,
-    data_flow.PolicyLagHigh,
-    data_flow.PolicyLagGrowing,
-    updates.TowersDisagree,
-    updates.KlSpike,
-    returns.PolicyIgnoresObservations,
-    returns.EntropyCollapsed,
-    updates.VanishingGradients,
-    updates.FrozenLayer,
-    returns.ReturnFell,
-    returns.PolicyStillUniform,
-    returns.CriticNotLearning,
-    returns.NoBetterThanRandom,
-    updates.AlwaysClipped,
-    data_flow.LearnerStarved,
-    settings.SkipNanGradients,
-    settings.OneTowerClipped,
+    LearningRateTooHigh,
+    NanOrInf,
+    LearnerSilent,
+    EpisodesNeverEnd,
+    NoReward,
+    ObservationsConstant,
+    ObservationsStale,
+    ObservationsBadlyScaled,
+    LearningRateTooLow,
+    HorizonTooShort,
+    EntropyBonusTooHigh,
+    ValueLossClipped,
+    PolicyLagHigh,
+    PolicyLagGrowing,
+    TowersDisagree,
+    KlSpike,
+    PolicyIgnoresObservations,
+    EntropyCollapsed,
+    VanishingGradients,
+    FrozenLayer,
+    ReturnFell,
+    PolicyStillUniform,
+    CriticNotLearning,
+    NoBetterThanRandom,
+    AlwaysClipped,
+    LearnerStarved,
+    SkipNanGradients,
+    OneTowerClipped,
 )
 
 
@@ -51,8 +85,16 @@ def built_in_checks(
         if not isinstance(name, str) or name not in checks:
             raise ValueError(f"{owner}: {name!r} is not one of {', '.join(checks)}")
     for name, value in thresholds.items():
-        if not isinstance(check := checks[name], ThresholdCheck) or name in ignore:
+        check = checks[name]
+        if not isinstance(check, ThresholdCheck) or name in ignore:
             raise ValueError(f"{owner}: a threshold for {name} would have no effect")
         check_arguments(owner, thresholds, **{name: within(*check.span)})
         check.threshold = float(value)
     return tuple(checks.values())
+
+
+def checks_that_run(
+    ignore: Collection[str], thresholds: Mapping[str, Any]
+) -> tuple[HealthCheck, ...]:
+    """Return the built-in checks that are not ignored, with these thresholds."""
+    return tuple(each for each in built_in_checks((), thresholds) if each.name not in ignore)

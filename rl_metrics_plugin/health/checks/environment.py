@@ -3,10 +3,9 @@
 import math
 
 from rl_metrics_plugin.common.nested import count
-
-from ..base import CannotEvaluateError, ResultView
-from .base import BuiltInCheck, ThresholdCheck, is_bundled, known
-from .standing import Standing
+from rl_metrics_plugin.health.check import ResultView
+from rl_metrics_plugin.health.checks.advice import BuiltInCheck, ThresholdCheck, is_bundled, known
+from rl_metrics_plugin.health.history import CannotEvaluateError, ReturnVsBaseline
 
 _SHARE_WITH_EVIDENCE = 0.2  # Of the threshold, for when step zero has ended no episode either.
 _STEPS_WITH_MANY_EPISODES = 20_000
@@ -21,10 +20,11 @@ class EpisodesNeverEnd(ThresholdCheck):
     """No episode has ended in this many steps of each environment."""
 
     tips = ("Check that the environment sets terminated or truncated, or give it a time limit.",)
-    threshold, _role = 10_000, "cause"
+    threshold = 10_000
+    causal_role = "cause"
 
     def evaluate(self, result: ResultView) -> str | None:
-        run = result._history
+        run = result.history
         is_offline = any(
             result.get(f"config/{k}", "sampler") != "sampler" for k in ("input", "input_")
         )
@@ -48,7 +48,8 @@ class NoReward(ThresholdCheck):
         "Check that the environment pays its reward, and that a random policy can reach it.",
         "If it is only rare, shape it or start with an easier task.",
     )
-    threshold, _role = 300, "link"
+    threshold = 300
+    causal_role = "link"
     same_return: float | None = None
     highest = -math.inf  # The highest return of any episode so far.
     episodes_seen = 0
@@ -56,13 +57,16 @@ class NoReward(ThresholdCheck):
 
     def evaluate(self, result: ResultView) -> str | None:
         low, high = (known(result[f"rl/sampling/return_{end}"]) for end in ("min", "max"))
-        standing = Standing.of(result)
-        run, (step, episodes) = standing.run, self.since
+        standing = ReturnVsBaseline.of(result.history)
+        run = standing.run
+        (step, episodes) = self.since
         if low != high or self.same_return not in (None, low):
-            self.episodes_seen, step = 0, run.step
+            self.episodes_seen = 0
+            step = run.step
         elif run.episodes > episodes:
             self.episodes_seen += run.recent[-1].episodes
-        self.same_return, self.since = low if low == high else None, (step, run.episodes)
+        self.same_return = low if low == high else None
+        self.since = (step, run.episodes)
         is_long = (
             self.episodes_seen >= self.threshold and run.step - step >= _STEPS_WITH_MANY_EPISODES
         )
@@ -79,12 +83,14 @@ class ObservationsConstant(BuiltInCheck):
     """All observations in a batch are the same. In a one-step task, the run has not gained."""
 
     tips = ("Check that reset and step return the current state, and that no wrapper blanks it.",)
-    patience, per_policy, _role = 3, True, "cause"
+    patience = 3
+    per_policy = True
+    causal_role = "cause"
 
     def evaluate(self, result: ResultView) -> str | None:
         if known(result["rl/batch/<policy>/observation_range"]) > 0:
             return None
-        standing = Standing.of(result)
+        standing = ReturnVsBaseline.of(result.history)
         if standing.run.step < _SMOKE_TEST_STEPS:
             raise CannotEvaluateError(reason="the run is too short to tell")
         # A bandit needs no observation. Elsewhere a gain proves nothing: blind policies gain too.
@@ -97,14 +103,18 @@ class ObservationsStale(ThresholdCheck):
     """This share of a batch repeats continuous observations, and the gain is small at best."""
 
     tips = ("Check that step returns a new observation, and not the one from reset or a cache.",)
-    threshold, span, patience, per_policy, _role = 0.3, (0, 1), 3, True, "cause"
+    threshold = 0.3
+    span = (0, 1)
+    patience = 3
+    per_policy = True
+    causal_role = "cause"
 
     def evaluate(self, result: ResultView) -> str | None:
         # Observations that are not continuous have no such share, and cannot be judged by it.
         share = result["rl/batch/<policy>"].get("repeated_observations", 0)
         if not share >= self.threshold:
             return None
-        standing = Standing.of(result)
+        standing = ReturnVsBaseline.of(result.history)
         seen = (
             f"{share:.0%} of a batch's observations are exact repeats, and the return is {standing}"
         )
@@ -118,18 +128,23 @@ class ObservationsBadlyScaled(ThresholdCheck):
         "Standardize the observations.",
         'Setting `observation_filter` to "MeanStdFilter" does.',
     )
-    threshold, patience, per_policy, _role = 100, 3, True, "cause"
+    threshold = 100
+    patience = 3
+    per_policy = True
+    causal_role = "cause"
 
     def evaluate(self, result: ResultView) -> str | None:
         batch = result["rl/batch/<policy>"]
-        scale, spread = batch.get("observation_scale", 0), known(batch["observation_range"])
-        is_large, is_small = scale > self.threshold, 0 < spread * self.threshold < 1
+        scale = batch.get("observation_scale", 0)
+        spread = known(batch["observation_range"])
+        is_large = scale > self.threshold
+        is_small = 0 < spread * self.threshold < 1
         # RLlib's batches are filtered already. The bundled trainer's network does that itself.
         if not (is_large or is_small) or (
             is_bundled(result) and result.get("config/observation_filter") != "NoFilter"
         ):
             return None
-        standing = Standing.of(result)
+        standing = ReturnVsBaseline.of(result.history)
         seen = f"One observed feature has a mean size of {scale:.3g}"
         seen = seen if is_large else f"No observed feature varies by more than {spread:.2g}"
         is_harmful = scale > self.threshold**2 or standing.gains_little()

@@ -4,13 +4,20 @@ import math
 import statistics
 
 from rl_metrics_plugin.common.nested import mapping_at
-from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
+from rl_metrics_plugin.health.check import ResultView
+from rl_metrics_plugin.health.checks.advice import (
+    COLLAPSED_ENTROPY,
+    BuiltInCheck,
+    ThresholdCheck,
+    advice_from,
+    known,
+)
+from rl_metrics_plugin.health.history import CannotEvaluateError, ReturnVsBaseline
+from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
 
-from ..base import CannotEvaluateError, ResultView
-from .base import COLLAPSED_ENTROPY, BuiltInCheck, ThresholdCheck, advice_from, known
-from .standing import Standing
-
-_PATIENT_STEPS, _PATIENT_EPISODES = 100_000, 1000  # What a run gets before it has to show a gain.
+# What a run gets before it has to show a gain.
+_PATIENT_STEPS = 100_000
+_PATIENT_EPISODES = 1000
 _LOWEST_UNIFORM_ENTROPY = 0.6  # Two equal actions have 0.69 nats.
 _USELESS_CRITIC = 0.05
 _WINDOW = 10
@@ -20,7 +27,8 @@ class NanOrInf(BuiltInCheck):
     """A loss or the return is NaN or infinite."""
 
     tips = ("rl-metrics explain finds its origin in the run's first dump.",)
-    severity, _role = "error", "link"
+    severity = "error"
+    causal_role = "link"
     had_bad_loss = False
 
     def evaluate(self, result: ResultView) -> str | None:
@@ -40,8 +48,11 @@ class EntropyCollapsed(ThresholdCheck):
     """Entropy is below the threshold, in nats, and the run has not gained."""
 
     tips = ("The policy has stopped exploring.", "Raise `entropy_coeff`.", "Try a lower `lr`.")
-    threshold, span, patience, per_policy = COLLAPSED_ENTROPY, (-math.inf, math.inf), 3, True
-    _role = "symptom"
+    threshold = COLLAPSED_ENTROPY
+    span = (-math.inf, math.inf)
+    patience = 3
+    per_policy = True
+    causal_role = "symptom"
     first = math.nan
 
     def evaluate(self, result: ResultView) -> str | None:
@@ -50,7 +61,7 @@ class EntropyCollapsed(ThresholdCheck):
         # A Gaussian's entropy may be below 0 from the start. Then it has to fall by a nat.
         if entropy >= (self.threshold if entropy >= 0 else min(self.threshold, self.first - 1)):
             return None
-        standing = Standing.of(result)
+        standing = ReturnVsBaseline.of(result.history)
         seen = f"Entropy is {entropy:.3g} nats, and the return is {standing}"
         return None if standing.has_gained else seen
 
@@ -63,7 +74,10 @@ class PolicyIgnoresObservations(ThresholdCheck):
         "If that lies in earlier steps, stack frames or use an LSTM.",
         "Then check that the actions reach the environment.",
     )
-    threshold, patience, per_policy, _role = 0.1, 3, True, "link"
+    threshold = 0.1
+    patience = 3
+    per_policy = True
+    causal_role = "link"
     recent: tuple[float, ...] = ()  # A policy follows noise now and then, so these are averaged.
 
     def evaluate(self, result: ResultView) -> str | None:
@@ -73,7 +87,7 @@ class PolicyIgnoresObservations(ThresholdCheck):
         self.recent = (*self.recent, overall - known(result[f"{learner}/entropy"]))[-_WINDOW:]
         if explained >= _USELESS_CRITIC or statistics.fmean(self.recent) >= self.threshold:
             return None
-        standing = Standing.of(result)
+        standing = ReturnVsBaseline.of(result.history)
         seen = "The policy acts alike on all observations, the critic explains nothing from them"
         return f"{seen}, and the return is {standing}" if standing.is_stuck(60_000, 600) else None
 
@@ -86,7 +100,10 @@ class PolicyStillUniform(ThresholdCheck):
         "Then try a higher `lr`.",
         "A lower `entropy_coeff` may help too.",
     )
-    threshold, span, per_policy, _role = 0.9, (0, 1), True, "symptom"
+    threshold = 0.9
+    span = (0, 1)
+    per_policy = True
+    causal_role = "symptom"
     first = math.nan
 
     def evaluate(self, result: ResultView) -> str | None:
@@ -94,7 +111,7 @@ class PolicyStillUniform(ThresholdCheck):
         self.first = self.first if math.isfinite(self.first) else entropy
         if entropy < max(self.threshold * self.first, _LOWEST_UNIFORM_ENTROPY):
             return None
-        standing = Standing.of(result)
+        standing = ReturnVsBaseline.of(result.history)
         seen = f"Entropy has gone from {self.first:.3g} to {entropy:.3g} nats, and the return is"
         return (
             f"{seen} {standing}" if standing.is_stuck(_PATIENT_STEPS, _PATIENT_EPISODES) else None
@@ -104,22 +121,27 @@ class PolicyStillUniform(ThresholdCheck):
 class CriticNotLearning(ThresholdCheck):
     """Explained variance is below the threshold, and the run has no gain or is losing it."""
 
-    threshold, span, patience, per_policy = _USELESS_CRITIC, (-math.inf, 1), 10, True
-    _role = "symptom"
+    threshold = _USELESS_CRITIC
+    span = (-math.inf, 1)
+    patience = 10
+    per_policy = True
+    causal_role = "symptom"
 
     def evaluate(self, result: ResultView) -> str | None:
-        if (explained := known(result["rl/learner/<policy>/explained_variance"])) >= self.threshold:
+        explained = known(result["rl/learner/<policy>/explained_variance"])
+        if explained >= self.threshold:
             return None
-        standing = Standing.of(result)
+        standing = ReturnVsBaseline.of(result.history)
         seen = f"Explained variance is {explained:.2g}, and the return is {standing}"
         is_failing = standing.is_losing or standing.is_stuck(40_000, 100)
         return seen if is_failing else None
 
-    def _advise(self, result: ResultView) -> str:
+    def advise(self, result: ResultView) -> str:
         tips = ("Check that the observations predict the rewards.",)
         if result.get("config/vf_loss_coeff") == 0:
             return advice_from(("Raise `vf_loss_coeff` above 0.",), result)
-        if (loss := result.get("rl/learner/<policy>/value_loss", 0)) > 10:
+        loss = result.get("rl/learner/<policy>/value_loss", 0)
+        if loss > 10:
             large = f"The value loss of {loss:.3g} is large, so scale the rewards down."
             return advice_from((large, "Setting `scale_rewards` does."), result)
         return advice_from(tips, result)
@@ -129,13 +151,16 @@ class ReturnFell(ThresholdCheck):
     """The run has lost this share of its best gain over the baseline."""
 
     tips = ("Restore a checkpoint from near the best return.", "Go on with a lower `lr`.")
-    threshold, span, patience, _role = 0.6, (0, 1), 10, "symptom"
+    threshold = 0.6
+    span = (0, 1)
+    patience = 10
+    causal_role = "symptom"
 
     def evaluate(self, result: ResultView) -> str | None:
-        standing = Standing.of(result)
+        standing = ReturnVsBaseline.of(result.history)
         if standing.lost_share <= self.threshold or (best := standing.best) is None:
             return None
-        self._size = best.mean - standing.run.latest.mean
+        self.problem_size = best.mean - standing.run.latest.mean
         return f"The return has fallen from {best.mean:.4g} to {standing}"
 
 
@@ -146,10 +171,11 @@ class NoBetterThanRandom(ThresholdCheck):
         "Check that the reward depends on the actions and on the observations.",
         "Then try other values of `lr`.",
     )
-    threshold, _role = 900_000, "symptom"
+    threshold = 900_000
+    causal_role = "symptom"
 
     def evaluate(self, result: ResultView) -> str | None:
-        standing = Standing.of(result)
+        standing = ReturnVsBaseline.of(result.history)
         is_given = "threshold" in vars(self)  # The user's own counts steps alone.
         wait = (self.threshold, 0) if is_given else (_PATIENT_STEPS, _PATIENT_EPISODES)
         if standing.ever_gained or not standing.is_stuck(*wait):

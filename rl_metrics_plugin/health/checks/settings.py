@@ -3,9 +3,8 @@
 import math
 
 from rl_metrics_plugin.common.nested import count, scalar
-
-from ..base import ResultView
-from .base import (
+from rl_metrics_plugin.health.check import ResultView
+from rl_metrics_plugin.health.checks.advice import (
     COLLAPSED_ENTROPY,
     RUINOUS_KL,
     BuiltInCheck,
@@ -15,7 +14,7 @@ from .base import (
     known,
     setting,
 )
-from .standing import Standing
+from rl_metrics_plugin.health.history import ReturnVsBaseline
 
 _HORIZONS_PER_EPISODE = 3
 _CHANGED_LENGTH = 1.5  # A factor, either way.
@@ -25,14 +24,16 @@ class HorizonTooShort(ThresholdCheck):
     """The discount looks at most this many steps ahead, and later steps seem to matter."""
 
     tips = ("Raise `gamma`, to 0.99 for a start.",)
-    threshold, _role = 3, "cause"
+    threshold = 3
+    causal_role = "cause"
     first_length = math.nan
 
     def evaluate(self, result: ResultView) -> str | None:
         gamma = scalar(result.get("config/gamma", 1))  # No trainer's default is low.
         if gamma is None or (1 - gamma) * self.threshold < 1:
             return None
-        length, standing = known(result["rl/sampling/length_mean"]), Standing.of(result)
+        length = known(result["rl/sampling/length_mean"])
+        standing = ReturnVsBaseline.of(result.history)
         if math.isnan(self.first_length):
             self.first_length = result.get("rl/step_zero/random/length_mean", length)
         if length * (1 - gamma) < _HORIZONS_PER_EPISODE:
@@ -51,13 +52,15 @@ class EntropyBonusTooHigh(ThresholdCheck):
     """The weight of the entropy bonus is above the threshold, and the gain is small at best."""
 
     tips = ("Lower `entropy_coeff`, to 0.01 for a start.",)
-    threshold, per_policy, _role = 0.3, True, "cause"
+    threshold = 0.3
+    per_policy = True
+    causal_role = "cause"
 
     def evaluate(self, result: ResultView) -> str | None:
         weight = result.get("rl/learner/<policy>/entropy_coeff", result.get("config/entropy_coeff"))
         if not (scalar(weight) or 0) > self.threshold:
             return None
-        standing = Standing.of(result)
+        standing = ReturnVsBaseline.of(result.history)
         seen = f"The entropy bonus has a weight of {weight:.3g}, and the return is {standing}"
         return seen if standing.gains_little() else None
 
@@ -66,14 +69,16 @@ class LearningRateTooLow(ThresholdCheck):
     """The learning rate has never reached the threshold, and the gain is small at best."""
 
     tips = ("Raise `lr`, to 0.0003 for a start.",)
-    threshold, per_policy, _role = 3e-6, True, "cause"
+    threshold = 3e-6
+    per_policy = True
+    causal_role = "cause"
     highest = 0.0
 
     def evaluate(self, result: ResultView) -> str | None:
         self.highest = max(self.highest, setting(result, "lr", "learning_rate"))
-        if self.highest >= self.threshold or not result._history.is_whole:
+        if self.highest >= self.threshold or not result.history.is_whole:
             return None
-        standing = Standing.of(result)
+        standing = ReturnVsBaseline.of(result.history)
         seen = (
             f"The learning rate has been {self.highest:.2g} at most, and the return is {standing}"
         )
@@ -84,17 +89,22 @@ class LearningRateTooHigh(ThresholdCheck):
     """The learning rate is above the threshold, and the policy jumps or gains little."""
 
     tips = ("Lower `lr`, to 0.0003 for a start.",)
-    threshold, per_policy, _role = 0.02, True, "cause"
+    threshold = 0.02
+    per_policy = True
+    causal_role = "cause"
 
     def evaluate(self, result: ResultView) -> str | None:
-        if (rate := setting(result, "lr", "learning_rate")) <= self.threshold:
+        rate = setting(result, "lr", "learning_rate")
+        if rate <= self.threshold:
             return None
-        seen, learner = f"The learning rate is {rate:.3g}", result.get("rl/learner/<policy>", {})
-        if (kl := kl_of(result)) > RUINOUS_KL:
+        seen = f"The learning rate is {rate:.3g}"
+        learner = result.get("rl/learner/<policy>", {})
+        kl = kl_of(result)
+        if kl > RUINOUS_KL:
             return f"{seen}, and the KL divergence is {kl:.3g} nats"
         if any(not math.isfinite(value) for name, value in learner.items() if "loss" in name):
             return f"{seen}, and the loss is not finite"
-        standing = Standing.of(result)
+        standing = ReturnVsBaseline.of(result.history)
         has_collapsed = (
             learner.get("entropy", math.inf) < COLLAPSED_ENTROPY and not standing.has_gained
         )
@@ -106,18 +116,20 @@ class ValueLossClipped(ThresholdCheck):
     """The value loss of RLlib's PPO is this share of its clip, and the gain is small at best."""
 
     tips = ("Raise `vf_clip_param` above the unclipped loss, or scale the rewards down.",)
-    threshold, span, patience, per_policy, _role = 0.8, (0, 1), 3, True, "link"
+    threshold = 0.8
+    span = (0, 1)
+    patience = 3
+    per_policy = True
+    causal_role = "link"
 
     def evaluate(self, result: ResultView) -> str | None:
         if is_bundled(result) or ("config" in result and "config/vf_clip_param" not in result):
             return None
-        clip, loss = (
-            known(result["config/vf_clip_param"]),
-            known(result["rl/learner/<policy>/value_loss"]),
-        )
+        clip = known(result["config/vf_clip_param"])
+        loss = known(result["rl/learner/<policy>/value_loss"])
         if not self.threshold * clip <= loss <= clip:  # Ray 1.x clipped something else.
             return None
-        standing = Standing.of(result)
+        standing = ReturnVsBaseline.of(result.history)
         seen = f"The value loss is {loss:.3g} with a clip of {clip:g}, so the critic gets almost no"
         is_stuck = standing.gains_little(60_000, 100)
         return f"{seen} gradient, and the return is {standing}" if is_stuck else None
@@ -140,7 +152,8 @@ class OneTowerClipped(BuiltInCheck):
     tips = ("Watch gradients/<policy>/norm_after_clip_max, or use one GPU or the new API stack.",)
 
     def evaluate(self, result: ResultView) -> str | None:
-        clip, gpus = result.get("config/grad_clip"), count(result.get("config/num_gpus")) or 0
+        clip = result.get("config/grad_clip")
+        gpus = count(result.get("config/num_gpus")) or 0
         stack = result.get("config/enable_rl_module_and_learner"), result.get("config/framework")
         seen = f"grad_clip is {clip}, but RLlib clips only the first of {gpus} towers"
         return seen if stack == (False, "torch") and gpus > 1 and clip else None

@@ -5,25 +5,35 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from rl_metrics_plugin.common.nested import NUMBERS, all_numbers, count, flatten, is_mapping, scalar
-from rl_metrics_plugin.core.monitor import RunMonitor
-from rl_metrics_plugin.dumps.columns import float_columns
+from rl_metrics_plugin.integrations.attachment import (
+    NOT_RESUMED,
+    Attachment,
+    OpenDestination,
+    TimedResults,
+)
+from rl_metrics_plugin.integrations.pytorch.integration import LoopIntegration
+from rl_metrics_plugin.integrations.pytorch.optimizers import (
+    Loop,
+    ShownBatch,
+    rates_of,
+    watched_optimizers,
+)
 from rl_metrics_plugin.metrics.episodes import Episode
-from rl_metrics_plugin.metrics.sources.named import RESERVED_KEYS
-from rl_metrics_plugin.metrics.sources.tags import VOCABULARY
-
-from ..attachment import NOT_RESUMED, Attachment, OpenDestination, TimedResults
-from ..patches import Patches
-from .adapter import LoopAdapter
-from .batch import Batch
-from .optimizers import Loop, rates_of
+from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
+from rl_metrics_plugin.metrics.sources.named import RESERVED_KEYS, SHORT_NAMES, VOCABULARY
+from rl_metrics_plugin.run.monitor import RunState
+from rl_metrics_plugin.updates.dumps.columns import float_columns
 
 _FINGERPRINTED = 64  # Entries of the last trained parameter.
+
+T = TypeVar("T")
 
 
 class LoopAttachment(Attachment):
@@ -36,13 +46,14 @@ class LoopAttachment(Attachment):
         env: Any,
         act: Callable[[Any], Any] | None,
     ) -> None:
-        super().__init__(open_destination(RunMonitor()), Patches())
-        self._loop, self._adapter = loop, LoopAdapter(loop, env, act)
+        self._loop = loop
+        self._integration = LoopIntegration(loop, env, act)
+        super().__init__(open_destination(self._integration, RunState()))
         self._has_trained = any(optimizer.state for optimizer in loop.optimizers.values())
-        self._adapter.is_untrained = act is not None and not self._has_trained
+        self._integration.is_untrained = act is not None and not self._has_trained
         self._first_fingerprint = self._fingerprint()
         self._watch()
-        self._results = TimedResults(self._monitor)
+        self._results = TimedResults(self._monitor.state)
 
     def observe(self, loss: Any, batch: Mapping[str, Any] | None = None) -> None:
         """Show the loss and the batch of the coming backward pass, so a dump can blame an input.
@@ -53,11 +64,12 @@ class LoopAttachment(Attachment):
                 `"obs"`, the next ones `"new_obs"`, and the rewards `"rewards"`.
         """
         with self._monitor.faults.guard("What observe was given is left out"):
-            self._loop.loss, self._loop.batch = None, Batch()
+            self._loop.loss = None
+            self._loop.batch = ShownBatch()
             if not (batch is None or is_mapping(batch)):
                 raise TypeError(f"batch must be a dict of tensors, not a {type(batch).__name__}")
             columns = {str(name): _column(values) for name, values in (batch or {}).items()}
-            self._loop.batch = Batch(columns)
+            self._loop.batch = ShownBatch(columns)
             if not (loss.numel() == 1 if isinstance(loss, Tensor) else isinstance(loss, NUMBERS)):
                 raise TypeError(f"loss must be one number, not {loss!r:.60}")
             self._loop.loss = loss if isinstance(loss, Tensor) else float(loss)
@@ -89,7 +101,8 @@ class LoopAttachment(Attachment):
             raise RuntimeError("This attachment is closed. Call report inside its `with` block.")
         self._refuse_if_stopped()
         faults = self._monitor.faults
-        if (steps := count(step)) is None:
+        steps = count(step)
+        if steps is None:
             raise ValueError(f"report: step must be the number of steps so far, not {step!r:.60}")
         if self.result is None:
             with faults.guard(NOT_RESUMED):
@@ -100,15 +113,16 @@ class LoopAttachment(Attachment):
         result = self._results.build(steps, *self._sorted(metrics))
         result["config"] = self._destination.config
         self._destination.fingerprint = self._fingerprint()
-        self._publish(result, self._loop, checkpoint)
-        self._adapter.steps, self._loop.batch = steps, Batch()
+        self._publish(result, checkpoint)
+        self._integration.steps = steps
+        self._loop.batch = ShownBatch()
         self._watch()
         return result
 
     def _watch(self) -> None:
-        self._monitor.before_iteration(self._adapter)
-        if watched := self._adapter.watched:
-            watched.hooks.step = self._adapter.steps
+        self._monitor.before_iteration()
+        if watched := self._integration.watched:
+            watched.watcher.step = self._integration.steps
             watched.check_distributions()
             watched.uncheck_distributions()  # Any part of the loop may be its forward pass.
 
@@ -120,7 +134,7 @@ class LoopAttachment(Attachment):
         ):
             destination.start_over()
         elif destination.resume(max(first_step - 1, 0)):
-            self._results = TimedResults(self._monitor)
+            self._results = TimedResults(self._monitor.state)
 
     def _fingerprint(self) -> float:
         """Return a number by which the weights are known again if the optimizer has no state."""
@@ -131,10 +145,16 @@ class LoopAttachment(Attachment):
 
     def _sorted(self, metrics: Mapping[str, Any]) -> tuple[dict[str, float], dict[str, Any]]:
         """Split a report's metrics into those of the vocabulary and the user's own."""
-        named, own, faults = self._learning_rate(), dict[str, Any](), self._monitor.faults
-        if is_mapping(evaluation := metrics.get("evaluation")):
+        named = self._learning_rate()
+        own = dict[str, Any]()
+        faults = self._monitor.faults
+        evaluation = metrics.get("evaluation")
+        if is_mapping(evaluation):
             others = {name: value for name, value in metrics.items() if name != "evaluation"}
             metrics = {**others, **flatten({"evaluation": evaluation} if evaluation else {})}
+        for short, name in SHORT_NAMES.items():
+            if short in metrics and name not in metrics:
+                metrics = {name if key == short else key: value for key, value in metrics.items()}
         for name, value in metrics.items():
             with faults.guard(f"The metric {name!r} is left out"):
                 if name in RESERVED_KEYS:
@@ -158,7 +178,7 @@ class LoopAttachment(Attachment):
 
     def __exit__(self, *exception: Any) -> None:
         _, error, trace = exception
-        if isinstance(error, Exception) and (watched := self._adapter.watched):
+        if isinstance(error, Exception) and (watched := self._integration.watched):
             with self._monitor.faults.guard("The loop's error is not explained"):
                 watched.explain_failed_action(error, _last_inputs(trace, self._loop.model))
         super().__exit__(*exception)
@@ -186,11 +206,13 @@ def _plain(value: Any) -> Any:
 
 
 def _episodes(returns: Any, lengths: Any) -> Iterable[Episode]:
-    if (totals := all_numbers(() if returns is None else returns)) is None:
+    totals = all_numbers(() if returns is None else returns)
+    if totals is None:
         raise TypeError(f"returns must be a list of numbers, not {returns!r:.60}")
     if lengths is None:
         return [Episode(total, None) for total in totals.tolist()]
-    if (steps := all_numbers(lengths)) is None or len(steps) != len(totals):
+    steps = all_numbers(lengths)
+    if steps is None or len(steps) != len(totals):
         raise ValueError(f"lengths must have a number for each of the {len(totals)} returns")
     return [Episode(total, round(n)) for total, n in zip(totals.tolist(), steps, strict=True)]
 
@@ -201,7 +223,8 @@ def _last_inputs(trace: TracebackType | None, model: nn.Module) -> Any:
     That is its first argument if the error came from inside the model, and else the loop's
     variables whose names say that they hold observations.
     """
-    modules, named = set(map(id, model.modules())), dict[str, Any]()
+    modules = set(map(id, model.modules()))
+    named = dict[str, Any]()
     for frame, _ in traceback.walk_tb(trace):
         variables = frame.f_locals
         if id(variables.get("self")) in modules:
@@ -210,3 +233,59 @@ def _last_inputs(trace: TracebackType | None, model: nn.Module) -> Any:
                     return value[0] if isinstance(value, tuple) else value
         named |= float_columns({k: v for k, v in variables.items() if "obs" in k or k == "state"})
     return named
+
+
+def loop_of(models: Any, optimizers: Any) -> Loop:
+    """Name the models and optimizers, or raise if they do not make up a loop to watch."""
+    model = models
+    if not isinstance(models, nn.Module):
+        parts = _by_name(models, nn.Module, "model")
+        try:
+            model = nn.ModuleDict(parts)
+        except KeyError as error:
+            raise ValueError(f"attach cannot give a model that name: {error.args[0]}") from None
+    named = _by_name(optimizers, Optimizer, "optimizer")
+    if not isinstance(optimizers, Mapping):
+        named = _named_after_models(named, {} if model is models else dict(model.named_children()))
+    if not any(_trains(optimizer, model) for optimizer in named.values()):
+        raise ValueError("The optimizer trains none of the model's parameters. Give its own model.")
+    refuse_if_watched(named)
+    return Loop(model, named)
+
+
+def refuse_if_watched(optimizers: Mapping[str, Optimizer]) -> None:
+    if any(optimizer in watched_optimizers for optimizer in optimizers.values()):
+        raise ValueError("This model is attached already. Close the first attachment.")
+
+
+def _by_name(given: Any, kind: type[T], noun: str) -> dict[str, T]:
+    parts = given if isinstance(given, Mapping | list | tuple) else [given]
+    if not isinstance(parts, Mapping):
+        parts = {f"{noun}_{number}": part for number, part in enumerate(parts)}
+    wrong = [type(part).__name__ for part in parts.values() if not isinstance(part, kind)]
+    if wrong or not parts:
+        raise TypeError(
+            f"attach: the {noun} must be a PyTorch {kind.__name__}, or a list or dict of those,"
+            f" not {wrong[0] if wrong else 'an empty one'}"
+        )
+    if len(set(map(id, parts.values()))) < len(parts):
+        raise ValueError(f"attach: one {noun} is given twice")
+    return {str(name): part for name, part in parts.items()}
+
+
+def _named_after_models(
+    optimizers: dict[str, Optimizer], models: Mapping[str, nn.Module]
+) -> dict[str, Optimizer]:
+    """Give an optimizer that trains just one of several models the name of that model."""
+    if len(optimizers) == 1:
+        return dict.fromkeys([DEFAULT_POLICY], *optimizers.values())
+    named: dict[str, Optimizer] = {}
+    for numbered, optimizer in optimizers.items():
+        trained = [name for name, model in models.items() if _trains(optimizer, model)]
+        named[trained[0] if len(trained) == 1 and trained[0] not in named else numbered] = optimizer
+    return named
+
+
+def _trains(optimizer: Optimizer, model: nn.Module) -> bool:
+    trained = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    return not trained.isdisjoint(map(id, model.parameters()))

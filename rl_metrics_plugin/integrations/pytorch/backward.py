@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.diagnostics.hooks import UNWATCHED, Tensors
-from rl_metrics_plugin.diagnostics.norms import copies_of
+from rl_metrics_plugin.updates.tensors import Tensors
+from rl_metrics_plugin.updates.watcher import UNWATCHED
 
 _BACKWARD = torch.autograd.backward.__code__
 _after_backward = torch.autograd.Variable._execution_engine.queue_callback
+
+_SCALER_STEP = torch.amp.GradScaler.step.__code__
 
 
 class BackwardPass(NamedTuple):
@@ -32,7 +34,9 @@ class BackwardListener:
     def __init__(
         self, weights: Tensors, on_pass: Callable[[BackwardPass], None], faults: Faults
     ) -> None:
-        self._weights, self._on_pass, self._guard = weights, on_pass, faults.guard(UNWATCHED)
+        self._weights = weights
+        self._on_pass = on_pass
+        self._guard = faults.guard(UNWATCHED)
         self._task = -1
         self._witness: tuple[Tensor | None, int] = None, 0  # One gradient, and its version.
         self._handles = [
@@ -46,7 +50,8 @@ class BackwardListener:
             handle.remove()
 
     def _on_gradient(self, parameter: Tensor) -> None:
-        if (task := torch._C._current_graph_task_id()) != self._task:
+        task = torch._C._current_graph_task_id()
+        if task != self._task:
             self._task = task
             # DistributedDataParallel averages in a callback of its own, which has to run first.
             _after_backward(lambda: _after_backward(self._on_end))
@@ -54,11 +59,16 @@ class BackwardListener:
     def _on_end(self) -> None:
         with self._guard:
             live = gradients_of(self._weights)
-            first, (earlier, version) = next(iter(live.values())), self._witness
+            first = next(iter(live.values()))
+            (earlier, version) = self._witness
             self._witness = first, first._version
             # Accumulating is one change in place. Clearing is another, or makes a new tensor.
             is_first = first is not earlier or first._version > version + 1
-            self._on_pass(BackwardPass(_running_loss(), copies_of(live), is_first))
+            self._on_pass(
+                BackwardPass(
+                    _running_loss(), {name: each.clone() for name, each in live.items()}, is_first
+                )
+            )
 
 
 def gradients_of(weights: Tensors) -> dict[str, Tensor]:
@@ -102,9 +112,6 @@ class Scaling(NamedTuple):
     backward: float = 1.0  # The factor in the loss, and so in the gradients of the backward pass.
     remaining: float = 1.0  # The part of it that a fused optimizer removes by itself.
     has_overflowed: bool = False  # A fused optimizer is called even then, and skips by itself.
-
-
-_SCALER_STEP = torch.amp.GradScaler.step.__code__
 
 
 def running_scaler() -> "torch.amp.GradScaler | None":

@@ -1,19 +1,89 @@
-"""The Tune callbacks that work inside the trial."""
+"""The callbacks that users list. Each one only says which options it was given."""
 
-from collections.abc import Iterable
+import functools
+import inspect
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import MappingProxyType
+from typing import Any, TypeVar, cast
 
-from rl_metrics_plugin.common.public import public
-from rl_metrics_plugin.common.validate import check_arguments, optional, whole
-from rl_metrics_plugin.core.options import RollbackOptions, StepZeroOptions
-from rl_metrics_plugin.core.requests import Feature
-from rl_metrics_plugin.diagnostics.rules.rule import DEFAULT_RULES, Rule, RuleLimits
+from ray.tune import Callback
+from ray.tune.experiment import Trial
+from ray.tune.logger import CSVLoggerCallback, TBXLoggerCallback
+
+from rl_metrics_plugin.common.extension import public
+from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.common.validation import validated
+from rl_metrics_plugin.compat.pickles import callback_arguments
 from rl_metrics_plugin.health.checks import built_in_checks
+from rl_metrics_plugin.integrations.tune import internals
+from rl_metrics_plugin.integrations.tune.driver import OptionsCallback
+from rl_metrics_plugin.loggers.console import ConsoleOutput
+from rl_metrics_plugin.loggers.csv import ProgressOutput
+from rl_metrics_plugin.loggers.tensorboard.writer import TensorBoardOutput
+from rl_metrics_plugin.run.options import (
+    GradientOptions,
+    HealthOptions,
+    Options,
+    RollbackOptions,
+    StepZeroOptions,
+    TensorBoardOptions,
+)
+from rl_metrics_plugin.updates.rules import DEFAULT_RULES, Rule, RuleLimits
 
-from .base import TrialCallback, records_options
+Init = TypeVar("Init", bound=Callable[..., None])
+
+_STEP_ZERO = StepZeroOptions()
+_LIMITS = RuleLimits()
+_ROLLBACK = RollbackOptions()
+
+_WHILE_RUNNING = ("_writers", "_baselines", "_runs")  # The loggers' open files, by run.
+
+_faults = Faults()
+
+
+class _BuiltInCallback(OptionsCallback):
+    """Builds its options from the arguments that the user passed, and pickles as those."""
+
+    _arguments: Mapping[str, Any] = MappingProxyType({})
+
+    def _options_for(self, given: dict[str, Any]) -> Options:
+        return Options(watches_trainer=True)
+
+    @functools.cached_property
+    def requested_options(self) -> Options:  # type: ignore[override]
+        return self._options_for(dict(self._arguments))
+
+    def __getstate__(self) -> dict[str, Any]:
+        ours = ("_arguments", "requested_options", *_WHILE_RUNNING)
+        of_subclass = {name: value for name, value in vars(self).items() if name not in ours}
+        return {"arguments": dict(self._arguments), "attributes": of_subclass}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._arguments = callback_arguments(state)
+        vars(self).update(state.get("attributes", {}))
+
+
+def _records_arguments(init: Init) -> Init:
+    """Make a constructor validate and keep the arguments that it was passed, and no defaults."""
+
+    @functools.wraps(init)
+    def recording(self: _BuiltInCallback, *args: Any, **kwargs: Any) -> None:
+        signature = inspect.signature(init)
+        names = list(signature.parameters)[1:]
+        signature.bind(self, *args, **kwargs)  # This raises for an argument that it does not take.
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        self._arguments = {
+            name: tuple(value) if isinstance(value, Iterator) else value
+            for name, value in given.items()
+        }
+        self.requested_options = self._options_for(dict(self._arguments))
+
+    return cast(Init, recording)
 
 
 @public
-class NormalizeStats(TrialCallback):
+class NormalizeStats(_BuiltInCallback):
     """Adds the `rl/` keys to each result inside the trial, so that `stop` and schedulers see them.
 
     Every other callback that works inside the trial does this too.
@@ -25,7 +95,7 @@ class NormalizeStats(TrialCallback):
 
 
 @public
-class StepZero(TrialCallback):
+class StepZero(_BuiltInCallback):
     """Evaluates the untrained policy, and a uniformly random one, before the first update.
 
     Args:
@@ -38,22 +108,23 @@ class StepZero(TrialCallback):
         >>> callbacks = [*default_callbacks(), StepZero(episodes=3)]
     """
 
-    _feature = "step_zero"
-
-    @records_options
+    @_records_arguments
     def __init__(
         self,
-        episodes: int = StepZeroOptions.episodes,
+        episodes: int = _STEP_ZERO.episodes,
         *,
-        max_steps: int = StepZeroOptions.max_steps,
-        timeout_s: float = StepZeroOptions.timeout_s,
-        seed: int = StepZeroOptions.seed,
-    ) -> None:
-        StepZeroOptions(episodes, max_steps, timeout_s, seed)  # It raises if one is not valid.
+        max_steps: int = _STEP_ZERO.max_steps,
+        timeout_s: float = _STEP_ZERO.timeout_s,
+        seed: int = _STEP_ZERO.seed,
+    ) -> None: ...
+
+    def _options_for(self, given: dict[str, Any]) -> Options:
+        step_zero = validated(StepZeroOptions, "StepZero", given)
+        return Options(watches_trainer=True, step_zero=step_zero)
 
 
 @public
-class GradientSnapshots(TrialCallback):
+class GradientSnapshots(_BuiltInCallback):
     """Measures gradient norms and clipping on every update, and each layer now and then.
 
     Args:
@@ -64,15 +135,16 @@ class GradientSnapshots(TrialCallback):
         >>> callbacks = [*default_callbacks(), GradientSnapshots(layer_interval=1)]
     """
 
-    _feature = "gradients"
+    @_records_arguments
+    def __init__(self, layer_interval: int | None = 10) -> None: ...
 
-    @records_options
-    def __init__(self, layer_interval: int | None = 10) -> None:
-        check_arguments("GradientSnapshots", locals(), layer_interval=optional(whole(1)))
+    def _options_for(self, given: dict[str, Any]) -> Options:
+        gradients = validated(GradientOptions, "GradientSnapshots", given)
+        return Options(watches_trainer=True, gradients=gradients)
 
 
 @public
-class DebugHooks(TrialCallback):
+class DebugHooks(_BuiltInCallback):
     """Runs rules in each learner, on each update, before the optimizers step.
 
     Args:
@@ -88,32 +160,33 @@ class DebugHooks(TrialCallback):
         >>> callbacks = [*default_callbacks(), DebugHooks([stop], max_dumps=3)]
     """
 
-    @records_options
+    @_records_arguments
     def __init__(
         self,
         rules: Iterable[Rule] = DEFAULT_RULES,
         *,
-        cooldown_s: float = RuleLimits.cooldown_s,
-        max_dumps: int = RuleLimits.max_dumps,
-        max_dump_bytes: int = RuleLimits.max_dump_bytes,
-        debug_timeout_s: float = RuleLimits.debug_timeout_s,
-    ) -> None:
+        cooldown_s: float = _LIMITS.cooldown_s,
+        max_dumps: int = _LIMITS.max_dumps,
+        max_dump_bytes: int = _LIMITS.max_dump_bytes,
+        debug_timeout_s: float = _LIMITS.debug_timeout_s,
+    ) -> None: ...
+
+    def _options_for(self, given: dict[str, Any]) -> Options:
+        rules = given.pop("rules", DEFAULT_RULES)
         if not isinstance(rules, Iterable) or isinstance(rules, str):
             raise TypeError(f"rules must be a list of Rule objects, not {rules!r}")
-        self._rules = tuple(rules)
-        for index, rule in enumerate(self._rules):
+        rules = tuple(rules)
+        for index, rule in enumerate(rules):
             if not isinstance(rule, Rule):
                 raise TypeError(f"rules must be Rule(name, when, do) objects, not {rule!r}")
-            if any(earlier.name == rule.name for earlier in self._rules[:index]):
+            if any(earlier.name == rule.name for earlier in rules[:index]):
                 raise ValueError(f"Two rules are named {rule.name!r}, and would share one count")
-        RuleLimits(cooldown_s, max_dumps, max_dump_bytes, debug_timeout_s)  # It validates them.
-
-    def _request(self) -> Feature:
-        return Feature("rules", self._given, rules=self._rules)
+        limits = validated(RuleLimits, "DebugHooks", given)
+        return Options(watches_trainer=True, rules=rules, limits=limits)
 
 
 @public
-class HealthChecks(TrialCallback):
+class HealthChecks(_BuiltInCallback):
     """Runs the built-in health checks on each result. Each says once what it saw and what to try.
 
     Args:
@@ -124,18 +197,22 @@ class HealthChecks(TrialCallback):
         >>> callbacks = [*default_callbacks(), HealthChecks(ignore=["frozen_layer"], kl_spike=1.0)]
     """
 
-    def __init__(self, *, ignore: Iterable[str] = (), **thresholds: float) -> None:
+    @_records_arguments
+    def __init__(self, *, ignore: Iterable[str] = (), **thresholds: float) -> None: ...
+
+    def _options_for(self, given: dict[str, Any]) -> Options:
+        ignore = given.pop("ignore", ())
         if not isinstance(ignore, Iterable) or isinstance(ignore, str):
             raise TypeError(f"HealthChecks: ignore must be a list of names, not {ignore!r}")
-        self._ignored, self._given = tuple(ignore), thresholds
-        built_in_checks(self._ignored, thresholds)  # It raises if one is not valid.
-
-    def _request(self) -> Feature:
-        return Feature("health", self._given, ignored_checks=self._ignored)
+        ignore = tuple(ignore)
+        built_in_checks(ignore, given)  # It raises if a name or a threshold is not valid.
+        thresholds = {name: float(value) for name, value in given.items()}
+        health = HealthOptions(ignore=ignore, thresholds=thresholds)
+        return Options(watches_trainer=True, health=health)
 
 
 @public
-class Rollback(TrialCallback):
+class Rollback(_BuiltInCallback):
     """Puts back a healthy snapshot of the learner when its weights blow up or its return collapses.
 
     Unlike the default callbacks, this one changes the run. It works on the bundled trainer and on
@@ -150,14 +227,118 @@ class Rollback(TrialCallback):
         >>> callbacks = [*default_callbacks(), Rollback(max_rollbacks=5)]
     """
 
-    _feature = "rollback"
-
-    @records_options
+    @_records_arguments
     def __init__(
         self,
-        max_rollbacks: int = RollbackOptions.max_rollbacks,
+        max_rollbacks: int = _ROLLBACK.max_rollbacks,
         *,
-        lr_factor: float = RollbackOptions.lr_factor,
-        snapshots: int = RollbackOptions.snapshots,
-    ) -> None:
-        RollbackOptions(max_rollbacks, lr_factor, snapshots)  # It raises if one is not valid.
+        lr_factor: float = _ROLLBACK.lr_factor,
+        snapshots: int = _ROLLBACK.snapshots,
+    ) -> None: ...
+
+    def _options_for(self, given: dict[str, Any]) -> Options:
+        return Options(watches_trainer=True, rollback=validated(RollbackOptions, "Rollback", given))
+
+
+# Tune adds its own loggers to a list that has no instance of their classes.
+
+
+@public
+class TensorBoardLogger(_BuiltInCallback, TensorBoardOutput, TBXLoggerCallback):
+    """Writes the `rl/` metrics against environment steps, with a dashboard and HParams.
+
+    Args:
+        stock_tags: If false, the `ray/tune/...` tags of RL results are left out.
+        baseline_run: If true, the experiment gets one more run, `random_policy`, which draws the
+            random policy's return as a line in the first chart.
+
+    Example:
+        >>> callbacks = [*default_callbacks(), TensorBoardLogger(stock_tags=False)]
+    """
+
+    @_records_arguments
+    def __init__(self, *, stock_tags: bool = True, baseline_run: bool = False) -> None: ...
+
+    def _options_for(self, given: dict[str, Any]) -> Options:
+        tensorboard = validated(TensorBoardOptions, "TensorBoardLogger", given)
+        return Options(tensorboard=tensorboard, loggers=(self,))
+
+
+@public
+class CSVLogger(_BuiltInCallback, ProgressOutput, CSVLoggerCallback):
+    """Writes Tune's `progress.csv`. Unlike in Tune's, a key that appears late gets its column.
+
+    Example:
+        >>> callbacks = [NormalizeStats(), CSVLogger()]
+    """
+
+    @_records_arguments
+    def __init__(self) -> None: ...
+
+    def _options_for(self, given: dict[str, Any]) -> Options:
+        return Options(loggers=(self,))
+
+
+@public
+class ConsoleLogger(_BuiltInCallback, ConsoleOutput):
+    """Prints each trial's progress every few seconds, as `rl-metrics train` does.
+
+    A line has the step, the return with the best so far and a random policy's, the speed, the time
+    spent training, and how far the stop is. It suits a log file as well as a terminal. It turns
+    off INFO messages inside the trials, where Ray would log each checkpoint.
+
+    Example:
+        >>> from ray import tune
+        >>> run = tune.RunConfig(callbacks=[*default_callbacks(), ConsoleLogger()], verbose=0)
+    """
+
+    def _options_for(self, given: dict[str, Any]) -> Options:
+        return Options(loggers=(self,))
+
+    def log_trial_start(self, trial: Trial) -> None:
+        super().log_trial_start(trial)
+        with _faults.guard("Ray's notes on each checkpoint cannot be hidden"):
+            internals.call_in_trial(trial, lambda _: logging.disable(logging.INFO))
+
+
+@public
+def default_callbacks(
+    *,
+    step_zero: bool = True,
+    gradients: bool = True,
+    health: bool = True,
+    rules: Iterable[Rule] = DEFAULT_RULES,
+) -> list[Callback]:
+    """Return the recommended callbacks, for `tune.RunConfig(callbacks=...)` or for `attach`.
+
+    To change an option, add your own instance of that callback anywhere in the list: an option that
+    you give wins over a default. Put the loggers of other packages after these.
+
+    Args:
+        step_zero: Whether to include `StepZero`.
+        gradients: Whether to include `GradientSnapshots`.
+        health: Whether to include `HealthChecks`.
+        rules: The rules of `DebugHooks`. With `()`, no rule runs.
+
+    Example:
+        >>> callbacks = [*default_callbacks(gradients=False), StepZero(episodes=3)]
+    """
+    hooks = DebugHooks(rules)
+    return [
+        NormalizeStats(),
+        *_if("step_zero", step_zero, StepZero),
+        *_if("gradients", gradients, GradientSnapshots),
+        *([hooks] if hooks.requested_options.rules else []),
+        *_if("health", health, HealthChecks),
+        TensorBoardLogger(),
+        CSVLogger(),
+    ]
+
+
+def _if(name: str, wanted: bool, callback: type[Callback]) -> list[Callback]:
+    if not isinstance(wanted, bool):
+        raise TypeError(
+            f"{name} must be True or False, not {wanted!r}. To set its options,"
+            f" add your own {callback.__name__}(...) to the list."
+        )
+    return [callback()] if wanted else []

@@ -8,8 +8,7 @@ from typing import Any
 import pyarrow.fs
 import ray
 
-from rl_metrics_plugin.common.atomic import atomic_write
-from rl_metrics_plugin.common.storage import Place
+from rl_metrics_plugin.common.storage import StoragePath
 
 
 def call_in_trial(trial: Any, function: Callable[[Any], None]) -> "ray.ObjectRef[None]":
@@ -38,7 +37,7 @@ def checkpoint_result(trial: Any) -> Mapping[str, Any] | None:
     return dict(saved.metrics or {}) if saved else None
 
 
-def start_from(trial: Any, folder: Place | None, result: Mapping[str, Any]) -> None:
+def start_from(trial: Any, folder: StoragePath | None, result: Mapping[str, Any]) -> None:
     """From `on_trial_start`, have Tune restore a checkpoint of which it has no record."""
     from ray.train._internal.session import _TrainingResult
 
@@ -51,20 +50,20 @@ def start_from(trial: Any, folder: Place | None, result: Mapping[str, Any]) -> N
 
 def fetch_from_storage(trial: Any, wanted: Callable[[str], object]) -> None:
     """Bring back the files of a trial that its storage has and its staging folder lacks."""
-    filesystem, staging = trial.storage.storage_filesystem, Path(trial.local_path)
+    filesystem = trial.storage.storage_filesystem
+    staging = Path(trial.local_path)
     listing = pyarrow.fs.FileSelector(trial.storage.trial_fs_path, allow_not_found=True)
     for stored in filesystem.get_file_info(listing):
         name = PurePosixPath(stored.path).name
         if wanted(name) and not (staging / name).exists():
-            staging.mkdir(parents=True, exist_ok=True)
             # Tune syncs this folder back, so half a copy must never bear the real name.
-            with atomic_write(staging / name) as partial:
-                pyarrow.fs.copy_files(stored.path, partial, source_filesystem=filesystem)
+            with StoragePath.of(staging / name).replacing() as partial:
+                pyarrow.fs.copy_files(stored.path, partial.path, source_filesystem=filesystem)
 
 
-def storage_of(trainable: Any) -> tuple[pyarrow.fs.FileSystem, str]:
+def storage_of(trainable: Any) -> StoragePath:
     """Return a trial's storage, from inside the trial. A crash would lose files in `logdir`."""
-    return trainable._storage.storage_filesystem, str(trainable._storage.trial_fs_path)
+    return StoragePath.of(trainable._storage.trial_fs_path, trainable._storage.storage_filesystem)
 
 
 def is_in_function_trainable() -> bool:
@@ -73,7 +72,7 @@ def is_in_function_trainable() -> bool:
     return get_session() is not None
 
 
-def storage_of_session() -> tuple[pyarrow.fs.FileSystem, str]:
+def storage_of_session() -> StoragePath:
     """Return a trial's storage, from inside its function trainable."""
     storage = ray.tune.get_context().get_storage()
-    return storage.storage_filesystem, str(storage.trial_fs_path)
+    return StoragePath.of(storage.trial_fs_path, storage.storage_filesystem)

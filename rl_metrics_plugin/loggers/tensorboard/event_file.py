@@ -5,24 +5,27 @@ kill, and hangs on a full disk. Here each append is open, write, close, in the c
 """
 
 import os
+import re
 import socket
 import struct
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from crc32c import crc32c
 from tensorboardX.proto.event_pb2 import Event
-
-from .file_names import EVENT_FILE
 
 FILE_VERSION = "brain.Event:2"
 
 _HEADER = struct.Struct("<QI")  # The length of a record's data, and a checksum of that length.
 _CHECKSUM = struct.Struct("<I")
 _LARGEST_RECORD = 2**31  # No protocol buffer is larger.
+
+EVENT_FILE = re.compile(r"events\.out\.tfevents\.(\d+)")
+BASELINE = "baseline"  # Ends the name of the random policy's file, which is of no trial.
 
 
 class DamagedRecordError(ValueError):
@@ -40,7 +43,8 @@ class EventFile:
         self, folder: Path, *, clock: Callable[[], float] = time.time, writer: str = ""
     ) -> None:
         self.clock = clock
-        self._folder, self._writer = folder, writer
+        self._folder = folder
+        self._writer = writer
         self._path: Path | None = None
         self._size = 0
 
@@ -52,7 +56,8 @@ class EventFile:
             return
         if self._path is None or _size_of(self._path) != self._size:
             # Readers lose all that follows a torn record, so a damaged file is left behind.
-            self._path, self._size = self._create(), 0
+            self._path = self._create()
+            self._size = 0
         if self._size == 0:
             data = _record(Event(file_version=FILE_VERSION), now) + data
         with open(self._path, "ab", buffering=0) as file:
@@ -123,3 +128,64 @@ def _checksum(data: bytes) -> int:
     """Return the masked CRC32C of the TFRecord format."""
     crc = crc32c(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+@dataclass
+class WrittenPoints:
+    """Describes the points that a run's files hold on one x-axis, split at a given step."""
+
+    kept: dict[str, tuple[Event, Any]]  # Each tag's last point up to that step.
+    beyond: set[str]  # The tags that have points after that step.
+
+    @property
+    def last_step(self) -> int | None:
+        return max((event.step for event, _ in self.kept.values()), default=None)
+
+
+def read_written_points(
+    folder: Path, on_axis: Callable[[str], bool], up_to: float
+) -> WrittenPoints:
+    """Read the points of the tags that `on_axis` accepts, and split them at step `up_to`."""
+    kept: dict[str, tuple[Event, Any]] = {}
+    last_steps: dict[str, int] = {}
+    for event in read_events(folder):
+        step = event.step
+        for value in event.summary.value:
+            tag = value.tag
+            if value.WhichOneof("value") is None:  # An earlier rewind erased the whole tag.
+                kept.pop(tag, None)
+                last_steps.pop(tag, None)
+                continue
+            last_steps[tag] = step
+            if step <= up_to:
+                kept[tag] = event, value
+    return WrittenPoints(
+        kept={tag: point for tag, point in kept.items() if on_axis(tag)},
+        beyond={tag for tag, step in last_steps.items() if step > up_to and on_axis(tag)},
+    )
+
+
+def rewind_events(points: WrittenPoints) -> list[Event]:
+    """Return the events that make TensorBoard drop every point after the kept ones."""
+    if not points.beyond:
+        return []
+    now = time.time()
+    by_step: dict[int, Event] = {}
+    for tag in sorted(points.beyond):
+        if tag in points.kept:
+            event, value = points.kept[tag]
+            repeat = by_step.setdefault(
+                event.step, Event(wall_time=event.wall_time, step=event.step)
+            )
+            repeat.summary.value.append(value)
+        else:
+            by_step.setdefault(0, Event(wall_time=now)).summary.value.add(tag=tag)
+    # The Python reader drops points only at an event whose step is below that of the one before.
+    ahead = Event(wall_time=now, step=max(by_step) + 1)
+    ahead.summary.SetInParent()
+    return [
+        Event(wall_time=now, file_version="brain.Event:1"),
+        ahead,
+        *(by_step[step] for step in sorted(by_step, reverse=True)),
+        Event(wall_time=now, file_version=FILE_VERSION),
+    ]

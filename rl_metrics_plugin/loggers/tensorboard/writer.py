@@ -4,33 +4,53 @@ The metrics under `rl` are plotted against environment steps. The stock tags, wh
 logger would write under `ray/tune/`, have an x-axis of their own.
 """
 
-from collections.abc import Mapping
-from dataclasses import replace
+import functools
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from tensorboardX.proto.event_pb2 import Event
 
 from rl_metrics_plugin.common import nested
+from rl_metrics_plugin.common.display import as_settings
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.common.nested import count, mapping_at, unflatten
-from rl_metrics_plugin.metrics.artifacts import Artifacts, Note
+from rl_metrics_plugin.common.nested import KeyPath, count, mapping_at, unflatten
+from rl_metrics_plugin.common.secrets import masked
+from rl_metrics_plugin.loggers.base import LoggedRun, Logger
+from rl_metrics_plugin.loggers.tensorboard.dashboard import (
+    GLANCE,
+    BaselineRun,
+    dashboard_event,
+    description_of,
+    end_event,
+    random_return,
+    start_event,
+    with_glance,
+)
+from rl_metrics_plugin.loggers.tensorboard.encoder import STOCK_PREFIX, Encoder, Tags
+from rl_metrics_plugin.loggers.tensorboard.event_file import (
+    EventFile,
+    WrittenPoints,
+    read_written_points,
+    rewind_events,
+)
+from rl_metrics_plugin.loggers.tensorboard.values import Leaf, leaves
 from rl_metrics_plugin.metrics.episodes import is_placeholder, no_episodes
+from rl_metrics_plugin.metrics.record import Record
 from rl_metrics_plugin.metrics.schema import SECTIONS, Declared
-from rl_metrics_plugin.metrics.sources.rllib import layouts, reported
-from rl_metrics_plugin.metrics.sources.rllib.episodes import has_new_evaluation
-from rl_metrics_plugin.metrics.sources.rllib.layouts import Result
-
-from . import hparams
-from .axis import Axis
-from .dashboard import GLANCE, dashboard_event, with_glance
-from .descriptions import description_of
-from .event_file import EventFile
-from .leaves import Leaf, leaves
-from .tags import STOCK_PREFIX
+from rl_metrics_plugin.metrics.sources import rllib_stock as reported
+from rl_metrics_plugin.metrics.sources.rllib_episodes import has_new_evaluation
+from rl_metrics_plugin.metrics.sources.rllib_layouts import (
+    TUNES_TEXTS,
+    Result,
+    is_normalized,
+    is_offline,
+)
 
 _LEFT_OUT_BY_TUNE = {"config", "pid", "timestamp", "time_total_s", "training_iteration"}
-_NOT_PLOTTED = layouts.TUNES_TEXTS | _LEFT_OUT_BY_TUNE
+_NOT_PLOTTED = TUNES_TEXTS | _LEFT_OUT_BY_TUNE
 _BY_ITERATION = (
     "The run counts no environment steps, so its curves are plotted against iterations. If it does"
     " sample, report its steps as 'timesteps_total'."
@@ -39,13 +59,54 @@ _VIDEO = ("evaluation", "video")
 _FAILED = "TensorBoard will miss some of this run"
 
 
+class TensorBoardOutput(Logger):
+    """Writes each run's event files. `TensorBoardLogger` is this logger."""
+
+    output = "TensorBoard"
+    files = ("events.out.tfevents.*",)
+
+    @functools.cached_property
+    def _writers(self) -> dict[Path, "TensorBoardWriter"]:
+        return {}
+
+    @functools.cached_property
+    def _baselines(self) -> dict[Path, BaselineRun]:
+        return {}
+
+    def on_start(self, run: LoggedRun) -> None:
+        if run.folder not in self._writers:
+            stock_tags = run.options["tensorboard"]["stock_tags"]
+            self._writers[run.folder] = TensorBoardWriter(
+                run.folder, run.faults, stock_tags=stock_tags, declared=run.declared
+            )
+        self._writers[run.folder].start(run.searched, run.restored)
+
+    def on_result(self, run: LoggedRun, record: Record) -> None:
+        self._writers[run.folder].write(record)
+        if run.options["tensorboard"]["baseline_run"]:
+            with run.faults.guard("The random policy's line is not drawn"):
+                self._draw_baseline(run, mapping_at(record.result, "rl"))
+
+    def on_end(self, run: LoggedRun, failed: bool) -> None:
+        self._writers.pop(run.folder).end(failed=failed)
+
+    def _draw_baseline(self, run: LoggedRun, rl: Mapping[str, Any]) -> None:
+        """Draw one line for each environment of the experiment, at the value of its first trial."""
+        value = random_return(mapping_at(rl, "step_zero"))
+        if value is None:
+            return
+        searched = masked(run.searched)
+        env = as_settings({key: v for key, v in searched.items() if key.startswith("env")})
+        name = re.sub(r"[^\w=,.-]+", "_", f"random_policy,{env}".rstrip(","))[:150]
+        folder = run.folder.with_name(name)
+        self._baselines.setdefault(folder, BaselineRun(folder, value)).reach(rl["step"])
+
+
 class TensorBoardWriter:
     """Writes one run's results to event files in `folder`.
 
     No method raises. A fault is reported to `faults`, and the next result is tried afresh.
     """
-
-    name = "TensorBoard"
 
     def __init__(
         self,
@@ -56,7 +117,9 @@ class TensorBoardWriter:
         declared: Declared = (),
         file: EventFile | None = None,
     ) -> None:
-        self._faults, self.stock_tags, self.declared = faults, stock_tags, declared
+        self._faults = faults
+        self.stock_tags = stock_tags
+        self.declared = declared
         self._file = file or EventFile(folder)
         self._rl = Axis(folder, self._file, faults, "", _is_rl_metric, self._describe)
         self._stock = Axis(folder, self._file, faults, STOCK_PREFIX, _is_stock)
@@ -76,7 +139,7 @@ class TensorBoardWriter:
         self._just_started = True
         with self._faults.guard(_FAILED):
             if params and not self._has_hparams:
-                self._unwritten.append(hparams.start_event(params, self._file.clock()))
+                self._unwritten.append(start_event(params, self._file.clock()))
                 self._has_hparams = True
         with self._faults.guard(_FAILED):
             self._evaluation = _fingerprint(mapping_at(checkpoint, "rl", "evaluation"))
@@ -92,9 +155,10 @@ class TensorBoardWriter:
             self._rl.restart(-1)
             self._stock.restart(-1)
 
-    def write(self, result: Result, artifacts: Artifacts | None = None) -> None:
-        """Write a normalized result, or one that is not from RL."""
-        rl = result["rl"] if layouts.is_normalized(result) else {}
+    def write(self, record: Record) -> None:
+        """Write a record, whose result is normalized or is not from RL."""
+        result = record.result
+        rl = result["rl"] if is_normalized(result) else {}
         with self._faults.guard(_FAILED):
             # A trial that is retried with no checkpoint has measured step zero again.
             if self._just_started and result.get("training_iteration") == 1 and "step_zero" in rl:
@@ -106,7 +170,7 @@ class TensorBoardWriter:
             self._flush()
         if rl:
             with self._faults.guard(_FAILED):
-                self._write_rl_metrics(result, rl, artifacts or Artifacts())
+                self._write_rl_metrics(record, rl)
         with self._faults.guard(_FAILED):
             if self.stock_tags or not rl:
                 self._write_stock(result, rl)
@@ -117,17 +181,8 @@ class TensorBoardWriter:
         """Record in the HParams tab that the run has ended."""
         with self._faults.guard(_FAILED):
             if self._has_hparams:
-                self._unwritten.append(hparams.end_event(self._file.clock(), failed=failed))
+                self._unwritten.append(end_event(self._file.clock(), failed=failed))
             self._flush()
-
-    def recall(self, step: int) -> dict[str, Any]:
-        """Return the `rl` metrics as last written up to `step`, in TensorBoard's 32-bit floats."""
-        points = self._rl.past(step)
-        flat = {tag: value.simple_value for tag, (_, value) in points.kept.items()}
-        rl = unflatten({t: int(v) if t.endswith("/episodes") else v for t, v in flat.items()})
-        for baseline, metrics in mapping_at(rl, "step_zero").items():
-            rl["step_zero"][baseline] = {**no_episodes(), **metrics}
-        return {**rl, "step": step}
 
     def _describe(self, tag: str) -> str:
         return description_of(tag, self.declared)
@@ -136,29 +191,28 @@ class TensorBoardWriter:
         self._file.append(self._unwritten)
         self._unwritten.clear()
 
-    def _write_rl_metrics(
-        self, result: Result, rl: Mapping[str, Any], artifacts: Artifacts
-    ) -> None:
+    def _write_rl_metrics(self, record: Record, rl: Mapping[str, Any]) -> None:
         """Write the `rl` metrics and the artifacts. A repeated evaluation is plotted only once."""
+        result = record.result
+        notes = [(event.name, event.step, event.text) for event in record.events]
         step = count(rl.get("step"))
         self._has_steps = self._has_steps or bool(step)
-        is_offline = self.never_samples or layouts.is_offline(result)
-        if not self._has_steps and (step is None or is_offline):
+        never_samples = self.never_samples or is_offline(result)
+        if not self._has_steps and (step is None or never_samples):
             step = count(result.get("training_iteration")) or (self._rl.last or 0) + 1
             if not self._has_explained_axis:
                 self._has_explained_axis = True
-                self._faults.tell(_BY_ITERATION)
-                artifacts = replace(artifacts, notes=[*artifacts.notes])
-                artifacts.notes.append(Note("x_axis", step, _BY_ITERATION))
+                self._faults.warn(_BY_ITERATION)
+                notes.append(("x_axis", step, _BY_ITERATION))
         step = self._rl.place(step)
         if self._rl.last is None and "step_zero" in rl:
             at_zero = with_glance(_at_step_zero(rl["step_zero"]), rl["step_zero"])
             self._rl.write(0, leaves(at_zero, self._faults))
-        videos = sorted(artifacts.videos)
+        videos = sorted(record.videos)
         if videos and videos[0].step == 0 and not self._rl.last:
             self._rl.write(0, [(_VIDEO, videos.pop(0))])
         # A note at the last result's step would erase one that is there.
-        for at, texts in artifacts.notes_by_step((self._rl.last or 0) + 1, step):
+        for at, texts in _by_step(notes, (self._rl.last or 0) + 1, step):
             self._rl.write(at, texts.items())
         metrics = {k: v for k, v in rl.items() if k not in ("step", "step_zero", "evaluation")}
         metrics["sampling"] = _plottable(rl["sampling"])
@@ -173,7 +227,7 @@ class TensorBoardWriter:
             with_glance(metrics, mapping_at(rl, "step_zero") if step else {}), self._faults
         )
         filmed = [(_VIDEO, video) for video in videos[-1:]]
-        self._rl.write(step, [*scalars, *artifacts.histograms.items(), *filmed])
+        self._rl.write(step, [*scalars, *record.histograms.items(), *filmed])
         self._evaluation = evaluation
 
     def _write_stock(self, result: Result, rl: Mapping[str, Any]) -> None:
@@ -251,3 +305,102 @@ def _at_step_zero(step_zero: Mapping[str, Any]) -> dict[str, Any]:
 def _fingerprint(evaluation: Mapping[str, Any]) -> str:
     """Return a text that differs between evaluations, and is equal while results repeat one."""
     return repr([nested.scalar(evaluation.get(key)) for key in ("episodes", "return_mean")])
+
+
+class Axis:
+    """Writes points against one x-axis.
+
+    `owns` tells which stored tags belong to this axis. Steps never decrease, because TensorBoard
+    would erase the points in between.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        file: EventFile,
+        faults: Faults,
+        prefix: str,
+        owns: Callable[[str], bool],
+        describe: Callable[[str], str] = lambda tag: "",
+    ) -> None:
+        self.tags = Tags(prefix)
+        self.last: int | None = None
+        self._folder = folder
+        self._file = file
+        self._faults = faults
+        self._owns = owns
+        self._encoder = Encoder(self.tags, faults, describe)
+        self._restarted = False
+
+    def load(self) -> None:
+        """Take over the tags and the last step from the event files already in the folder."""
+        points = self.past(math.inf)
+        for _, value in points.kept.values():
+            self.tags.remember(value)
+        self.last = points.last_step
+
+    def past(self, up_to: float) -> WrittenPoints:
+        """Read each tag's last point up to step `up_to` from the event files."""
+        return read_written_points(self._folder, self._owns, up_to)
+
+    def restart(self, step: int | None) -> None:
+        """Continue the run from `step`, and erase any later points.
+
+        If `step` is None, the run continues from just before its next result.
+        """
+        self._restarted = True
+        self._encoder.forget_texts()
+        if step is not None and self.last is not None and step < self.last:
+            points = self.past(step)
+            self._file.append(rewind_events(points))
+            self.last = points.last_step
+
+    def place(self, step: int | None) -> int:
+        """Return the step at which to plot a result that reports `step`."""
+        if step is not None and self._restarted:
+            self.restart(step - 1)
+            self._restarted = False
+        if step is not None and step >= (self.last or 0):
+            return step
+        self._faults.report(
+            "A result's step is missing, is no count, or is lower than the one before."
+            " Such results are plotted one step after the last."
+        )
+        return (self.last or 0) + 1
+
+    def write(self, step: int, leaves: Iterable[tuple[nested.KeyPath, Leaf]]) -> None:
+        """Write `leaves` as one event at `step`, or raise `OSError`."""
+        event: Event = self._encoder.event(step, leaves)
+        if not event.summary.value:
+            return
+        try:
+            self._file.append([event])
+        except OSError:
+            self._encoder.forget_texts()
+            raise
+        self.last = step
+
+
+def _by_step(
+    notes: Iterable[tuple[str, int, str]], first: int, last: int
+) -> list[tuple[int, dict[KeyPath, str]]]:
+    """Group (name, step, text) by step, in order, with each step clamped to `first`..`last`.
+
+    A tag shows one text per step, so texts with the same name and step are joined.
+    """
+    steps: dict[int, dict[KeyPath, str]] = {}
+    for name, step, text in notes:
+        texts = steps.setdefault(min(max(step, first), last), {})
+        path = ("health", "notes", name)
+        texts[path] = f"{texts[path]}\n\n{text}" if path in texts else text
+    return sorted(steps.items())
+
+
+def plotted_metrics(folder: Path, step: int) -> dict[str, Any]:
+    """Return the `rl` metrics as last written up to `step`, in TensorBoard's 32-bit floats."""
+    points = read_written_points(folder, _is_rl_metric, step)
+    flat = {tag: value.simple_value for tag, (_, value) in points.kept.items()}
+    rl = unflatten({t: int(v) if t.endswith("/episodes") else v for t, v in flat.items()})
+    for baseline, metrics in mapping_at(rl, "step_zero").items():
+        rl["step_zero"][baseline] = {**no_episodes(), **metrics}
+    return {**rl, "step": step}

@@ -1,20 +1,130 @@
-"""Builds normalized results for a run that has none of its own, only numbers with names.
+"""Builds normalized results from numbers with names, and maps other libraries' tags to ours.
 
-A PyTorch loop, Stable-Baselines3 and the logs that they have stored all go through here.
+A PyTorch loop, Stable-Baselines3 and the logs that they have stored all go through here. To read a
+further library's logs, add its rows to the tables. The manual prints them.
 """
 
 from collections import deque
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from rl_metrics_plugin.common.nested import count
+from rl_metrics_plugin.common.validation import spelling_hint
+from rl_metrics_plugin.metrics import schema
+from rl_metrics_plugin.metrics.episodes import Episode, EpisodeMetrics, no_episodes, summarize
+from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY, STATS
 
-from ..episodes import Episode, EpisodeMetrics, no_episodes, summarize
-from ..learner_info import DEFAULT_POLICY, STATS
-from .tags import EVALUATION_NAMES, LEARNER_NAMES, SAMPLING_NAMES, SECONDS
+STEP = "step"
+SECONDS = "time_total_s"
+# One point for each episode.
+EPISODE_RETURN = "episode_return"
+EPISODE_LENGTH = "episode_length"
 
+_EPISODE_NAMES = [metric.name for metric in schema.EPISODES if "<" not in metric.name]
+LEARNER_NAMES = frozenset(metric.name for metric in schema.LEARNER)
+SAMPLING_NAMES = frozenset(_EPISODE_NAMES)
+EVALUATION_NAMES = frozenset(f"evaluation/{name}" for name in _EPISODE_NAMES)
+VOCABULARY = LEARNER_NAMES | SAMPLING_NAMES | EVALUATION_NAMES
+_NAMES = VOCABULARY | {STEP, SECONDS, EPISODE_RETURN, EPISODE_LENGTH}
+
+SHORT_NAMES = {"kl": "behaviour_kl"}  # What a user may write in the place of a name of ours.
 RECENT_EPISODES = 100
 RESERVED_KEYS = ("rl", "info", "config", "evaluation", "training_iteration", "timesteps_total")
+
+
+class Tag(NamedTuple):
+    """Says which of our metrics a logged tag holds."""
+
+    tag: str
+    name: str
+    is_negated: bool = False
+    only_with: str = ""  # Another tag, without which this one may mean something else.
+    only_without: str = ""  # Another tag, with which it does.
+
+    def applies_to(self, logged: Mapping[str, float]) -> bool:
+        is_logged = self.tag in logged and (self.only_with or self.tag) in logged
+        return is_logged and self.only_without not in logged
+
+
+STABLE_BASELINES3 = (
+    Tag("time/total_timesteps", STEP),
+    Tag("time/time_elapsed", SECONDS),
+    Tag("time/episodes", "episodes"),
+    Tag("rollout/ep_rew_mean", "return_mean"),
+    Tag("rollout/ep_len_mean", "length_mean"),
+    Tag("rollout/success_rate", "success_rate"),
+    Tag("eval/mean_reward", "evaluation/return_mean"),
+    Tag("eval/mean_ep_length", "evaluation/length_mean"),
+    Tag("eval/success_rate", "evaluation/success_rate"),
+    Tag("train/loss", "total_loss"),
+    Tag("train/loss", "q_loss", only_with="rollout/exploration_rate"),
+    Tag("train/policy_gradient_loss", "policy_loss"),
+    Tag("train/policy_loss", "policy_loss"),
+    Tag("train/actor_loss", "policy_loss"),
+    Tag("train/value_loss", "value_loss"),
+    Tag("train/critic_loss", "critic_loss", only_with="train/ent_coef"),
+    Tag("train/critic_loss", "critic_loss_total", only_without="train/ent_coef"),
+    Tag("train/entropy_loss", "entropy", is_negated=True),
+    Tag("train/approx_kl", "behaviour_kl"),
+    Tag("train/clip_fraction", "surrogate_clipped_fraction"),
+    Tag("train/explained_variance", "explained_variance"),
+    Tag("train/ent_coef", "alpha"),
+    Tag("train/ent_coef_loss", "alpha_loss"),
+    Tag("train/learning_rate", "learning_rate"),
+)
+CLEANRL = (
+    Tag("charts/episodic_return", EPISODE_RETURN),
+    Tag("charts/episodic_length", EPISODE_LENGTH),
+    Tag("charts/learning_rate", "learning_rate"),
+    Tag("losses/policy_loss", "policy_loss"),
+    Tag("losses/actor_loss", "policy_loss"),
+    Tag("losses/value_loss", "value_loss"),
+    Tag("losses/td_loss", "q_loss"),
+    Tag("losses/qf1_loss", "q_loss"),
+    Tag("losses/qf2_loss", "twin_q_loss"),
+    Tag("losses/qf_loss", "critic_loss"),
+    Tag("losses/q_values", "q_mean"),
+    Tag("losses/qf1_values", "q_mean"),
+    Tag("losses/entropy", "entropy"),
+    Tag("losses/approx_kl", "behaviour_kl"),
+    Tag("losses/clipfrac", "surrogate_clipped_fraction"),
+    Tag("losses/explained_variance", "explained_variance"),
+    Tag("losses/alpha", "alpha"),
+    Tag("losses/alpha_loss", "alpha_loss"),
+)
+KNOWN_TAGS = (*STABLE_BASELINES3, *CLEANRL)
+
+
+def parse_tag(text: str) -> Tag:
+    """Read a user's `TAG=NAME`, where a minus before the name negates the values."""
+    tag, _, target = (part.strip() for part in text.rpartition("="))
+    if not tag or not target:
+        raise ValueError("it must be TAG=NAME, such as my/reward=return_mean")
+    name = target.removeprefix("-").removeprefix("rl/").removeprefix("sampling/")
+    name = name.removeprefix("learner/").removeprefix("default_policy/")
+    name = SHORT_NAMES.get(name, name)
+    if name not in _NAMES:
+        raise ValueError(f"there is no metric {name!r}.{spelling_hint(name, _NAMES)}")
+    return Tag(tag, name, is_negated=target.startswith("-"))
+
+
+def with_known(own: Iterable[Tag]) -> tuple[Tag, ...]:
+    """Return the user's rows, followed by the known ones for all other tags."""
+    own = tuple(own)
+    return (*own, *(row for row in KNOWN_TAGS if all(row.tag != other.tag for other in own)))
+
+
+def translate_tags(
+    logged: Mapping[str, float], table: Iterable[Tag]
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Return the values under our names, and the rest under their own tags. The first row wins."""
+    named: dict[str, float] = {}
+    rest = dict(logged)
+    for row in table:
+        if row.applies_to(logged) and row.name not in named:
+            named[row.name] = -logged[row.tag] if row.is_negated else logged[row.tag]
+            rest.pop(row.tag, None)
+    return named, rest
 
 
 class ResultBuilder:
@@ -25,13 +135,16 @@ class ResultBuilder:
 
     def __init__(self, window: int = RECENT_EPISODES, episodes: int = 0, iteration: int = 0):
         self._recent: deque[Episode] = deque(maxlen=window)
-        self._episodes, self._iteration, self._has_new_episodes = episodes, iteration, False
+        self._episodes = episodes
+        self._iteration = iteration
+        self._has_new_episodes = False
         self._sampling: EpisodeMetrics = no_episodes()
         self._evaluation: EpisodeMetrics = {}
 
     def add_episode(self, episode: Episode) -> None:
         self._recent.append(episode)
-        self._episodes, self._has_new_episodes = self._episodes + 1, True
+        self._episodes = self._episodes + 1
+        self._has_new_episodes = True
 
     def build(
         self, step: int | None, named: Mapping[str, float], own: Mapping[str, Any]

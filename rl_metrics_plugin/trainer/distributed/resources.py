@@ -1,16 +1,29 @@
-"""Works out the CPUs and GPUs that a trial needs, and checks that the cluster has them."""
+"""Starts Ray, works out what a trial needs of it, and places and ends the trial's actors."""
 
-from typing import Any, Literal
+import contextlib
+import os
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any, Literal, TypeAlias
+from unittest import mock
 
 import ray
 import torch
+from ray.actor import ActorHandle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ..config import Config
-from ..settings import ConfigError
-from .local_ray import start_ray
+from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.trainer.config import Config, ConfigError
 
 Role = Literal["tower", "aggregator", "sampler"]
+
+_TURNED_OFF = ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_USAGE_STATS_ENABLED")
+
+# Start-up has its own timeout: it is slow, however fast the environment or an update is.
+START_TIMEOUT_S = 300
+_CLOSE_TIMEOUT_S = 5
+
+Actor: TypeAlias = "ActorHandle[Any]"  # Ray 2.44 has no generic handle.
 
 
 def bundles(config: Config) -> list[dict[str, float]]:
@@ -18,8 +31,10 @@ def bundles(config: Config) -> list[dict[str, float]]:
 
     A tower is one replica of the learner. A single tower runs in the trial's process.
     """
-    several, real = config.num_towers > 1, not config.fake_gpus
-    own = {"CPU": config.num_cpus_for_main_process, "GPU": config.num_gpus * (real and not several)}
+    several = config.num_towers > 1
+    real = not config.fake_gpus
+    own_gpus = config.num_gpus if real and not several else 0
+    own = {"CPU": config.num_cpus_for_main_process, "GPU": own_gpus}
     sampler = sampler_resources(config)
     if not config.num_workers:  # The trial's process acts, on the learner's GPU if it has that.
         own["GPU"] = max(own["GPU"], sampler["GPU"])
@@ -39,7 +54,8 @@ def placement(config: Config, role: Role, index: int) -> dict[str, Any]:
     Left to Ray, a sampler may take a part of a tower's GPU, and that tower then never starts.
     A group that the user has made with other bundles is left to Ray.
     """
-    group, wanted = ray.util.get_current_placement_group(), bundles(config)
+    group = ray.util.get_current_placement_group()
+    wanted = bundles(config)
     if group is None or not _holds(group.bundle_specs, wanted):
         return {}
     first_sampler = len(wanted) - config.num_workers
@@ -71,7 +87,7 @@ def missing_gpus(config: Config) -> str | None:
         return None
     if config.num_gpus_per_worker:
         return (
-            f"With num_gpus_per_env_runner, a trial needs {needed(config, 'GPU'):g} GPUs, but Ray"
+            f"With num_gpus_per_worker, a trial needs {needed(config, 'GPU'):g} GPUs, but Ray"
             f" has {available:g}."
         )
     return (
@@ -84,7 +100,7 @@ def claim(config: Config) -> None:
     """Start Ray if there will be actors, and reject a config whose actors would wait forever."""
     main, *actor_bundles = bundles(config)
     if main["GPU"] and not torch.cuda.is_available():
-        key = "num_gpus" if config.num_gpus else "num_gpus_per_env_runner"
+        key = "num_gpus" if config.num_gpus else "num_gpus_per_worker"
         raise ConfigError(f"{key} is above 0, but PyTorch finds no GPU.", (key,))
     if not actor_bundles:
         return
@@ -94,9 +110,64 @@ def claim(config: Config) -> None:
         return
     if any("GPU" in bundle for bundle in actor_bundles) and (problem := missing_gpus(config)):
         raise ConfigError(problem, ("num_gpus",))
-    cpus, total = needed(config, "CPU") - main["CPU"], ray.cluster_resources().get("CPU", 0)
+    cpus = needed(config, "CPU") - main["CPU"]
+    total = ray.cluster_resources().get("CPU", 0)
     if cpus > total:
         other_cpus = cpus - config.num_workers * config.num_cpus_per_worker
         also = f", and towers and aggregators take {other_cpus:g} more" if other_cpus else ""
         message = f"num_workers is {config.num_workers}{also}, but Ray has only {total:g} CPUs."
         raise ConfigError(message, ("num_workers",))
+
+
+def start_ray(**options: Any) -> None:
+    """Join the cluster that `ray.init()` would join, or else start Ray on the loopback address."""
+    with ExitStack() as patches:
+        with Faults().guard("Ray starts with its own defaults, and may contact outside addresses"):
+            if not _has_cluster():
+                # Ray's processes read these variables. This process has read them already.
+                for name in _TURNED_OFF:
+                    patches.callback(_set_variable, name, os.getenv(name))
+                    _set_variable(name, "0")
+                constant = "ray._private.ray_constants.ENABLE_RAY_CLUSTER"
+                patches.enter_context(mock.patch(constant, False))
+                patches.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
+        ray.init(**options)
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        del os.environ[name]
+    else:
+        os.environ[name] = value
+
+
+def _has_cluster() -> bool:
+    """Whether `RAY_ADDRESS` names a cluster, or `ray start` has left the address of one."""
+    from ray._private.utils import read_ray_address
+
+    address = os.getenv("RAY_ADDRESS") or read_ray_address()
+    return address not in (None, "local")
+
+
+def fetch(data: Any) -> Any:
+    """Return the value behind a Ray reference, or `data` itself if it is not a reference.
+
+    Return None if the value was lost with its node. That is no error, since newer data will follow.
+    """
+    if not isinstance(data, ray.ObjectRef):
+        return data
+    try:
+        return ray.get(data)
+    except (ray.exceptions.ObjectLostError, ray.exceptions.RayActorError):
+        return None
+
+
+def end_actors(actors: Iterable[Actor], *, politely: bool) -> None:
+    """Kill the actors. With `politely`, first give them a few seconds to run their `close`."""
+    actors = list(actors)
+    if actors and ray.is_initialized():
+        if politely:
+            with contextlib.suppress(ray.exceptions.RayError):  # A dead actor needs no closing.
+                ray.get([actor.close.remote() for actor in actors], timeout=_CLOSE_TIMEOUT_S)
+        for actor in actors:
+            ray.kill(actor)

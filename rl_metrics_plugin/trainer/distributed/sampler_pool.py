@@ -10,10 +10,16 @@ import ray
 import torch
 
 from rl_metrics_plugin.common.faults import Faults
-
-from ..config import Config
-from ..sampling.sampler import Sample, Sampler, SamplerSpec
-from . import actors, resources
+from rl_metrics_plugin.trainer.config import Config
+from rl_metrics_plugin.trainer.distributed.resources import (
+    START_TIMEOUT_S,
+    Actor,
+    end_actors,
+    fetch,
+    placement,
+    sampler_resources,
+)
+from rl_metrics_plugin.trainer.sampling.sampler import Sample, Sampler, SamplerSpec
 
 _RECOVERED_AFTER = 100  # This many good fragments reset a sampler's count of consecutive failures.
 
@@ -59,8 +65,9 @@ class LocalSamplerPool:
     def collect(self, *, wait: bool) -> Collected:
         if not wait:
             return []
-        weights, self._unsent = self._unsent, None
-        return [self._sampler.sample(actors.fetch(weights))]
+        weights = self._unsent
+        self._unsent = None
+        return [self._sampler.sample(fetch(weights))]
 
     def take_replacements(self) -> int:
         return 0
@@ -91,7 +98,7 @@ class SamplerActor:
         tower (a learner replica) do not fail this call.
         """
         assert self._sampler
-        return self._sampler.sample(actors.fetch(weights[0]))
+        return self._sampler.sample(fetch(weights[0]))
 
     def close(self) -> None:
         if self._sampler:
@@ -103,7 +110,7 @@ class _Worker:
     """Tracks one sampler actor: its pending calls, when it last answered, and its failures."""
 
     number: int
-    actor: actors.Actor
+    actor: Actor
     starting: Any = None  # The call to `reset`, until it has returned.
     requests: dict[Any, Any] = field(default_factory=dict)  # Sample ref -> fragments ref.
     heard_at: float = field(default_factory=time.monotonic)
@@ -123,7 +130,8 @@ class RemoteSamplerPool:
     """Keeps each sampler actor busy with a fixed number of requests, renewed when collected."""
 
     def __init__(self, spec: SamplerSpec, config: Config) -> None:
-        self._spec, self._config = spec, config
+        self._spec = spec
+        self._config = config
         self._faults = Faults()
         self._replacements = 0
         self._workers = [_Worker(n + 1, _new_actor(config, n)) for n in range(config.num_workers)]
@@ -140,13 +148,15 @@ class RemoteSamplerPool:
 
     @property
     def _start_timeout_s(self) -> float:
-        return max(self._config.learner_queue_timeout, actors.START_TIMEOUT_S)
+        return max(self._config.learner_queue_timeout, START_TIMEOUT_S)
 
     def _start(self, worker: _Worker) -> None:
         """Ask the worker's actor to reset with a new seed, and forget its pending requests."""
         seed = int(self._rng.integers(2**30))
         worker.starting = worker.actor.reset.remote(self._spec, worker.number, seed)
-        worker.requests, worker.outdated, worker.heard_at = {}, True, time.monotonic()
+        worker.requests = {}
+        worker.outdated = True
+        worker.heard_at = time.monotonic()
 
     def publish(self, weights: Any) -> None:
         self._weights = weights
@@ -158,7 +168,8 @@ class RemoteSamplerPool:
         while True:
             if wait:
                 self._wait(began)
-            if (collected := self._take_ready()) or not wait:
+            collected = self._take_ready()
+            if collected or not wait:
                 break
         # If some samplers deliver while another stays silent, the silent sampler is hanging.
         for worker in self._workers if collected else ():
@@ -197,7 +208,8 @@ class RemoteSamplerPool:
 
     def _take_ready(self) -> Collected:
         """Return the finished samples, renew their requests, and replace samplers that failed."""
-        calls, collected = self._calls(), []
+        calls = self._calls()
+        collected = []
         for call in ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]:
             worker = calls[call]
             if call != worker.starting and call not in worker.requests:  # Actor was replaced.
@@ -210,7 +222,8 @@ class RemoteSamplerPool:
             if not worker.starting:
                 collected.append((sample, worker.requests.pop(call)))
                 worker.fragments_since_failure += 1
-            worker.starting, worker.heard_at = None, time.monotonic()
+            worker.starting = None
+            worker.heard_at = time.monotonic()
             while len(worker.requests) < self._config.max_sample_requests_in_flight_per_worker:
                 self._request(worker)
         return collected
@@ -221,7 +234,8 @@ class RemoteSamplerPool:
             self._weights = ray.put(self._weights)  # One copy for all samplers.
         weights = [self._weights if worker.outdated else None]
         returned: Any = worker.actor.sample.options(num_returns=2).remote(weights)
-        worker.requests[returned[0]], worker.outdated = returned[1], False
+        worker.requests[returned[0]] = returned[1]
+        worker.outdated = False
 
     def _handle_failure(self, worker: _Worker, error: Exception) -> None:
         """Count a failure and replace the actor. After too many in a row, raise the first error."""
@@ -248,16 +262,18 @@ class RemoteSamplerPool:
         self._start(worker)
 
     def take_replacements(self) -> int:
-        replacements, self._replacements = self._replacements, 0
+        replacements = self._replacements
+        self._replacements = 0
         return replacements
 
     def close(self) -> None:
-        workers, self._workers = self._workers, []
-        actors.end((worker.actor for worker in workers), politely=True)
+        workers = self._workers
+        self._workers = []
+        end_actors((worker.actor for worker in workers), politely=True)
 
 
-def _new_actor(config: Config, index: int) -> actors.Actor:
-    wanted = resources.sampler_resources(config)
+def _new_actor(config: Config, index: int) -> Actor:
+    wanted = sampler_resources(config)
     kind: Any = SamplerActor
-    where = resources.placement(config, "sampler", index)
+    where = placement(config, "sampler", index)
     return kind.options(num_cpus=wanted["CPU"], num_gpus=wanted["GPU"], **where).remote()  # type: ignore[no-any-return]

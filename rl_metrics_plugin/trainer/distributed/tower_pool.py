@@ -7,10 +7,21 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import ray
 import torch
 
-from ..config import Config
-from ..learning.collectives import Collectives, PeerLostError, join, open_store
-from ..learning.tower import Tower, TowerSpec
-from . import actors, resources
+from rl_metrics_plugin.trainer.config import Config
+from rl_metrics_plugin.trainer.distributed.resources import (
+    START_TIMEOUT_S,
+    Actor,
+    end_actors,
+    fetch,
+    placement,
+)
+from rl_metrics_plugin.trainer.learning.collectives import (
+    Collectives,
+    PeerLostError,
+    join,
+    open_store,
+)
+from rl_metrics_plugin.trainer.learning.tower import Tower, TowerSpec
 
 T = TypeVar("T")
 
@@ -41,8 +52,9 @@ class TowerPool(Protocol):
     def close(self) -> None: ...
 
 
-def start_towers(spec: TowerSpec) -> TowerPool:
-    return RemoteTowerPool(spec) if spec.config.num_towers > 1 else LocalTowerPool(spec)
+def start_towers(spec: TowerSpec, config: Config) -> TowerPool:
+    kind = RemoteTowerPool if config.num_towers > 1 else LocalTowerPool
+    return kind(spec, config)
 
 
 def _device(config: Config) -> torch.device:
@@ -54,8 +66,8 @@ class LocalTowerPool:
 
     timeout_s: float | None = None
 
-    def __init__(self, spec: TowerSpec) -> None:
-        self.tower = Tower(spec, Collectives(_device(spec.config)), actors.fetch)
+    def __init__(self, spec: TowerSpec, config: Config) -> None:
+        self.tower = Tower(spec, Collectives(_device(config)), fetch)
 
     def each(self, function: Callable[..., T], *arguments: Any) -> list[T]:
         return [function(self.tower, *arguments)]
@@ -108,13 +120,15 @@ class TowerActor:
         """This comes before `start`, whose arguments may import a module that starts CUDA."""
         return share_cards(placements, rank) if placements[rank].cards else None
 
-    def start(self, spec: TowerSpec, rank: int, address: tuple[str, int], card: int | None) -> None:
+    def start(
+        self, spec: TowerSpec, rank: int, size: int, address: tuple[str, int], card: int | None
+    ) -> None:
         torch.set_num_threads(1)
         device = torch.device("cpu") if card is None else torch.device("cuda", card)
         if card is not None:
             torch.cuda.set_device(device)
-        group = Collectives(device, rank, spec.config.num_towers)
-        self._tower = Tower(spec, group, actors.fetch)
+        group = Collectives(device, rank, size)
+        self._tower = Tower(spec, group, fetch)
         join(group, address if rank else self._store)
 
     def apply(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -124,21 +138,22 @@ class TowerActor:
 class RemoteTowerPool:
     """Runs each tower in an actor. If one fails, all are ended: the rest would wait for ever."""
 
-    def __init__(self, spec: TowerSpec) -> None:
-        config = spec.config
+    def __init__(self, spec: TowerSpec, config: Config) -> None:
         self.timeout_s: float | None = config.learner_queue_timeout
         self._failure: BaseException | None = None
         # A tower on a GPU claims no CPU, so that no sampler can take the one that it would need.
         wanted = {"num_cpus": 1} if config.fake_gpus else {"num_cpus": 0, "num_gpus": 1}
         kind: Any = TowerActor
-        self._actors: list[actors.Actor] = [
-            kind.options(**wanted, **resources.placement(config, "tower", rank)).remote()
+        self._actors: list[Actor] = [
+            kind.options(**wanted, **placement(config, "tower", rank)).remote()
             for rank in range(config.num_towers)
         ]
         address: Any = self._actors[0].listen.remote(config.num_towers)
         placements = [tower.locate.remote() for tower in self._actors]
         self._starting: list[Any] = [
-            tower.start.remote(spec, rank, address, tower.find_card.remote(rank, *placements))
+            tower.start.remote(
+                spec, rank, config.num_towers, address, tower.find_card.remote(rank, *placements)
+            )
             for rank, tower in enumerate(self._actors)
         ]
 
@@ -166,12 +181,15 @@ class RemoteTowerPool:
         if self._failure is not None:
             raise self._failure
         if self._starting:
-            starting, self._starting = self._starting, []
+            starting = self._starting
+            self._starting = []
             self._get(starting, starting=True)
 
     def _get(self, calls: list[Any], *, starting: bool = False) -> list[Any]:
-        timeout_s = actors.START_TIMEOUT_S if starting else self.timeout_s
-        results, pending, noticed = {}, list(calls), None
+        timeout_s = START_TIMEOUT_S if starting else self.timeout_s
+        results = {}
+        pending = list(calls)
+        noticed = None
         while pending:
             ready, pending = ray.wait(pending, timeout=_CAUSE_WAIT_S if noticed else timeout_s)
             if not ready:
@@ -198,6 +216,7 @@ class RemoteTowerPool:
         return cause
 
     def close(self) -> None:
-        ended, self._actors = self._actors, []
+        ended = self._actors
+        self._actors = []
         self._failure = self._failure or RuntimeError("This trainer has been stopped.")
-        actors.end(ended, politely=False)
+        end_actors(ended, politely=False)

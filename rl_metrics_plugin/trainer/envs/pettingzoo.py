@@ -7,18 +7,16 @@ import numpy as np
 
 from rl_metrics_plugin.common.action_masks import find_mask, flat_mask
 from rl_metrics_plugin.common.nested import Array
-from rl_metrics_plugin.metrics.episode_info import numbers_in
-from rl_metrics_plugin.metrics.episodes import Episode, mean_info
-
-from ..settings import ConfigError
-from .spaces import Observations, action_at
+from rl_metrics_plugin.metrics.episodes import Episode, mean_info, numbers_in
+from rl_metrics_plugin.trainer.config import ConfigError
+from rl_metrics_plugin.trainer.envs.spaces import Observations, action_at
 
 
 class AgentSlots:
     """Implements `PolicySlots` for the agents that share one policy.
 
-    Every possible agent has a column (a fixed position in the arrays) in each environment. The
-    column is marked `first` while its agent is absent.
+    Every possible agent has a sequence (a fixed position in the arrays) in each environment. The
+    sequence is marked `first` while its agent is absent.
     """
 
     def __init__(self, envs: Sequence[Any], agents: Sequence[Hashable], policy: str) -> None:
@@ -41,20 +39,21 @@ class AgentSlots:
         """Mark every agent as absent, with a blank observation."""
         count = len(self.places)
         self.observations = [np.stack([leaf] * count) for leaf in self._observations.blank()]
-        self.first, self.ended = np.ones(count, bool), np.zeros(count, bool)
+        self.first = np.ones(count, bool)
+        self.ended = np.zeros(count, bool)
         self.masks: Array | None = None
 
-    def show(self, column: int, observation: Any, info: Any) -> None:
-        """Write one agent's observation, and its action mask, into its column."""
+    def show(self, sequence: int, observation: Any, info: Any) -> None:
+        """Write one agent's observation, and its action mask, into its sequence."""
         mask = flat_mask(find_mask(observation, info), self.action_space)
         if mask is not None and self.masks is None:
             self.masks = np.ones((len(self.places), len(mask)), bool)
         if self.masks is not None:
-            self.masks[column] = True if mask is None else mask
+            self.masks[sequence] = True if mask is None else mask
         for rows, leaf in zip(
             self.observations, self._observations.flatten(observation), strict=True
         ):
-            rows[column] = leaf
+            rows[sequence] = leaf
 
 
 class PettingZooEnvs:
@@ -64,7 +63,8 @@ class PettingZooEnvs:
     """
 
     def __init__(self, envs: Sequence[Any], policy_of: Callable[[Any], str]) -> None:
-        self._envs, self.count = envs, len(envs)
+        self._envs = envs
+        self.count = len(envs)
         try:
             if not getattr(envs[0], "possible_agents", None):
                 raise ConfigError(
@@ -82,10 +82,10 @@ class PettingZooEnvs:
         except BaseException:
             self.close()
             raise
-        self._columns: list[dict[Any, int]] = [{} for _ in envs]  # Per env: agent -> column.
+        self._sequences: list[dict[Any, int]] = [{} for _ in envs]  # Per env: agent -> sequence.
         for slots in self.slots.values():
-            for column, (index, agent) in enumerate(slots.places):
-                self._columns[index][agent] = column
+            for sequence, (index, agent) in enumerate(slots.places):
+                self._sequences[index][agent] = sequence
 
     def reset(self, seed: int) -> None:
         self.steps = 0
@@ -102,7 +102,8 @@ class PettingZooEnvs:
         outcomes = {}
         for policy, slots in self.slots.items():
             count = len(slots.places)
-            slots.first, slots.ended = np.ones(count, bool), np.zeros(count, bool)
+            slots.first = np.ones(count, bool)
+            slots.ended = np.zeros(count, bool)
             outcomes[policy] = np.zeros(count, np.float32), np.zeros(count, bool)
         for index, env in enumerate(self._envs):
             if env.agents:
@@ -115,8 +116,10 @@ class PettingZooEnvs:
         self, index: int, actions: Mapping[str, Any], outcomes: Mapping[str, tuple[Array, Array]]
     ) -> None:
         """Step environment `index`, and write its rewards and terminations into `outcomes`."""
-        env, columns, returns = self._envs[index], self._columns[index], self._returns[index]
-        acting = {a: action_at(actions[self.policies[a]], columns[a]) for a in env.agents}
+        env = self._envs[index]
+        sequences = self._sequences[index]
+        returns = self._returns[index]
+        acting = {a: action_at(actions[self.policies[a]], sequences[a]) for a in env.agents}
         observations, rewards, terminations, truncations, infos = env.step(acting)
         self.steps += 1
         self._lengths[index] += 1
@@ -124,22 +127,27 @@ class PettingZooEnvs:
         for agent in acting:
             if agent in staying and (terminations.get(agent) or truncations.get(agent)):
                 raise ValueError(f"The agent {agent!r} has ended, so it must leave env.agents.")
-            policy, column = self.policies[agent], columns[agent]
-            slots, (policy_rewards, terminated) = self.slots[policy], outcomes[policy]
-            slots.first[column], slots.ended[column] = False, agent not in staying
-            policy_rewards[column] = rewards.get(agent, 0)
+            policy = self.policies[agent]
+            sequence = sequences[agent]
+            slots = self.slots[policy]
+            (policy_rewards, terminated) = outcomes[policy]
+            slots.first[sequence] = False
+            slots.ended[sequence] = agent not in staying
+            policy_rewards[sequence] = rewards.get(agent, 0)
             returns[agent] = returns.get(agent, 0.0) + float(rewards.get(agent, 0))
             # With no final observation there is nothing to bootstrap from.
             is_terminal = terminations.get(agent) or agent not in observations
-            terminated[column] = agent not in staying and is_terminal
-            if not terminated[column]:
-                slots.show(column, observations[agent], infos.get(agent))
+            terminated[sequence] = agent not in staying and is_terminal
+            if not terminated[sequence]:
+                slots.show(sequence, observations[agent], infos.get(agent))
             if agent not in staying:
                 self._last_infos[index].append(numbers_in(infos.get(agent) or {}))
         self._show_newcomers(index, observations, infos, acting)
         if not staying:
             self._finished.append((index, self.running_episode(index)))
-            self._returns[index], self._lengths[index], self._last_infos[index] = {}, 0, []
+            self._returns[index] = {}
+            self._lengths[index] = 0
+            self._last_infos[index] = []
 
     def running_episode(self, index: int) -> Episode:
         returns = self._returns[index]
@@ -157,10 +165,11 @@ class PettingZooEnvs:
                 raise ValueError(f"The agent {agent!r} is not among the env's possible_agents.")
             if agent not in known:
                 slots = self.slots[self.policies[agent]]
-                slots.show(self._columns[index][agent], observations[agent], infos.get(agent))
+                slots.show(self._sequences[index][agent], observations[agent], infos.get(agent))
 
     def take_finished(self) -> list[tuple[int, Episode]]:
-        finished, self._finished = self._finished, []
+        finished = self._finished
+        self._finished = []
         return finished
 
     def close(self) -> None:

@@ -14,17 +14,17 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
-from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
-
-from ..config import Config
-from ..settings import ConfigError
-from . import atari
-from .steppers import autoreset_mode
+from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
+from rl_metrics_plugin.trainer.config import Config, ConfigError
+from rl_metrics_plugin.trainer.envs.steppers import autoreset_mode
 
 Built = VectorEnv[Any, Any, Any] | list[Any]  # Or single Gymnasium or PettingZoo environments.
 
 _DOTTED_PATH = re.compile(r"(\w+\.)+\w+")
 _ATARI_ID = re.compile(r"ALE/[\w-]+|[\w-]+NoFrameskip[\w-]*")
+
+_SET_BY_THE_TRAINER = ("num_envs", "batch_size")
+_GRAYSCALE_BY_OBS_TYPE = {"grayscale": True, "rgb": False}
 
 
 class EnvContext(dict[str, Any]):
@@ -32,7 +32,9 @@ class EnvContext(dict[str, Any]):
 
     def __init__(self, config: Mapping[str, Any], worker: int, index: int, num_envs: int) -> None:
         super().__init__(config)
-        self.worker_index, self.vector_index, self.num_envs = worker, index, num_envs
+        self.worker_index = worker
+        self.vector_index = index
+        self.num_envs = num_envs
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class EnvSource:
         if self.is_atari and not self.wrappers:
             # By default it would start a thread for every CPU of the node. An actor has its own.
             threads = self.threads if worker else 0
-            return atari.vector_env(self.creator, self.config, num_envs, threads)
+            return vector_env(self.creator, self.config, num_envs, threads)
         if self.creator.vector_entry_point and not (
             self.creator.additional_wrappers or self.wrappers
         ):
@@ -174,3 +176,34 @@ def find_wrapper(wrapper: str | Callable[..., Any]) -> Callable[..., Any]:
             f"The wrapper {wrapper!r} is not a class or a function.", ("env_wrappers",)
         )
     return cast(Callable[..., Any], found)
+
+
+def vector_env(
+    spec: EnvSpec, config: Mapping[str, Any], num_envs: int, threads: int
+) -> VectorEnv[Any, Any, Any]:
+    from ale_py.vector_env import AtariVectorEnv
+
+    # Rewards are clipped later, so that episodes report the true score.
+    defaults = {"frameskip": 4, "reward_clipping": False, "num_threads": threads}
+    arguments = {**spec.kwargs, **defaults, **config}
+    if steps := arguments.pop("max_episode_steps", spec.max_episode_steps):
+        arguments["max_num_frames_per_episode"] = steps * arguments["frameskip"]
+    if arguments.pop("episodic_life", False):  # It would start a new game after one life.
+        arguments["life_loss_info"] = True
+    if arguments.get("obs_type") in _GRAYSCALE_BY_OBS_TYPE:
+        is_grayscale = _GRAYSCALE_BY_OBS_TYPE[arguments.pop("obs_type")]
+        if "obs_type" in config and not is_grayscale:
+            arguments["grayscale"] = False
+    if arguments.get("render_mode") in (None, "rgb_array"):  # A video needs no such argument.
+        arguments.pop("render_mode", None)
+
+    known = inspect.signature(AtariVectorEnv).parameters.keys() - _SET_BY_THE_TRAINER
+    if refused := [f"{key}: {arguments[key]!r}" for key in arguments if key not in known]:
+        raise ConfigError(
+            f"ale-py's vector environment cannot take {', '.join(refused)}. With env_wrappers, such"
+            " as [gymnasium.wrappers.RecordEpisodeStatistics], the game is built by gymnasium.make"
+            " instead. It then takes all of that function's arguments, and gets no preprocessing"
+            " but that of your wrappers.",
+            ("env_config",),
+        )
+    return AtariVectorEnv(num_envs=num_envs, **arguments)

@@ -156,7 +156,8 @@ def rebuild(description: dict[str, Any]) -> Space:
     if kind == "Tuple":
         return spaces.Tuple(map(rebuild, parts))
     if kind == "Box":
-        shape, dtype = parts["shape"], np.dtype(parts["dtype"]).type
+        shape = parts["shape"]
+        dtype = np.dtype(parts["dtype"]).type
         low, high = (np.full(shape, parts[key], dtype) for key in ("low", "high"))
         return spaces.Box(low, high, shape, dtype)
     leaf: Space = {leaf.__name__: leaf for leaf in _LEAVES}[kind](**parts)

@@ -1,6 +1,6 @@
 """Steps a vector environment, or a list of single ones, behind one interface."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import gymnasium
@@ -10,14 +10,25 @@ from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from rl_metrics_plugin.common.action_masks import MASK, find_mask, flat_mask
 from rl_metrics_plugin.common.nested import Array
-
-from ..settings import ConfigError
-from .spaces import Observations, Space, action_at
-from .wrappers import wrappers_of
+from rl_metrics_plugin.trainer.config import ConfigError
+from rl_metrics_plugin.trainer.envs.spaces import Observations, Space, action_at
 
 Outcome = tuple[list[Array], Array, Array, Array]  # Observations, rewards, terminated, truncated.
 
 _ATARI_CLOCKS = {"frame_number", "episode_frame_number"}
+
+# These change no observation and no action.
+_BOOKKEEPING = {
+    "ClipReward",
+    "Monitor",
+    "NormalizeReward",
+    "OrderEnforcing",
+    "PassiveEnvChecker",
+    "RecordEpisodeStatistics",
+    "RecordVideo",
+    "TimeLimit",
+    "TransformReward",
+}
 
 
 class Stepper(Protocol):
@@ -57,8 +68,10 @@ class ListStepper(Stepper):
     """Steps single environments in turn. Gymnasium's `SyncVectorEnv` would also merge all infos."""
 
     def __init__(self, envs: Sequence[Any]) -> None:
-        self._envs, self.count = envs, len(envs)
-        self.observation_space, self.action_space = envs[0].observation_space, envs[0].action_space
+        self._envs = envs
+        self.count = len(envs)
+        self.observation_space = envs[0].observation_space
+        self.action_space = envs[0].action_space
         self._stack = Observations(self.observation_space).stack
 
     def reset(self, seed: int) -> list[Array]:
@@ -78,7 +91,11 @@ class ListStepper(Stepper):
             else:
                 steps.append(env.step(action_at(actions, index)))
         self._observations, rewards, terminated, truncated, self._infos = zip(*steps, strict=True)
-        outcome = _column(rewards, np.float64), _column(terminated, bool), _column(truncated, bool)
+        outcome = (
+            _sequence(rewards, np.float64),
+            _sequence(terminated, bool),
+            _sequence(truncated, bool),
+        )
         return self._stack(self._observations), *outcome
 
     def masks(self) -> Array | None:
@@ -108,7 +125,7 @@ def _recorded_return(env: Any) -> float | None:
     return None
 
 
-def _column(values: Sequence[Any], dtype: Any) -> Array:
+def _sequence(values: Sequence[Any], dtype: Any) -> Array:
     """Stack numbers, some of which an environment may have given as arrays of one element."""
     try:
         return np.array(values, dtype).reshape(len(values))
@@ -140,11 +157,10 @@ class VectorStepper(Stepper):
     """Steps a vector environment, which resets its own episodes."""
 
     def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
-        self._env, self.count = env, env.num_envs
-        self.observation_space, self.action_space = (
-            env.single_observation_space,
-            env.single_action_space,
-        )
+        self._env = env
+        self.count = env.num_envs
+        self.observation_space = env.single_observation_space
+        self.action_space = env.single_action_space
         self._flatten = Observations(self.observation_space).flatten
         self.resets_at_once = autoreset_mode(env) == "samestep"
         if autoreset_mode(env) == "disabled":
@@ -234,3 +250,52 @@ def _part(infos: Mapping[str, Any], index: int, only: str | None = None) -> dict
             elif np.ndim(values):
                 info[key] = values[index]
     return info
+
+
+def wrappers_of(env: Any) -> Iterator[Any]:
+    """Yield each wrapper, outermost first. In a vector environment, go on with the first copy."""
+    seen = set()
+    while id(env) not in seen:
+        seen.add(id(env))
+        attributes = getattr(env, "__dict__", {})  # A wrapper may forward `getattr`.
+        if hasattr(attributes.get("env"), "step"):
+            yield env
+            env = attributes["env"]
+        elif isinstance(attributes.get("envs"), list) and attributes["envs"]:
+            env = attributes["envs"][0]
+
+
+def preprocessing_of(env: Any) -> list[str]:
+    """Name the wrappers that may change observations or actions, innermost first."""
+    names = [type(wrapper).__name__ for wrapper in wrappers_of(env)]
+    return [name for name in reversed(names) if name not in _BOOKKEEPING]
+
+
+def refuse_running_normalizers(env: Any) -> None:
+    """Raise if a wrapper scales observations by statistics that it gathers as it goes."""
+    for wrapper in filter(_is_running_normalizer, wrappers_of(env)):
+        raise ConfigError(
+            f"The wrapper {type(wrapper).__name__} scales observations by running statistics,"
+            " which no checkpoint or exported policy would hold. Leave it out. The trainer"
+            " standardizes observations itself, by default or with observation_filter:"
+            ' "MeanStdFilter", and stores those statistics with the policy.',
+            ("env",),
+        )
+
+
+def _is_running_normalizer(wrapper: Any) -> bool:
+    if not getattr(wrapper, "update_running_mean", True):  # Its statistics are frozen.
+        return False
+    attributes = vars(wrapper)
+    if "obs_rms" in attributes or "ob_rms" in attributes:
+        return True
+    changes_observations = hasattr(type(wrapper), "observation") or hasattr(
+        type(wrapper), "observations"
+    )
+    return changes_observations and any(map(_has_running_moments, [wrapper, *attributes.values()]))
+
+
+def _has_running_moments(holder: Any) -> bool:
+    """Whether an object keeps a mean beside a count of samples."""
+    words = {word for name in getattr(holder, "__dict__", {}) for word in name.split("_")}
+    return "mean" in words and not words.isdisjoint({"count", "n"})

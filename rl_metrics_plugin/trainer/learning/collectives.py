@@ -3,14 +3,19 @@
 A tower is one replica of the learner, on one device.
 """
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+
+from rl_metrics_plugin.metrics.reduce import combine
+from rl_metrics_plugin.metrics.schema import learner_reduction
+from rl_metrics_plugin.updates.tensors import Numbers, to_host
 
 # The trial's process notices a tower that fails or hangs, so a collective needs no timeout of its
 # own. A tower can therefore wait here while another is stopped in a debugger.
@@ -21,6 +26,8 @@ _NCCL_ADVICE = (
     " container. On cards without peer access, try NCCL_P2P_DISABLE=1."
 )
 _Store: Any = dist.TCPStore  # type: ignore[attr-defined]
+
+_ROUNDING = 1e-6  # Targets whose deviation is below this share of their mean are constant.
 
 
 class PeerLostError(RuntimeError):
@@ -47,6 +54,17 @@ class Collectives:
             for tensor, mean in zip(tensors, means, strict=True):
                 tensor.copy_(mean.view_as(tensor))
 
+    def average_gradients(self, parameters: Iterable[nn.Parameter], valid_steps: int) -> None:
+        """Turn each gradient into that of the mean loss over the valid steps of all towers."""
+        if self.size == 1:
+            return
+        gradients = []
+        for weights in parameters:
+            if weights.grad is None:  # All towers must send as many numbers.
+                weights.grad = torch.zeros_like(weights)
+            gradients.append(weights.grad)
+        self.average(gradients, valid_steps)
+
     def gather(self, tensor: Tensor) -> Tensor:
         """Return every tower's `tensor`, stacked by rank into shape [size, ...]."""
         if self.size == 1:
@@ -65,6 +83,20 @@ class Collectives:
         except RuntimeError as error:
             raise PeerLostError(f"Tower {self.rank} has lost another tower: {error}") from error
         return tensor
+
+
+class RecordedGather:
+    """Gathers over the towers, and keeps what came back, since a replay has no other towers."""
+
+    def __init__(self, group: Collectives, replayed: Iterable[Tensor] = ()) -> None:
+        self.results: list[Tensor] = []
+        self._group = group
+        self._replayed = deque(replayed)
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        result = self._replayed.popleft() if self._replayed else self._group.gather(tensor)
+        self.results.append(result)
+        return result
 
 
 def open_store(host: str, size: int) -> Any:
@@ -96,3 +128,54 @@ def join(towers: Collectives, store: Any) -> None:
         advice = _NCCL_ADVICE if is_cuda else "Check GLOO_SOCKET_IFNAME."
         message = f"Tower {towers.rank} cannot set up {backend.upper()}: {error}\n{advice}"
         raise RuntimeError(message) from error
+
+
+@dataclass(frozen=True)
+class UpdateStats:
+    """One tower's metrics of one update. Those on a GPU stay there until someone reads them."""
+
+    valid_steps: int  # With none, there are no metrics.
+    measured: Numbers
+    known: dict[str, float]
+
+    def read(self) -> dict[str, float]:
+        if not self.measured:
+            return dict(self.known)
+        return {**_with_explained_variance(to_host([self.measured])[0]), **self.known}
+
+    def reported(self) -> dict[str, float]:
+        return _without_moments(self.read())
+
+    def on_host(self) -> "UpdateStats":
+        return UpdateStats(self.valid_steps, {}, self.read())
+
+
+def over_towers(towers: Sequence[UpdateStats]) -> dict[str, float]:
+    """Return one update's metrics, with each tower weighted by its valid steps."""
+    active = [tower for tower in towers if tower.valid_steps]
+    if len(active) <= 1:
+        return (active or towers)[0].reported()
+    stats = [tower.read() for tower in active]
+    steps = [tower.valid_steps for tower in active]
+    names = [name for name in stats[0] if name != "explained_variance"]
+    columns = {name: [tower[name] for tower in stats] for name in names}
+    pooled = {name: combine(learner_reduction(name), v, steps) for name, v in columns.items()}
+    for of in ("value_error", "value_target"):  # The variance within towers, and that between them.
+        shifts = [mean - pooled[f"{of}_mean"] for mean in columns[f"{of}_mean"]]
+        pooled[f"{of}_var"] += combine("mean", [shift * shift for shift in shifts], steps)
+    return _without_moments(_with_explained_variance(pooled))
+
+
+def _without_moments(stats: dict[str, float]) -> dict[str, float]:
+    """Leave out the means and variances that only serve to pool the explained variance."""
+    moments = ("value_error_", "value_target_")
+    return {name: value for name, value in stats.items() if not name.startswith(moments)}
+
+
+def _with_explained_variance(stats: dict[str, float]) -> dict[str, float]:
+    """Set the explained variance, or leave it out if the targets have no variance to explain."""
+    variance = stats["value_target_var"]
+    rounding = _ROUNDING * stats["value_target_mean"]
+    if variance <= rounding * rounding:
+        return {name: value for name, value in stats.items() if name != "explained_variance"}
+    return {**stats, "explained_variance": 1 - stats["value_error_var"] / variance}

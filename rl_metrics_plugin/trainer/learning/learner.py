@@ -1,314 +1,291 @@
-"""One policy's learner: its model, its optimizer, and one epoch of updates."""
+"""One policy's learner on one tower: its model, its optimizer, and its updates."""
 
-import dataclasses
+import copy
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from math import nan
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_metrics_plugin.diagnostics.forward_state import Buffers
-from rl_metrics_plugin.diagnostics.hooks import Numbers, Tensors, UpdateHooks, WholeBatch
-from rl_metrics_plugin.diagnostics.norms import global_norm
-from rl_metrics_plugin.diagnostics.tensors import read
-from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
+from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
+from rl_metrics_plugin.trainer.checkpoint import describe_model
+from rl_metrics_plugin.trainer.config import PolicyConfig, scheduled
+from rl_metrics_plugin.trainer.learning.collectives import Collectives, RecordedGather, UpdateStats
+from rl_metrics_plugin.trainer.learning.losses import (
+    Coefficients,
+    Stats,
+    appo_loss,
+    impala_loss,
+    of_valid_steps,
+    standardized,
+    with_targets,
+)
+from rl_metrics_plugin.trainer.learning.minibatches import Minibatch, Shuffler, TrainBatch
+from rl_metrics_plugin.trainer.learning.optimizers import (
+    FIRST_LR,
+    Optimizer,
+    adapted_lr,
+    clip_gradients,
+    damped_lr,
+)
+from rl_metrics_plugin.trainer.models.distributions import masked_like
+from rl_metrics_plugin.trainer.models.model import (
+    Model,
+    ModelSpec,
+    Prediction,
+    RunningMoments,
+    precision_for,
+)
+from rl_metrics_plugin.trainer.sampling.batches import Batch
+from rl_metrics_plugin.updates.forward_state import Buffers
+from rl_metrics_plugin.updates.tensors import Numbers, global_norm, to_host
+from rl_metrics_plugin.updates.update import ColumnsOnDemand, ReplayContext, Update, WholeBatch
+from rl_metrics_plugin.updates.watcher import Watcher
 
-from ..config import Config, scheduled
-from ..data.device_loader import Loaded
-from ..data.fragment import Fragment
-from ..models.distributions import masked_like
-from ..models.model import Model, ModelSpec, Prediction
-from ..models.normalizers import RunningMoments
-from ..models.precision import precision_for
-from . import learning_rate
-from .collectives import Collectives
-from .losses import Coefficients, Stats, impala_loss, of_valid_steps
-from .minibatches import Minibatch, Shuffler
-from .optimizers import Optimizer, clip_gradients
-from .shards import columns_of, describe_shard
-from .targets import standardized, with_targets
-from .update_stats import UpdateStats
+BUNDLED = "bundled"  # The `trainer` of its dumps.
 
-_DISCRETE_ENTROPY_COEFF = 0.01
 _KL_ROWS = 16  # The KL that the learning rate follows is measured on a batch's first time steps,
 _KL_INTERVAL = 8  # and after at least this many updates since the last measurement.
-
-
-@dataclasses.dataclass
-class TrainBatch:
-    """One tower's shard of a batch, with what its epochs share."""
-
-    loaded: Loaded
-    epochs: int = 0  # How many epochs it has been trained on so far.
-    has_skipped: bool = False  # A rule has skipped one of its updates.
-    shuffler: Shuffler | None = None
-    units: Tensor | None = None  # The indices of the current minibatch's steps or fragments.
-    whole: WholeBatch | None = None  # What the first epoch's minibatches are cut from.
-    target_outputs: Tensor | None = None
-    outputs_before: Tensor | None = None  # What the policy gave before the first epoch.
-    advantage_deviation: float = nan  # In the current epoch, if the rewards are scaled.
+_MIN_KL_COEFF = 1e-4  # Halving without end would leave it too far down to ever come back.
 
 
 class ImpalaLearner:
-    """Trains one policy on one tower, and calls `hooks` at each stage of an update."""
+    """Trains one policy on one tower, and calls `watcher` at each stage of an update."""
 
     def __init__(
         self,
         spec: ModelSpec,
-        config: Config,
+        config: PolicyConfig,
         group: Collectives,
         seed: int,
         policy: str = DEFAULT_POLICY,
     ) -> None:
-        self.config, self.group, self.policy, self.hooks = config, group, policy, UpdateHooks()
+        self.config = config
+        self.group = group
+        self.policy = policy
+        self.watcher = Watcher()
         self.model = Model(spec, seed, config.initial_log_std).to(group.device)
         self.model.precision = precision_for(config.precision, spec, group.device)
         self.model.skips_repeated_patches = True
         self.return_moments = RunningMoments().to(group.device)
-        self.updates, self.adaptive_lr = 0, learning_rate.FIRST
-        self.lr_scale = 1.0  # A rollback lowers it.
         self.weights = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
-        self._parameters, self._seed, self._lr_adapted_at = list(self.weights.values()), seed, 0
+        self._parameters = list(self.weights.values())
         self.optimizer = Optimizer(self._parameters, config)
-        # Of the current update, for a dump: its batch, the model's outputs, and what the towers
-        # have sent each other. A replay has no other towers, so it reads the last from `to_gather`.
-        self.batch: TrainBatch | None = None
-        self.latest_outputs: Tensor | None = None
-        self.gathered: list[Tensor] = []
-        self.to_gather: list[Tensor] = []
-        # The current update's global gradient norm, if the clip needs it.
-        self.grad_norm: Tensor | float | None = None
+
+        self.updates = 0
+        self.adaptive_lr = FIRST_LR
+        self.lr_scale = 1.0  # A rollback lowers it.
+        self._lr_adapted_at = 0
+        self._seed = seed
 
     def train_epoch(self, batch: TrainBatch, step: int) -> list[UpdateStats]:
         """Make one pass over a batch. `step` counts the sampled steps, which schedules follow."""
-        config, (fragment, valid) = self.config, batch.loaded
-        self.batch, self.hooks.step, is_first = batch, step, batch.epochs == 0
-        if is_first:
-            self._begin_batch(batch)
-        if config.has_minibatches:
-            stats = self._train_minibatches(batch, step)
-        else:
-            stats = [self._update(fragment, int(valid.sum()), is_first, step)]
-        batch.epochs += 1
-        if batch.epochs == config.num_epochs and not batch.has_skipped:
-            self._end_batch(batch)
-        self.batch = None
-        return stats
-
-    def _begin_batch(self, batch: TrainBatch) -> None:
-        is_adaptive = self.config.lr is None and self.config.lr_schedule is None
-        if is_adaptive and self.updates >= self._lr_adapted_at + _KL_INTERVAL:
-            batch.outputs_before = self._outputs(self.model, batch.loaded.batch, _KL_ROWS)
-
-    def _end_batch(self, batch: TrainBatch) -> None:
-        fragment, valid = batch.loaded
-        if batch.outputs_before is not None:
-            # Not the KL from the behaviour policy: its lag alone would push the rate to its floor.
-            kl, steps = torch.zeros((), device=self.group.device), int(valid[:_KL_ROWS].sum())
-            if steps:
-                after = self._outputs(self.model, fragment, _KL_ROWS)
-                kl = self.model.distribution.kl(batch.outputs_before, after).sum() / steps
-            self.group.average([kl], steps)
-            updates = self.config.num_epochs * (batch.shuffler.count if batch.shuffler else 1)
-            self.adaptive_lr = learning_rate.adapted_lr(
-                self.adaptive_lr, kl.item(), updates, self.hooks.step
-            )
-            self._lr_adapted_at = self.updates
-        if self.config.has_minibatches:  # Only now, so that all epochs have seen the same inputs.
-            self._update_scalers(fragment)
-
-    def _update_scalers(self, batch: Fragment[Tensor]) -> None:
-        if self.model.scalers:
-            observed = [leaf[:-1] for leaf in batch.observations]
-            self.model.update_scalers(observed, batch.valid & batch.fresh, self.group.gather)
-
-    def _train_minibatches(self, batch: TrainBatch, step: int) -> list[UpdateStats]:
-        """Compute the targets with the current critic, and update on each shuffled minibatch."""
-        (fragment, valid), is_first = batch.loaded, batch.epochs == 0
-        size, has_lstm = self.config.minibatch_size or 0, self.model.state_size > 0
-        batch.shuffler = shuffler = batch.shuffler or Shuffler(
-            valid, size, self.group, by_column=has_lstm
-        )
-        moments_before, self.gathered = Buffers([self.return_moments]), []
-        with torch.no_grad(), _evaluating(self.model):
-            prediction = self._predict(fragment) if valid.any() else None
-            whole = self._prepare(fragment, prediction, is_first)
-        units = whole and whole.map(shuffler.as_units)
-        if whole and is_first:
-            batch.whole = WholeBatch(functools.partial(columns_of, self, whole))
-        stats = []
-        for batch.units, valid_steps in shuffler.deal(
-            np.random.default_rng([self._seed, self.updates])
-        ):
-            select = functools.partial(torch.index_select, dim=1, index=batch.units)
-            stats.append(
-                self._update(units.map(select) if units else fragment, valid_steps, False, step)
-            )
-        if is_first and batch.has_skipped:
-            moments_before.restore()
-        return stats
-
-    def _update(
-        self, batch: Fragment[Tensor] | Minibatch, valid_steps: int, first_epoch: bool, step: int
-    ) -> UpdateStats:
-        """Take one gradient step."""
-        settings = self._settings(step)
-        self.optimizer.lr = settings["cur_lr"]
-        stats, may_step = self.backward(batch, valid_steps, first_epoch, settings["entropy_coeff"])
-        if valid_steps:
-            stats["policy_lag"] = ((self.updates - batch.version) * batch.valid).sum() / valid_steps
         config = self.config
-        clip_gradients(self._parameters, config.grad_clip, config.grad_clip_by, self.grad_norm)
-        self.hooks.before_optimizer_step(lambda: {self.policy: self._gradients()})
-        if may_step:
-            self.optimizer.step()
-            self.updates += 1
-            if first_epoch and isinstance(batch, Fragment):
-                self._update_scalers(batch)
-            self._after_step(valid_steps, stats)
-        elif self.batch:
-            self.batch.has_skipped = True
-        self.hooks.after_optimizer_step()
-        return UpdateStats(valid_steps, stats, settings)
+        self.watcher.step = step
+        is_adaptive = config.lr is None and config.lr_schedule is None
+        if batch.epochs == 0 and is_adaptive and self.updates >= self._lr_adapted_at + _KL_INTERVAL:
+            batch.outputs_before = self._outputs(self.model, batch.columns, _KL_ROWS)
 
-    def backward(
-        self, batch: Fragment[Tensor] | Minibatch, *arguments: Any
-    ) -> tuple[dict[str, Any], bool]:
-        """Run `_compute_gradients` between the hooks. Return its stats, and whether to step.
-
-        `arguments` go to that method as they are. A dump stores them, so a replay can repeat it.
-        """
-        config, shard = self.config, functools.partial(describe_shard, self, batch, arguments)
-        stateful = [self.model, self.return_moments] if config.scale_rewards else [self.model]
-        # Without minibatches, the moments of the returns are updated in this pass.
-        updates_moments = config.scale_rewards and not config.has_minibatches
-        self.latest_outputs, self.gathered, self.grad_norm = None, [], None
-        with self.hooks.around_backward(
-            lambda: stateful,
-            lambda: [shard({"total_loss": nan}, {}, None)],
-            is_pure=not updates_moments and self.model.spec.config.custom_model is None,
-        ):
-            stats = self._compute_gradients(batch, *arguments)
-        gradients = self._gradients()
-        clips_by_norm = config.grad_clip is not None and config.grad_clip_by == "global_norm"
-        terms, norm = self._as_numbers(
-            stats, {"norm": global_norm(gradients)} if clips_by_norm else {}
-        )
-        self.grad_norm, loss = norm.get("norm"), stats.get("total_loss")
-        return dict(terms), self.hooks.after_backward(lambda: [shard(terms, gradients, loss)])
-
-    @torch.no_grad()
-    def _as_numbers(self, *groups: Numbers) -> Sequence[Numbers]:
-        """Read the values on a CPU. On a GPU only detach them, so that the host need not wait."""
-        if self.group.device.type == "cpu":
-            return read(groups)
-        return [
-            {k: v.detach() if isinstance(v, Tensor) else v for k, v in g.items()} for g in groups
+        stats = [
+            self.update(each, self._settings(batch, step)) for each in self._minibatches(batch)
         ]
 
-    def _compute_gradients(
-        self,
-        batch: Fragment[Tensor] | Minibatch,
-        valid_steps: int,
-        first_epoch: bool,
-        entropy_coeff: float,
-    ) -> Stats:
-        """Compute the gradients of the mean loss over the valid steps of all towers."""
-        self.optimizer.zero_grad()
-        prediction = self._predict(batch) if valid_steps else None
-        # A whole batch gets its targets from this same forward pass.
-        if self.config.has_minibatches:
-            minibatch = batch if isinstance(batch, Minibatch) else None
-        else:
-            assert isinstance(batch, Fragment)
-            minibatch = self._prepare(batch, prediction, first_epoch)
-            prediction = prediction and Prediction(*(tensor[:-1] for tensor in prediction))
-        stats: Stats = {}
-        if minibatch and prediction:
-            loss, stats = self._loss(minibatch, prediction, entropy_coeff)
-            loss.backward()
-        if self.group.size > 1:
-            self.group.average(list(map(_gradient, self._parameters)), valid_steps)
+        batch.epochs += 1
+        if batch.epochs == config.num_epochs and not batch.has_skipped:
+            self._end_batch(batch, step)
         return stats
 
-    def _predict(self, batch: Fragment[Tensor] | Minibatch) -> Prediction:
-        outputs, values = self.model(batch.observations, batch.first, batch.state[0])
-        self.latest_outputs = outputs.detach()
-        return Prediction(masked_like(outputs, batch.outputs), values)
+    def update(self, minibatch: Minibatch, settings: dict[str, float]) -> UpdateStats:
+        """Take one gradient step. `settings` has the values of those that change during a run."""
+        config = self.config
+        valid_steps = minibatch.valid_steps
+        prediction = None
+        loss = None
+        terms: Stats = {}
 
-    def _outputs(self, model: Model, batch: Fragment[Tensor], rows: int | None = None) -> Tensor:
+        def describe(**fields: Any) -> list[Update]:
+            return [self._describe(minibatch, settings, prediction, **fields)]
+
+        with self.watcher.around_backward(self._stateful_modules, describe):
+            self.optimizer.zero_grad()
+            columns: Batch | None = minibatch.columns
+            if valid_steps:
+                prediction = self._predict(minibatch.columns)
+            current = prediction
+            if not config.has_minibatches:  # Then the targets come from this same forward pass.
+                columns = self._with_targets(minibatch, prediction)
+                current = prediction and Prediction(prediction.outputs[:-1], prediction.values[:-1])
+            if columns and current:
+                loss, terms = self._loss(columns, current, settings["entropy_coeff"])
+                loss.backward()
+            self.group.average_gradients(self._parameters, valid_steps)
+
+        gradients = {name: p.grad for name, p in self.weights.items() if p.grad is not None}
+        stats, norm = self._as_numbers(terms, global_norm(gradients))
+        may_step = self.watcher.after_backward(
+            lambda: describe(
+                live_loss=0.0 if loss is None else loss,  # A shard with no valid step adds nothing.
+                live_terms=stats,
+                live_gradients=gradients,
+                live_grad_norm=norm,
+            )
+        )
+        clip_gradients(self._parameters, config.grad_clip, config.grad_clip_by, norm)
+        self.watcher.before_optimizer_step(lambda: {self.policy: gradients})
+
+        lag = self._policy_lag(minibatch)
+        if may_step:
+            self.optimizer.lr = settings["learning_rate"]
+            self.optimizer.step()
+            self.updates += 1
+            if minibatch.is_first_epoch:
+                self._update_scalers(minibatch.columns)
+            self._after_step(valid_steps, stats)
+        elif minibatch.batch:
+            minibatch.batch.has_skipped = True
+        self.watcher.after_optimizer_step()
+        return UpdateStats(valid_steps, {**stats, **lag}, settings)
+
+    def _minibatches(self, batch: TrainBatch) -> Iterator[Minibatch]:
+        """Yield what each update of an epoch trains on. Shuffled parts share their targets."""
+        is_first_epoch = batch.epochs == 0
+        gather = RecordedGather(self.group)
+        whole = Minibatch(batch.columns, int(batch.valid.sum()), is_first_epoch, gather, batch)
+        if self.config.minibatch_size is None:
+            yield whole
+            return
+
+        if batch.shuffler is None:
+            has_state = self.model.state_size > 0
+            size = self.config.minibatch_size
+            batch.shuffler = Shuffler(batch.valid, size, self.group, by_sequence=has_state)
+        moments_before = Buffers([self.return_moments])
+        with torch.no_grad(), _evaluating(self.model):
+            prediction = self._predict(batch.columns) if whole.valid_steps else None
+            prepared = self._with_targets(whole, prediction)
+        if prepared and is_first_epoch:
+            batch.whole = WholeBatch(functools.partial(self._nested, prepared))
+
+        by_unit = prepared and prepared.map(batch.shuffler.as_units)
+        rng = np.random.default_rng([self._seed, self.updates])
+        for units, valid_steps in batch.shuffler.deal(rng):
+            select = functools.partial(torch.index_select, dim=1, index=units)
+            columns = by_unit.map(select) if by_unit else batch.columns
+            yield Minibatch(columns, valid_steps, False, RecordedGather(self.group), batch, units)
+        if is_first_epoch and batch.has_skipped:
+            moments_before.restore()
+
+    def _predict(self, batch: Batch) -> Prediction:
+        outputs, values = self.model(batch["obs"], batch["first"], batch["state"][0])
+        return Prediction(masked_like(outputs, batch["outputs"]), values)
+
+    def _outputs(self, model: Model, batch: Batch, rows: int | None = None) -> Tensor:
         """Return a policy's outputs for the first `rows` steps, as it would act on them."""
-        if not batch.num_columns:
-            return batch.outputs
-        observations = [leaf[:-1][:rows] for leaf in batch.observations]
+        if not batch.num_sequences:
+            return cast(Tensor, batch["outputs"])
+        observations = [leaf[:-1][:rows] for leaf in batch["obs"]]
         with _evaluating(model):
-            outputs = model.outputs(observations, batch.first[:-1][:rows], batch.state[0])
-        return of_valid_steps(masked_like(outputs, batch.outputs[:rows]), batch.valid[:rows])
+            outputs = model.outputs(observations, batch["first"][:-1][:rows], batch["state"][0])
+        return of_valid_steps(masked_like(outputs, batch["outputs"][:rows]), batch.valid[:rows])
 
-    def _prepare(
-        self, batch: Fragment[Tensor], prediction: Prediction | None, first_epoch: bool
-    ) -> Minibatch | None:
+    def _with_targets(self, whole: Minibatch, prediction: Prediction | None) -> Batch | None:
         """Add the targets to a batch. A shard with no valid step only joins the collectives."""
-        config, rewards, prepared = self.config, batch.rewards, None
+        config = self.config
+        columns = whole.columns
+        rewards = columns["rewards"]
         if config.scale_rewards:
             moments = self.return_moments
-            if first_epoch:
-                moments.update(batch.discounted_returns, self._gather, batch.valid & batch.fresh)
+            if whole.is_first_epoch:
+                is_new = columns.valid & columns["fresh"]
+                moments.update(columns["discounted_returns"], whole.gather, is_new)
             # Until returns differ there is no scale, and dividing would blow the rewards up.
             rewards = rewards / moments.deviation.where(moments.variance > 1e-8, 1.0)
+
+        prepared = None
         if prediction:
-            values, outputs = prediction.values.detach(), self._target_outputs(batch, prediction)
+            values = prediction.values.detach()
+            outputs = self._target_outputs(whole, prediction)
             prepared = with_targets(
-                batch, rewards, values, outputs, self.model.distribution, config
+                columns, rewards, values, outputs, self.model.distribution, config
             )
         if not config.standardize_advantages:
             return prepared
-        advantages, deviation = standardized(
-            prepared.advantages if prepared else rewards, batch.valid, self._gather
-        )
-        if self.batch and config.has_minibatches and config.scale_rewards:
-            self.batch.advantage_deviation = deviation.item()
-        return prepared and dataclasses.replace(prepared, advantages=advantages)
 
-    def _target_outputs(self, batch: Fragment[Tensor], current: Prediction) -> Tensor:
+        advantages = prepared["advantages"] if prepared else rewards
+        advantages, deviation = standardized(advantages, columns.valid, whole.gather)
+        if whole.batch and config.has_minibatches and config.scale_rewards:
+            whole.batch.advantage_deviation = deviation.item()
+        return prepared and Batch(prepared, advantages=advantages)
+
+    def _target_outputs(self, whole: Minibatch, current: Prediction) -> Tensor:
         """Return the outputs of the policy whose values and advantages are estimated."""
         return current.outputs[:-1].detach()
 
     def _loss(
-        self, batch: Minibatch, current: Prediction, entropy_coeff: float
+        self, batch: Batch, current: Prediction, entropy_coeff: float
     ) -> tuple[Tensor, Stats]:
         coefficients = Coefficients(entropy_coeff)
         return impala_loss(batch, current, self.model.distribution, self.config, coefficients)
 
+    @torch.no_grad()
+    def _as_numbers(self, terms: Stats, norm: Tensor | float) -> tuple[Numbers, Tensor | float]:
+        """Read the values on a CPU. On a GPU only detach them, so that the host need not wait."""
+        if self.group.device.type != "cpu":
+            return {name: term.detach() for name, term in terms.items()}, norm
+        groups: list[Numbers] = [terms, {"norm": norm}]
+        stats, norms = to_host(groups)
+        return stats, norms["norm"]
+
+    def _policy_lag(self, minibatch: Minibatch) -> Numbers:
+        if not minibatch.valid_steps:
+            return {}
+        lags = (self.updates - minibatch.columns["version"]) * minibatch.columns.valid
+        return {"policy_lag": lags.sum() / minibatch.valid_steps}
+
     def _after_step(self, valid_steps: int, stats: Numbers) -> None:
         """Do what an algorithm has to do after the optimizer's step. IMPALA has nothing."""
 
-    def _gather(self, tensor: Tensor) -> Tensor:
-        self.gathered.append(self.to_gather.pop(0) if self.to_gather else self.group.gather(tensor))
-        return self.gathered[-1]
+    def _update_scalers(self, batch: Batch) -> None:
+        if self.model.scalers:
+            observed = [leaf[:-1] for leaf in batch["obs"]]
+            self.model.update_scalers(observed, batch.valid & batch["fresh"], self.group.gather)
 
-    def _gradients(self) -> Tensors:
-        return {name: p.grad for name, p in self.weights.items() if p.grad is not None}
+    def _end_batch(self, batch: TrainBatch, step: int) -> None:
+        if batch.outputs_before is not None:
+            self._adapt_lr(batch, batch.outputs_before, step)
+        if self.config.has_minibatches:  # Only now, so that all epochs have seen the same inputs.
+            self._update_scalers(batch.columns)
 
-    def _settings(self, step: int) -> dict[str, float]:
-        """Return the values that this update uses for the settings that change during a run."""
-        config, entropy_coeff = self.config, self.config.entropy_coeff
-        if entropy_coeff is None:  # A bonus would let a Gaussian's deviation grow without end.
-            entropy_coeff = 0.0 if self.model.distribution.num_log_stds else _DISCRETE_ENTROPY_COEFF
-        deviation = self.batch.advantage_deviation if self.batch else nan
+    def _adapt_lr(self, batch: TrainBatch, outputs_before: Tensor, step: int) -> None:
+        # Not by the KL from the behaviour policy: its lag alone would push the rate to its floor.
+        kl = torch.zeros((), device=self.group.device)
+        steps = int(batch.valid[:_KL_ROWS].sum())
+        if steps:
+            outputs_after = self._outputs(self.model, batch.columns, _KL_ROWS)
+            kl = self.model.distribution.kl(outputs_before, outputs_after).sum() / steps
+        self.group.average([kl], steps)
+        updates = self.config.num_epochs * (batch.shuffler.count if batch.shuffler else 1)
+        self.adaptive_lr = adapted_lr(self.adaptive_lr, kl.item(), updates, step)
+        self._lr_adapted_at = self.updates
+
+    def _settings(self, batch: TrainBatch, step: int) -> dict[str, float]:
+        """Return the values that the next update uses for the settings that change during a run."""
+        config = self.config
         lr = (
-            learning_rate.damped_lr(self.adaptive_lr, deviation) if config.lr is None else config.lr
+            damped_lr(self.adaptive_lr, batch.advantage_deviation)
+            if config.lr is None
+            else config.lr
         )
         settings = {
-            "cur_lr": self.lr_scale * scheduled(config.lr_schedule, lr, step),
-            "entropy_coeff": scheduled(config.entropy_coeff_schedule, entropy_coeff, step),
+            "learning_rate": self.lr_scale * scheduled(config.lr_schedule, lr, step),
+            "entropy_coeff": scheduled(config.entropy_coeff_schedule, config.entropy_coeff, step),
         }
-        if self.batch and self.batch.shuffler:
-            settings["updates_per_batch"] = self.batch.shuffler.count * config.num_epochs
+        if batch.shuffler:
+            settings["updates_per_batch"] = batch.shuffler.count * config.num_epochs
         return settings
 
     def state(self) -> dict[str, Any]:
@@ -327,9 +304,171 @@ class ImpalaLearner:
         self.model.load_state_dict(state["model"])
         self.return_moments.load_state_dict(state["return_moments"])
         self.updates = self._lr_adapted_at = state["updates"]
-        self.adaptive_lr = state.get("adaptive_lr", learning_rate.FIRST)
-        self.lr_scale = state.get("lr_scale", 1.0)
+        self.adaptive_lr = state["adaptive_lr"]
+        self.lr_scale = state["lr_scale"]
         self.optimizer.load(state["optimizer"] if state["opt_type"] == self.config.opt_type else {})
+
+    # Nothing below runs unless the learner is watched.
+
+    def _stateful_modules(self) -> list[nn.Module]:
+        return [self.model, self.return_moments] if self.config.scale_rewards else [self.model]
+
+    def _nested(self, batch: Batch) -> dict[str, Any]:
+        """Return the columns with the observations nested as their space is."""
+        return {**batch, "obs": self.model.observations.unflatten(batch["obs"])}
+
+    def _describe(
+        self,
+        minibatch: Minibatch,
+        settings: dict[str, float],
+        prediction: Prediction | None,
+        **fields: Any,
+    ) -> Update:
+        log_stds = self.model.distribution.num_log_stds
+        return Update(
+            policy=self.policy,
+            tower=self.group.rank,
+            model=self.model,
+            live_batch=ColumnsOnDemand(functools.partial(self._nested, minibatch.columns)),
+            live_weights=self.weights,
+            log_std=prediction.outputs[..., -log_stds:] if log_stds and prediction else None,
+            real_steps=lambda: minibatch.columns.valid,
+            is_empty=not minibatch.valid_steps,
+            whole_batch=minibatch.batch.whole if minibatch.batch else None,
+            replay_context=functools.partial(self._replay_context, minibatch, settings),
+            **fields,
+        )
+
+    def _replay_context(self, minibatch: Minibatch, settings: dict[str, float]) -> ReplayContext:
+        spec = self.model.spec
+        state = {
+            "config": {**vars(self.config), "precision": self.model.precision},
+            "spec": describe_model(spec),
+            "learner": {**self.state(), "model": None, "optimizer": {}},
+            "valid_steps": minibatch.valid_steps,
+            "is_first_epoch": minibatch.is_first_epoch,
+            "entropy_coeff": settings["entropy_coeff"],
+            "gathered": minibatch.gather.results,
+        }
+        code = None
+        if spec.config.custom_model is not None:
+            code = SimpleNamespace(
+                custom_model=spec.config.custom_model,
+                custom_model_config=spec.config.custom_model_config,
+            )
+
+        batch = minibatch.batch
+        assert batch
+        whole_labels = _labels(batch.columns)
+        labels = whole_labels
+        is_part = minibatch.columns is not batch.columns
+        if batch.shuffler and is_part:
+            by_unit = {name: batch.shuffler.as_units(rows[:-1]) for name, rows in labels.items()}
+            labels = {name: units[:, minibatch.units] for name, units in by_unit.items()}
+        optimizer = {
+            "state": self.optimizer.state,
+            "param_groups": [{"lr": settings["learning_rate"]}],
+        }
+        return ReplayContext(
+            trainer=BUNDLED,
+            optimizers={"default": optimizer},
+            state=state,
+            code=code,
+            labels=labels,
+            train_batch=self._nested(batch.columns) if is_part else {},
+            train_batch_labels=whole_labels,
+            precision=self.model.precision,
+        )
+
+
+class AppoLearner(ImpalaLearner):
+    """Trains with APPO's clipped surrogate and KL penalty, and keeps its target network."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.target = copy.deepcopy(self.model).requires_grad_(False).eval()
+        self.kl_coeff = self.config.kl_coeff
+        self._latest_kl: tuple[Tensor | float, int] = 0.0, 0  # With its valid steps.
+        self._refreshed_at: int | None = None  # The count of updates at the last refresh.
+
+    def _end_batch(self, batch: TrainBatch, step: int) -> None:
+        super()._end_batch(batch, step)
+        if self.config.target_network_update_freq is None:
+            self._refresh_target()
+
+    def _target_outputs(self, whole: Minibatch, current: Prediction) -> Tensor:
+        batch = whole.batch
+        if batch is None or self.config.target_network_update_freq:
+            return self._outputs(self.target, whole.columns)
+        if batch.target_outputs is None:  # The target stays the same for all of its epochs.
+            is_same_network = self._refreshed_at == self.updates and self.config.has_minibatches
+            if is_same_network:
+                batch.target_outputs = of_valid_steps(current.outputs[:-1], whole.columns.valid)
+            else:
+                batch.target_outputs = self._outputs(self.target, whole.columns)
+        return batch.target_outputs
+
+    def _loss(
+        self, batch: Batch, current: Prediction, entropy_coeff: float
+    ) -> tuple[Tensor, Stats]:
+        config = self.config
+        distribution = self.model.distribution
+        if config.has_minibatches and config.target_network_update_freq:
+            # The target network may have been refreshed since the epoch began.
+            outputs = self.target.outputs(batch["obs"], batch["first"], batch["state"][0])
+            outputs = of_valid_steps(masked_like(outputs, batch["outputs"]), batch.valid)
+            log_rho = distribution.log_prob(outputs, batch["actions"]) - batch["action_logp"]
+            batch = Batch(batch, target_outputs=outputs, log_rho=log_rho)
+        coefficients = Coefficients(entropy_coeff, self.kl_coeff if config.use_kl_loss else 0.0)
+        return appo_loss(batch, current, distribution, config, coefficients)
+
+    def _after_step(self, valid_steps: int, stats: Numbers) -> None:
+        self._latest_kl = stats.get("target_kl", 0.0), valid_steps
+        period = self.config.target_network_update_freq
+        if period and self.updates % period == 0:
+            self._refresh_target()
+
+    def _refresh_target(self) -> None:
+        if self.config.use_kl_loss:
+            latest, valid_steps = self._latest_kl
+            kl = torch.zeros((), device=self.group.device) + latest
+            self.group.average([kl], valid_steps)
+            self.kl_coeff = adapted(self.kl_coeff, kl.item(), self.config.kl_target)
+        self.target.copy_weights(self.model)
+        self._refreshed_at = self.updates
+
+    def _settings(self, batch: TrainBatch, step: int) -> dict[str, float]:
+        settings = super()._settings(batch, step)
+        if self.config.use_kl_loss:
+            settings["kl_coeff"] = self.kl_coeff
+        return settings
+
+    def state(self) -> dict[str, Any]:
+        kl = {"kl_coeff": self.kl_coeff, "first_kl_coeff": self.config.kl_coeff}
+        return {**super().state(), "target": self.target.state_dict(), **kl}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        super().load_state(state)
+        self.target.load_state_dict(state["target"])
+        self._refreshed_at = None
+        unchanged = state["first_kl_coeff"] == self.config.kl_coeff
+        self.kl_coeff = state["kl_coeff"] if unchanged else self.config.kl_coeff
+
+
+def new_learner(
+    spec: ModelSpec, config: PolicyConfig, group: Collectives, seed: int, policy: str
+) -> ImpalaLearner:
+    kind = AppoLearner if config.algorithm == "APPO" else ImpalaLearner
+    return kind(spec, config, group, seed, policy)
+
+
+def adapted(kl_coeff: float, kl: float, kl_target: float) -> float:
+    """Return the weight of the KL penalty, moved so that the KL comes closer to its target."""
+    if kl > 2 * kl_target:
+        return kl_coeff * 1.5
+    if kl < kl_target / 2:
+        return max(kl_coeff / 2, min(kl_coeff, _MIN_KL_COEFF))
+    return kl_coeff
 
 
 @contextmanager
@@ -345,8 +484,12 @@ def _evaluating(model: Model) -> Iterator[None]:
             model.train()
 
 
-def _gradient(weights: nn.Parameter) -> Tensor:
-    """Return the gradient, or zeros if there is none: all towers must send as many numbers."""
-    if weights.grad is None:
-        weights.grad = torch.zeros_like(weights)
-    return weights.grad
+def _labels(batch: Batch) -> dict[str, Tensor]:
+    """Say where each row came from, as [T + 1, B]. Step 0 acts on the first observation."""
+    sampler, environment, before = batch["source"]
+    steps = torch.cat([before[None], before + batch.valid.cumsum(0)])
+    return {
+        "sampler": sampler.expand_as(steps),
+        "environment": environment.expand_as(steps),
+        "step": steps,
+    }

@@ -11,16 +11,33 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 from torch.optim.rmsprop import rmsprop
 
-from ..config import Config
+from rl_metrics_plugin.trainer.config import PolicyConfig
+
+FIRST_LR = 5e-4
+_LOWEST = 1e-5
+_FACTOR = 1.5
+_TARGET_KL = 0.02  # In nats, for a batch with at least `_MANY_UPDATES`.
+_MANY_UPDATES = 40
+
+# On a solved task the KL stays low whatever the rate, and a high rate would unlearn it. So the
+# highest rate falls as the run goes on, in a way that needs no budget of steps.
+_HIGHEST = 3e-3
+_HIGHEST_IN_THE_END = 3e-4
+_STEPS_TO_HALF = 250_000
+
+# In units of the deviation of the discounted return. Advantages below this are mostly noise.
+_FAINT_ADVANTAGES = 0.05
+_LEAST_SHARE = 0.1
 
 
 class Optimizer:
     """Applies Adam or RMSprop, as `config.opt_type` says, to a list of parameters."""
 
-    def __init__(self, parameters: list[nn.Parameter], config: Config) -> None:
+    def __init__(self, parameters: list[nn.Parameter], config: PolicyConfig) -> None:
         self.lr = config.lr or 0.0  # The learner sets it before each step.
         self.state: dict[int, dict[str, Tensor]] = {}  # By index, once a parameter has a gradient.
-        self._parameters, self._config = parameters, config
+        self._parameters = parameters
+        self._config = config
         self._is_adam = config.opt_type == "adam"
         with_momentum = ("momentum_buffer",) if config.momentum else ()
         self._moments = (
@@ -35,9 +52,11 @@ class Optimizer:
     def step(self) -> None:
         """Update every parameter that has a gradient."""
         parameters: list[Tensor] = []
-        gradients, states = [], []
+        gradients = []
+        states = []
         for index, parameter in enumerate(self._parameters):
-            if (gradient := parameter.grad) is not None:
+            gradient = parameter.grad
+            if gradient is not None:
                 parameters.append(parameter)
                 if gradient.stride() != parameter.stride():  # Older fused kernels refuse that,
                     gradient = torch.empty_like(parameter).copy_(gradient)  # even on a size of 1.
@@ -78,9 +97,6 @@ class Optimizer:
         for index, saved in state.items():
             self._start(index, saved)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"state": self.state, "param_groups": [{"lr": self.lr}]}
-
 
 def clip_gradients(
     parameters: list[nn.Parameter], limit: float | None, by: str, norm: Tensor | float | None = None
@@ -101,3 +117,24 @@ def clip_gradients(
             torch._foreach_mul_(
                 gradients, scale.clamp(max=1).float() if isinstance(scale, Tensor) else scale
             )
+
+
+def adapted_lr(lr: float, kl: float, updates: int, step: int) -> float:
+    """Return the next rate, given the KL over a batch's `updates`, at sampled step `step`."""
+    target = _TARGET_KL * min(updates / _MANY_UPDATES, 1) ** 0.5
+    if kl > 2 * target:
+        lr /= _FACTOR
+    elif kl < target / 2:
+        lr *= _FACTOR
+    highest = max(_HIGHEST / (1 + step / _STEPS_TO_HALF), _HIGHEST_IN_THE_END)
+    return min(max(lr, _LOWEST), highest)
+
+
+def damped_lr(lr: float, advantage_deviation: float) -> float:
+    """Return the rate for one epoch, which is lower when the advantages are faint.
+
+    Standardizing blows them up to full size, and epochs on that noise make a good policy drift.
+    """
+    if not advantage_deviation < _FAINT_ADVANTAGES:  # NaN too.
+        return lr
+    return max(lr * max(advantage_deviation / _FAINT_ADVANTAGES, _LEAST_SHARE), _LOWEST)

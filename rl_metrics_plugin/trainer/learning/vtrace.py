@@ -63,7 +63,8 @@ def _td_errors(steps: Steps) -> Tensor:
 def _scan(x_t: Tensor, weight_t: Tensor, ends_t: Tensor) -> Tensor:
     """Compute y[t] = x[t] + weight[t] * y[t + 1], within one episode and one fragment."""
     y_t = x_t.clone()
-    rows, weights = y_t.unbind(), weight_t.masked_fill(ends_t, 0).unbind()
+    rows = y_t.unbind()
+    weights = weight_t.masked_fill(ends_t, 0).unbind()
     for t in reversed(range(len(rows) - 1)):
         rows[t].addcmul_(weights[t], rows[t + 1])
     return y_t

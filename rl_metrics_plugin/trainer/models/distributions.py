@@ -17,8 +17,7 @@ from torch import Tensor
 
 from rl_metrics_plugin.common.action_masks import num_choices
 from rl_metrics_plugin.common.nested import Array
-
-from ..envs.spaces import nested_parts
+from rl_metrics_plugin.trainer.envs.spaces import nested_parts
 
 _LOG_2PI = math.log(2 * math.pi)
 
@@ -75,7 +74,9 @@ class Categorical(Distribution):
     """Models a Discrete action space. The outputs are logits."""
 
     def __init__(self, n: int, start: int = 0) -> None:
-        self.num_outputs, self.choices, self._start = n, [slice(0, n)], start
+        self.num_outputs = n
+        self.choices = [slice(0, n)]
+        self._start = start
 
     def sample(self, outputs: Array, rng: np.random.Generator) -> Array:
         return self.mode(outputs + rng.gumbel(size=outputs.shape))
@@ -164,13 +165,17 @@ class Gaussian(Distribution):
     def __init__(self, space: spaces.Box) -> None:
         self._space = space
         self._size = math.prod(space.shape)
-        self.num_outputs, self.num_log_stds = 2 * self._size, self._size
+        self.num_outputs = 2 * self._size
+        self.num_log_stds = self._size
         bounded = (space.low > -1e10) & (space.high < 1e10)  # float32's limits count as no bound.
-        low, high = np.where(bounded, space.low, -1.0), np.where(bounded, space.high, 1.0)
-        self._centre, self._radius = low / 2 + high / 2, high / 2 - low / 2
+        low = np.where(bounded, space.low, -1.0)
+        high = np.where(bounded, space.high, 1.0)
+        self._centre = low / 2 + high / 2
+        self._radius = high / 2 - low / 2
 
     def sample(self, outputs: Array, rng: np.random.Generator) -> Array:
-        mean, log_std = outputs[..., : self._size], outputs[..., self._size :]
+        mean = outputs[..., : self._size]
+        log_std = outputs[..., self._size :]
         actions: Array = mean + np.exp(log_std) * rng.standard_normal(mean.shape, np.float32)
         return actions
 
@@ -199,7 +204,8 @@ class Gaussian(Distribution):
         return (outputs[..., self._size :] + 0.5 * (1 + _LOG_2PI)).sum(-1)
 
     def kl(self, p_outputs: Tensor, q_outputs: Tensor) -> Tensor:
-        (p_mean, p_log_std), (q_mean, q_log_std) = p_outputs.chunk(2, -1), q_outputs.chunk(2, -1)
+        (p_mean, p_log_std) = p_outputs.chunk(2, -1)
+        (q_mean, q_log_std) = q_outputs.chunk(2, -1)
         log_ratio = p_log_std - q_log_std
         z = (p_mean - q_mean) * (-q_log_std).exp()
         return (0.5 * ((2 * log_ratio).exp() + z.square() - 1) - log_ratio).sum(-1)
@@ -233,10 +239,12 @@ class Composite(Distribution):
         self.num_outputs = sum(part.num_outputs for part in self._parts)
         self.num_log_stds = sum(part.num_log_stds for part in self._parts)
         self._spans = []  # For each part: where its logits are, or its means and its deviations.
-        logit, mean = 0, self.num_outputs - 2 * self.num_log_stds
+        logit = 0
+        mean = self.num_outputs - 2 * self.num_log_stds
         for part in self._parts:
             if size := part.num_log_stds:
-                starts, mean = (mean, mean + self.num_log_stds), mean + size
+                starts = (mean, mean + self.num_log_stds)
+                mean = mean + size
                 self._spans.append([slice(start, start + size) for start in starts])
             else:
                 self._spans.append([slice(logit, logit := logit + part.num_outputs)])

@@ -4,21 +4,26 @@ A leaf is one array of an observation, such as one entry of a Dict space.
 """
 
 import math
+import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from ..config import ModelConfig
-from ..envs.spaces import Space
-from ..settings import ConfigError
-from . import lstm, repeated_patches
-from .distributions import Distribution
-from .inputs import Grid
+from rl_metrics_plugin.trainer.config import ConfigError
+from rl_metrics_plugin.trainer.envs.spaces import Observations, Space
+from rl_metrics_plugin.trainer.models import repeated_patches
+from rl_metrics_plugin.trainer.models.architecture import (
+    BOUNDED_ELU,
+    Architecture,
+    Convolution,
+    Grid,
+)
+from rl_metrics_plugin.trainer.models.distributions import Distribution
 
 _ACTIVATIONS: dict[str, type[nn.Module]] = {
     "tanh": nn.Tanh,
@@ -27,22 +32,8 @@ _ACTIVATIONS: dict[str, type[nn.Module]] = {
     "silu": nn.SiLU,
     "linear": nn.Identity,
 }
-_BOUNDED = "the default"
-_ATARI_FILTERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al. 2015; needs 36 pixels a side.
 
-
-class Inputs(NamedTuple):
-    """The leaves that a network reads, each with its layout if it is a grid."""
-
-    leaves: Sequence[Space]
-    grids: Sequence[Grid | None]
-    is_earlier: bool  # The default sizes are those of release 0.1.0.
-
-
-def activation_name(inputs: Inputs, config: ModelConfig) -> str:
-    """Return the configured activation, or else the default for these inputs."""
-    default = "relu" if any(inputs.grids) else "tanh" if inputs.is_earlier else _BOUNDED
-    return config.fcnet_activation or default
+_CLOSED = -1e4  # A gate's sigmoid is exactly 0 there, and so is its slope.
 
 
 def _activation(name: str, size: int, head: str, *, is_last: bool) -> list[nn.Module]:
@@ -51,24 +42,100 @@ def _activation(name: str, size: int, head: str, *, is_last: bool) -> list[nn.Mo
     The default for vectors is ELU, with a bound on the last layer. Without one, a critic can
     bootstrap from its own extrapolation until it diverges, and a policy can jump on rare inputs.
     """
-    if name != _BOUNDED:
+    if name != BOUNDED_ELU:
         return [_ACTIVATIONS[name]()]
     if not is_last:
         return [nn.ELU()]
     return [nn.LayerNorm(size), nn.ELU()] if head == "value" else [nn.Tanh()]
 
 
+class RecurrentNetwork(Protocol):
+    """What a model runs, built-in or custom. One with no memory has a `state_size` of 0."""
+
+    state_size: int
+
+    def __call__(
+        self,
+        leaves: Sequence[Tensor],
+        first: Tensor,
+        state: Tensor,
+        *,
+        with_values: bool,
+        is_reduced: bool,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the outputs [T, B, ...], the values [T, B] and the next state.
+
+        `leaves` are [T, B, ...], and `first` [T, B] marks those that begin an episode. `state`
+        [B, state_size] precedes step 0. With `is_reduced`, hidden layers compute in bfloat16.
+        """
+
+
+class CustomNetwork:
+    """Gives a user's module, which maps a batch of observations to outputs and values, that form.
+
+    It is no module itself, so that the user's layers keep their names.
+    """
+
+    state_size = 0
+
+    def __init__(
+        self,
+        module: nn.Module,
+        observations: Observations,
+        grids: Sequence[Grid | None],
+        num_outputs: int,
+    ) -> None:
+        self._module = module
+        self._observations = observations
+        self._grids = grids
+        self._num_outputs = num_outputs
+
+    def __call__(
+        self,
+        leaves: Sequence[Tensor],
+        first: Tensor,
+        state: Tensor,
+        *,
+        with_values: bool,
+        is_reduced: bool,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        pairs = zip(self._grids, leaves, strict=True)
+        rows = [(grid.as_given(leaf) if grid else leaf).flatten(0, 1) for grid, leaf in pairs]
+        with in_bfloat16(first.device, is_reduced):
+            returned = self._module(self._observations.unflatten(rows))
+        outputs, values = self._checked(returned, rows=first.shape[0] * first.shape[1])
+        if is_reduced:
+            outputs = outputs.float()
+            values = values.float()
+        return outputs.reshape(*first.shape, -1), values.reshape(first.shape), state
+
+    def _checked(self, returned: object, rows: int) -> Sequence[Tensor]:
+        """Return a custom model's (outputs, values), or raise if their shapes are wrong."""
+        parts: Sequence[Any] = returned if isinstance(returned, tuple | list) else [returned]
+        shapes = [tuple(getattr(part, "shape", ())) for part in parts]
+        outputs = (rows, self._num_outputs)
+        if shapes not in ([outputs, (rows,)], [outputs, (rows, 1)]):
+            raise ValueError(
+                "model.custom_model must return (outputs, values) of shapes"
+                f" {outputs} and {(rows,)} for {rows} observations, not {shapes}."
+            )
+        return parts
+
+
 class Network(nn.Module):
     """Maps observations [T, B, ...] to the distribution's outputs [T, B, ...] and values [T, B]."""
 
     def __init__(
-        self, inputs: Inputs, config: ModelConfig, distribution: Distribution, log_std: float
+        self,
+        leaves: Sequence[Space],
+        architecture: Architecture,
+        distribution: Distribution,
+        log_std: float,
     ) -> None:
         super().__init__()
-        shared = config.vf_share_layers
-        shared = any(inputs.grids) if shared is None else shared
-        self.torso = Torso(inputs, config, "policy")
-        self.value_torso = None if shared else Torso(inputs, config, "value")
+        shared = architecture.shares_torso
+        self.torso = Torso(leaves, architecture, "policy")
+        self.value_torso = None if shared else Torso(leaves, architecture, "value")
         self.state_size = self.torso.state_size * (1 if shared else 2)
         # A Gaussian's standard deviation does not depend on the observation.
         log_stds = distribution.num_log_stds
@@ -140,22 +207,13 @@ def _with_log_std(outputs: Tensor, log_std: Tensor | None) -> Tensor:
 class Torso(nn.Module):
     """Turns observations into the features that the policy head or the value head reads."""
 
-    def __init__(self, inputs: Inputs, config: ModelConfig, head: str) -> None:
+    def __init__(self, leaves: Sequence[Space], architecture: Architecture, head: str) -> None:
         super().__init__()
-        grids = [grid for grid in inputs.grids if grid]
-        if config.conv_filters is not None and not grids:
-            message = "model.conv_filters needs an image or a grid among the observations."
-            raise ConfigError(message, ("model", "conv_filters"))
-        activation, hiddens = activation_name(inputs, config), config.fcnet_hiddens
-        if hiddens is None:
-            is_wide = inputs.is_earlier or any(grid.is_frame for grid in grids)
-            hiddens = (64, 64) if not grids else (512,) if is_wide else (128,)
-
+        activation = architecture.activation
+        hiddens = architecture.hiddens
+        parts = zip(leaves, architecture.grids, architecture.convolutions, strict=True)
         encoders = [
-            Convolutions(grid, config.conv_filters, is_earlier=inputs.is_earlier)
-            if grid
-            else _encoder(leaf)
-            for leaf, grid in zip(inputs.leaves, inputs.grids, strict=True)
+            Convolutions(grid, layers) if grid else _encoder(leaf) for leaf, grid, layers in parts
         ]
         self.encoders = nn.ModuleList(encoders)
         self.size = sum(encoder.size for encoder in encoders)
@@ -164,9 +222,10 @@ class Torso(nn.Module):
             after = _activation(activation, size, head, is_last=depth == len(hiddens))
             self.dense.extend(nn.Sequential(_initialized(nn.Linear(self.size, size)), *after))
             self.size = size
-        self.lstm = nn.LSTMCell(self.size, config.lstm_cell_size) if config.use_lstm else None
-        self.size = config.lstm_cell_size if config.use_lstm else self.size
-        self.state_size = 2 * self.size if config.use_lstm else 0
+        lstm_size = architecture.lstm_size
+        self.lstm = nn.LSTMCell(self.size, lstm_size) if lstm_size else None
+        self.size = lstm_size or self.size
+        self.state_size = 2 * lstm_size
 
     def forward(
         self, leaves: Sequence[Tensor], first: Tensor, state: Tensor, is_reduced: bool = False
@@ -184,7 +243,7 @@ class Torso(nn.Module):
         if self.lstm is None:
             return features, state
         if features.shape[0] > 1:
-            return lstm.over_episodes(self.lstm, features, first, state), state
+            return over_episodes(self.lstm, features, first, state), state
         # Multiplying by 0 would carry a NaN into every later episode.
         hidden, cell = self.lstm(features[0], state.masked_fill(first[0, :, None], 0).chunk(2, -1))
         return hidden[None], torch.cat([hidden, cell], -1)
@@ -224,29 +283,27 @@ class OneHot(nn.Module):
 class Convolutions(nn.Module):
     """Encodes a grid, which comes as floats with its channels last, or as raw uint8 frames."""
 
-    def __init__(
-        self, grid: Grid, filters: Sequence[Sequence[Any]] | None, *, is_earlier: bool
-    ) -> None:
+    def __init__(self, grid: Grid, layers: Sequence[Convolution]) -> None:
         super().__init__()
-        channels, sides, padding = grid.channels, list(grid.sides), 0
-        if filters is None and not grid.is_frame:
-            is_deep = min(sides) >= (7 if is_earlier else 13)
-            filters = ((16, min(3, *sides), 1), (32, 3, 2))[: 1 + is_deep]
-            padding = int(not is_earlier)  # A stride would drop the last row of some boards.
-        self.layers, self._grid = nn.Sequential(), grid
-        for out, kernel, stride, *is_same in _ATARI_FILTERS if filters is None else filters:
-            if is_same:  # Pad so that only the stride shrinks the sides.
+        self.layers = nn.Sequential()
+        self._grid = grid
+        channels = grid.channels
+        sides = list(grid.sides)
+        for out, kernel, stride, padding in layers:
+            if padding == "same":  # Pad so that only the stride shrinks the sides.
                 rows, columns = (max((-side % stride) + kernel - stride, 0) for side in sides)
-                left, top = columns // 2, rows // 2
+                left = columns // 2
+                top = rows // 2
                 self.layers.append(nn.ZeroPad2d((left, columns - left, top, rows - top)))
                 sides = [sides[0] + rows, sides[1] + columns]
             if min(sides) < kernel:
                 message = f"model.conv_filters leave nothing of an image of shape {grid.shape}."
                 raise ConfigError(message, ("model", "conv_filters"))
-            pad = padding if stride > 1 else 0
+            pad = padding if isinstance(padding, int) else 0
             layer = _initialized(nn.Conv2d(channels, out, kernel, stride, pad))
             self.layers.extend(nn.Sequential(layer, nn.ReLU(inplace=True)))
-            channels, sides = out, [(side + 2 * pad - kernel) // stride + 1 for side in sides]
+            channels = out
+            sides = [(side + 2 * pad - kernel) // stride + 1 for side in sides]
         self.size = channels * math.prod(sides)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -271,3 +328,42 @@ def _initialized(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn
     assert layer.bias is not None
     nn.init.zeros_(layer.bias)
     return layer
+
+
+def over_episodes(cell: nn.LSTMCell, inputs: Tensor, first: Tensor, state: Tensor) -> Tensor:
+    """Return the outputs [T, B, size] that a loop over `cell` would give.
+
+    `first` [T, B] marks the steps that begin an episode. `state` [B, 2 * size] precedes step 0.
+    """
+    (steps, columns, width) = inputs.shape
+    size = cell.hidden_size
+    # Multiplying by 0 would carry a NaN from an earlier fragment into the new episode.
+    hidden, memory = (
+        part[None].contiguous() for part in state.masked_fill(first[0, :, None], 0).chunk(2, -1)
+    )
+    inserted = torch.cat([torch.zeros_like(first[:1]), first[1:]]).cumsum(0)
+    # On a GPU, reading the count would cost more than the rows that are too many.
+    rows = steps + (int(inserted[-1].max()) if inputs.is_cpu and columns else steps - 1)
+    times, places = (torch.arange(n, device=inputs.device) for n in (steps, columns))
+    places = ((times[:, None] + inserted) * columns + places).flatten()
+
+    clearing = nn.functional.pad(inputs.new_zeros(rows * columns, width), (0, 1), value=1.0)
+    spread = clearing.index_copy(0, places, nn.functional.pad(inputs.flatten(0, 1), (0, 1)))
+    # PyTorch orders the gates as input, forget, cell, output.
+    closing = nn.functional.pad(inputs.new_full((2 * size, 1), _CLOSED), (0, 0, 0, 2 * size))
+    weights = [torch.cat([cell.weight_ih, closing], 1), cell.weight_hh, cell.bias_ih, cell.bias_hh]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "RNN module weights")  # cuDNN copies these small ones.
+        outputs, _, _ = torch.lstm(
+            spread.unflatten(0, (rows, columns)),
+            (hidden, memory),
+            weights,
+            has_biases=True,
+            num_layers=1,
+            dropout=0.0,
+            train=torch.is_grad_enabled(),
+            bidirectional=False,
+            batch_first=False,
+        )
+    picked: Tensor = outputs.flatten(0, 1).index_select(0, places)
+    return picked.reshape(steps, columns, size)

@@ -5,28 +5,22 @@ import functools
 import inspect
 from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, NamedTuple
+
+from gymnasium import spaces
 
 from rl_metrics_plugin.common.action_masks import MASK
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.metrics.learner_info import DEFAULT_POLICY
+from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
+from rl_metrics_plugin.trainer.config import Config, ConfigError
+from rl_metrics_plugin.trainer.envs.batched import PolicySlots, as_batched
+from rl_metrics_plugin.trainer.envs.pettingzoo import PettingZooEnvs
+from rl_metrics_plugin.trainer.envs.source import EnvSource
+from rl_metrics_plugin.trainer.envs.spaces import is_text, readable, unreadable_parts
+from rl_metrics_plugin.trainer.envs.steppers import refuse_running_normalizers
+from rl_metrics_plugin.trainer.models.model import SCALING, ModelSpec
 
-from ..config import Config
-from ..envs.base import PolicySlots, as_batched
-from ..envs.pettingzoo import PettingZooEnvs
-from ..envs.source import EnvSource
-from ..envs.spaces import is_text, readable, unreadable_parts
-from ..envs.wrappers import refuse_running_normalizers
-from ..settings import ConfigError
-from .model import ModelSpec
-
-# The values of `observation_filter`, as `ModelSpec` and checkpoints hold them.
-_SCALING: dict[str, bool | str] = {
-    "NoFilter": False,
-    "MeanStdFilter": True,
-    "auto": "auto",
-    "PixelFilter": "pixels",
-}
 _faults = Faults()
 
 
@@ -61,7 +55,7 @@ def find_policies(config: Config, env: EnvSource) -> Policies:
 
 
 def _spec_for(slots: PolicySlots, config: Config) -> ModelSpec:
-    space, is_earlier = slots.observation_space, config.is_earlier_run
+    space = slots.observation_space
     readable_space = readable(space)
     unreadable = unreadable_parts(space)
     if numeric := [name for name, leaf in unreadable.items() if not is_text(leaf)]:
@@ -75,21 +69,16 @@ def _spec_for(slots: PolicySlots, config: Config) -> ModelSpec:
         _faults.report(
             f"No network can read {', '.join(unreadable)}, so the policy does not see that."
         )
-    scale = _SCALING[config.observation_filter]
-    in_info = slots.masks is not None and MASK not in getattr(space, "keys", tuple)()
-    return ModelSpec(
-        readable_space,
-        slots.action_space,
-        config.model,
-        scale,
-        is_earlier,
-        in_info and not is_earlier,
-    )
+    scale = SCALING[config.observation_filter]
+    spec = ModelSpec.of(readable_space, slots.action_space, config.model, scale)
+    has_mask_in_observation = isinstance(space, spaces.Dict) and MASK in space.spaces
+    return replace(spec, has_mask_in_info=slots.masks is not None and not has_mask_in_observation)
 
 
 def _policy_of(config: Config, agent: Any) -> str:
     """Return the id of the policy that controls `agent`, or raise if the id is not valid."""
-    mapping, policies = config.policy_mapping_fn, config.policies
+    mapping = config.policy_mapping_fn
+    policies = config.policies
     if mapping is None:
         policy = DEFAULT_POLICY if not policies else policies[0] if len(policies) == 1 else agent
     elif isinstance(mapping, Mapping):

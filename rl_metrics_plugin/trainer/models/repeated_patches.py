@@ -17,13 +17,13 @@ import torch
 from torch import Tensor, nn
 
 from rl_metrics_plugin.common.nested import Array
-
-from .inputs import Grid
+from rl_metrics_plugin.trainer.models.architecture import Grid
 
 _FEWEST_BYTES = 2**18  # In a smaller batch of frames, the search costs more than it saves.
 # If a larger share of a layer's patches is distinct, a plain convolution is faster. The first layer
 # has less arithmetic for each byte that has to be gathered.
-_FIRST_LAYER_SHARE, _LATER_LAYER_SHARE = 0.3, 0.65
+_FIRST_LAYER_SHARE = 0.3
+_LATER_LAYER_SHARE = 0.65
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,8 @@ def convolve(layers: nn.Sequential, frames: Tensor, grid: Grid) -> Tensor:
             )
             if not remaining or not (patches := _patches_of_outputs(remaining[0], index)):
                 break
-            flat_patches, index = _looked_up(outputs, patches.distinct).flatten(1), patches.index
+            flat_patches = _looked_up(outputs, patches.distinct).flatten(1)
+            index = patches.index
         maps = _looked_up(outputs, index)
     else:
         maps = grid.as_floats(frames)
@@ -73,14 +74,17 @@ def _patches_of_frames(layer: nn.Module, frames: Tensor, grid: Grid) -> tuple[Te
     """Return the distinct patches as floats [D, height * width * channels], and their index."""
     if not _takes_patches(layer):
         return None
-    (height, width), (down, across) = layer.kernel_size, layer.stride
+    (height, width) = layer.kernel_size
+    (down, across) = layer.stride
     planes = grid.as_planes(frames).contiguous()
     colours = planes.shape[-1]
     # Up to four bytes are read as one word, if no patch and no row begins or ends among them.
     size = math.gcd(4, width * colours, across * colours, grid.sides[1] * colours)
     words = planes.flatten(-2).numpy().view(f"u{size}")
-    kernel, stride = (height, width * colours // size), (down, across * colours // size)
-    if not (patches := distinct_patches(words, kernel, stride, _FIRST_LAYER_SHARE)):
+    kernel = (height, width * colours // size)
+    stride = (down, across * colours // size)
+    patches = distinct_patches(words, kernel, stride, _FIRST_LAYER_SHARE)
+    if not patches:
         return None
     pixels = torch.from_numpy(patches.distinct.view(np.uint8)).unflatten(-1, (width, colours))
     return Grid(pixels.shape[1:], 1, grid.divisor).as_floats(pixels).flatten(1), patches.index
@@ -113,7 +117,8 @@ def distinct_patches(
     if len(unique) > largest_share * inverse.numel():
         return None
     # For each distinct patch, one of the positions at which it occurs.
-    index, positions = inverse.numpy(), np.empty(len(unique), np.intp)
+    index = inverse.numpy()
+    positions = np.empty(len(unique), np.intp)
     positions[index.ravel()] = np.arange(index.size)
     frame, row, column = np.unravel_index(positions, index.shape)
     corners = np.ravel_multi_index((frame, 0, row * stride[0], column * stride[1]), values.shape)

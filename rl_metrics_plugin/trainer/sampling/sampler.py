@@ -1,7 +1,7 @@
 """Steps environments and records fragments for training.
 
-A fragment is T steps of B columns, and a column is one agent in one environment. A step is valid
-unless it only resets the environment or its agent is absent.
+A fragment is T steps of B sequences, and a sequence is one agent in one environment. A step is
+valid unless it only resets the environment or its agent is absent.
 """
 
 import time
@@ -13,16 +13,15 @@ import torch
 
 from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.metrics.episodes import Episode
-
-from ..data.fragment import Fragment
-from ..envs.base import open_envs
-from ..envs.source import EnvSource
-from ..models.model import Model, ModelSpec
-from ..models.precision import precision_for
-from .rollout import PolicyRunner, start_episodes
-from .same_step import FinalRowInserter, Finals
+from rl_metrics_plugin.trainer.envs.batched import open_envs
+from rl_metrics_plugin.trainer.envs.source import EnvSource
+from rl_metrics_plugin.trainer.models.model import Model, ModelSpec, precision_for
+from rl_metrics_plugin.trainer.sampling.batches import Batch, concatenate
+from rl_metrics_plugin.trainer.sampling.rollout import PolicyRunner, start_episodes
 
 Weights = Mapping[str, tuple[int, Array]]  # Maps a policy id to (update count, flat weights).
+
+Finals = Mapping[int, list[Array]]  # The final observations of one step, by sequence.
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Sample:
 
     episodes: list[Episode]
     steps: int  # Valid environment steps.
-    column_steps: dict[str, Array]  # `steps`, split among columns by their valid steps.
+    sequence_steps: dict[str, Array]  # `steps`, split among sequences by their valid steps.
     busy_s: float
     idle_s: float  # Time since the previous sample ended.
 
@@ -56,7 +55,8 @@ class Sampler:
     """Owns a batch of environments and a copy of each policy, and collects fragments from them."""
 
     def __init__(self, spec: SamplerSpec, worker: int) -> None:
-        self._spec, self._worker = spec, worker
+        self._spec = spec
+        self._worker = worker
         device = torch.device(spec.device)
         self._models = {
             policy: Model(model).for_acting(device, precision_for(spec.precision, model, device))
@@ -74,12 +74,13 @@ class Sampler:
         }
         self._last_busy: float | None = None
 
-    def sample(self, weights: Weights | None) -> tuple[Sample, dict[str, Fragment[Array]]]:
+    def sample(self, weights: Weights | None) -> tuple[Sample, dict[str, Batch]]:
         """Collect one fragment per trained policy, and return a summary and the fragments.
 
         If `weights` is None, the models keep the weights that they were last given.
         """
-        start, steps_before = time.perf_counter(), self._envs.steps
+        start = time.perf_counter()
+        steps_before = self._envs.steps
         for policy, (version, flat) in (weights or {}).items():
             self._models[policy].load_flat_weights(flat)
             self._versions[policy] = version
@@ -93,11 +94,12 @@ class Sampler:
         step_share = steps / max(1, recorded)
         idle_s = 0.0 if self._last_busy is None else start - self._last_busy
         self._last_busy = time.perf_counter()
-        column_steps = {policy: counts * step_share for policy, counts in valid.items()}
-        return Sample(episodes, steps, column_steps, self._last_busy - start, idle_s), fragments
+        sequence_steps = {policy: counts * step_share for policy, counts in valid.items()}
+        return Sample(episodes, steps, sequence_steps, self._last_busy - start, idle_s), fragments
 
-    def _roll_out(self) -> dict[str, Fragment[Array]]:
-        runners, recorders = self._runners.items(), self._recorders.items()
+    def _roll_out(self) -> dict[str, Batch]:
+        runners = self._runners.items()
+        recorders = self._recorders.items()
         for _, recorder in recorders:
             recorder.begin()
         for t in range(self._spec.fragment_length):
@@ -114,7 +116,10 @@ class Recorder:
     """Writes one policy's observations, actions and rewards into fragments."""
 
     def __init__(self, runner: PolicyRunner, spec: SamplerSpec, worker: int) -> None:
-        self._runner, self._slots, self._spec, self._worker = runner, runner.slots, spec, worker
+        self._runner = runner
+        self._slots = runner.slots
+        self._spec = spec
+        self._worker = worker
         self._count = len(runner.slots.environments)
         self._steps = np.zeros(self._count, np.int64)
         self._return = np.zeros(self._count, np.float32)
@@ -130,7 +135,8 @@ class Recorder:
         self._first = np.empty((length + 1, count), bool)
         self._outputs = np.empty((*shape, self._runner.model.distribution.num_outputs), np.float32)
         self._rewards = np.empty(shape, np.float32)
-        self._terminated, self._ended = np.empty(shape, bool), np.empty(shape, bool)
+        self._terminated = np.empty(shape, bool)
+        self._ended = np.empty(shape, bool)
         self._actions: list[Array] = []
         self._states = [self._runner.state]
         self._finals: list[Finals] = []
@@ -138,8 +144,10 @@ class Recorder:
 
     def record(self, t: int, rewards: Array, terminated: Array) -> None:
         """Record step `t`, which was just taken, and the observations that follow it."""
-        self._outputs[t], self._rewards[t] = self._runner.outputs, rewards
-        self._terminated[t], self._ended[t] = terminated, self._slots.ended
+        self._outputs[t] = self._runner.outputs
+        self._rewards[t] = rewards
+        self._terminated[t] = terminated
+        self._ended[t] = self._slots.ended
         self._actions.append(self._runner.actions)
         self._record_observations(t + 1)
         if self._slots.final_observations is not None:
@@ -151,17 +159,19 @@ class Recorder:
         for rows, leaf in zip(self._observations, self._slots.observations, strict=True):
             rows[t] = leaf
 
-    def end(self, version: int) -> Fragment[Array]:
+    def end(self, version: int) -> Batch:
         """Return the finished fragment. `version` is the behaviour policy's update count."""
-        invalid, count = self._first[1:] & (self._inserter is None), self._count
+        invalid = self._first[1:] & (self._inserter is None)
+        count = self._count
         # Discard the reward of a reset step, and the policy's outputs for a final observation.
-        self._rewards[invalid], self._outputs[invalid] = 0, 0
+        self._rewards[invalid] = 0
+        self._outputs[invalid] = 0
         rewards = np.sign(self._rewards) if self._spec.clip_rewards else self._rewards
         source = np.stack([np.full(count, self._worker), self._slots.environments, self._steps])
         self._steps += len(invalid) - invalid.sum(0)
         self.valid_steps = invalid.size - int(invalid.sum())
-        fragment = Fragment(
-            observations=self._observations,
+        fragment = Batch(
+            obs=self._observations,
             first=self._first,
             state=self._states[0][None],
             outputs=self._outputs,
@@ -180,9 +190,92 @@ class Recorder:
 
     def _discounted_returns(self, rewards: Array) -> Array:
         """Return the running discounted return at each step, or no rows if it is not needed."""
-        if (gamma := self._spec.return_discount) is None:
+        gamma = self._spec.return_discount
+        if gamma is None:
             return rewards[:0]
         returns = np.empty_like(rewards)
         for t, reward in enumerate(rewards):
             returns[t] = self._return = np.where(self._first[t], 0, gamma * self._return) + reward
         return returns
+
+
+class FinalRowInserter:
+    """Gives the rollouts of an environment that resets at once the form of all other rollouts.
+
+    The learner expects a row for each episode's final observation, which it bootstraps from. Such
+    an environment spends no step on that row, and cannot pause one sequence while the others go on.
+    So the rows are inserted afterwards, and each sequence is cut into fragments at its own pace.
+    """
+
+    def __init__(self, length: int) -> None:
+        self._length = length
+        self._pending: dict[int, Batch] = {}
+
+    def fragments(self, recorded: Batch, states: Array, finals: Sequence[Finals]) -> Batch:
+        """Take in T steps, and return the sequences that are now complete. There may be none.
+
+        `states` [T + 1, B, size] are the LSTM's before each observation.
+        """
+        rows = _by_row(recorded, states)
+        complete = [recorded.sequences(0, 0)]
+        for sequence in range(recorded.num_sequences):
+            own = _with_final_rows(
+                rows.sequences(sequence, sequence + 1),
+                states[:, sequence],
+                [f.get(sequence) for f in finals],
+            )
+            if sequence in self._pending:
+                own = self._pending[sequence].joined_in_time(own)
+            while len(own["first"]) > self._length:
+                complete.append(self._first_fragment(own))
+                own = own.map(lambda array: array[self._length :])
+            self._pending[sequence] = own
+        return concatenate(complete)
+
+    def _first_fragment(self, rows: Batch) -> Batch:
+        steps = rows.map(lambda array: array[: self._length])
+        return Batch(
+            steps,
+            obs=[leaf[: self._length + 1] for leaf in rows["obs"]],
+            first=rows["first"][: self._length + 1],
+            state=rows["state"][:1],
+            version=rows["version"][:1],
+            fresh=rows["fresh"][:1],
+            source=rows["source"][0].T,
+        )
+
+
+def _by_row(recorded: Batch, states: Array) -> Batch:
+    """Give every array of a fragment exactly one row for each step."""
+    length = len(recorded["rewards"])
+    source = recorded["source"].T[None].repeat(length, 0)
+    source[..., 2] += np.arange(length)[:, None]
+    return Batch(
+        recorded,
+        obs=[leaf[:-1] for leaf in recorded["obs"]],
+        first=recorded["first"][:-1],
+        state=states[:-1],
+        version=recorded["version"].repeat(length, 0),
+        fresh=recorded["fresh"].repeat(length, 0),
+        source=source,
+    )
+
+
+def _with_final_rows(sequence: Batch, states: Array, finals: Sequence[list[Array] | None]) -> Batch:
+    """Repeat each step that ends an episode, and turn the copy into the final observation's row."""
+    steps = np.repeat(np.arange(len(finals)), [1 if final is None else 2 for final in finals])
+    rows = sequence.map(lambda array: array[steps] if len(array) else array)
+    for row in np.flatnonzero(steps[1:] == steps[:-1]) + 1:
+        for leaf, final in zip(rows["obs"], finals[steps[row]] or (), strict=True):
+            leaf[row] = final
+        rows["state"][row] = states[steps[row] + 1]
+        rows["source"][row, :, 2] += 1
+        for array in (
+            rows["first"],
+            rows["outputs"],
+            rows["rewards"],
+            rows["terminated"],
+            rows["ended"],
+        ):
+            array[row] = 0
+    return rows

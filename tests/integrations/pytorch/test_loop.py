@@ -28,11 +28,10 @@ from rl_metrics_plugin import (
     explain,
     replay,
 )
-from rl_metrics_plugin.core.requests import resolve
-from rl_metrics_plugin.integrations.destination import Choices
+from rl_metrics_plugin.run.options import default_options, merged, options_of
 from tests.board import Run
 from tests.planted import Faulty, InfiniteSlope, dumps, state_of
-from tests.runs.stored import command
+from tests.stored.files import command
 
 
 def network(seed=0):
@@ -119,7 +118,7 @@ def test_a_bad_metric_costs_one_warning_and_the_rest_is_kept(model, adam, tmp_pa
         result = run.report(1, returns="many", entropy=[1, 2], rl=3, kl=0.1, value_loss=None)
         with pytest.raises(ValueError, match="step must be"):
             run.report(step=None)
-    assert result["rl"]["learner"]["default_policy"].keys() == {"kl", "learning_rate"}
+    assert result["rl"]["learner"]["default_policy"].keys() == {"behaviour_kl", "learning_rate"}
     assert len(warned()) == result["rl"]["health"]["plugin_faults"] == 3
 
 
@@ -409,15 +408,12 @@ def test_an_optimizer_is_attached_once_at_a_time(model, adam, tmp_path):
 
 
 def test_the_defaults_are_those_of_default_callbacks():
-    ours, theirs = Choices(), Choices.of(default_callbacks())
-    assert (theirs.watches_updates, theirs.writes_events, theirs.writes_csv) == (True,) * 3
+    def described(options):
+        outputs = [logger.output for logger in options.loggers]
+        return {**dict(options), "loggers": outputs}
 
-    def described(choices):
-        options = vars(resolve(choices.requests))
-        classes = {k: [type(x) for x in options.pop(k)] for k in ("diagnostics", "checks")}
-        return options, classes
-
-    assert described(ours) == described(theirs)
+    of_callbacks = merged(list(map(options_of, default_callbacks())))
+    assert described(default_options()) == described(of_callbacks)
 
 
 @pytest.mark.slow

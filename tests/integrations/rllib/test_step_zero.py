@@ -17,7 +17,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.connectors.env_to_module import MeanStdFilter
 
 from rl_metrics_plugin import StepZero, attach, check_train_results
-from rl_metrics_plugin.core import step_zero
+from rl_metrics_plugin.run import step_zero
 from tests.experiments import STACKS, Counting, multi_agent_ppo, on_stack, ppo, weights
 from tests.marks import matrix
 

@@ -73,7 +73,7 @@ def test_each_algorithm_is_watched_and_unchanged(kind, tmp_path, warned):
     assert board.steps("sampling/return_mean")[0] == 0
     policies = {SAC: {"actor", "critic", "ent_coef"}, TD3: {"actor", "critic"}}
     assert rl["gradients"].keys() == policies.get(kind, {"default_policy"})
-    loss = {DQN: "q_loss", SAC: "critic_loss", TD3: "critic_loss"}.get(kind, "value_loss")
+    loss = {DQN: "q_loss", SAC: "critic_loss", TD3: "critic_loss_total"}.get(kind, "value_loss")
     assert rl["learner"]["default_policy"][loss] > 0
     assert board.tags("histograms")
     assert warned() == []
@@ -90,7 +90,7 @@ def test_metrics_equal_its_own_log_one_rollout_earlier_and_norms_its_own(tmp_pat
     assert ours["rl/sampling/return_mean"].tolist() == pytest.approx(theirs["rollout/ep_rew_mean"])
     learner = ours.rename(columns=lambda name: name.removeprefix("rl/learner/default_policy/"))[:-1]
     assert learner["entropy"].tolist() == pytest.approx(-theirs["train/entropy_loss"][1:].values)
-    assert learner["kl"].tolist() == pytest.approx(theirs["train/approx_kl"][1:].values)
+    assert learner["behaviour_kl"].tolist() == pytest.approx(theirs["train/approx_kl"][1:].values)
     assert "q_loss" not in learner
     by_result = np.reshape(seen, (4, -1))
     for name, expected in (("before", by_result), ("after", np.minimum(by_result, 0.5))):

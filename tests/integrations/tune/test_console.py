@@ -1,24 +1,24 @@
+from pathlib import Path
+
 import pytest
 
 from rl_metrics_plugin import ConsoleLogger, normalize
-
-
-class Trial:
-    trial_id, experiment_tag = "a", "0_env=\x1b[2J"
-
-    def __init__(self, stop):
-        self.stopping_criterion, self.last_result = stop, {}
+from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.loggers.base import LoggedRun
+from rl_metrics_plugin.metrics.record import Record
 
 
 def printed(capsys, mean, stop):
     """The line for a result that follows one with a return of 12.5."""
-    trial, logger = Trial(stop), ConsoleLogger()
+    run = LoggedRun("0_env=\x1b[2J", Path(), Faults(), stop=stop)
+    logger = ConsoleLogger()
+    logger.on_start(run)
     for each in (12.5, mean):
         capsys.readouterr()
         raw = {"episode_reward_mean": each, "timesteps_total": 2500, "time_total_s": 3725}
         result = normalize({**raw, "done": True})
         result["rl"]["step_zero"] = {"random": {"return_mean": -0.5, "episodes": 10}}
-        logger.on_trial_result(0, [], trial, result)
+        logger.on_result(run, Record(result))
     return " ".join(capsys.readouterr().out.split())
 
 

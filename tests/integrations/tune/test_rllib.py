@@ -126,7 +126,7 @@ def test_multi_agent_ppo_has_curves_for_each_policy(tmp_path):
     run = checked_run(trial)
     for policy in ("p0", "p1"):
         assert run.steps(f"learner/{policy}/total_loss") == [64, 128, 192]
-        assert run.steps(f"sampling/policies/{policy}/return_mean")[0] == 0
+        assert run.steps(f"sampling/policies/{policy}/agent_return_mean")[0] == 0
         own = run.points(f"sampling/agents/{policy[1]}/return_mean")
         assert run.points(f"sampling/policies/{policy}/agent_return_mean") == own
 
@@ -135,8 +135,8 @@ def test_multi_agent_ppo_has_curves_for_each_policy(tmp_path):
     ("config", "stack", "name"),
     [
         (IMPALAConfig().resources(num_gpus=2, _fake_gpus=True), "old", "value_loss_sum"),
-        matrix(APPOConfig().training(use_kl_loss=True), "old", "kl"),
-        matrix(APPOConfig().training(use_kl_loss=True), "new", "kl"),
+        matrix(APPOConfig().training(use_kl_loss=True), "old", "target_kl"),
+        matrix(APPOConfig().training(use_kl_loss=True), "new", "target_kl"),
     ],
     ids=["IMPALA on two towers", "old APPO", "new APPO"],
 )

@@ -64,7 +64,7 @@ def shape():
 @pytest.mark.parametrize(
     ("kind", "count", "config"),
     [
-        # Shards of 3 and 2 columns.
+        # Updates of 3 and 2 columns.
         (IMPALA, 2, {"num_envs_per_worker": 5, "rollout_fragment_length": 4, "num_sgd_iter": 2}),
         # Each batch has two columns, so one tower never has any, and most of b's are invalid.
         (APPO, 3, {**COMINGS_AND_GOINGS, "rollout_fragment_length": 2, **KL}),

@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 
 from rl_metrics_plugin import APPO, Metrics, attach, check_train_results, load_policy, normalize
 from rl_metrics_plugin.trainer.config import ModelConfig
-from rl_metrics_plugin.trainer.models.description import describe_policy
-from rl_metrics_plugin.trainer.models.model import Model, ModelSpec
+from rl_metrics_plugin.trainer.models.model import Model, ModelSpec, describe_policy
 from tests import recorded
 from tests.board import Run
 from tests.trainer.envs.test_masks import HAS_MODES
@@ -138,7 +137,7 @@ def test_with_same_step_autoreset_the_learner_gets_what_the_sampler_saw(length, 
         ).model.network.policy_head.weight.data *= 500  # So a wrong state would show.
         built._loop._restart()
         result = built.train()
-    assert stats(result)["importance_ratio_max"] == pytest.approx(1, abs=1e-4)
+    assert stats(result)["current_over_behaviour_max"] == pytest.approx(1, abs=1e-4)
     assert (result["episode_reward_mean"], result["episode_len_mean"]) == (2 * length, length)
     assert result["episodes_total"] == 2 * (result["timesteps_total"] // 2 // length)
 
@@ -160,7 +159,7 @@ def test_with_same_step_autoreset_the_learner_gets_what_the_sampler_saw(length, 
     ],
 )
 def test_a_grid_gets_a_fitting_network(space, network):
-    spec = ModelSpec(space, spaces.Discrete(2), ModelConfig(), "auto")
+    spec = ModelSpec.of(space, spaces.Discrete(2), ModelConfig(), "auto")
     assert describe_policy(spec)[2].startswith(f"network: {network}")
     model = Model(spec)
     assert sum(weights.numel() for weights in model.parameters()) < 2_000_000

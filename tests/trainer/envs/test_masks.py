@@ -102,7 +102,7 @@ def test_training_evaluation_and_step_zero_obey_the_mask(kind, base, env, place,
         == 10
     )
     assert stats(result)["entropy"] == pytest.approx(math.log(2), abs=0.02)
-    assert stats(result)["importance_ratio_mean"] == pytest.approx(1, abs=0.05)
+    assert stats(result)["current_over_behaviour_mean"] == pytest.approx(1, abs=0.05)
     assert warned() == []
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rl_metrics_plugin import APPO
-from rl_metrics_plugin.trainer.envs.staggered import StaggeredEnvs
+from rl_metrics_plugin.trainer.envs.batched import StaggeredEnvs
 from rl_metrics_plugin.trainer.envs.steppers import ListStepper
 from tests.trainer.probes import Chain, trainer, value
 

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rl_metrics_plugin import IMPALA, attach, load_policy
-from rl_metrics_plugin.trainer.envs.base import open_envs
+from rl_metrics_plugin.trainer.config import ConfigError
+from rl_metrics_plugin.trainer.envs.batched import open_envs
 from rl_metrics_plugin.trainer.envs.source import EnvSource, find_spec
-from rl_metrics_plugin.trainer.models.inputs import grid_of
-from rl_metrics_plugin.trainer.settings import ConfigError
+from rl_metrics_plugin.trainer.models.architecture import grid_of
 from tests.cli.test_policies import AnySpaces
 from tests.trainer.probes import TINY, trainer
 
@@ -205,7 +205,7 @@ def test_a_custom_model_gets_scaled_observations_in_their_own_layout(tmp_path, s
 
 @given(st.lists(st.integers(1, 7), min_size=2, max_size=4))
 def test_any_grid_comes_back_in_its_own_layout(shape):
-    if grid := grid_of(spaces.Box(0, 255, shape, np.uint8), is_earlier=False):
+    if grid := grid_of(spaces.Box(0, 255, shape, np.uint8)):
         batch = torch.arange(6 * np.prod(shape)).reshape(2, 3, *shape)
         assert torch.equal(grid.as_given(grid.channels_last(batch)), batch)
 

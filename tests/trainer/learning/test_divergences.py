@@ -12,7 +12,7 @@ def test_the_same_ruinous_settings_fire_kl_spike_on_both_algorithms(kind, tmp_pa
     with trainer(kind, lr=0.3, num_sgd_iter=8, **target) as built, attach(built, logdir=tmp_path):
         result = built.train()
     assert result["rl"]["health"]["checks"]["kl_spike"] == 1
-    assert stats(result)["kl"] == stats(result)["target_kl" if kind is APPO else "behaviour_kl"]
+    assert ("target_kl" in stats(result)) == (kind is APPO)
 
 
 def test_appo_tells_its_target_network_from_the_behaviour_policy():
@@ -25,15 +25,15 @@ def test_appo_tells_its_target_network_from_the_behaviour_policy():
     assert learner["current_over_behaviour_mean"] == pytest.approx(1)
     assert learner["current_over_behaviour_max"] == pytest.approx(1, abs=1e-5)
     # From (0.953, 0.047) to (0.5, 0.5).
-    assert learner["target_kl"] == learner["kl"] == pytest.approx(0.502, abs=0.01)
+    assert learner["target_kl"] == pytest.approx(0.502, abs=0.01)
     assert learner["target_over_behaviour_max"] == pytest.approx(0.953 / 0.5, abs=0.02)
-    assert learner["target_over_behaviour_mean"] == learner["importance_ratio_mean"]
+    assert learner["target_over_behaviour_mean"] == pytest.approx(1, abs=0.2)
 
 
 def test_impalas_ratio_is_of_the_current_policy():
     with trainer(lr=0.05, num_sgd_iter=3) as built:
         learner = stats(built.train())
-    assert learner["current_over_behaviour_max"] == learner["importance_ratio_max"] > 1.01
+    assert learner["current_over_behaviour_max"] > 1.01
     assert [name for name in learner if name.startswith("target")] == []
 
 
@@ -42,5 +42,5 @@ def test_explained_variance_is_absent_where_the_targets_do_not_vary(reward):
     with trainer(env=Chain, env_config={"rewards": [reward]}, vtrace=False) as built:
         result = built.train()
     assert "explained_variance" not in stats(result)
-    assert "vf_explained_var" not in result["info"]["learner"]["default_policy"]["learner_stats"]
+    assert "explained_variance" not in result["info"]["learner"]["default_policy"]["learner_stats"]
     assert "value_loss" in stats(result)

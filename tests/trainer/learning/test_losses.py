@@ -1,4 +1,3 @@
-import dataclasses
 import math
 
 import numpy as np
@@ -8,15 +7,18 @@ from gymnasium import spaces
 from torch import distributions as reference
 
 from rl_metrics_plugin.trainer.config import APPOConfig
-from rl_metrics_plugin.trainer.data.fragment import Fragment
-from rl_metrics_plugin.trainer.learning.appo import adapted
-from rl_metrics_plugin.trainer.learning.losses import Coefficients, appo_loss, impala_loss
+from rl_metrics_plugin.trainer.learning.collectives import UpdateStats
+from rl_metrics_plugin.trainer.learning.learner import adapted
+from rl_metrics_plugin.trainer.learning.losses import (
+    Coefficients,
+    appo_loss,
+    impala_loss,
+    with_targets,
+)
 from rl_metrics_plugin.trainer.learning.optimizers import clip_gradients
-from rl_metrics_plugin.trainer.learning.targets import with_targets
-from rl_metrics_plugin.trainer.learning.update_stats import UpdateStats
 from rl_metrics_plugin.trainer.models.distributions import Categorical, distribution_for
-from rl_metrics_plugin.trainer.models.model import Prediction
-from rl_metrics_plugin.trainer.models.normalizers import RunningMoments
+from rl_metrics_plugin.trainer.models.model import Prediction, RunningMoments
+from rl_metrics_plugin.trainer.sampling.batches import Batch
 
 CONFIG = APPOConfig(env="unused", vf_loss_coeff=0.5, clip_param=0.4)
 
@@ -28,10 +30,8 @@ def logits(p):
 
 def one_step(behaviour, reward=1.0):
     """A one-step episode that takes action 0, and then a reset that must count for nothing."""
-    blank = Fragment(*[None] * len(dataclasses.fields(Fragment)))
-    return dataclasses.replace(
-        blank,
-        observations=[],
+    return Batch(
+        obs=[],
         version=torch.zeros(1, 1),
         first=torch.tensor([[True], [False], [True]]),
         outputs=behaviour,
@@ -51,7 +51,7 @@ def loss_of(function, batch, prediction, coefficients, target=None):
     current = Prediction(*(tensor[:-1] for tensor in prediction))
     target = current.outputs if target is None else target
     minibatch = with_targets(
-        batch, batch.rewards, prediction.values, target, Categorical(2), CONFIG
+        batch, batch["rewards"], prediction.values, target, Categorical(2), CONFIG
     )
     return function(minibatch, current, Categorical(2), CONFIG, coefficients)
 
@@ -66,8 +66,8 @@ def test_impalas_loss_on_paper():
     # The ratio is 1/2, so the target and the advantage are both 1.
     entropy = 0.25 * math.log(4) + 0.75 * math.log(4 / 3)
     assert loss.item() == pytest.approx(math.log(4) + 0.5 * 0.5 - 0.1 * entropy)
-    assert stats["kl"].item() == pytest.approx(0.5 * math.log(2) + 0.5 * math.log(2 / 3))
-    assert stats["max_importance_ratio"].item() == pytest.approx(0.5)
+    assert stats["behaviour_kl"].item() == pytest.approx(0.5 * math.log(2) + 0.5 * math.log(2 / 3))
+    assert stats["current_over_behaviour_max"].item() == pytest.approx(0.5)
 
 
 @pytest.mark.parametrize(
@@ -94,10 +94,9 @@ def test_losses_and_gradients_stay_finite_when_a_probability_underflows(low, whi
     tiny = torch.tensor([low, 0]).expand(2, 1, 2)
     behaviour, target, current = (tiny if (which + 1) >> i & 1 else logits(0.5) for i in range(3))
     batch, prediction = one_step(behaviour, reward=-1), predicting(current)
-    coefficients = Coefficients(0.01, kl=1)
     for loss, stats in (
-        loss_of(impala_loss, batch, prediction, coefficients),
-        loss_of(appo_loss, batch, prediction, coefficients, target),
+        loss_of(impala_loss, batch, prediction, Coefficients(0.01)),
+        loss_of(appo_loss, batch, prediction, Coefficients(0.01, kl=1), target),
     ):
         (gradient,) = torch.autograd.grad(loss, prediction.outputs)
         assert all(map(math.isfinite, UpdateStats(1, stats, {}).read().values()))

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from rl_metrics_plugin import APPO, IMPALA, DebugHooks, Rule, attach, explain, replay
 from rl_metrics_plugin.trainer.config import APPOConfig, Config
 from rl_metrics_plugin.trainer.defaults import parse_config
-from rl_metrics_plugin.trainer.learning import learning_rate
 from rl_metrics_plugin.trainer.learning.collectives import Collectives
 from rl_metrics_plugin.trainer.learning.minibatches import Shuffler
+from rl_metrics_plugin.trainer.learning.optimizers import FIRST_LR, adapted_lr, damped_lr
 from tests.planted import Faulty, dumps, state_of
 from tests.trainer.crews import COMINGS_AND_GOINGS
 from tests.trainer.probes import MINIBATCHES, TINY, Chain, learner_of, stats, towers, trainer
@@ -23,10 +23,10 @@ LSTM = {"model": {"use_lstm": True, "lstm_cell_size": 4}}
 
 
 @given(st.integers(1, 5), st.integers(1, 6), st.integers(1, 9), st.booleans(), st.integers(0, 99))
-def test_an_epoch_deals_out_each_valid_step_once(rows, columns, size, by_column, seed):
+def test_an_epoch_deals_out_each_valid_step_once(rows, columns, size, by_sequence, seed):
     rng = np.random.default_rng(seed)
     valid = rng.random((rows, columns)) < 0.7
-    shuffler = Shuffler(valid, size, Collectives(torch.device("cpu")), by_column=by_column)
+    shuffler = Shuffler(valid, size, Collectives(torch.device("cpu")), by_sequence=by_sequence)
     numbered = shuffler.as_units(
         torch.arange(1, valid.size + 1).reshape(valid.shape) * torch.tensor(valid)
     )
@@ -158,19 +158,17 @@ def learning_rates(**config):
     with trainer(APPO, MINIBATCHES, after_train_step=seen.append, **config) as built:
         for _ in range(3):
             built.train()
-    return [update["default_policy"]["learner_stats"]["cur_lr"] for update in seen]
+    return [update["default_policy"]["learner_stats"]["learning_rate"] for update in seen]
 
 
 def test_only_an_unset_learning_rate_adapts():
     assert set(learning_rates(lr=1e-4)) == set(learning_rates(lr_schedule=[[0, 1e-4]])) == {1e-4}
     rates = learning_rates()
-    assert rates[0] == learning_rate.FIRST < max(rates)
+    assert rates[0] == FIRST_LR < max(rates)
 
 
 def test_the_learning_rate_moves_against_the_kl_and_ignores_a_nan():
-    rates = [
-        learning_rate.adapted_lr(3e-4, kl, updates=40, step=0) for kl in (0, 0.02, 1, math.nan)
-    ]
+    rates = [adapted_lr(3e-4, kl, updates=40, step=0) for kl in (0, 0.02, 1, math.nan)]
     assert rates == pytest.approx([4.5e-4, 3e-4, 2e-4, 3e-4])
 
 
@@ -178,9 +176,7 @@ def test_the_adapted_learning_rate_survives_a_restore(tmp_path):
     with trainer(APPO, MINIBATCHES) as first, trainer(APPO, MINIBATCHES) as second:
         first.train()
         second.restore(first.save(str(tmp_path)))
-        assert (
-            learner_of(second).adaptive_lr == learner_of(first).adaptive_lr != learning_rate.FIRST
-        )
+        assert learner_of(second).adaptive_lr == learner_of(first).adaptive_lr != FIRST_LR
 
 
 @pytest.mark.parametrize(("env", "expected"), [("CartPole-v1", 0.01), ("Pendulum-v1", 0)])
@@ -222,7 +218,7 @@ def test_the_defaults_fit_any_given_sizes_and_replace_none(kind, given):
 
 
 def test_faint_advantages_lower_the_rate_down_to_a_tenth():
-    rates = [learning_rate.damped_lr(1e-3, size) for size in (1, 0.05, 0.025, 0, math.nan)]
+    rates = [damped_lr(1e-3, size) for size in (1, 0.05, 0.025, 0, math.nan)]
     assert rates == pytest.approx([1e-3, 1e-3, 5e-4, 1e-4, 1e-3])
 
 

@@ -12,9 +12,9 @@ from ray import tune
 
 from rl_metrics_plugin import APPO, IMPALA, check_train_results
 from rl_metrics_plugin.trainer.config import ModelConfig
-from rl_metrics_plugin.trainer.data.queues import EpochScheduler
 from rl_metrics_plugin.trainer.models.distributions import distribution_for
 from rl_metrics_plugin.trainer.models.model import Model, ModelSpec
+from rl_metrics_plugin.trainer.sampling.batches import EpochScheduler
 from tests.trainer.probes import Chain, learner_of, stats, trainer, weights
 
 
@@ -81,14 +81,14 @@ def test_with_unchanged_weights_every_importance_ratio_is_1(kind, env, shared):
             model.network.policy_head.weight.data *= 500  # So that a wrong state would show.
         built._loop._restart()
         figures = stats(built.train())
-    for name in ("importance_ratio_mean", "importance_ratio_max"):
+    for name in ("current_over_behaviour_mean", "current_over_behaviour_max"):
         assert figures[name] == pytest.approx(1, abs=1e-4)
-    assert figures["kl"] == pytest.approx(0, abs=1e-6)
+    assert figures["behaviour_kl"] == pytest.approx(0, abs=1e-6)
 
 
 def test_scaling_observations_leaves_on_policy_ratios_at_1():
     with trainer(observation_filter="MeanStdFilter") as built:
-        assert stats(built.train())["importance_ratio_max"] == pytest.approx(1, abs=1e-5)
+        assert stats(built.train())["current_over_behaviour_max"] == pytest.approx(1, abs=1e-5)
 
 
 def test_the_passes_of_buffered_batches_take_turns():
@@ -200,7 +200,7 @@ def test_bounds_at_the_limits_of_float32_are_no_bounds():
 @pytest.mark.parametrize("use_lstm", [False, True])
 def test_acting_keeps_no_earlier_state_alive(use_lstm):
     grid = gym.spaces.Box(0, 1, (6, 6, 2), bool)
-    model = Model(ModelSpec(grid, gym.spaces.Discrete(2), ModelConfig(use_lstm=use_lstm), False))
+    model = Model(ModelSpec.of(grid, gym.spaces.Discrete(2), ModelConfig(use_lstm=use_lstm), False))
     state, references = model.initial_state(1), []
     for _ in range(10):
         _, state = model.step([np.zeros((1, 6, 6, 2), bool)], np.zeros(1, bool), state)

@@ -1,0 +1,424 @@
+"""Checks an experiment file from end to end, before Ray starts."""
+
+import itertools
+import math
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from pydantic import BaseModel, ValidationError
+from ray.tune.search.variant_generator import generate_variants
+from ray.tune.utils import flatten_dict
+
+from rl_metrics_plugin.cli.document import Document, InputError, Keys
+from rl_metrics_plugin.cli.stored_settings import merged
+from rl_metrics_plugin.common.display import as_settings
+from rl_metrics_plugin.common.nested import flatten
+from rl_metrics_plugin.common.secrets import masked, remember_secrets
+from rl_metrics_plugin.common.validation import Expected, number, spelling_hint, whole
+from rl_metrics_plugin.health.checks import BUILT_IN
+from rl_metrics_plugin.metrics import schema
+from rl_metrics_plugin.trainer.config import Config, ConfigError, key_of
+from rl_metrics_plugin.trainer.defaults import for_spaces, parse_config, translated
+from rl_metrics_plugin.trainer.distributed.resources import needed
+from rl_metrics_plugin.trainer.envs.batched import open_envs
+from rl_metrics_plugin.trainer.from_rllib import note, translate_stop_key
+from rl_metrics_plugin.trainer.loop import TrainingLoop
+from rl_metrics_plugin.trainer.models.model import ModelSpec, describe_policy
+from rl_metrics_plugin.trainer.rllib_conversions import TranslatedConfig
+from rl_metrics_plugin.trainer.sampling.rollout import CannotRenderError
+from rl_metrics_plugin.trainer.trainable import APPO, IMPALA, Trainer, resolve_env
+from rl_metrics_plugin.updates.rules import DEFAULT_RULES
+
+MAX_TRIALS = 10_000
+DEFAULT_STEPS = 1_000_000
+ITERATIONS_BETWEEN_CHECKPOINTS = 10
+
+_TRAINERS: dict[str, type[Trainer]] = {"IMPALA": IMPALA, "APPO": APPO}
+_KEYS = ("env", "run", "stop", "config", "num_samples", "checkpoint_freq", "max_failures")
+# Further keys of RLlib's experiment files. The command has options or habits of its own for these.
+_KEYS_WITHOUT_EFFECT = (
+    "checkpoint_at_end checkpoint_config checkpoint_score_attr keep_checkpoints_num local_dir"
+    " pass_criteria resources_per_trial storage_path verbose"
+)
+_KNOWN_AFTER_AN_EPISODE = re.compile(
+    "rl/(sampling|evaluation)/(success_rate|info/.+|agents/.+/return_mean)"
+)
+
+_TUNE_KEYS = ("training_iteration", "iterations_since_restore", "timestamp")
+_TUNE_TIMES = ("time_total_s", "time_this_iter_s", "time_since_restore")
+
+_LONGEST = 100
+
+
+@dataclass(frozen=True)
+class Experiment:
+    name: str
+    trainer: type[Trainer]
+    param_space: dict[str, Any]
+    stop: dict[str, float]
+    num_samples: int
+    variants: list[dict[str, Any]]  # One for each point of the grid.
+    configs: list[Config]  # The same, with all defaults filled in.
+    networks: list[str]  # Each describes one policy's spaces and network.
+    notes: list[str]  # On what was translated from RLlib's settings.
+    stated: frozenset[str]  # The keys that the user gave, such as "stop".
+    checkpoint_freq: int
+    max_failures: int
+
+    @property
+    def goal(self) -> str:
+        goals = (f"{key} reaches {value:,.10g}" for key, value in self.stop.items())
+        return f"training until {' or '.join(goals)}"
+
+
+def read_experiments(
+    document: Document, seeds: int | None = None, env_config: Mapping[str, Any] | None = None
+) -> list[Experiment]:
+    """Check each experiment. Each of its configs gets `seeds` seeds, and `env_config` on top."""
+    if not isinstance(document.data, dict) or not document.data:
+        raise document.error(
+            (), "expected experiments of the form `name: {env, run, stop, config}`"
+        )
+    # So that `env: my_module:MyEnv-v0` finds a module beside the file, here and in the trials.
+    folder = str(document.folder.absolute())
+    sys.path.append(folder)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), folder]))
+    problems: list[str] = []
+    readers = [_Reader(document, str(name), spec, problems) for name, spec in document.data.items()]
+    experiments = []
+    for reader in readers:
+        with reader.collecting():
+            experiments.append(reader.read(seeds, env_config))
+    if problems:
+        raise InputError(*dict.fromkeys(problems))
+    return experiments
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Reads one experiment. It goes on after a problem where it can, so that all are listed."""
+
+    document: Document
+    name: str
+    spec: Any
+    problems: list[str]
+
+    def error(self, problem: str, *keys: str) -> InputError:
+        return self.document.error((self.name, *keys), problem)
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Add an error from the block to `problems`."""
+        try:
+            yield
+        except InputError as error:
+            self.problems.extend(error.args)
+        except ConfigError as error:
+            for part in error.parts:
+                within = () if part.path == ("env",) and "env" in self.spec else ("config",)
+                self.problems.extend(self.error(str(part), *within, *part.path).args)
+
+    def read(self, seeds: int | None, env_config: Mapping[str, Any] | None) -> Experiment:
+        remember_secrets(self.spec)
+        trainer = self._check_form()
+        space = {**self._dict("config"), **{k: v for k, v in self.spec.items() if k == "env"}}
+        if env_config:
+            space["env_config"] = merged(space.get("env_config"), env_config)
+        if seeds is not None:
+            first = space.get("seed") or 0
+            if not isinstance(first, int):
+                raise self.error(
+                    "--seeds counts on from seed, so give one or none", "config", "seed"
+                )
+            space["seed"] = {"grid_search": list(range(first, first + seeds))}
+        stop: dict[str, float] = {}
+        written: dict[str, str] = {}  # By our name for a stop key, its name in the file.
+        for key, value in self._dict("stop").items():
+            with self.collecting():
+                written[ours := translate_stop_key(str(key))] = str(key)
+                goal = self._checked(number(-math.inf), value, "stop", str(key))
+                stop[ours] = min(
+                    goal, stop.get(ours, goal)
+                )  # Two of their keys may be one of ours.
+        num_samples = self._whole("num_samples", self.spec.get("num_samples", 1), low=1)
+        period = self._dict("checkpoint_config").get("checkpoint_frequency")
+        period = self._whole(
+            "checkpoint_freq", self.spec.get("checkpoint_freq", period or 0), low=0
+        )
+        max_failures = self._whole("max_failures", self.spec.get("max_failures", 0), low=-1)
+
+        configs = []
+        networks = []
+        variants = self._variants(space, num_samples)
+        models: dict[str, dict[str, ModelSpec]] = {}  # By `result_shape`.
+        for variant in variants:
+            with self.collecting():
+                config = parse_config(trainer._config_class, variant)
+                shape = result_shape(config)
+                if shape not in models:
+                    models[shape] = {}  # If it fails, the other trials need not fail alike.
+                    models[shape] = self._try_out(written, config)
+                    networks += _describe(models[shape])
+                configs.append(for_spaces(config, models[shape].values()))
+        if len(configs) < len(variants):
+            raise InputError
+        return Experiment(
+            name=self.name,
+            trainer=trainer,
+            param_space=space,
+            stop=stop or _default_stop(configs),
+            num_samples=num_samples,
+            variants=variants,
+            configs=configs,
+            networks=list(dict.fromkeys(networks)),
+            notes=self._notes(trainer._config_class, variants, written),
+            stated=frozenset(key for key, value in self.spec.items() if value),
+            checkpoint_freq=period or ITERATIONS_BETWEEN_CHECKPOINTS,
+            max_failures=max_failures,
+        )
+
+    def _notes(
+        self, kind: type[Config], variants: list[dict[str, Any]], stop_keys: dict[str, str]
+    ) -> list[str]:
+        """Return one note for the whole experiment, if anything in it is RLlib's."""
+        whole_draft = TranslatedConfig({})
+        for variant in variants:
+            whole_draft.add_record_of(translated(variant, kind))
+        whole_draft.translated += [
+            f"stop key {a} becomes {b}" for b, a in stop_keys.items() if a != b
+        ]
+        whole_draft.ignored += [key for key in self.spec if key not in _KEYS]
+        return list(filter(None, [note(whole_draft)]))
+
+    def _check_form(self) -> type[Trainer]:
+        if not isinstance(self.spec, dict):
+            raise self.error(
+                f"{self.name} must be an experiment: `name: {{env, run, stop, config}}`"
+            )
+        if not re.fullmatch(r"\w[^/\\\0]{0,199}", self.name):
+            raise self.error(f"{self.name!r} cannot be the name of a folder")
+        for key in map(str, self.spec):
+            if key not in (*_KEYS, *_KEYS_WITHOUT_EFFECT.split()):
+                hint = " Use --from." if key == "restore" else spelling_hint(key, _KEYS)
+                self.problems.extend(
+                    self.error(f"An experiment has no key {key!r}.{hint}", key).args
+                )
+        run = self.spec.get("run")
+        if not isinstance(run, str) or run.upper() not in _TRAINERS:
+            raise self.error(f"run must be IMPALA or APPO, not {run!r}", "run")
+        envs = [holder["env"] for holder in (self.spec, self._dict("config")) if "env" in holder]
+        if len(envs) == 2 and envs[0] != envs[1]:
+            raise self.error("env is given twice, and the two differ", "config", "env")
+        return _TRAINERS[run.upper()]
+
+    def _dict(self, key: str) -> dict[Any, Any]:
+        value = self.spec.get(key)
+        if not isinstance(value, dict | None):
+            raise self.error(f"{key} must be a mapping of `key: value`, not {value!r}", key)
+        return value or {}
+
+    def _checked(self, expected: Expected, value: Any, *keys: str) -> Any:
+        try:
+            return expected.adapter.validate_python(value)
+        except ValidationError:
+            raise self.error(f"{keys[-1]} must be {expected.words}, not {value!r}", *keys) from None
+
+    def _whole(self, key: str, value: Any, low: int) -> int:
+        with self.collecting():
+            return int(self._checked(whole(low), value, key))
+        return low
+
+    def _variants(self, space: dict[str, Any], num_samples: int) -> list[dict[str, Any]]:
+        for keys, branch in _dicts(space):
+            if branch.keys() == {"eval"}:  # Tune would run it as Python.
+                raise self.error("eval is not allowed in an experiment", "config", *keys, "eval")
+            choices = branch.get("grid_search", [None])
+            if (
+                not isinstance(choices, list)
+                or not choices
+                or (len(branch) > 1 and "grid_search" in branch)
+            ):
+                problem = "grid_search must be a list of values, alone under one setting"
+                raise self.error(problem, "config", *keys, "grid_search")
+        most = MAX_TRIALS // num_samples
+        variants = [variant for _, variant in itertools.islice(generate_variants(space), most + 1)]
+        if len(variants) > most:
+            raise self.error(f"the number of trials is over the limit of {MAX_TRIALS:,}")
+        return variants
+
+    def _try_out(self, stop_keys: dict[str, str], config: Config) -> dict[str, ModelSpec]:
+        """Make one tiny update, and return each policy's model.
+
+        Refuse a stop key that no result holds. Tune would only warn, and run for ever.
+        """
+        try:
+            held, models = try_out(config)
+        except ConfigError:
+            raise
+        except CannotRenderError as error:
+            raise self.error(str(error), "config", "record_video") from None
+        except Exception as error:  # The environment is the user's code.
+            problem = f"a first trial step failed with {type(error).__name__}: {error}"
+            raise self.error(problem, "env") from None
+        for key, written in stop_keys.items():
+            if key not in held and not _KNOWN_AFTER_AN_EPISODE.fullmatch(key):
+                hint = spelling_hint(key, held) or " Try rl/step or rl/sampling/return_mean."
+                if key.startswith("rl/evaluation/") and not config.evaluation_interval:
+                    hint = " It is there with evaluation_interval set."
+                problem = f"no result holds the stop key {written!r}.{hint}"
+                self.problems.extend(self.error(problem, "stop", written).args)
+        return models
+
+
+def _describe(models: dict[str, ModelSpec]) -> list[str]:
+    return [
+        "\n".join(
+            f"  {policy}: {line}" if len(models) > 1 else f"  {line}"
+            for line in describe_policy(spec)
+        )
+        for policy, spec in models.items()
+    ]
+
+
+def _dicts(tree: Any, keys: Keys = ()) -> Iterator[tuple[Keys, dict[Any, Any]]]:
+    if isinstance(tree, dict):
+        yield keys, tree
+    if isinstance(tree, dict | list):
+        for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from _dicts(value, (*keys, str(key)))
+
+
+def _default_stop(configs: list[Config]) -> dict[str, float]:
+    """Stop at a million steps, or sooner at the return that gymnasium calls solved."""
+    envs = {config.env: config for config in configs}
+    solved = {getattr(resolve_env(c).creator, "reward_threshold", None) for c in envs.values()}
+    threshold = solved.pop() if len(solved) == 1 else None
+    by_return = {} if threshold is None else {"rl/sampling/return_mean": threshold}
+    return {**by_return, "rl/step": DEFAULT_STEPS}
+
+
+def result_shape(config: Config) -> str:
+    """Return the settings in which configs must agree to fail alike and give the same keys."""
+    names = (
+        "env",
+        "env_config",
+        "env_wrappers",
+        "has_minibatches",
+        "observation_filter",
+        "model",
+        "num_gpus",
+        "vtrace",
+        "use_kl_loss",
+        "evaluation_interval",
+        "evaluation_config",
+        "record_video",
+    )
+    return repr([getattr(config, name, None) for name in names])
+
+
+def try_out(config: Config) -> tuple[set[str], dict[str, ModelSpec]]:
+    """Return the keys that every result has, with those that callbacks add, and the models."""
+    smallest = {
+        "num_workers": 0,
+        "num_aggregation_workers": 0,
+        "num_gpus": 0,
+        "num_gpus_per_worker": 0,
+        "num_envs_per_worker": 1,
+        "rollout_fragment_length": 2,
+        "train_batch_size": 2,
+        "minibatch_size": 1 if config.has_minibatches else None,
+        "min_sample_timesteps_per_iteration": 0,
+        "min_time_s_per_iteration": 0,
+    }
+    tiny = config.model_copy(update={**dict(config), **smallest})  # So that no default returns.
+    with closing(TrainingLoop(tiny, resolve_env(tiny))) as loop:
+        result = loop.iterate()
+        if config.evaluation_config.env_config:
+            open_envs(loop.evaluation_env, 1).close()
+        if config.record_video:
+            loop.film(max_steps=1)
+    rl = result["rl"]  # From one tiny update.
+    for metrics in rl["learner"].values():  # It is undefined for so few steps.
+        metrics.setdefault("explained_variance", 0.0)
+    for entry in result["info"]["learner"].values():
+        entry["learner_stats"].setdefault("explained_variance", 0.0)
+    if config.num_towers > 1:
+        towers = list(map(str, range(config.num_towers)))
+        rl["towers"] = {policy: dict.fromkeys(towers, row) for policy, row in rl["learner"].items()}
+    if config.evaluation_interval:
+        rl["evaluation"] = rl["sampling"]
+    names = {
+        "<policy>": list(loop.models),
+        "<rule>": [rule.name for rule in DEFAULT_RULES],
+        "<check>": [check.name for check in BUILT_IN],
+    }
+    added = schema.paths(
+        ("step_zero/untrained", "step_zero/random", "gradients/<policy>", "health"), names
+    )
+    added.remove("health/rollbacks")  # Only some runs have it.
+    added = [path for path in added if not path.startswith("health/not_checked/")]
+    added.remove("health/logger_faults")  # Loggers run after the stop conditions.
+    return {
+        *flatten_dict(result),
+        *(f"rl/{path}" for path in added),
+        *_TUNE_KEYS,
+        *_TUNE_TIMES,
+    }, loop.models
+
+
+def describe(experiment: Experiment) -> str:
+    configs = experiment.configs
+    trials = len(experiment.configs) * experiment.num_samples
+    lines = [
+        f"{experiment.name}: {trials} {'trials' if trials > 1 else 'trial'} of"
+        f" {experiment.trainer._algorithm}, {experiment.goal}",
+        *(f"  {note}" for note in experiment.notes),
+        *experiment.networks,
+        f"  resources: {_resources(configs)}",
+        "  settings, with * for those that were given:",
+    ]
+    kind = type(configs[0])
+    for name in kind.model_fields:
+        values = dict.fromkeys(_shown(getattr(config, name)) for config in configs)
+        mark = "*" if name in configs[0].model_fields_set else " "
+        lines.append(f"  {mark} {key_of(kind, name)}: {' | '.join(values)}")
+    return "\n".join(lines)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, BaseModel):
+        return repr({key: part for key, part in vars(value).items() if part is not None})
+    return repr(value)
+
+
+def _resources(configs: list[Config]) -> str:
+    here = {"CPU": os.cpu_count() or 1, "GPU": torch.cuda.device_count()}
+    most = {kind: max(needed(config, kind) for config in configs) for kind in here}
+    text = f"a trial needs {most['CPU']:g} CPUs and {most['GPU']:g} GPUs."
+    for kind, setting in (("CPU", "num_workers"), ("GPU", "num_gpus")):
+        if most[kind] > here[kind]:
+            text += f" This machine has {here[kind]} {kind}s: use a larger one, or lower {setting}."
+    return text
+
+
+def varying_settings(configs: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return each config's values of the settings in which they differ, other than secrets."""
+    flat = [flatten(masked(config)) for config in configs]
+    keys = sorted({key for each in flat for key in each}, key=lambda key: (key == "seed", key))
+    varying = [key for key in keys if len({repr(each.get(key)) for each in flat}) > 1]
+    return [{key: each[key] for key in varying if key in each} for each in flat]
+
+
+def trial_names(experiment: Experiment) -> list[str]:
+    """Name the trials by the settings that vary, as in `lr=0.001,seed=2`, in Tune's order."""
+    texts = map(as_settings, varying_settings(experiment.variants))
+    names = [re.sub(r"[^\w=,.+-]+", "_", text.replace(" ", ""))[:_LONGEST] for text in texts]
+    names = [name or experiment.trainer._name for name in names] * experiment.num_samples
+    is_unique = len({name.lower() for name in names}) == len(names)
+    return names if is_unique else [f"{name},trial={n}" for n, name in enumerate(names)]

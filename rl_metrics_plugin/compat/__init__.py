@@ -1,0 +1,1 @@
+"""Upgrades what earlier releases have stored, once, as it is loaded."""

@@ -1,1 +1,0 @@
-"""The built-in diagnostic that measures gradient norms, clipping and each layer."""

@@ -1,0 +1,98 @@
+"""Watches this package's own IMPALA and APPO."""
+
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import Any
+
+import torch
+import tree
+
+from rl_metrics_plugin.integrations.debugger import offer_debugger
+from rl_metrics_plugin.run.integration import EpisodeCollector, Integration
+from rl_metrics_plugin.trainer.checkpoint import rebuild_model
+from rl_metrics_plugin.trainer.config import PolicyConfig
+from rl_metrics_plugin.trainer.envs.batched import open_envs
+from rl_metrics_plugin.trainer.learning.collectives import Collectives, RecordedGather
+from rl_metrics_plugin.trainer.learning.learner import new_learner
+from rl_metrics_plugin.trainer.learning.minibatches import Minibatch
+from rl_metrics_plugin.trainer.learning.tower import Tower
+from rl_metrics_plugin.trainer.sampling.batches import Batch
+from rl_metrics_plugin.trainer.sampling.rollout import roll_out, uniform_actions
+from rl_metrics_plugin.trainer.trainable import Trainer
+from rl_metrics_plugin.updates.dumps.format import Dump
+from rl_metrics_plugin.updates.tensors import finite_copy
+from rl_metrics_plugin.updates.watcher import LearnerReport, LearnerSetup, UpdateWatcher, Watcher
+
+
+class BundledIntegration(Integration):
+    trainer: Trainer
+    capabilities = frozenset({"roll_back", "lower_rate", "replay"})
+
+    @property
+    def baselines(self) -> tuple[str, ...]:
+        """A run that goes on from another's checkpoint has no untrained policy left to play."""
+        return ("random",) if self.trainer._starts_from_checkpoint else super().baselines
+
+    def steps_sampled(self) -> int:
+        return self.trainer._loop.progress.steps
+
+    def roll_out(self, collector: EpisodeCollector, *, seed: int, random_actions: bool) -> None:
+        loop = self.trainer._loop
+        with closing(open_envs(loop.env, 1)) as envs:
+            override = uniform_actions(envs, seed) if random_actions else None
+            for finished in roll_out(loop.copy_of_models(), envs, seed, override):
+                # A creator may give several environments. Their first episodes are the shortest.
+                for episode in (episode for index, episode in finished if index == 0):
+                    collector.add(episode)
+                collector.before_step()
+
+    def watch(self, setup: LearnerSetup) -> None:
+        self._towers = self.trainer._loop.towers
+        self._timeout_s = self._towers.timeout_s
+        self._towers.each(_install, setup)
+        if setup.may("debug"):  # A debugger keeps its own time.
+            self._towers.timeout_s = None
+
+    def reports(self) -> list[tuple[int, LearnerReport]]:
+        reports = self._towers.each(_report)
+        reports[0].videos = list(self.trainer._videos)
+        self.trainer._videos.clear()
+        return list(enumerate(reports))
+
+    def close(self) -> None:
+        self._towers.timeout_s = self._timeout_s
+        with suppress(Exception):  # Towers that have failed or stopped are no longer watched.
+            self._towers.each(Tower.set_watcher, Watcher())
+
+    def snapshot(self) -> Any:
+        return finite_copy(self.trainer._loop.towers.first(Tower.state))
+
+    def restore(self, snapshot: Any, lr_factor: float) -> None:
+        self.trainer._loop.roll_back(snapshot, lr_factor)
+
+    @staticmethod
+    def replay(dump: Dump, watcher: Watcher, code: Callable[[], Any]) -> None:
+        state = dump.state
+        custom = vars(code()) if state["spec"]["custom_model"] else {}
+        spec = rebuild_model(
+            state["spec"], custom.get("custom_model"), custom.get("custom_model_config")
+        )
+        config = PolicyConfig(**state["config"])
+        learner = new_learner(spec, config, Collectives(torch.device("cpu")), 0, dump.policy)
+        learner.load_state({**state["learner"], "model": dump.weights})
+        learner.model.skips_repeated_patches = False  # So that a trace can name each layer.
+        learner.watcher = watcher
+
+        columns = Batch(dump.batch, obs=tree.flatten(dump.batch["obs"]))
+        gather = RecordedGather(learner.group, replayed=state["gathered"])
+        minibatch = Minibatch(columns, state["valid_steps"], state["is_first_epoch"], gather)
+        learner.update(minibatch, {"learning_rate": 0.0, "entropy_coeff": state["entropy_coeff"]})
+
+
+def _install(tower: Tower, setup: LearnerSetup) -> None:
+    tower.set_watcher(UpdateWatcher(setup, offer_debugger, tower.group))
+
+
+def _report(tower: Tower) -> LearnerReport:
+    assert isinstance(tower.watcher, UpdateWatcher)
+    return tower.watcher.report()

@@ -1,1 +1,0 @@
-"""RLlib's new API stack: env runners, RL modules and learners."""

@@ -1,1 +1,0 @@
-"""RLlib's old API stack: rollout workers and policies."""

@@ -1,1 +1,0 @@
-"""Stable-Baselines3, watched through a callback and its optimizers."""

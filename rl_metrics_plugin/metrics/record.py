@@ -1,0 +1,103 @@
+"""What a run's monitor makes of one result: the result itself, its events and its artifacts."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, get_args
+
+from rl_metrics_plugin.common.codec import decode, encode
+from rl_metrics_plugin.common.extension import public
+
+BUCKETS = 30
+
+Severity = Literal["info", "warning", "error"]
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)
+
+
+@public
+@dataclass(frozen=True)
+class Event:
+    """Something that a run has to tell its user. Each one is a line of the run's `events.jsonl`.
+
+    Attributes:
+        kind: `"finding"` or `"recovery"` from a health check, `"rule"` or `"rollback"`.
+        name: The name of the check or the rule, or `"rollback"`.
+        step: The environment steps that had been sampled.
+        text: What was seen and what to try, in sentences for a person.
+        severity: `"info"`, `"warning"` or `"error"`.
+        policy: The policy's id, or None if the event is about the whole run.
+        dump: The path or the URI of the dump that shows the cause, if one was written.
+
+    Example:
+        >>> Event("rule", "non_finite", step=4096, text="A reward is NaN.").severity
+        'warning'
+    """
+
+    kind: Literal["finding", "recovery", "rule", "rollback"]
+    name: str
+    step: int
+    text: str
+    severity: Severity = "warning"
+    policy: str | None = None
+    dump: str | None = None
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """Holds values that are already counted into `BUCKETS` equal buckets from `low` to `high`."""
+
+    low: float
+    high: float
+    sum: float
+    sum_squares: float
+    counts: list[float]
+
+
+class Video(NamedTuple):
+    """Holds one episode of the policy at an environment step."""
+
+    step: int
+    height: int
+    width: int
+    gif: str  # In base64, since Tune takes only plain data.
+
+
+@dataclass
+class Record:
+    """One result with all that goes with it. Each `Logger` is given one.
+
+    Attributes:
+        result: The normalized result.
+        events: What has happened since the result before, in order.
+        histograms: By their path under `rl`.
+        videos: Episodes of the policy, if the trainer films any.
+    """
+
+    result: Mapping[str, Any] = field(default_factory=dict)
+    events: list[Event] = field(default_factory=list)
+    histograms: dict[tuple[str, ...], Histogram] = field(default_factory=dict)
+    videos: list[Video] = field(default_factory=list)
+
+    def extras(self) -> str:
+        """Return all but the result as JSON, or an empty string if there is nothing else.
+
+        Tune keeps a result with each checkpoint, and the checkpoint must load without this package.
+        """
+        if not (self.events or self.histograms or self.videos):
+            return ""
+        events = list(map(vars, self.events))
+        histograms = {path: vars(histogram) for path, histogram in self.histograms.items()}
+        return json.dumps(encode([events, histograms, list(map(list, self.videos))]))
+
+    @classmethod
+    def with_extras(cls, result: Mapping[str, Any], extras: str) -> "Record":
+        """Invert `extras`."""
+        if not extras:
+            return cls(result)
+        events, histograms, videos = decode(json.loads(extras))
+        return cls(
+            result,
+            [Event(**event) for event in events],
+            {path: Histogram(**histogram) for path, histogram in histograms.items()},
+            [Video(*video) for video in videos],
+        )

@@ -1,1 +1,0 @@
-"""Reads what a run has left behind: `explain`, `replay`, `convert` and `report`."""

@@ -1,1 +1,0 @@
-"""Compares configs over their seeds."""

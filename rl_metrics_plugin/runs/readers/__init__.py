@@ -1,1 +1,0 @@
-"""Reads the results that Tune has stored, of any Ray release."""

@@ -1,0 +1,211 @@
+"""Finds the stored trials at a path, and what is recorded of how each has ended."""
+
+import dataclasses
+import fnmatch
+import functools
+import json
+import posixpath
+import re
+from collections.abc import Container, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+import yaml
+
+from rl_metrics_plugin.common.display import printable
+from rl_metrics_plugin.common.nested import mapping_at
+from rl_metrics_plugin.common.secrets import masked
+from rl_metrics_plugin.common.storage import StoragePath, is_locked, walk
+from rl_metrics_plugin.loggers.csv import PROGRESS_CSV
+from rl_metrics_plugin.loggers.run_folder import CONFIG, RunStatus
+from rl_metrics_plugin.loggers.tensorboard.event_file import BASELINE, EVENT_FILE
+from rl_metrics_plugin.stored.readers.text_files import MAX_LINE, StoredError
+from rl_metrics_plugin.updates.dumps.store import CRASH, DUMP_FILE, DUMP_FOLDER
+
+_FILES = ("result.json", PROGRESS_CSV, "progress.json")  # The last is Stable-Baselines3's.
+CONVERTED = "converted"  # Ends the name of an event file from `convert`, where others have a host.
+_PARAMS = "params.json"
+_ERROR = "error.txt"
+_CHECKPOINT = re.compile(r"checkpoint_(-?\d+|tmp\w*)")
+
+EXPERIMENT_RECORD = "experiment.yaml"
+
+_STILL_GOING = "It is unfinished, and still running."
+_KILLED = "It is unfinished: it was killed, since it has recorded no end and no process holds it."
+_UNFINISHED = "It is unfinished: it is either still running, or was killed."
+
+_FIELDS = ("trainable_name", "status", "stopping_criterion")
+
+
+@dataclass(frozen=True)
+class StoredTrial:
+    """The folder of one trial, and the files in it that hold results."""
+
+    name: str  # Its path below the folder that was given, or that folder's own name.
+    folder: StoragePath
+    files: tuple[StoragePath, ...]  # In order of preference. An empty trial may have none.
+
+    @property
+    def has_only_events(self) -> bool:
+        return bool(self.files and EVENT_FILE.match(self.files[0].name))
+
+    @property
+    def size(self) -> int:
+        return sum(file.size() for file in self.files)
+
+    def config(self) -> dict[str, Any]:
+        for name in (_PARAMS, CONFIG):
+            # Most checks need no config.
+            with suppress(OSError, ValueError, RecursionError), (self.folder / name).open() as file:
+                return dict(masked(mapping_at(json.loads(file.read(MAX_LINE)))))
+        return {}
+
+    def crash(self, last_step: int, counted_rules: Container[str]) -> str | None:
+        """Describe a failure that the results do not show, from a recorded error or the dumps."""
+        status = RunStatus.read(self.folder)
+        if status and status.state == "failed":
+            return f"It has crashed: {printable(status.cause, keep=''):.300}"
+        error = self.folder / _ERROR
+        if error.is_file():
+            with error.open() as file:
+                file.seek(max(error.size() - 2000, 0))
+                cause = file.read().decode(errors="replace").strip().rpartition("\n")[2]
+            return f"It has crashed: {printable(cause):.300}"
+        dumps = self.folder / DUMP_FOLDER
+        for name in dumps.entries() if dumps.is_dir() else ():
+            match = DUMP_FILE.fullmatch(name)
+            if match and int(match[1]) >= last_step:
+                rules = [rule for rule in match[4].split("+") if rule not in counted_rules]
+                if {CRASH, "non_finite"}.intersection(rules):
+                    return (
+                        f"It ended with a value that is not finite, near step {int(match[1]):,}."
+                        " See rl-metrics explain."
+                    )
+        return None
+
+
+def find_trials(root: StoragePath) -> list[StoredTrial]:
+    """Return the trials in a file, a trial, an experiment or any folder above. Raise if none."""
+    if root.is_file():
+        return [StoredTrial(root.resolve().parent.name or root.name, root.parent, (root,))]
+    if not root.is_dir():
+        raise StoredError(f"{root} does not exist.")
+    trials = []
+    base = ""
+    for folder, names in walk_trials(root):
+        files = tuple(
+            folder / file for file in _FILES if file in names and (folder / file).is_file()
+        )
+        files = files or tuple(folder / name for name in sorted(filter(_is_of_a_run, names)))
+        if files or _PARAMS in names or (folder / DUMP_FOLDER).is_dir():
+            base = root.resolve().name if folder == root else base
+            name = posixpath.join(base, posixpath.relpath(folder.path, root.path))
+            trials.append(StoredTrial(posixpath.normpath(name), folder, files))
+    if not trials:
+        raise StoredError(
+            f"{root} has no result.json or progress.csv, and no event files. Give the folder of a"
+            " run, a Tune trial or an experiment."
+        )
+    return _without_copies(trials)
+
+
+def _is_of_a_run(name: str) -> bool:
+    return bool(EVENT_FILE.match(name)) and not name.endswith(f".{BASELINE}")
+
+
+def _without_copies(trials: list[StoredTrial]) -> list[StoredTrial]:
+    """Leave out the event files that repeat a trial: those within its folder, or from `convert`."""
+    whole = {trial.folder.path for trial in trials if trial.files and not trial.has_only_events}
+
+    def is_copy(trial: StoredTrial) -> bool:
+        above = map(str, PurePosixPath(trial.folder.path).parents)
+        return trial.files[0].name.endswith(f".{CONVERTED}") or not whole.isdisjoint(above)
+
+    return [trial for trial in trials if not (trial.has_only_events and is_copy(trial))] or trials
+
+
+def walk_trials(root: StoragePath) -> Iterator[tuple[StoragePath, list[str]]]:
+    """Yield each folder below `root` with the names of its files, but enter no checkpoint."""
+    return walk(root, skip=_CHECKPOINT.fullmatch)
+
+
+@dataclass(frozen=True)
+class ExperimentRecord:
+    """The names of these fields are part of the file's format."""
+
+    run: str
+    config: dict[str, Any]  # With `env`, the seeds and each `grid_search`, and without secrets.
+    stop: dict[str, float]
+    num_samples: int
+    rollback: bool
+    trials: list[str]  # Their folders, in the order of the grid.
+    # The settings that keep a run of an earlier release as it began.
+    earlier_settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def write(self, folder: StoragePath) -> None:
+        fields = {**vars(self), "config": masked(self.config)}
+        (folder / EXPERIMENT_RECORD).write_bytes(yaml.safe_dump(fields, sort_keys=False).encode())
+
+    @classmethod
+    def read(cls, folder: StoragePath) -> "ExperimentRecord | None":
+        """Return None if the folder has no record. Raise `ValueError` if it is damaged."""
+        if not (folder / EXPERIMENT_RECORD).is_file():
+            return None
+        try:
+            record = cls(**yaml.safe_load((folder / EXPERIMENT_RECORD).read_bytes()))
+            if not isinstance(record.config, dict) or not all(map(_is_name, record.trials)):
+                raise TypeError("its config or its trials are not as they were written")
+        except (yaml.YAMLError, TypeError) as error:
+            raise ValueError(f"{folder / EXPERIMENT_RECORD} is damaged: {error}") from None
+        return record
+
+
+def _is_name(name: object) -> bool:
+    return isinstance(name, str) and "/" not in name and name not in ("", ".", "..")
+
+
+def why_unfinished(folder: StoragePath) -> str | None:
+    """Return a sentence if the run has not reached its end. Return None if nothing says so."""
+    status = RunStatus.read(folder)
+    if status is None:
+        return _by_tunes_record(folder.resolve())
+    if status.state == "interrupted":
+        return f"It is unfinished: {printable(status.cause):.100} has interrupted it."
+    if status.state != "running":
+        return None
+    # `attach` locks a run's own folder, and the command that of the experiment.
+    locks = {is_locked(folder), is_locked(folder.resolve().parent)}
+    return _STILL_GOING if True in locks else _UNFINISHED if None in locks else _KILLED
+
+
+def _by_tunes_record(folder: StoragePath) -> str | None:
+    trial = stored_trials(folder.parent).get(folder.name, {})
+    if trial.get("status") in ("PENDING", "RUNNING", "PAUSED"):
+        return "It is unfinished by Tune's last record: it is still running, or was interrupted."
+    return None
+
+
+def trials_not_started(experiment: StoragePath) -> str | None:
+    """Return a sentence if an experiment of the command lacks some of its trials."""
+    with suppress(OSError, ValueError):
+        if record := ExperimentRecord.read(experiment):
+            missing = len(set(record.trials) - experiment.entries().keys())
+            if missing:
+                return (
+                    f"{experiment} is unfinished: {missing} of its {len(record.trials)} trials"
+                    " have not started, or their folders are gone."
+                )
+    return None
+
+
+@functools.cache  # Each trial asks. Whoever starts to read runs anew has to clear this.
+def stored_trials(experiment: StoragePath) -> Mapping[str, Mapping[str, Any]]:
+    """Map the name of each trial's folder to Tune's record of it, as far as that can be read."""
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        # Each `fit()` names a new file by its time.
+        file = experiment / max(fnmatch.filter(experiment.entries(), "experiment_state-*.json"))
+        trials = [json.loads(state) for state, _ in json.loads(file.read_bytes())["trial_data"]]
+        return {each["relative_logdir"]: {key: each.get(key) for key in _FIELDS} for each in trials}
+    return {}

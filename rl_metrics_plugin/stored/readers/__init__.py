@@ -1,0 +1,1 @@
+"""Reads the files of stored results, of any library and any release."""

@@ -1,0 +1,190 @@
+"""Sums up a stored trial: its return against its baselines, and its health."""
+
+import dataclasses
+import math
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from rl_metrics_plugin.common.display import counted, json_ready, printable
+from rl_metrics_plugin.common.nested import count, mapping_at
+from rl_metrics_plugin.health.findings import HealthFinding, by_cause, describe
+from rl_metrics_plugin.health.history import CannotEvaluateError, ReturnVsBaseline, number
+from rl_metrics_plugin.metrics.episodes import is_placeholder
+from rl_metrics_plugin.metrics.record import Event
+from rl_metrics_plugin.metrics.sources.rllib_layouts import is_normalized
+from rl_metrics_plugin.stored.discover import why_unfinished
+from rl_metrics_plugin.stored.trial_reader import TrialReader
+
+_RETURNS = ("random", "untrained", "first", "best", "last")
+_RESULTS_TO_TELL = 3  # That a run has not gained.
+
+
+@dataclass
+class TrialReport:
+    """What `report` says of one trial. `--json` prints these fields."""
+
+    trial: str
+    results: int = 0
+    steps: int | None = None
+    returns: dict[str, float] = field(default_factory=dict)  # By `_RETURNS`, where there is one.
+    has_baseline: bool = False  # Without one, the checks on the return cannot tell.
+    findings: list[HealthFinding] = field(default_factory=list)
+    rules: dict[str, int] = field(default_factory=dict)  # The firings of those that have fired.
+    remarks: list[str] = field(default_factory=list)
+    error: str | None = None
+    faults: int = 0  # How often a check or the reading of a result has failed.
+    other_checks: dict[str, int] = field(default_factory=dict)  # The firings of those not run here.
+    evaluation: dict[str, float] = field(default_factory=dict)  # Its first, best and last return.
+    not_checked: dict[str, str] = field(default_factory=dict)  # Why each of these could not run.
+    rollbacks: int = 0
+    stop_reason: str | None = None  # Why a rule or `Rollback` has ended the run.
+    crash: str | None = None  # What shows that the run has failed after its last result.
+    unfinished: str | None = None  # What shows that it was interrupted, or is still going.
+    has_gained: bool | None = None  # Whether the last return is clearly above the baseline.
+    # What the run has recorded of its rules, its rollbacks and the checks that are not run here.
+    events: list[Event] = field(default_factory=list)
+
+    def read(self, reader: TrialReader, also: Callable[[Any], None] = lambda result: None) -> None:
+        """Read the trial's results. `also` gets each of them too."""
+        is_done = False
+        for record in reader:
+            result = record.result
+            self.results += 1
+            also(result)
+            is_done = result.get("done") is True
+            self.stop_reason = str(reason) if (reason := result.get("stop_reason")) else None
+            if is_normalized(result):
+                self._add(result["rl"])
+        health = reader.health
+        self.faults = reader.faults.count
+        self.remarks = reader.remarks
+        self.events = reader.events
+        self.findings = by_cause(health.log.findings)
+        self.not_checked = health.not_checked
+        self.has_baseline = health.history.baseline is not None
+        with suppress(CannotEvaluateError):
+            has_gained = ReturnVsBaseline.of(health.history).has_gained
+            if has_gained or self.results >= _RESULTS_TO_TELL:
+                self.has_gained = bool(has_gained) and math.isfinite(self.returns["last"])
+        for check in reader.checks:
+            self.other_checks.pop(check.name, None)
+        if not is_done:
+            self.crash = reader.trial.crash(self.steps or 0, self.rules)
+            self.unfinished = None if self.crash else why_unfinished(reader.trial.folder)
+
+    def _add(self, rl: dict[str, Any]) -> None:
+        self.steps = count(rl.get("step", self.steps))
+        self.rollbacks = count(mapping_at(rl, "health").get("rollbacks")) or 0
+        self.rules, self.other_checks = (
+            {
+                name: n
+                for name, value in mapping_at(rl, "health", kind).items()
+                if (n := count(value))
+            }
+            for kind in ("rules", "checks")
+        )
+        for name in ("random", "untrained"):
+            mean = _return_in(mapping_at(rl, "step_zero", name))
+            if mean is not None:
+                self.returns[name] = mean
+        for returns, section in ((self.returns, "sampling"), (self.evaluation, "evaluation")):
+            last = _return_in(mapping_at(rl, section))
+            if last is not None:
+                best = returns.get("best", math.nan)
+                returns.setdefault("first", last)
+                returns.update(best=last if last > best or math.isnan(best) else best, last=last)
+
+    @property
+    def severities(self) -> set[str]:
+        """Those of its findings. A stop or a crash is an error.
+
+        A check that is not run here has the severity that the run recorded, or else is a warning.
+        """
+        severities: set[str] = {finding.severity for finding in self.findings}
+        if self.stop_reason or self.crash:
+            severities.add("error")
+        for check in self.other_checks:
+            severities |= {each.severity for each in self._findings_of(check)} or {"warning"}
+        return severities
+
+    def plain(self) -> dict[str, Any]:
+        """Return the fields for strict JSON: an absent return is null, and a NaN is a string."""
+        return {
+            **dataclasses.asdict(self),
+            "returns": _plain(self.returns, _RETURNS),
+            "evaluation": _plain(self.evaluation, _RETURNS[2:]),
+        }
+
+    def __str__(self) -> str:
+        return f"{printable(self.trial, keep='')}\n" + textwrap.indent(
+            "\n".join(self.lines()), "  "
+        )
+
+    def lines(self) -> list[str]:
+        if self.error:
+            return ["It cannot be read."]
+        if not self.results:
+            return ["No results.", *filter(None, [self.crash, self.unfinished])]
+        if self.steps is None and not self.returns and not self.evaluation:
+            return [f"Results: {self.results:,}, with no steps and no return of RL."]
+        steps = "no count of" if self.steps is None else f"{self.steps:,}"
+        lines = [f"Results: {self.results:,}, over {steps} steps"]
+        if self.unfinished:
+            lines.append(self.unfinished)
+        if self.returns:
+            unplayed = "" if "random" in self.returns else " (no step zero was played)"
+            lines.append(f"Return: {_listed(self.returns)}{unplayed}")
+        else:
+            lines.append(
+                "No training episode has ended." if self.evaluation else "No episode has ended."
+            )
+        if self.evaluation:
+            lines.append(f"Evaluation: {_listed(self.evaluation)}")
+
+        unchecked = "" if self.has_baseline else " With no baseline, the return is not checked."
+        lines += self._health_lines() or [f"No check fires.{unchecked}"]
+        if self.rollbacks:
+            lines.append(f"Rollbacks: {self.rollbacks:,}")
+        if self.stop_reason:
+            lines.append(f"It was stopped: {printable(self.stop_reason)}")
+        lines += self._unchecked_lines()
+        if self.faults:
+            lines.append(f"Checking has failed {self.faults:,} times. See the warnings.")
+        return lines
+
+    def _health_lines(self) -> list[str]:
+        lines = [self.crash] if self.crash else []
+        lines += map(describe, self.findings)
+        for check, results in self.other_checks.items():
+            lines.append(f"Check {check} fired in {results:,} results of the run.")
+            lines += [
+                textwrap.indent(printable(each.text), "  ") for each in self._findings_of(check)
+            ]
+        for rule, firings in self.rules.items():
+            lines.append(f"Rule {rule} fired {counted(firings, 'time')}. See rl-metrics explain.")
+        return lines
+
+    def _findings_of(self, check: str) -> list[Event]:
+        return [each for each in self.events if (each.kind, each.name) == ("finding", check)]
+
+    def _unchecked_lines(self) -> list[str]:
+        by_reason: dict[str, list[str]] = {}
+        for check, reason in self.not_checked.items():
+            by_reason.setdefault(reason, []).append(check)
+        return [f"Not checked, since {why}: {', '.join(names)}" for why, names in by_reason.items()]
+
+
+def _return_in(metrics: Mapping[str, Any]) -> float | None:
+    has_one = "return_mean" in metrics and not is_placeholder(metrics)
+    return number(metrics, "return_mean") if has_one else None
+
+
+def _listed(returns: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {returns[name]:.6g}" for name in _RETURNS if name in returns)
+
+
+def _plain(returns: Mapping[str, float], names: Sequence[str]) -> dict[str, float | str | None]:
+    return {name: json_ready(returns.get(name)) for name in names}

@@ -1,1 +1,0 @@
-"""Defines fragments of experience, and carries them from the samplers to the learner's devices."""

@@ -1,1 +1,0 @@
-"""Reads a config that was written for any release of RLlib."""
