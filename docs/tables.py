@@ -25,7 +25,7 @@ from rl_metrics_plugin.trainer.defaults import RECIPES
 
 Rows = Iterator[Iterable[object]]
 
-PAGES = sorted(Path(__file__).parent.glob("*.md"))
+PAGES = sorted(Path(__file__).parent.rglob("*.md"))
 MARKED = re.compile(r"(<!-- table: (.+) -->\n\n\|.*\n\|.*\n)(?:\|.*\n)*")
 
 
@@ -47,8 +47,16 @@ def logged_tags(rows: Iterable[tags.Tag]) -> Rows:
 
 def checks() -> Rows:
     for check in BUILT_IN:
+        advice = " ".join(check.tips)
         threshold = f"{check.threshold:,}" if hasattr(check, "threshold") else ""
-        yield code(check.name), meaning_of(check()), threshold, check.patience, check.severity
+        yield (
+            code(check.name),
+            meaning_of(check()),
+            threshold,
+            check.patience,
+            check.severity,
+            advice,
+        )
 
 
 def settings(kind: Any) -> Rows:
@@ -79,6 +87,7 @@ def all_tables() -> dict[str, list[Iterable[object]]]:
         tables[kind.__name__] = settings(kind)
     tables["Stable-Baselines3's tags"] = logged_tags(tags.STABLE_BASELINES3)
     tables["CleanRL's tags"] = logged_tags(tags.CLEANRL)
+    tables["spellings"] = [map(code, pair) for pair in table.SPELLINGS.items()]
     tables["renamed"] = [map(code, pair) for pair in table.RENAMED.items()]
     tables["without effect"] = [
         (topic, code(*keys.split())) for topic, keys in table.WITHOUT_EFFECT.items()

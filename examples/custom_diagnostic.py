@@ -1,4 +1,7 @@
-"""A metric of your own, on RLlib's PPO and on the bundled APPO. See `docs/extending.md`."""
+"""A metric of your own, on RLlib's PPO and on the bundled APPO.
+
+See `docs/guides/own-metric-or-check.md`.
+"""
 
 from ray import tune
 

@@ -1,4 +1,7 @@
-"""A health check of your own, on RLlib's PPO and on the bundled APPO. See `docs/extending.md`."""
+"""A health check of your own, on RLlib's PPO and on the bundled APPO.
+
+See `docs/guides/own-metric-or-check.md`.
+"""
 
 from ray import tune
 

@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -26,45 +27,77 @@ def test_each_of_rllibs_keys_maps_to_a_metric_of_the_schema(table):
 
 
 def test_the_health_page_has_the_reasoning_of_each_check():
-    page = (ROOT / "docs/health.md").read_text()
+    page = (ROOT / "docs/reference/health-checks.md").read_text()
     reasons = page.partition("## Why these thresholds")[2]
     assert [check.name for check in BUILT_IN if f"`{check.name}`" not in reasons] == []
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
-)
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {"", *(re.sub(r"[^\w\- ]", "", each.lower()).replace(" ", "-") for each in headings)}
+
+
+@pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *tables.PAGES], ids=lambda p: p.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors_of(target), f"{file}#{anchor}"
 
 
-def python_blocks(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in tables.PAGES if str(page.relative_to(ROOT)) not in readme] == []
 
 
-def test_the_trainer_pages_python_runs(tmp_path, monkeypatch):
+def test_each_built_in_check_has_advice_for_its_table():
+    assert [check.name for check in BUILT_IN if not check.tips] == []
+
+
+def python_blocks(guide):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides" / guide).read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def run_guide(tmp_path, monkeypatch):
+    """Run a guide's Python in an empty folder, and return its variables."""
     monkeypatch.chdir(tmp_path)
-    names = {}
-    for block in python_blocks("trainer.md")[1:]:  # The first is a Tuner, which other tests run.
-        exec(block, names)
+
+    def run(guide, first_block=0):
+        names = {}
+        for block in python_blocks(guide)[first_block:]:
+            exec(block, names)
+        return names
+
+    return run
+
+
+def test_the_guide_to_training_runs(run_guide):
+    names = run_guide("train.md", first_block=1)  # The first is a Tuner, which other tests run.
     assert names["action"] in (0, 1)
-    assert names["result"]["timesteps_total"] >= 10_000
 
 
-def test_the_python_on_other_libraries_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    for block in python_blocks("other-libraries.md"):
-        exec(block, names)
-    assert names["result"]["rl"]["health"]["plugin_faults"] == 0
+def test_the_guide_to_a_custom_model_runs(run_guide):
+    assert run_guide("own-model.md")["result"]["timesteps_total"] >= 10_000
 
 
-def test_the_extending_pages_python_runs(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    for block in python_blocks("extending.md"):
-        exec(block, names)
+def test_the_guide_to_several_agents_runs(run_guide):
+    assert run_guide("several-agents.md")["result"]["rl"]["learner"].keys() == {"left", "right"}
+
+
+def test_the_guide_to_a_logger_runs(run_guide):
+    run_guide("own-logger.md")
+    step, mean = json.loads(Path("runs/logged/returns.jsonl").read_text())
+    assert step >= 10_000
+    assert 10 < mean < 500
+
+
+def test_the_guide_to_other_libraries_runs(run_guide):
+    assert run_guide("watch-other-libraries.md")["result"]["rl"]["health"]["plugin_faults"] == 0
+
+
+def test_the_guide_to_diagnostics_and_checks_runs(run_guide, capsys):
+    names = run_guide("own-metric-or-check.md")
     assert capsys.readouterr().out == "{'rewarded': 1.0, 'top_reward': 1.0}\n"
     with names["attach"](names["trainer"], logdir="runs/rewards", callbacks=names["callbacks"]):
         rl = names["trainer"].train()["rl"]

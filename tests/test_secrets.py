@@ -45,6 +45,8 @@ def nothing_remembered(monkeypatch):
         "Authorization",
         "credentials",
         "license_key",
+        "tokens",
+        "token_prod",
     ],
 )
 def test_a_value_under_a_secrets_key_is_masked(key):
@@ -58,6 +60,10 @@ def test_a_value_under_a_secrets_key_is_masked(key):
         {"max_tokens": 5000, "pad_token": "<pad>", "eos_token_id": 50256, "tokenizer": "gpt2"},
         {"secret_door": True, "reward_per_token": 0.1, "secret": 7, "author": "me"},
         {"url": "https://host:8080/a?b=c", "mail": "me@host", "map": "#***#", "password": None},
+        {"tokens": ["go", "left"], "token_file": "/data/tokens_2026_v10.txt", "n_tokens": 50_000},
+        {"actions": ["pass", "shoot"], "link": "https://host:8080/@me", "ssh": "ssh://git@host/a"},
+        {"items": [{"name": "door", "value": "red"}], "note": "Bad token: expected a number"},
+        {"command": "sim --token-limit 5000 --password --fast"},
     ],
 )
 def test_other_settings_are_left_alone(config):
@@ -81,13 +87,24 @@ def test_other_settings_are_left_alone(config):
             f"with kwargs ({{'api_key': '{MASK}', 'n': '2'}})",
         ),
         ("Client(token='abc')", f"Client(token='{MASK}')"),
+        ("amqp://me:a/b#c@d@host/queue", f"amqp://me:{MASK}@host/queue"),
+        (f"https://{SECRET}@host/a.git", f"https://{MASK}@host/a.git"),
+        ("Authorization: Bearer abcdefgh", f"Authorization: Bearer {MASK}"),
+        ("curl -H 'X-API-Key: k3y-abc' host", f"curl -H 'X-API-Key: {MASK}' host"),
+        ("{'pin_password': 48151623, 'n': 2}", f"{{'pin_password': {MASK}, 'n': 2}}"),
+        ("sim --password 'a b' --fast", f"sim --password '{MASK}' --fast"),
+        ("sim --api-key abc --fast", f"sim --api-key {MASK} --fast"),
+        ([["X-Api-Key", SECRET], ["Accept", "a/b"]], [["X-Api-Key", MASK], ["Accept", "a/b"]]),
+        ([{"name": "DB_PASSWORD", "value": "abc"}], [{"name": "DB_PASSWORD", "value": MASK}]),
     ],
 )
 def test_a_secret_within_a_value_is_masked(value, expected):
     assert masked(value) == expected
 
 
-_TEXTS = st.lists(st.sampled_from([*"ab1 :/@=&'\"\\", "token", "://", "': '"])).map("".join)
+_TEXTS = st.lists(
+    st.sampled_from([*"ab1 :/@=&'\"\\", "token", "://", "': '", "--", ": Bearer "])
+).map("".join)
 
 
 @given(_TEXTS)

@@ -187,14 +187,12 @@ class _Reader:
         self, kind: type[Config], variants: list[dict[str, Any]], stop_keys: dict[str, str]
     ) -> list[str]:
         """Return one note for the whole experiment, if anything in it is RLlib's."""
-        whole_draft = TranslatedConfig({})
+        whole = TranslatedConfig({})
         for variant in variants:
-            whole_draft.add_record_of(translated(variant, kind))
-        whole_draft.translated += [
-            f"stop key {a} becomes {b}" for b, a in stop_keys.items() if a != b
-        ]
-        whole_draft.ignored += [key for key in self.spec if key not in _KEYS]
-        return list(filter(None, [note(whole_draft)]))
+            whole.add_record_of(translated(variant, kind))
+        whole.translated += [f"stop key {a} becomes {b}" for b, a in stop_keys.items() if a != b]
+        whole.ignored += [key for key in self.spec if key not in _KEYS]
+        return list(filter(None, [note(whole)]))
 
     def _check_form(self) -> type[Trainer]:
         if not isinstance(self.spec, dict):

@@ -20,7 +20,8 @@ from rl_metrics_plugin.cli.stored_settings import (
     usable,
     with_secrets,
 )
-from rl_metrics_plugin.common.secrets import masked
+from rl_metrics_plugin.common.nested import flatten, mapping_at
+from rl_metrics_plugin.common.secrets import masked, masked_paths
 from rl_metrics_plugin.common.storage import StoragePath
 from rl_metrics_plugin.compat.experiments import reconstructed_record
 from rl_metrics_plugin.stored.discover import EXPERIMENT_RECORD, ExperimentRecord, stored_trials
@@ -74,6 +75,8 @@ def find_run(
         changes = _changes(experiment, record)
         if not changes:
             return folder, record
+        if changes == ["env_config"] and _lacks_only_secrets(experiment, record):
+            with_secrets(record.config, folder, Permissions(allow_import=False, env_config={}))
         refusals.append(
             f"--resume goes on exactly as {folder} started, but {', '.join(changes)}"
             f" {'have' if changes[1:] else 'has'} changed. {train_on_hint(folder)}"
@@ -99,6 +102,13 @@ def _changes(experiment: Experiment, record: ExperimentRecord) -> list[str]:
     keys = {**now, **then} if "config" in experiment.stated else now
     changes += [str(key) for key in keys if key != _FROM and now.get(key) != then.get(key)]
     return changes
+
+
+def _lacks_only_secrets(experiment: Experiment, record: ExperimentRecord) -> bool:
+    given = flatten(_comparable(masked(mapping_at(experiment.param_space, "env_config"))))
+    stored = flatten(_comparable(mapping_at(record.config, "env_config")))
+    secrets = {key: value for key, value in stored.items() if list(masked_paths(value))}
+    return secrets | given == stored
 
 
 def _comparable(value: Any) -> Any:
@@ -156,7 +166,7 @@ def document_from(
     (experiment,) = document.data.values()
     given = experiment.get("config") or {}
     if not isinstance(given, dict):
-        return document  # ReadOptions it will say so.
+        return document  # Reading it will say so.
     if "agents" in found.contents and "policy_mapping_fn" in lost:
         stored["policy_mapping_fn"] = found.contents["agents"]
     lost = [key for key in lost if key not in {*stored, *given, "env", "after_train_step"}]

@@ -139,7 +139,7 @@ def read_all(
     trials: list[StoredTrial], options: ReadOptions, wants: Callable[[str], object] | None
 ) -> list[RunTable]:
     """Read the trials, with the curves of the metrics that `wants` accepts, and print warnings."""
-    with _progress(trials, "ReadOptions") as advance:
+    with _progress(trials, "Reading") as advance:
         runs = [read_run(trial, options, wants, advance) for trial in trials]
     _warn_of([run.report for run in runs])
     experiments = dict.fromkeys(trial.folder.parent for trial in trials)

@@ -5,7 +5,7 @@ has been masked once is remembered, so that it is also found where an error mess
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 MASK = "[masked]"
@@ -23,16 +23,31 @@ _ORDINARY_KINDS = {"backward", "bos", "cls", "end", "eos", "forward", "mask", "p
 _ORDINARY_KINDS |= {"special", "start", "stop", "unk"}
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_LOOKS_GENERATED = re.compile(r"(?=.*\d)(?=.*[A-Za-z])\S{16,}")
-_URI_PASSWORD = re.compile(r"(?P<before>://[^\s/:@]*:)(?P<value>[^\s/]+)(?=@)")
+_LOOKS_GENERATED = re.compile(r"(?![/.~])(?=.*\d)(?=.*[A-Za-z])\S{16,}")  # But no path.
+# Anywhere in a key, these make it a secret if its value looks generated.
+_SUSPECT_WORDS = {"auth", "credential", "credentials", "token", "tokens"}
+
+_IN_URIS = (
+    # A password may hold any sign. Digits and a slash are a port, with a path that has an `@`.
+    re.compile(r"://[^\s/:@]*:(?!\d+/)(?P<value>[^\s'\"]+)(?=@)"),
+    re.compile(r"://(?P<value>(?=[^\s/:@]*\d)[^\s/:@]{16,})(?=:?@)"),  # A token as the user.
+)
 # As in a printed dict, and as in a URI's query, a connection string or a command line.
 _QUOTED_PAIR = re.compile(
     r"""(?<![\w-])(?P<before>(?P<key>[\w-]{1,64})(['"]: ?|=)(?P<quote>['"]))"""
     r"""(?P<value>[^\n\\]+?)(?=(?P=quote))"""
 )
-_ASSIGNMENT = re.compile(
-    r"""(?<![\w-])(?P<before>(?P<key>[\w-]{1,64})=)(?=(?P<value>[^\s&;,'"\\)]+))"""
+_ASSIGNMENT = re.compile(r"""(?<![\w-])(?P<key>[\w-]{1,64})=(?=(?P<value>[^\s&;,'"\\)]+))""")
+_FLAG = re.compile(
+    r"""(?<![\w-])(?P<key>--[\w-]{1,64}) +(?P<quote>['"])?"""
+    r"""(?=(?P<value>(?(quote)[^\n'"]+|[^\s'"-][^\s'"]*)))"""
 )
+# As in an HTTP header. Without a scheme or a digit, what follows the colon may be a sentence.
+_HEADER = re.compile(
+    r"""(?<![\w-])(?P<key>[\w-]{1,64})['"]?: ?(?:(?:Bearer|Basic|Token) |(?=[^\s,'"]*\d))"""
+    r"""(?P<value>[^\s,'"(){}\[\]]{4,})"""
+)
+
 _SHORTEST_REMEMBERED = 8  # A shorter text may well occur in a message by chance.
 _SMALLEST_NUMBER = 1000  # A smaller whole number is a size or a count, and no PIN.
 
@@ -44,8 +59,13 @@ def masked(value: Any, key: object = "") -> Any:
     if _is_secret(key, value):
         return _all_masked(value)
     if isinstance(value, Mapping):
-        return {name: masked(part, name) for name, part in value.items()}
+        label = value.get("name", value.get("key", ""))  # As in `{name: API_KEY, value: ...}`.
+        return {
+            name: masked(part, label if name == "value" else name) for name, part in value.items()
+        }
     if type(value) in (list, tuple):
+        if _is_named_secret(value):
+            return type(value)([value[0], _all_masked(value[1])])
         # In the arguments of a program, a flag such as `--token` is the key of the next item.
         return type(value)(map(masked, value, ["", *map(_as_flag, value)]))
     return masked_text(value) if isinstance(value, str) else value
@@ -55,8 +75,8 @@ def masked_text(text: str) -> str:
     """Mask the secrets that have been seen before, and those that the text itself names."""
     for secret in sorted(_remembered, key=len, reverse=True):
         text = text.replace(secret, MASK)
-    spans = [match.span("value") for match in _URI_PASSWORD.finditer(text)]
-    for pattern in (_QUOTED_PAIR, _ASSIGNMENT):
+    spans = [match.span("value") for pattern in _IN_URIS for match in pattern.finditer(text)]
+    for pattern in (_QUOTED_PAIR, _ASSIGNMENT, _FLAG, _HEADER):
         pairs = pattern.finditer(text)
         spans += [pair.span("value") for pair in pairs if _is_secret(pair["key"], pair["value"])]
     done_from = len(text)
@@ -85,6 +105,18 @@ def masked_paths(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, 
         yield path
 
 
+def _is_named_secret(pair: Sequence[Any]) -> bool:
+    """Whether this is a secret's name with its value. `["pass", "shoot"]` is a list of words."""
+    if len(pair) != 2 or not isinstance(pair[1], str):
+        return False
+    return _is_secret(*pair) and not re.fullmatch(r"[A-Za-z_]{,15}", pair[1])
+
+
+def _looks_generated(value: Any) -> bool:
+    items = value if isinstance(value, list | tuple) else [value]
+    return any(isinstance(item, str) and _LOOKS_GENERATED.fullmatch(item) for item in items)
+
+
 def _as_flag(item: object) -> str:
     return item if isinstance(item, str) and re.fullmatch(r"--[\w-]+", item) else ""
 
@@ -100,8 +132,9 @@ def _names_secret(key: str, value: Any) -> bool:
     if _SECRET_WORDS.intersection(words) or last.endswith("password"):
         return True
     if last in ("key", "keys"):
-        is_generated = isinstance(value, str) and bool(_LOOKS_GENERATED.fullmatch(value))
-        return before in _SECRET_KEY_KINDS or is_generated
+        return before in _SECRET_KEY_KINDS or _looks_generated(value)
+    if _SUSPECT_WORDS.intersection(words) and _looks_generated(value):
+        return True
     if last == "url" and before == "webhook":
         return True
     return last in _SECRET_ENDINGS and before not in _ORDINARY_KINDS

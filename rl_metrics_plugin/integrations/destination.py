@@ -36,6 +36,10 @@ class Destination(ABC):
         """Whether this holds a run that ends before `step`, and that once had these weights."""
         return False
 
+    def holds_other_weights(self, fingerprint: float) -> bool:
+        """Whether this holds a run that never had these weights at a result."""
+        return False
+
     def resume(self, step: int) -> bool:
         """Go on from the state that an earlier run had at `step`. Return False if Tune does."""
         return False
@@ -106,8 +110,12 @@ class Folder(Destination):
         states = list(self._states)
         if not states or states[-1]["rl"]["step"] >= step:
             return False
+        return not self.holds_other_weights(fingerprint)
+
+    def holds_other_weights(self, fingerprint: float) -> bool:
         # A state with no fingerprint may be of any weights.
-        return any(state.get(_FINGERPRINT, fingerprint) == fingerprint for state in states)
+        logged = [state.get(_FINGERPRINT, fingerprint) for state in self._states]
+        return bool(logged) and fingerprint not in logged
 
     def resume(self, step: int) -> bool:
         state = self._states.find(step)

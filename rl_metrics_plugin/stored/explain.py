@@ -95,7 +95,7 @@ def find_dumps(location: Location, filesystem: Any) -> list[TrialDumps]:
 
 @dataclass(frozen=True)
 class Finding:
-    """Where a fault began. `docs/debugging.md` lists the kinds."""
+    """Where a fault began. `docs/reference/rules-and-dumps.md` lists the kinds."""
 
     kind: str
     name: str  # Of the input column, layer or loss term; else empty.

@@ -31,11 +31,11 @@ OVERALL_METHOD = (
 
 def heading(ranking: Ranking, options: CompareOptions) -> str:
     metric = "Return" if options.metric == RETURN else options.metric
-    text = metric + (f" on {ranking.env}" if ranking.env else "")
+    text = f"{metric} on {ranking.env}" if ranking.env else metric
     if ranking.step is not None:
-        text += f" at step {ranking.step:,}" + (
-            ", the last that the runs share" if options.step is None else ""
-        )
+        text += f" at step {ranking.step:,}"
+        if options.step is None:
+            text += ", the last that the runs share"
     if ranking.random is not None:
         text += f". A random policy gets {as_number(ranking.random)}"
     return f"{text}."
@@ -78,8 +78,10 @@ def verdicts(ranking: Ranking) -> list[str]:
         ]
     by_name = {ranked.group.name: ranked for ranked in ranking.groups}
     lines = [_verdict(each, by_name[each.a], by_name[each.b]) for each in ranking.differences]
-    widened = f"These intervals are widened, to allow for luck among {len(lines) + 1} configs."
-    return lines + ([widened] if len(lines) > 1 else [])
+    if len(lines) > 1:
+        configs = len(lines) + 1
+        lines.append(f"These intervals are widened, to allow for luck among {configs} configs.")
+    return lines
 
 
 def _verdict(difference: Difference, a: Ranked, b: Ranked) -> str:

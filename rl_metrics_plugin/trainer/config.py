@@ -261,7 +261,7 @@ class Config(Validated):
     precision: Annotated[str, one_of("auto", "float32", "bfloat16")] = Field(
         default="auto",
         description=(
-            'of the hidden layers: `"float32"`, `"bfloat16"`, or [the faster](gpus.md#precision)'
+            'of the hidden layers: `"float32"`, `"bfloat16"`, or [the faster](trainer.md#precision)'
         ),
     )
     seed: CountOrZero | None = Field(
@@ -380,7 +380,7 @@ class Config(Validated):
     ] = Field(
         default="auto",
         description=(
-            '[what is standardized](environments.md#observations); or `"NoFilter"`,'
+            '[what is standardized](trainer.md#observations); or `"NoFilter"`,'
             ' `"MeanStdFilter"`, `"PixelFilter"`'
         ),
     )
@@ -442,11 +442,17 @@ class Config(Validated):
     )
     keep_best_checkpoint: Flag = Field(
         default=False,
-        description="under Tune, keep [the best checkpoint](policies.md#the-best-checkpoint) too",
+        description=(
+            "under Tune, keep [the best"
+            " checkpoint](../guides/trained-policy.md#the-best-checkpoint) too"
+        ),
     )
     from_checkpoint: Annotated[Any, _LOCATION] | None = Field(
         default=None,
-        description="a checkpoint, trial or experiment [to go on from](policies.md#train-on)",
+        description=(
+            "a checkpoint, trial or experiment [to go on"
+            " from](../guides/trained-policy.md#train-on)"
+        ),
     )
 
     @property

@@ -1,7 +1,7 @@
 """Says what becomes of each RLlib setting that this trainer does not have under the same name.
 
-It covers IMPALA and APPO on both API stacks, from Ray 1.0 on. `docs/from-rllib.md` prints it. A
-name with `*` is a pattern, and `model.` starts the settings of the model.
+It covers IMPALA and APPO on both API stacks, from Ray 1.0 on. `docs/reference/rllib-settings.md`
+prints it. A name with `*` is a pattern, and `model.` starts the settings of the model.
 """
 
 from typing import Any, NamedTuple

@@ -1,6 +1,7 @@
 """The command's folders and its record, without Ray."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -179,3 +180,13 @@ def test_report_says_that_trials_have_not_started(tmp_path, contents):
     assert "1 of its 2 trials have not started" in command("report", tmp_path).stderr
     (tmp_path / "lr=0.2").mkdir()
     assert "not started" not in command("report", tmp_path).stderr
+
+
+def test_resume_without_a_secret_asks_for_it_and_with_another_change_refuses(tmp_path):
+    record = record_of(experiment("{env_config: {sutton_barto_reward: true}}"), rollback=False)
+    record.config["env_config"] = {**record.config["env_config"], "api_key": "made-up-0123"}
+    record.write(StoragePath.of(tmp_path / "run"))
+    with pytest.raises(InputError, match=re.escape("with --env-config '{api_key: ...}'")):
+        found(tmp_path, "{env_config: {sutton_barto_reward: true}}")
+    with pytest.raises(InputError, match="env_config has changed"):
+        found(tmp_path, "{env_config: {sutton_barto_reward: false}}")

@@ -116,3 +116,25 @@ run.report(5, returns=[1.0])
 def test_report_tells_a_killed_script_from_one_that_has_ended(tmp_path, ending, is_killed):
     subprocess.run([sys.executable, "-c", SCRIPT + ending, tmp_path])
     assert ("it was killed" in command("report", tmp_path).stdout) == is_killed
+
+
+@pytest.mark.parametrize("is_same_model", [True, False])
+def test_going_on_from_weights_that_the_folder_never_saw_is_not_silent(
+    tmp_path, warned, is_same_model
+):
+    model = train(tmp_path, [10])
+    optimizer = torch.optim.Adam(model.parameters(), lr=0 if is_same_model else 0.1)
+    model(torch.ones(1)).sum().backward()
+    optimizer.step()
+    with attach(model, optimizer=optimizer, logdir=tmp_path) as run:
+        run.report(20, returns=[1.0])
+    assert any("no report there had these weights" in each for each in warned()) != is_same_model
+
+
+def test_the_folder_of_a_stored_trial_is_left_as_it_is(tmp_path, warned):
+    trial = tmp_path / "seed=0"
+    train(trial, [10])
+    (trial / "result.json").write_text("{}")
+    train(trial, [50])
+    assert (steps_in(trial), steps_in(tmp_path / "seed=0.2")) == ([10], [50])
+    assert "belongs to another run" in warned()[-1]

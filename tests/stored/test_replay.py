@@ -167,7 +167,7 @@ def test_a_dump_of_format_1_opens_and_replays():
 def test_the_example_blows_up_and_explains_itself(tmp_path):
     script = [sys.executable, str(ROOT / "examples/blow_up.py"), str(tmp_path)]
     printed = subprocess.run(script, capture_output=True, text=True, check=True).stdout
-    shown = re.sub(r"\d[\d,]*", "0", (ROOT / "docs/debugging.md").read_text())
+    shown = re.sub(r"\d[\d,]*", "0", (ROOT / "docs/guides/debug-a-nan.md").read_text())
     for line in re.sub(r"\d[\d,]*", "0", printed).splitlines():  # Rounding moves the figures.
         if line.startswith(("It began", "That row", "Try", "First non-finite")):
             assert line in shown

@@ -13,6 +13,7 @@ from rl_metrics_plugin import APPO, IMPALA
 from rl_metrics_plugin.trainer.config import APPOConfig, Config, ConfigError
 from rl_metrics_plugin.trainer.defaults import parse_config, translated
 from rl_metrics_plugin.trainer.from_rllib import note, translate_stop_key
+from rl_metrics_plugin.trainer.rllib_table import SPELLINGS
 from tests.trainer.probes import TINY, trainer
 
 PONG = {"env": "ALE/Pong-v5"}
@@ -216,3 +217,10 @@ def test_a_config_object_trains(warned):
 )
 def test_old_stop_keys_become_ours(theirs, ours):
     assert translate_stop_key(theirs) == ours
+
+
+@pytest.mark.parametrize(("spelling", "name"), SPELLINGS.items())
+def test_another_spelling_gives_the_same_config_as_the_settings_one_name(spelling, name):
+    base = {"env": "CartPole-v1", "minibatch_size": 64} if name == "num_epochs" else {"env": "x"}
+    spelt, named = (parse_config(APPOConfig, {**base, key: 1}) for key in (spelling, name))
+    assert spelt == named

@@ -1,4 +1,4 @@
-"""The built-in health checks. `docs/health.md` lists them, with the reason for each threshold."""
+"""The built-in health checks. The manual lists them, with the reason for each threshold."""
 
 from collections.abc import Collection, Mapping
 from typing import Any

@@ -122,6 +122,7 @@ class CriticNotLearning(ThresholdCheck):
     """Explained variance is below the threshold, and the run has no gain or is losing it."""
 
     threshold = _USELESS_CRITIC
+    tips = ("Check that the observations predict the rewards.",)
     span = (-math.inf, 1)
     patience = 10
     per_policy = True
@@ -137,14 +138,13 @@ class CriticNotLearning(ThresholdCheck):
         return seen if is_failing else None
 
     def advise(self, result: ResultView) -> str:
-        tips = ("Check that the observations predict the rewards.",)
         if result.get("config/vf_loss_coeff") == 0:
             return advice_from(("Raise `vf_loss_coeff` above 0.",), result)
         loss = result.get("rl/learner/<policy>/value_loss", 0)
         if loss > 10:
             large = f"The value loss of {loss:.3g} is large, so scale the rewards down."
             return advice_from((large, "Setting `scale_rewards` does."), result)
-        return advice_from(tips, result)
+        return super().advise(result)
 
 
 class ReturnFell(ThresholdCheck):

@@ -32,6 +32,10 @@ from rl_metrics_plugin.run.monitor import RunState
 from rl_metrics_plugin.updates.dumps.columns import float_columns
 
 _FINGERPRINTED = 64  # Entries of the last trained parameter.
+_OTHER_WEIGHTS = (
+    "The curves in logdir go on, since the optimizer has taken steps already. But no report there"
+    " had these weights. If this is another run, give it a logdir of its own."
+)
 
 T = TypeVar("T")
 
@@ -135,6 +139,8 @@ class LoopAttachment(Attachment):
             destination.start_over()
         elif destination.resume(max(first_step - 1, 0)):
             self._results = TimedResults(self._monitor.state)
+            if destination.holds_other_weights(self._first_fingerprint):
+                self._monitor.faults.warn(_OTHER_WEIGHTS)
 
     def _fingerprint(self) -> float:
         """Return a number by which the weights are known again if the optimizer has no state."""

@@ -130,7 +130,7 @@ def test_mlflow_placed_after_ours_gets_the_keys(tmp_path, monkeypatch):
 def test_the_environment_variable_of_the_manual_turns_the_plugin_on(tmp_path, monkeypatch):
     if not hasattr(tune.utils.callback, "RAY_TUNE_CALLBACKS_ENV_VAR"):
         pytest.skip("This Ray does not read RAY_TUNE_CALLBACKS.")
-    page = (Path(__file__).parents[3] / "docs/usage.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/guides/watch-rllib.md").read_text()
     setting = page.partition("export RAY_TUNE_CALLBACKS=")[2].partition("\npython")[0]
     monkeypatch.setenv("RAY_TUNE_CALLBACKS", setting.replace("\\\n", ""))
     (trial,) = fit(APPO, SMALL, tmp_path, callbacks=[], stop={"training_iteration": 2})
