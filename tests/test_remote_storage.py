@@ -54,7 +54,7 @@ def test_report_and_convert_read_and_write_uris(uri, tmp_path):
 
 def test_the_printed_path_of_a_dump_can_be_pasted(uri, warned):
     filesystem, _ = pyarrow.fs.FileSystem.from_uri(uri(""))
-    Bench((filesystem, "bucket/a run")).poison()
+    Bench(StoragePath.of("bucket/a run", filesystem)).poison()
     (pasted,) = shlex.split(re.search("Dump: (.*)", warned()[0])[1])
     assert pasted.startswith("s3://bucket/a%20run/dumps/")
     assert "hidden" not in pasted

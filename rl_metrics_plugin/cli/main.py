@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from rl_metrics_plugin.cli.console import Signals, say, stamp_for
 from rl_metrics_plugin.cli.document import Document, InputError, read_mapping
+from rl_metrics_plugin.cli.terminal import Signals, say, stamp_for
 from rl_metrics_plugin.common.secrets import remember_secrets
 from rl_metrics_plugin.common.storage import StoragePath
 

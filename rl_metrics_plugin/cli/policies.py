@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 import typer
 
-from rl_metrics_plugin.cli.console import say
 from rl_metrics_plugin.cli.document import InputError, read_mapping
 from rl_metrics_plugin.cli.stored_settings import (
     Permissions,
@@ -22,6 +21,7 @@ from rl_metrics_plugin.cli.stored_settings import (
     usable,
     with_secrets,
 )
+from rl_metrics_plugin.cli.terminal import say
 from rl_metrics_plugin.common.display import as_number, counted, json_ready
 from rl_metrics_plugin.common.nested import mapping_at
 from rl_metrics_plugin.common.secrets import masked_paths

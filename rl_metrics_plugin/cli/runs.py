@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import typer
 
-from rl_metrics_plugin.cli.console import say, stamp_for
+from rl_metrics_plugin.cli.terminal import say, stamp_for
 from rl_metrics_plugin.common.display import printable
 from rl_metrics_plugin.common.storage import StoragePath
 from rl_metrics_plugin.common.validation import spelling_hint

@@ -14,12 +14,12 @@ from pathlib import Path
 
 import ray
 
-from rl_metrics_plugin.cli.console import Signals, exit_now, say
 from rl_metrics_plugin.cli.document import InputError
 from rl_metrics_plugin.cli.experiment_file import Experiment
 from rl_metrics_plugin.cli.folders import ERROR, RunFolder, TrialFolder
 from rl_metrics_plugin.cli.resume import as_recorded, find_run, record_of, train_on_hint
 from rl_metrics_plugin.cli.stored_settings import Permissions
+from rl_metrics_plugin.cli.terminal import Signals, exit_now, say
 from rl_metrics_plugin.cli.tune_run import TuneRun
 from rl_metrics_plugin.common.display import as_table
 from rl_metrics_plugin.common.storage import FolderInUseError, StoragePath

@@ -1,13 +1,16 @@
 """Groups the runs that differ only by their seed, and names each group."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from rl_metrics_plugin.common.display import as_settings, without_addresses
-from rl_metrics_plugin.stored.discover import stored_trials
+from rl_metrics_plugin.common.storage import StoragePath
+from rl_metrics_plugin.stored.discover import ExperimentRecord, stored_trials
 from rl_metrics_plugin.stored.table import RunTable
 
 ENV = "env"
@@ -39,7 +42,8 @@ class Group:
 def seed_of(run: RunTable) -> Any:
     seeds = [v for key, v in run.config.items() if _SEED.fullmatch(key) and v is not None]
     if seeds or run.config:
-        return run.config.get("seed") or next(iter(seeds), None)
+        own = run.config.get("seed")
+        return next(iter(seeds), None) if own is None else own
     if cleanrl := _CLEANRLS_FOLDER.fullmatch(run.name):
         return int(cleanrl["seed"])
     found = _SEED_IN_NAME.search(run.name)
@@ -49,8 +53,9 @@ def seed_of(run: RunTable) -> Any:
 def group_runs(runs: Sequence[RunTable]) -> list[Group]:
     """Group runs by their configs, or by their folders' names if they have stored none."""
     by_config: dict[str, Group] = {}
+    record_in = functools.cache(_record_in)
     for run in runs:
-        settings = _settings_of(run)
+        settings = _settings_of(run, record_in(run.trial.folder.resolve().parent))
         key = without_addresses(repr(sorted(settings.items())))
         by_config.setdefault(key, Group("", settings, [])).runs.append(run)
     groups = list(by_config.values())
@@ -64,7 +69,8 @@ def group_runs(runs: Sequence[RunTable]) -> list[Group]:
         shown = {key: group.settings[key] for key in named if key in group.settings}
         group.name = as_settings(shown) or ("default" if len(groups) > 1 else "all runs")
         names[group.name] += 1  # Long values are cut short, and may then look the same.
-        group.name += f" ({names[group.name]})" if names[group.name] > 1 else ""
+        if names[group.name] > 1:
+            group.name += f" ({names[group.name]})"
         group.settings = {key: group.settings[key] for key in differing if key in group.settings}
     return groups
 
@@ -87,7 +93,13 @@ def _enough_to_tell_apart(groups: list[Group], differing: list[str]) -> list[str
     return chosen
 
 
-def _settings_of(run: RunTable) -> dict[str, Any]:
+def _record_in(experiment: StoragePath) -> ExperimentRecord | None:
+    with suppress(OSError, ValueError):
+        return ExperimentRecord.read(experiment)
+    return None
+
+
+def _settings_of(run: RunTable, record: ExperimentRecord | None) -> dict[str, Any]:
     settings = {
         key: int(value) if isinstance(value, float) and value.is_integer() else value
         for key, value in run.config.items()
@@ -97,6 +109,9 @@ def _settings_of(run: RunTable) -> dict[str, Any]:
         if alias in settings and ENV not in settings:
             settings[ENV] = settings.pop(alias)
     folder = run.trial.folder.resolve()
+    if record and folder.name in record.trials:
+        own = {key: value for key, value in settings.items() if key not in record.earlier_settings}
+        return {**own, "algorithm": f"bundled {record.run}"}
     by_folder = _TUNES_FOLDER.fullmatch(folder.name)
     # Two algorithms may well have the same config.
     recorded = stored_trials(folder.parent).get(folder.name, {}).get("trainable_name")

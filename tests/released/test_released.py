@@ -1,5 +1,6 @@
 """What release 0.1.0 stored still opens, and what it promised still holds."""
 
+import importlib.util
 import json
 import pickle
 import re
@@ -19,6 +20,7 @@ from typer.testing import CliRunner
 import rl_metrics_plugin as plugin
 from rl_metrics_plugin.cli.main import app
 from rl_metrics_plugin.compat.checkpoints import FIRST_DEFAULTS
+from rl_metrics_plugin.compat.pickles import _MOVED_MODULES
 from tests.board import Run
 from tests.released import cases
 
@@ -296,3 +298,8 @@ def test_an_rllib_checkpoint_that_names_the_hook_loads_and_runs_it(cluster):
     result = algorithm.train()
     algorithm.stop()
     assert (result["training_iteration"], result["rl"]["step"]) == (2, 128)
+
+
+@pytest.mark.parametrize("module", _MOVED_MODULES.split())
+def test_no_module_of_today_hides_one_that_a_stored_pickle_names(module):
+    assert importlib.util.find_spec(f"rl_metrics_plugin.{module}").origin is None

@@ -81,7 +81,7 @@ def test_a_seeded_run_ends_with_the_same_bits_with_and_without_it(
     step_zero = results[1]["rl"]["step_zero"]
     assert [step_zero[player]["episodes"] for player in ("untrained", "random")] == [10, 10]
     if configure is multi_agent_ppo:
-        each = [own["return_mean"] for own in step_zero["random"]["policies"].values()]
+        each = [own["agent_return_mean"] for own in step_zero["random"]["policies"].values()]
         assert len(each) == 2
         assert sum(each) == pytest.approx(step_zero["random"]["return_mean"])
     assert warned() == []

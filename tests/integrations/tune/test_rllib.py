@@ -119,7 +119,7 @@ def test_neither_the_checkpoint_nor_the_config_names_this_package(ppo_runs):
 
 @pytest.mark.matrix
 def test_multi_agent_ppo_has_curves_for_each_policy(tmp_path):
-    metric = tune.TuneConfig(metric="rl/sampling/policies/p1/return_mean", mode="max")
+    metric = tune.TuneConfig(metric="rl/sampling/policies/p1/agent_return_mean", mode="max")
     (trial,) = fit(
         "PPO", multi_agent_ppo("new"), tmp_path, tune_config=metric, stop={"rl/step": 192}
     )

@@ -103,7 +103,7 @@ def test_a_slow_sampler_gets_new_weights_and_nothing_piles_up(tmp_path):
 
         def spy(batch, step):
             assert len(feed._waiting) + len(tower._stacks) < 10
-            fragment = batch.loaded.batch
+            fragment = batch.columns
             if fragment["source"][0].item() == 2:
                 slow.append((fragment["version"].item(), learner.updates))
             return train_epoch(batch, step)

@@ -65,7 +65,8 @@ def trial():
     config = parse_config(Config, settings)
     samplers = [each.actor for each in sampler_pool.RemoteSamplerPool(None, config)._workers]
     of_samplers = cards(samplers)
-    return of_samplers, cards(tower_pool.RemoteTowerPool(TowerSpec.of({}, config, 0))._actors)
+    return of_samplers, cards(tower_pool.RemoteTowerPool(TowerSpec.of({}, config, 0),
+    config)._actors)
 
 strategy = PlacementGroupSchedulingStrategy(group, 0, placement_group_capture_child_tasks=True)
 of_samplers, of_towers = ray.get(trial.options(scheduling_strategy=strategy).remote())

@@ -220,7 +220,7 @@ def test_stacks_bound_the_batches_that_load_ahead_and_change_no_bit(warned):
     few, default, many = run(num_multi_gpu_tower_stacks=2), run(), run(num_data_loader_buffers=5)
     assert (few[0], default[0], many[0]) == (2, 3, 5)
     assert few[1] == default[1] == many[1]
-    assert ["num_data_loader_buffers is deprecated" in each for each in warned()] == [True]
+    assert warned() == []
     with pytest.raises(
         ValueError, match=r"stacks \(2\) must be at least minibatch_buffer_size \(3\)"
     ):
