@@ -4,6 +4,7 @@ Like CUDA, it raises when an operation mixes devices, and its tensors do not con
 counts operations, and the calls that would make the host wait. It has no streams and no NCCL.
 """
 
+import sys
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from unittest import mock
@@ -127,11 +128,12 @@ def _tensor(data, *, device=None, make=torch.tensor, **options):
 
 @contextmanager
 def standing_in():
-    """Make `DEVICE` work in this thread. PyTorch knows no `foreach` and no autocast for "meta"."""
+    """Make `DEVICE` work in this thread. PyTorch knows no fast path and no autocast for "meta"."""
     with ExitStack() as stack:
         for owner, name, value in (
             (clip_grad, "_has_foreach_support", lambda *_, **__: True),
             (clip_grad, "_device_has_foreach_support", lambda *_: True),
+            (sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda *_: None),
             (torch, "tensor", _tensor),
         ):
             stack.enter_context(mock.patch.object(owner, name, value))

@@ -1,8 +1,6 @@
 """Each short cut gives what PyTorch's own long way does."""
 
 import copy
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -11,7 +9,7 @@ from gymnasium import spaces
 from torch import nn
 
 from rl_metrics_plugin.trainer.config import Config, ModelConfig
-from rl_metrics_plugin.trainer.learning.optimizers import Optimizer
+from rl_metrics_plugin.trainer.learning.optimizers import load_moments, new_optimizer
 from rl_metrics_plugin.trainer.models.architecture import Grid, architecture_for
 from rl_metrics_plugin.trainer.models.model import Model, ModelSpec
 from rl_metrics_plugin.trainer.models.networks import Convolutions
@@ -33,10 +31,11 @@ def test_an_optimizer_steps_as_pytorchs_and_goes_on_from_its_state(settings, sto
     theirs = nn.ModuleList([nn.Linear(3, 2), nn.Linear(3, 2)])
     ours = copy.deepcopy(theirs)
     reference = stock(theirs.parameters())
-    optimizer = Optimizer(list(ours.parameters()), Config(env="x", lr=0.1, **settings))
+    optimizer = new_optimizer(list(ours.parameters()), Config(env="x", **settings))
+    optimizer.param_groups[0]["lr"] = 0.1
     for step in range(6):
         if step == 3:
-            optimizer.load(copy.deepcopy(reference.state_dict()["state"]))
+            load_moments(optimizer, reference.state_dict()["state"])
         x = torch.randn(5, 3)
         for model, own in ((theirs, reference), (ours, optimizer)):
             own.zero_grad()
@@ -70,13 +69,3 @@ def test_the_order_of_channels_in_memory_changes_no_feature():
     images = torch.randint(256, (2, 3, 4, 40, 38), dtype=torch.uint8, generator=torch.Generator())
     expected = encoder.layers(images.flatten(0, 1) / 255).reshape(2, 3, -1)
     torch.testing.assert_close(encoder(grid.channels_last(images) / 255), expected)
-
-
-@pytest.mark.slow
-def test_training_does_not_import_pytorchs_compiler():
-    script = (
-        "import sys, rl_metrics_plugin as p;"
-        "p.APPO(config={'env': 'CartPole-v1', 'num_workers': 0}).train();"
-        "sys.exit('torch._dynamo' in sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

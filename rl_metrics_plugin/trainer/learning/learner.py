@@ -27,10 +27,11 @@ from rl_metrics_plugin.trainer.learning.losses import (
 from rl_metrics_plugin.trainer.learning.minibatches import Minibatch, Shuffler, TrainBatch
 from rl_metrics_plugin.trainer.learning.optimizers import (
     FIRST_LR,
-    Optimizer,
     adapted_lr,
     clip_gradients,
     damped_lr,
+    load_moments,
+    new_optimizer,
 )
 from rl_metrics_plugin.trainer.models.distributions import masked_like
 from rl_metrics_plugin.trainer.models.model import (
@@ -74,7 +75,7 @@ class ImpalaLearner:
         self.return_moments = RunningMoments().to(group.device)
         self.weights = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self._parameters = list(self.weights.values())
-        self.optimizer = Optimizer(self._parameters, config)
+        self.optimizer = new_optimizer(self._parameters, config)
 
         self.updates = 0
         self.adaptive_lr = FIRST_LR
@@ -139,7 +140,7 @@ class ImpalaLearner:
 
         lag = self._policy_lag(minibatch)
         if may_step:
-            self.optimizer.lr = settings["learning_rate"]
+            self.optimizer.param_groups[0]["lr"] = settings["learning_rate"]
             self.optimizer.step()
             self.updates += 1
             if minibatch.is_first_epoch:
@@ -292,7 +293,7 @@ class ImpalaLearner:
         return {
             "model": self.model.state_dict(),
             "opt_type": self.config.opt_type,
-            "optimizer": self.optimizer.state,
+            "optimizer": self.optimizer.state_dict()["state"],
             "return_moments": self.return_moments.state_dict(),
             "updates": self.updates,
             "adaptive_lr": self.adaptive_lr,
@@ -306,7 +307,8 @@ class ImpalaLearner:
         self.updates = self._lr_adapted_at = state["updates"]
         self.adaptive_lr = state["adaptive_lr"]
         self.lr_scale = state["lr_scale"]
-        self.optimizer.load(state["optimizer"] if state["opt_type"] == self.config.opt_type else {})
+        is_same_optimizer = state["opt_type"] == self.config.opt_type
+        load_moments(self.optimizer, state["optimizer"] if is_same_optimizer else {})
 
     # Nothing below runs unless the learner is watched.
 
@@ -366,7 +368,7 @@ class ImpalaLearner:
             by_unit = {name: batch.shuffler.as_units(rows[:-1]) for name, rows in labels.items()}
             labels = {name: units[:, minibatch.units] for name, units in by_unit.items()}
         optimizer = {
-            "state": self.optimizer.state,
+            "state": self.optimizer.state_dict()["state"],
             "param_groups": [{"lr": settings["learning_rate"]}],
         }
         return ReplayContext(

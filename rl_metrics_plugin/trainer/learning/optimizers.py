@@ -1,17 +1,13 @@
-"""Implements Adam and RMSprop on PyTorch's functional optimizers, and gradient clipping.
+"""Builds a learner's optimizer, clips its gradients, and adapts its learning rate."""
 
-Building a `torch.optim.Optimizer` imports PyTorch's compiler, which takes as long as importing
-PyTorch, so this module avoids that class. The state has the same layout as in `torch.optim`.
-"""
-
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
-from torch.optim.rmsprop import rmsprop
 
 from rl_metrics_plugin.trainer.config import PolicyConfig
+from rl_metrics_plugin.updates.tensors import Tensors
 
 FIRST_LR = 5e-4
 _LOWEST = 1e-5
@@ -30,72 +26,43 @@ _FAINT_ADVANTAGES = 0.05
 _LEAST_SHARE = 0.1
 
 
-class Optimizer:
-    """Applies Adam or RMSprop, as `config.opt_type` says, to a list of parameters."""
+def new_optimizer(parameters: list[nn.Parameter], config: PolicyConfig) -> torch.optim.Optimizer:
+    """Build Adam or RMSprop. The learner sets the rate before each step."""
+    if config.opt_type == "adam":
+        adam = torch.optim.Adam(parameters, fused=True)
+        adam.register_step_pre_hook(_match_strides)
+        return adam
+    return torch.optim.RMSprop(
+        parameters, alpha=config.decay, eps=config.epsilon, momentum=config.momentum, foreach=True
+    )
 
-    def __init__(self, parameters: list[nn.Parameter], config: PolicyConfig) -> None:
-        self.lr = config.lr or 0.0  # The learner sets it before each step.
-        self.state: dict[int, dict[str, Tensor]] = {}  # By index, once a parameter has a gradient.
-        self._parameters = parameters
-        self._config = config
-        self._is_adam = config.opt_type == "adam"
-        with_momentum = ("momentum_buffer",) if config.momentum else ()
-        self._moments = (
-            ("exp_avg", "exp_avg_sq") if self._is_adam else ("square_avg", *with_momentum)
-        )
 
-    def zero_grad(self) -> None:
-        for parameter in self._parameters:
-            parameter.grad = None
+def _match_strides(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Older fused kernels refuse a gradient whose strides differ, even on an axis of size 1."""
+    for parameter in optimizer.param_groups[0]["params"]:
+        gradient = parameter.grad
+        if gradient is not None and gradient.stride() != parameter.stride():
+            parameter.grad = torch.empty_like(parameter).copy_(gradient)
 
-    @torch.no_grad()
-    def step(self) -> None:
-        """Update every parameter that has a gradient."""
-        parameters: list[Tensor] = []
-        gradients = []
-        states = []
-        for index, parameter in enumerate(self._parameters):
-            gradient = parameter.grad
-            if gradient is not None:
-                parameters.append(parameter)
-                if gradient.stride() != parameter.stride():  # Older fused kernels refuse that,
-                    gradient = torch.empty_like(parameter).copy_(gradient)  # even on a size of 1.
-                gradients.append(gradient)
-                states.append(self.state.get(index) or self._start(index, {}))
 
-        def state_of(name: str) -> list[Tensor]:
-            return [state[name] for state in states if name in state]
+def load_moments(optimizer: torch.optim.Optimizer, saved: Mapping[int, Tensors]) -> None:
+    """Load the `state` of a `state_dict()`, and keep the optimizer's own settings.
 
-        config = self._config
-        options: dict[str, Any] = {"lr": self.lr, "weight_decay": 0.0, "maximize": False}
-        state: tuple[list[Tensor], list[Tensor], list[Tensor], list[Tensor]]
-        if self._is_adam:
-            state = state_of("exp_avg"), state_of("exp_avg_sq"), [], state_of("step")
-            options |= {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
-            adam(parameters, gradients, *state, fused=True, **options)
-        else:
-            state = state_of("square_avg"), [], state_of("momentum_buffer"), state_of("step")
-            options |= {"alpha": config.decay, "eps": config.epsilon, "momentum": config.momentum}
-            rmsprop(parameters, gradients, *state, foreach=True, centered=False, **options)
-
-    def _start(self, index: int, saved: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Create and return one parameter's state from `saved`. Missing entries start at 0.
-
-        The step count is on the parameter's device only for Adam, whose step is fused.
-        """
-        parameter = self._parameters[index]
-        state = {name: torch.zeros_like(parameter) for name in self._moments}
-        state["step"] = torch.zeros((), device=parameter.device if self._is_adam else "cpu")
-        for name in state.keys() & saved.keys():
-            state[name].copy_(saved[name])
-        self.state[index] = state
-        return state
-
-    def load(self, state: dict[int, dict[str, Tensor]]) -> None:
-        """Replace the optimizer's state with a copy of `state`."""
-        self.state = {}
-        for index, saved in state.items():
-            self._start(index, saved)
+    Fused kernels need each moment in the memory layout of its parameter, which a stored one may
+    lack.
+    """
+    (group,) = optimizer.param_groups
+    state = {}
+    for index, entries in saved.items():
+        parameter = group["params"][index]
+        moments = {"step": entries["step"].to("cpu", copy=True)}
+        for name, value in entries.items():
+            if name != "step":
+                moments[name] = torch.empty_like(parameter).copy_(value)
+        if group.get("momentum"):  # It may have been switched on since.
+            moments.setdefault("momentum_buffer", torch.zeros_like(parameter))
+        state[index] = moments
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
 
 
 def clip_gradients(
