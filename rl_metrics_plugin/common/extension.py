@@ -1,8 +1,10 @@
 """What the classes that users extend share: a place among the callbacks, and saved state."""
 
 import copy
+import inspect
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from rl_metrics_plugin.common.codec import decode, encode
@@ -34,17 +36,25 @@ class Listable:
 
 
 def check_hooks(instance: object, base: type, prefixes: tuple[str, ...]) -> None:
-    """Raise if a subclass overrides no hook of `base`, or has a method that only looks like one."""
+    """Raise if a subclass has no hook of `base`, or a method that could never be called as one."""
     kind = type(instance)
     hooks = [name for name in vars(base) if name.startswith(prefixes)]
     listed = ", ".join(hooks)
-    if all(getattr(kind, hook) is getattr(base, hook) for hook in hooks):
-        raise TypeError(f"{kind.__name__} needs at least one of the methods {listed}")
     for name in dir(kind):
         is_tunes = name in _TUNE_HOOKS or name.startswith(_TUNE_HOOK_PREFIXES)
         looks_like_hook = name.startswith(prefixes) and callable(getattr(kind, name))
         if looks_like_hook and name not in hooks and not is_tunes:
             raise TypeError(f"{kind.__name__}.{name} is never called. The hooks are {listed}")
+    if all(getattr(kind, hook) is getattr(base, hook) for hook in hooks):
+        raise TypeError(f"{kind.__name__} needs at least one of the methods {listed}")
+    for hook in hooks:
+        parameters = list(inspect.signature(getattr(base, hook)).parameters)
+        try:
+            with suppress(ValueError):  # A built-in function may have no signature.
+                inspect.signature(getattr(instance, hook)).bind(*parameters[1:])
+        except TypeError:
+            expected = f"{hook}({', '.join(parameters)})"
+            raise TypeError(f"{kind.__name__}.{hook} must be defined as {expected}") from None
 
 
 class Extension(Listable):

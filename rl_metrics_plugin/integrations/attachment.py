@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 from rl_metrics_plugin.common.nested import count, is_mapping, mapping_at
 from rl_metrics_plugin.integrations.destination import Destination
 from rl_metrics_plugin.integrations.patches import Call, Patches, kept
+from rl_metrics_plugin.metrics.episodes import Episode
 from rl_metrics_plugin.metrics.sources.named import RECENT_EPISODES, ResultBuilder
 from rl_metrics_plugin.run.integration import Integration
 from rl_metrics_plugin.run.monitor import RunMonitor, RunState
@@ -130,6 +131,8 @@ class TimedResults(ResultBuilder):
     def __init__(self, state: RunState, window: int = RECENT_EPISODES) -> None:
         episodes = count(mapping_at(state.latest, "sampling").get("episodes")) or 0
         super().__init__(window, episodes, state.iteration)
+        self._state = state
+        self.add_earlier_episodes(Episode(*each) for each in state.recent_episodes)
         self._step = count(state.latest.get("step")) or 0
         self._seconds = state.seconds
         self.start_clock()
@@ -149,6 +152,7 @@ class TimedResults(ResultBuilder):
         if step is not None and step >= self._step and seconds > 0:
             result["rl"]["throughput"] = {"sampled_steps_per_s": (step - self._step) / seconds}
             self._step = step
+        self._state.recent_episodes = [[each.total_return, each.length] for each in self.recent]
         return result
 
 

@@ -27,18 +27,14 @@ class Destination(ABC):
 
     monitor: RunMonitor
     config: Mapping[str, Any] = {}  # The run's settings, as far as the destination knows them.
-    fingerprint: float | None = None  # Of the weights at the next result, in a user's own loop.
+    fingerprint: float | None = None  # Of the weights at the next result, once a loop has trained.
 
     @abstractmethod
     def deliver(self, result: dict[str, Any], checkpoint: Any = None) -> None: ...
 
-    def is_continued_by(self, step: int, fingerprint: float) -> bool:
-        """Whether this holds a run that ends before `step`, and that once had these weights."""
-        return False
-
-    def holds_other_weights(self, fingerprint: float) -> bool:
-        """Whether this holds a run that never had these weights at a result."""
-        return False
+    def step_of_weights(self, fingerprint: float, before: float) -> int | None:
+        """Return the last step below `before` at which the logged run had these weights."""
+        return None
 
     def resume(self, step: int) -> bool:
         """Go on from the state that an earlier run had at `step`. Return False if Tune does."""
@@ -106,16 +102,12 @@ class Folder(Destination):
                 state = {**monitor.state.saved(), _FINGERPRINT: self.fingerprint}
                 self._states.append(state, {**self.config, **mapping_at(result, "config")})
 
-    def is_continued_by(self, step: int, fingerprint: float) -> bool:
+    def step_of_weights(self, fingerprint: float, before: float) -> int | None:
         states = list(self._states)
-        if not states or states[-1]["rl"]["step"] >= step:
-            return False
-        return not self.holds_other_weights(fingerprint)
-
-    def holds_other_weights(self, fingerprint: float) -> bool:
-        # A state with no fingerprint may be of any weights.
-        logged = [state.get(_FINGERPRINT, fingerprint) for state in self._states]
-        return bool(logged) and fingerprint not in logged
+        steps = [state["rl"]["step"] for state in states if state.get(_FINGERPRINT) == fingerprint]
+        if states and _FINGERPRINT not in states[-1]:  # That run may have ended with any weights.
+            steps.append(states[-1]["rl"]["step"])
+        return max((step for step in steps if step < before), default=None)
 
     def resume(self, step: int) -> bool:
         state = self._states.find(step)

@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
@@ -66,11 +65,18 @@ def _parsed(line: bytes) -> Mapping[str, Any]:
     return fields if type(fields.get("step")) is int else {}
 
 
+class Start(NamedTuple):
+    """A run has started or been restored at `step`, with these options."""
+
+    step: int
+    options: Mapping[str, Any]
+
+
 class StoredEvents(NamedTuple):
-    """What a run's `events.jsonl` holds. `options` are those of its latest start."""
+    """What a run's `events.jsonl` holds."""
 
     events: Sequence[Event] = ()
-    options: Mapping[str, Any] = MappingProxyType({})
+    starts: Sequence[Start] = ()
     damaged_lines: Sequence[int] = ()
 
     @classmethod
@@ -78,15 +84,15 @@ class StoredEvents(NamedTuple):
         if not (folder / EVENTS).is_file():
             return cls()
         events = []
-        options: Mapping[str, Any] = {}
+        starts = []
         damaged_lines = []
         for number, line in enumerate((folder / EVENTS).read_bytes().splitlines(), 1):
             fields = _parsed(line)
             if fields.get("kind") == _START:
-                options = mapping_at(fields, "options")
+                starts.append(Start(fields["step"], mapping_at(fields, "options")))
             elif line.strip():
                 try:
                     events.append(_EVENT.validate_python(fields))
                 except ValidationError:
                     damaged_lines.append(number)
-        return cls(events, options, damaged_lines)
+        return cls(events, starts, damaged_lines)

@@ -48,6 +48,7 @@ class RunState:
         self.seconds = 0.0
         self.best_return: float | None = None
         self.baselines: Mapping[str, Any] | None = None  # None until step zero has been tried.
+        self.recent_episodes: list[Any] = []  # Returns and lengths, if we average them ourselves.
         self.normalizer = RunNormalizer(self.faults)
         self.learners = LearnerTotals(self.faults)
         self.health = HealthCheckRunner(self.faults, {}, {})
@@ -61,6 +62,7 @@ class RunState:
             BEST_RETURN: self.best_return,
             "iteration": self.iteration,
             "seconds": self.seconds,
+            "recent_episodes": self.recent_episodes,
             "health": self.health.state_dict(),
             "rollbacks": {"count": self.rollbacks.count, "lr_scale": self.rollbacks.lr_scale},
             "diagnostics": self.learners.states,
@@ -76,6 +78,7 @@ class RunState:
             self.latest = rl
             self.iteration = saved.get("iteration", 0)
             self.seconds = saved.get("seconds", 0.0)
+            self.recent_episodes = saved.get("recent_episodes", [])
             self.best_return = best_return(saved.get(BEST_RETURN), rl)
             self.baselines = mapping_at(rl, "step_zero") or self.baselines or {}
             faults_by_then = count(health.get(_PLUGIN_FAULTS)) or 0

@@ -74,6 +74,9 @@ class TrialReport:
         if not is_done:
             self.crash = reader.trial.crash(self.steps or 0, self.rules)
             self.unfinished = None if self.crash else why_unfinished(reader.trial.folder)
+        for event in self.events:
+            if event.kind == "rule":  # It may have fired after the last result.
+                self.rules.setdefault(event.name, 1)
 
     def _add(self, rl: dict[str, Any]) -> None:
         self.steps = count(rl.get("step", self.steps))
@@ -127,7 +130,7 @@ class TrialReport:
         if self.error:
             return ["It cannot be read."]
         if not self.results:
-            return ["No results.", *filter(None, [self.crash, self.unfinished])]
+            return ["No results.", *self._health_lines(), *filter(None, [self.unfinished])]
         if self.steps is None and not self.returns and not self.evaluation:
             return [f"Results: {self.results:,}, with no steps and no return of RL."]
         steps = "no count of" if self.steps is None else f"{self.steps:,}"
@@ -135,7 +138,8 @@ class TrialReport:
         if self.unfinished:
             lines.append(self.unfinished)
         if self.returns:
-            unplayed = "" if "random" in self.returns else " (no step zero was played)"
+            has_step_zero = self.returns.keys() & {"random", "untrained"}
+            unplayed = "" if has_step_zero else " (no step zero was played)"
             lines.append(f"Return: {_listed(self.returns)}{unplayed}")
         else:
             lines.append(

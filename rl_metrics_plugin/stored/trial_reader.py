@@ -51,7 +51,7 @@ class ReadOptions(NamedTuple):
 class TrialReader:
     """Normalizes and checks a stored trial's results, one at a time. Iterate over it once.
 
-    The built-in checks run anew, with the thresholds that the run has recorded.
+    The built-in checks run anew, with the options that the run has recorded for each stretch.
     """
 
     def __init__(
@@ -70,12 +70,24 @@ class TrialReader:
             self._remarks.append(
                 f"{trial.folder / EVENTS}, line {line}: it is damaged, and left out."
             )
-        self.checks = self._checks_for(options, mapping_at(recorded.options, "health"))
-        rerun = {check.name for check in BUILT_IN} | {check.name for check in self.checks}
+        # The user's own checks may have taken the places of built-in ones.
+        replaced = {
+            str(name) for start in recorded.starts for name in _listed(start.options.get("checks"))
+        }
+        self._built_in = {check.name for check in BUILT_IN} - replaced
+        self._stretches = deque(
+            (start.step, self._checks_for(options, mapping_at(start.options, "health")))
+            for start in recorded.starts
+        )
+        self.checks = (
+            self._stretches.popleft()[1] if self._stretches else self._checks_for(options, {})
+        )
+        rerun = self._built_in | {check.name for check in self.checks}
         # What no check that runs here would say again.
         self.events = [
             e for e in recorded.events if e.kind in ("rule", "rollback") or e.name not in rerun
         ]
+        self._latest_rl: Mapping[str, Any] = {}
 
         tags = with_known(options.own_tags)
         self._sources = [ResultFile(file, advance, tags) for file in trial.files]
@@ -87,11 +99,19 @@ class TrialReader:
             return []
         try:
             ignore = [*options.ignore, *recorded.get("ignore", ())]
-            built_in = checks_that_run(ignore, recorded.get("thresholds", {}))
+            thresholds = {name: float(x) for name, x in recorded.get("thresholds", {}).items()}
+            built_in = checks_that_run(ignore, thresholds)
         except (TypeError, ValueError, AttributeError) as error:
             self._remarks.append(f"{self.trial.folder / EVENTS}: its options are not used. {error}")
             built_in = checks_that_run(options.ignore, {})
-        return list({check.name: check for check in (*built_in, *options.own_checks)}.values())
+        kept = [check for check in built_in if check.name in self._built_in]
+        return list({check.name: check for check in (*kept, *options.own_checks)}.values())
+
+    def _follow_restores(self, step: int) -> None:
+        """Go on with the checks that the run had at `step`, as its own monitor did."""
+        while self._stretches and self._stretches[0][0] < step:
+            _, self.checks = self._stretches.popleft()
+            self.health = HealthCheckRunner(self.faults, self._latest_rl, self.health.state_dict())
 
     @property
     def remarks(self) -> list[str]:
@@ -120,7 +140,8 @@ class TrialReader:
             return Record(result)
 
         # The counts of a user's own checks stay as they were stored.
-        built_in = {check.name for check in BUILT_IN}
+        self._follow_restores(count(result["rl"].get("step")) or 0)
+        built_in = self._built_in
         own = {check.name for check in self.checks}
         for part, rerun in (("checks", built_in), ("not_checked", built_in | own)):
             if counts := mapping_at(result, "rl", "health", part):
@@ -131,6 +152,7 @@ class TrialReader:
             events = self.health.add(result, self.checks)
         rollbacks = count(mapping_at(result, "rl", "health").get("rollbacks"))
         self.health.history.count_rollbacks(rollbacks or 0)
+        self._latest_rl = result["rl"]
         return Record(result, events)
 
     def _results(self) -> Iterator[dict[str, Any]]:
@@ -165,6 +187,10 @@ class TrialReader:
             raise errors[0]
         self._remarks += [f"{error} The trial's other file is used." for error in errors]
         return positions
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
 
 
 def _rows(source: ResultFile) -> Rows:

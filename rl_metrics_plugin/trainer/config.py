@@ -594,8 +594,8 @@ _NEEDS: tuple[tuple[str, str, Callable[[Any], object]], ...] = (
     ("vtrace_clip_rho_threshold vtrace_clip_pg_rho_threshold", "vtrace", lambda c: c.vtrace),
     ("decay momentum epsilon", "opt_type='rmsprop'", lambda c: c.opt_type == "rmsprop"),
     ("grad_clip_by", "grad_clip", lambda c: c.grad_clip),
-    ("lr", "no lr_schedule", lambda c: not c.lr_schedule),
-    ("entropy_coeff", "no entropy_coeff_schedule", lambda c: not c.entropy_coeff_schedule),
+    ("lr", "lr_schedule to be unset", lambda c: not c.lr_schedule),
+    ("entropy_coeff", "entropy_coeff_schedule to be unset", lambda c: not c.entropy_coeff_schedule),
     (
         "use_kl_loss",
         "target_network_update_freq above 1",

@@ -206,8 +206,9 @@ def learners(translation: TranslatedConfig) -> None:
 
 def epochs(translation: TranslatedConfig) -> None:
     values = translation.values
-    if values.get("num_sgd_iter", 0) != values.get("num_epochs", 0) and "num_sgd_iter" in values:
-        translation.ignore("num_epochs")  # In RLlib, too, the older name wins.
+    if "num_sgd_iter" in values and values.get("num_epochs") not in (None, values["num_sgd_iter"]):
+        del values["num_epochs"]
+        translation.cautions.append("num_epochs is not read. As in RLlib, num_sgd_iter wins.")
 
 
 def circular_buffer(translation: TranslatedConfig) -> None:

@@ -1,6 +1,7 @@
 """Two runs that are given one `logdir` are both kept, and apart."""
 
 import contextlib
+import copy
 import math
 import subprocess
 import sys
@@ -138,3 +139,35 @@ def test_the_folder_of_a_stored_trial_is_left_as_it_is(tmp_path, warned):
     train(trial, [50])
     assert (steps_in(trial), steps_in(tmp_path / "seed=0.2")) == ([10], [50])
     assert "belongs to another run" in warned()[-1]
+
+
+@pytest.mark.parametrize("saved_at", [10, 20, 30])
+def test_a_loop_goes_on_from_any_of_its_reports_with_its_recent_returns(tmp_path, saved_at, warned):
+    def train_on(model, steps):
+        saved = {}
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with attach(model, optimizer=optimizer, logdir=tmp_path) as run:
+            for step in steps:
+                optimizer.zero_grad()
+                model(torch.ones(1)).sum().backward()
+                optimizer.step()
+                run.report(step, returns=[step])
+                saved[step] = copy.deepcopy(model)
+        return saved, run.result["rl"]["sampling"]
+
+    saved, _ = train_on(torch.nn.Linear(1, 1), [10, 20, 30])
+    _, sampling = train_on(saved[saved_at], [saved_at + 15])
+    steps = [*range(10, saved_at + 1, 10), saved_at + 15]
+    assert steps_in(tmp_path) == steps
+    assert (sampling["return_mean"], sampling["episodes"]) == (sum(steps) / len(steps), len(steps))
+    assert warned() == []
+
+
+def test_a_run_with_the_same_first_weights_is_new_although_the_old_one_reported_them(tmp_path):
+    for steps in ([10, 20], [15]):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(1, 1)
+        with attach(model, optimizer=torch.optim.Adam(model.parameters()), logdir=tmp_path) as run:
+            for step in steps:
+                run.report(step, returns=[1.0])
+    assert (steps_in(earlier(tmp_path)), steps_in(tmp_path)) == ([10, 20], [15])

@@ -1,6 +1,7 @@
 """What `events.jsonl` holds, and what `report` takes from it."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -29,6 +30,7 @@ def report_kls(folder, kls, *callbacks):
         ({}, 0.6, ["kl_spike"]),
         ({"kl_spike": 1.0}, 0.6, []),
         ({"kl_spike": 0.1}, 0.2, ["kl_spike"]),
+        ({"kl_spike": math.inf}, 9.0, []),
         ({"ignore": ["kl_spike"]}, 9.0, []),
     ],
 )
@@ -87,3 +89,36 @@ def test_an_event_that_a_restore_takes_back_is_there_once(tmp_path):
         built.train()
     assert [line["kind"] for line in lines_of(logs)] == ["start", "start", "finding"]
     assert len(list(logs.glob("discarded/events-*.jsonl"))) == 1
+
+
+def test_a_report_uses_the_thresholds_of_each_stretch_of_a_resumed_run(tmp_path):
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    for threshold, steps in ((0.1, [10]), (0.5, [20, 30, 40])):
+        callbacks = [*default_callbacks(), HealthChecks(kl_spike=threshold)]
+        with attach(model, optimizer=optimizer, logdir=tmp_path, callbacks=callbacks) as run:
+            for step in steps:
+                model(torch.ones(1)).sum().backward()
+                optimizer.step()
+                run.report(step, returns=[1.0], kl=0.2)
+    (finding,) = reported(tmp_path)["findings"]
+    assert (finding["check"], finding["step"], finding["recovered_at"]) == ("kl_spike", 10, 20)
+
+
+def test_a_report_does_not_run_a_built_in_check_that_the_run_had_replaced(tmp_path):
+    class KlSpike(HealthCheck):
+        def evaluate(self, result):
+            return None
+
+    report_kls(tmp_path, [9.0], KlSpike())
+    assert reported(tmp_path)["findings"] == []
+
+
+def test_a_report_names_a_rule_that_fired_after_the_last_result(tmp_path):
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    with attach(model, optimizer=optimizer, logdir=tmp_path) as run:
+        run.report(10, returns=[1.0])
+        model(torch.tensor([math.nan])).sum().backward()
+        optimizer.step()
+    assert reported(tmp_path)["rules"] == {"non_finite": 1}

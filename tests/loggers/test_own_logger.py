@@ -155,3 +155,12 @@ def test_under_a_tuner_it_hears_of_rules_and_of_a_restore(cluster, tmp_path):
     first = logger.events[0]
     assert Path(first.dump).is_file()
     assert stored_events(Path(trial.path))[0] == vars(first)
+
+
+def test_a_hook_with_the_wrong_parameters_is_refused_before_training(tmp_path):
+    class Short(Logger):
+        def on_end(self, run):
+            pass
+
+    with trainer() as built, pytest.raises(TypeError, match=r"on_end\(self, run, failed\)"):
+        attach(built, logdir=tmp_path, callbacks=[Short()])

@@ -79,7 +79,6 @@ def parsed(**given):
             {"model": {"conv_filters": [[4, 4, 2], [4, 3, 1]], "fcnet_hiddens": [9]}, **RLLIBS},
             {"model": {"conv_filters": [[4, 4, 2, "same"], [4, 3, 1]], "fcnet_hiddens": []}},
         ),
-        ({"num_epochs": 3, "num_sgd_iter": 2}, {"num_sgd_iter": 2}),
         (
             {"minibatch_buffer_size": 3, "num_multi_gpu_tower_stacks": 1, "log_level": "INFO"},
             {"minibatch_buffer_size": 3},
@@ -224,3 +223,10 @@ def test_another_spelling_gives_the_same_config_as_the_settings_one_name(spellin
     base = {"env": "CartPole-v1", "minibatch_size": 64} if name == "num_epochs" else {"env": "x"}
     spelt, named = (parse_config(APPOConfig, {**base, key: 1}) for key in (spelling, name))
     assert spelt == named
+
+
+def test_both_names_of_the_epochs_do_not_make_a_config_rllibs():
+    config = parse_config(
+        APPOConfig, {"env": "x", "num_epochs": 7, "num_sgd_iter": 2, "lambda": 0.9}
+    )
+    assert (config.num_epochs, config.lambda_) == (2, 0.9)

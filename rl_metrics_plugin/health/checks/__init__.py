@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from rl_metrics_plugin.common.validation import check_arguments, within
+from rl_metrics_plugin.common.validation import check_arguments, spelling_hint, within
 from rl_metrics_plugin.health.check import HealthCheck
 from rl_metrics_plugin.health.checks.advice import ThresholdCheck
 from rl_metrics_plugin.health.checks.environment import (
@@ -81,9 +81,14 @@ def built_in_checks(
 ) -> tuple[HealthCheck, ...]:
     """Validate both options, and build every check. An error names `owner` as its place."""
     checks = {kind.name: kind() for kind in BUILT_IN}
-    for name in [*ignore, *thresholds]:
-        if not isinstance(name, str) or name not in checks:
-            raise ValueError(f"{owner}: {name!r} is not one of {', '.join(checks)}")
+    unknown = [name for name in [*ignore, *thresholds] if str(name) not in checks]
+    if unknown:
+        listed = ", ".join(checks)
+        problems = [
+            f"{owner}: {name!r} is not one of {listed}.{spelling_hint(str(name), checks)}"
+            for name in unknown
+        ]
+        raise ValueError("\n".join(problems))
     for name, value in thresholds.items():
         check = checks[name]
         if not isinstance(check, ThresholdCheck) or name in ignore:

@@ -116,7 +116,10 @@ class LoopAttachment(Attachment):
                 self._results.add_episode(episode)
         result = self._results.build(steps, *self._sorted(metrics))
         result["config"] = self._destination.config
-        self._destination.fingerprint = self._fingerprint()
+        fingerprint = self._fingerprint()
+        # A new run with the same seed begins with the same weights, so those identify no run.
+        self._has_trained |= fingerprint != self._first_fingerprint
+        self._destination.fingerprint = fingerprint if self._has_trained else None
         self._publish(result, checkpoint)
         self._integration.steps = steps
         self._loop.batch = ShownBatch()
@@ -133,13 +136,15 @@ class LoopAttachment(Attachment):
     def _place_in_destination(self, first_step: int) -> None:
         """Only the first report shows whether this run goes on from an earlier one."""
         destination = self._destination
-        if not (
-            self._has_trained or destination.is_continued_by(first_step, self._first_fingerprint)
-        ):
+        step = destination.step_of_weights(self._first_fingerprint, before=first_step)
+        if step is None and not self._has_trained:
             destination.start_over()
-        elif destination.resume(max(first_step - 1, 0)):
+            return
+        self._has_trained = True
+        if destination.resume(max(first_step - 1, 0) if step is None else step):
             self._results = TimedResults(self._monitor.state)
-            if destination.holds_other_weights(self._first_fingerprint):
+            is_known = destination.step_of_weights(self._first_fingerprint, math.inf) is not None
+            if self._monitor.state.iteration and not is_known:
                 self._monitor.faults.warn(_OTHER_WEIGHTS)
 
     def _fingerprint(self) -> float:

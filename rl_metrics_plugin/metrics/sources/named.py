@@ -134,16 +134,22 @@ class ResultBuilder:
     """
 
     def __init__(self, window: int = RECENT_EPISODES, episodes: int = 0, iteration: int = 0):
-        self._recent: deque[Episode] = deque(maxlen=window)
+        self.recent: deque[Episode] = deque(maxlen=window)
         self._episodes = episodes
         self._iteration = iteration
         self._has_new_episodes = False
         self._sampling: EpisodeMetrics = no_episodes()
         self._evaluation: EpisodeMetrics = {}
 
+    def add_earlier_episodes(self, episodes: Iterable[Episode]) -> None:
+        """Start the window with episodes that have been counted before a restore."""
+        self.recent.extend(episodes)
+        if self.recent:
+            self._sampling = {**summarize(self.recent), "episodes": self._episodes}
+
     def add_episode(self, episode: Episode) -> None:
-        self._recent.append(episode)
-        self._episodes = self._episodes + 1
+        self.recent.append(episode)
+        self._episodes += 1
         self._has_new_episodes = True
 
     def build(
@@ -176,7 +182,7 @@ class ResultBuilder:
         if "episodes" in given:
             given["episodes"] = count(given["episodes"]) or 0
         if self._has_new_episodes:
-            self._sampling = {**summarize(self._recent), "episodes": self._episodes}
+            self._sampling = {**summarize(self.recent), "episodes": self._episodes}
         elif "return_mean" in given:
             self._sampling = {}
         self._has_new_episodes = False
