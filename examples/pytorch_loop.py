@@ -1,12 +1,16 @@
-"""A PPO loop in plain PyTorch, watched with two calls: `python examples/pytorch_loop.py`.
+"""A PPO loop in plain PyTorch, watched with two calls. The same function runs in four ways:
 
-With `--tune` the same function runs as a sweep, which ASHA prunes by our metric.
+python examples/pytorch_loop.py
+torchrun --nproc-per-node 2 examples/pytorch_loop.py
+python examples/pytorch_loop.py --ray-train
+python examples/pytorch_loop.py --tune         # A sweep, which ASHA prunes by our metric.
 """
 
 import sys
 
 import gymnasium as gym
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributions import Categorical
 
@@ -67,25 +71,45 @@ def ppo_loss(agent, batch):
 
 
 def train(config, logdir=None):
-    torch.manual_seed(0)
+    group = dist.group.WORLD if dist.is_initialized() else None
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if group else (0, 1)
+    torch.manual_seed(rank)
     envs = gym.wrappers.vector.RecordEpisodeStatistics(gym.make_vec(config["env"], ENVS, "sync"))
     agent = Agent(envs.single_observation_space.shape[0], envs.single_action_space.n)
-    optimizer = torch.optim.Adam(agent.parameters(), config["lr"])
-    obs, _ = envs.reset(seed=0)
-    with attach(agent, optimizer=optimizer, logdir=logdir, env=config["env"], act=agent.act) as run:
-        for step in range(ENVS * STEPS, config["steps"] + 1, ENVS * STEPS):
+    model = nn.parallel.DistributedDataParallel(agent) if group else agent
+    optimizer = torch.optim.Adam(model.parameters(), config["lr"])
+    obs, _ = envs.reset(seed=rank * ENVS)
+    steps_per_batch = ranks * ENVS * STEPS
+
+    step_zero = {"env": config["env"], "act": agent.act}
+    with attach(
+        model, optimizer=optimizer, logdir=logdir, group=group, loss_fn=ppo_loss, **step_zero
+    ) as run:
+        for step in range(steps_per_batch, config["steps"] + 1, steps_per_batch):
             batch, returns, obs = collect(agent, envs, obs)
             for rows in torch.cat([torch.randperm(ENVS * STEPS) for _ in range(4)]).split(256):
                 minibatch = {name: column[rows] for name, column in batch.items()}
-                loss, stats = ppo_loss(agent, minibatch)
+                loss, stats = ppo_loss(model, minibatch)
                 run.observe(loss, minibatch)
                 optimizer.zero_grad()
                 loss.backward()
-                nn.utils.clip_grad_norm_(agent.parameters(), 10)
+                nn.utils.clip_grad_norm_(model.parameters(), 10)
                 optimizer.step()
             result = run.report(step=step, returns=returns, **stats)
-            if logdir:
+            if logdir and rank == 0:
                 print(f"step {step:,}: return {result['rl']['sampling']['return_mean']:.1f}")
+
+
+def train_with_ray(config, storage_path=None):
+    from ray.train import RunConfig, ScalingConfig
+    from ray.train.torch import TorchTrainer
+
+    return TorchTrainer(
+        lambda config: train(config),  # Ray Train takes a function of one argument.
+        train_loop_config=config,
+        scaling_config=ScalingConfig(num_workers=2, resources_per_worker={"CPU": 0.5}),
+        run_config=RunConfig(storage_path=storage_path),
+    ).fit()
 
 
 def sweep(steps=40_000, storage_path=None):
@@ -105,10 +129,14 @@ def sweep(steps=40_000, storage_path=None):
 
 
 if __name__ == "__main__":
-    if "--tune" in sys.argv:
+    settings = {"env": "CartPole-v1", "steps": 40_000, "lr": 3e-3}
+    if "--tune" in sys.argv or "--ray-train" in sys.argv:
         from local_only import keep_ray_local
 
         keep_ray_local()
-        print("tensorboard --logdir", sweep().experiment_path)
+        folder = sweep().experiment_path if "--tune" in sys.argv else train_with_ray(settings).path
+        print("tensorboard --logdir", folder)
     else:
-        train({"env": "CartPole-v1", "steps": 40_000, "lr": 3e-3}, logdir="runs/pytorch_loop")
+        if dist.is_torchelastic_launched():
+            dist.init_process_group("gloo")
+        train(settings, logdir="runs/pytorch_loop")

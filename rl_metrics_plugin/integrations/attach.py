@@ -16,7 +16,7 @@ from rl_metrics_plugin.integrations.attachment import (
     is_instance,
     monitor_of,
 )
-from rl_metrics_plugin.integrations.destination import Folder
+from rl_metrics_plugin.integrations.destination import Folder, OtherRank
 from rl_metrics_plugin.run.options import default_options, options_of
 
 if TYPE_CHECKING:
@@ -47,6 +47,8 @@ def attach(
     callbacks: Iterable[Any] | None = None,
     env: Any = None,
     act: Callable[[Any], Any] | None = None,
+    group: Any = None,
+    loss_fn: Any = None,
 ) -> "LoopAttachment": ...
 @public
 def attach(
@@ -57,6 +59,8 @@ def attach(
     optimizer: Any = None,
     env: Any = None,
     act: Callable[[Any], Any] | None = None,
+    group: Any = None,
+    loss_fn: Any = None,
 ) -> Attachment:
     """Watch a training run from now on, until the returned attachment is closed.
 
@@ -67,14 +71,19 @@ def attach(
             watched. A Stable-Baselines3 model, whose `learn()` is watched. Or, with `optimizer`, a
             PyTorch module, or a list or dict of them; then call the attachment's `report`.
         logdir: The local folder for event files, `progress.csv` and dumps. Give a restored run its
-            earlier folder, so that its curves and counts go on. In a Tune function trainable leave
-            it out, and the results are reported to Tune.
+            earlier folder, so that its curves and counts go on. In a Tune function trainable or
+            under Ray Train leave it out, and the results are reported to Tune.
         callbacks: This package's callbacks, and your own diagnostics, checks and loggers. The
             default is `default_callbacks()`, or under Tune the Tuner's callbacks.
         optimizer: The PyTorch optimizer of your own loop, or a list or dict of them.
         env: Where step zero is played: a gymnasium id, a function that makes an environment, or an
             environment to copy. A Stable-Baselines3 model needs it if its own cannot be copied.
         act: For step zero in your own loop: a function from an observation of `env` to an action.
+        group: For your own loop on several processes: the `torch.distributed` group whose ranks
+            share their gradients. Every one of them then has to call `attach` and `report`. Under
+            Ray Train it is that of all workers by default.
+        loss_fn: For a replay of your own loop: a function of the model and an observed batch. It
+            returns the loss, or a tuple that starts with it. With several optimizers, give a dict.
 
     Example:
         >>> trainer = IMPALA(config={"env": "CartPole-v1", "num_workers": 0})
@@ -82,28 +91,71 @@ def attach(
         ...     result = trainer.train()
     """
     if is_instance(algorithm, "stable_baselines3.common.base_class", "BaseAlgorithm"):
-        from rl_metrics_plugin.integrations.sb3 import ModelAttachment
+        from rl_metrics_plugin.integrations.sb3.attachment import ModelAttachment
 
-        _refuse("a Stable-Baselines3 model", optimizer=optimizer, act=act)
+        _refuse(
+            "a Stable-Baselines3 model", optimizer=optimizer, act=act, group=group, loss_fn=loss_fn
+        )
         return ModelAttachment(algorithm, _destination(logdir, callbacks), env)
 
     if optimizer is not None:
-        from rl_metrics_plugin.integrations.pytorch.attachment import LoopAttachment, loop_of
-
         if (env is None) != (act is None) or not (act is None or callable(act)):
             raise TypeError("For step zero, attach needs both env= and a function as act=.")
-        loop = loop_of(algorithm, optimizer)
-        return LoopAttachment(loop, _destination(logdir, callbacks), env, act)
+        return _attach_loop(algorithm, optimizer, logdir, callbacks, env, act, group, loss_fn)
 
     kind = type(algorithm).__name__
     if is_instance(algorithm, "torch.nn", "Module"):
         raise TypeError(f"attach cannot watch a {kind} without its optimizer. {_WATCHABLE}")
     if not callable(getattr(algorithm, "train", None)) or isinstance(algorithm, type):
         raise TypeError(f"attach cannot watch a {kind}. {_WATCHABLE}")
-    _refuse("an algorithm with a train() method", env=env, act=act)
+    _refuse("an algorithm with a train() method", env=env, act=act, group=group, loss_fn=loss_fn)
     if attached_monitor(algorithm):
         raise ValueError("This algorithm is attached already. Close the first attachment.")
     return AlgorithmAttachment(algorithm, _destination(logdir, callbacks))
+
+
+def _attach_loop(
+    models: Any,
+    optimizers: Any,
+    logdir: Logdir,
+    callbacks: Iterable[Any] | None,
+    env: Any,
+    act: Callable[[Any], Any] | None,
+    group: Any,
+    loss_fn: Any,
+) -> "LoopAttachment":
+    import torch.distributed as dist
+
+    from rl_metrics_plugin.integrations.pytorch import ray_train
+    from rl_metrics_plugin.integrations.pytorch.attachment import LoopAttachment
+    from rl_metrics_plugin.integrations.pytorch.loop import loop_of
+    from rl_metrics_plugin.integrations.pytorch.loss_function import for_replay, loss_functions
+    from rl_metrics_plugin.integrations.pytorch.ranks import Ranks, world_size
+
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"attach: group must be a process group with this rank, not {group!r}")
+    loop = loop_of(models, optimizers)
+    functions = loss_functions(loss_fn, loop.optimizers)
+    if functions and not loop.is_sharded:
+        loop.for_replay = functools.partial(for_replay, models, loop.model, functions)
+        loop.saves_generators = True
+
+    after_report = None
+    if ray_train.is_train_worker():
+        if group is None and world_size() > 1:
+            group = dist.group.WORLD
+        if logdir is None:
+            logdir = ray_train.default_logdir()
+            after_report = ray_train.report_to_train
+
+    loop.is_lone_rank = group is None and world_size() > 1
+    open_destination = _destination(
+        logdir,
+        callbacks,
+        lone_rank=dist.get_rank() if loop.is_lone_rank else None,
+        is_other_rank=group is not None and dist.get_rank(group) > 0,
+    )
+    return LoopAttachment(loop, open_destination, Ranks(group), env, act, after_report)
 
 
 def _refuse(kind: str, **arguments: Any) -> None:
@@ -111,13 +163,22 @@ def _refuse(kind: str, **arguments: Any) -> None:
         raise TypeError(f"attach needs no {given[0]}= for {kind}, which has its own.")
 
 
-def _destination(logdir: Logdir, callbacks: Iterable[Any] | None) -> OpenDestination:
+def _destination(
+    logdir: Logdir,
+    callbacks: Iterable[Any] | None,
+    *,
+    lone_rank: int | None = None,
+    is_other_rank: bool = False,
+) -> OpenDestination:
     if not isinstance(callbacks, Iterable | None):
         raise TypeError(f"callbacks must be a list, such as [*default_callbacks(), {callbacks!r}]")
     parts = None if callbacks is None else list(map(options_of, callbacks))
+    parts_or_defaults = [default_options()] if parts is None else parts
+    if is_other_rank:
+        return lambda _, state: OtherRank(parts_or_defaults, state)
     if logdir is None:
         if not _is_in_trial():
-            raise TypeError("attach needs logdir=, except inside a Tune function trainable.")
+            raise TypeError("attach needs logdir=, except under Tune or Ray Train.")
         from rl_metrics_plugin.integrations.tune.trial import TrialDestination
 
         return lambda integration, _: TrialDestination(integration, parts)
@@ -126,7 +187,7 @@ def _destination(logdir: Logdir, callbacks: Iterable[Any] | None) -> OpenDestina
     folder = Path(logdir).expanduser().absolute()
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"logdir is a file, not a folder: {folder}")
-    return functools.partial(Folder, folder, [default_options()] if parts is None else parts)
+    return functools.partial(Folder, folder, parts_or_defaults, lone_rank=lone_rank)
 
 
 def _is_in_trial() -> bool:

@@ -1,25 +1,43 @@
-"""A pdb that `ray debug` lists and attaches to, and that gives up when nobody does.
+"""A pdb in the terminal, or one that `ray debug` attaches to and that gives up when nobody does.
 
 Ray's own `set_trace` waits for ever, and does nothing unless the cluster was started for it.
 """
 
 import json
+import os
 import pdb
 import socket
 import sys
+import threading
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import FrameType
 from typing import Any
+
+import torch
+import torch.distributed as dist
 
 from rl_metrics_plugin.common.faults import log
 from rl_metrics_plugin.updates.update import Update
 
+_PACKAGE = Path(__file__).parents[1]
+_NOT_TRAINING_CODE = (
+    str(Path(torch.__file__).parent),
+    *(str(_PACKAGE / name) for name in ("integrations", "updates")),
+)
+
 
 def offer_debugger(update: Update, timeout_s: float) -> None:
-    """Open a pdb on `update`. Wait `timeout_s` for a client, and as long for each command."""
+    """Open a pdb on `update`, in the terminal if there is one.
+
+    Otherwise wait `timeout_s` for a client, and as long for each of its commands.
+    """
+    if _is_in_terminal():
+        _debug_here(update)
+        return
     host = _host()
     with socket.create_server((host, 0)) as server:
         server.settimeout(timeout_s)
@@ -44,6 +62,35 @@ def offer_debugger(update: Update, timeout_s: float) -> None:
         debugger.reset()
         # Unlike `set_trace`, this leaves no tracing behind in the learner's thread.
         debugger.interaction(_paused(update), None)
+
+
+def _is_in_terminal() -> bool:
+    """A learner's thread, or one of several ranks, does not have the terminal to itself."""
+    is_main = threading.current_thread() is threading.main_thread()
+    has_other_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return is_main and not has_other_ranks and all(map(os.isatty, (0, 1)))
+
+
+def _debug_here(update: Update) -> None:
+    """Open pdb in the frame that has called the update, with `update` among its variables."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_TRAINING_CODE):
+        frame = frame.f_back
+    debugger = _WithUpdate(nosigint=True)
+    debugger.update = update
+    debugger.reset()
+    debugger.message("rl_metrics_plugin: `update` is in scope. Type `continue` to go on.")
+    debugger.interaction(frame, None)
+
+
+class _WithUpdate(pdb.Pdb):
+    """Adds `update` for each command only, since it may hide a variable of the user's."""
+
+    update: Update
+
+    def precmd(self, line: str) -> str:
+        self.curframe_locals = {**self.curframe_locals, "update": self.update}
+        return super().precmd(line)
 
 
 def _paused(update: Update) -> FrameType:

@@ -11,6 +11,7 @@ from typing import Any
 from rl_metrics_plugin.common.nested import mapping_at, with_value
 from rl_metrics_plugin.common.storage import STATUS, FolderInUseError, Lock, StoragePath, lock
 from rl_metrics_plugin.loggers.base import LoggedRun, LoggerRunner
+from rl_metrics_plugin.loggers.diagnosis import RepeatedDiagnosis
 from rl_metrics_plugin.loggers.events import EventLog
 from rl_metrics_plugin.loggers.run_folder import RunStatus, StateLog, dumps_in, move_aside
 from rl_metrics_plugin.loggers.tensorboard.writer import plotted_metrics
@@ -19,6 +20,7 @@ from rl_metrics_plugin.run.monitor import RunMonitor, RunState
 from rl_metrics_plugin.run.options import Options, merged
 
 _FINGERPRINT = "weights_fingerprint"
+_RANK = ".rl_metrics_rank"
 _TRIALS_RESULTS = "result.json"
 
 
@@ -48,6 +50,16 @@ class Destination(ABC):
         self.monitor.close()
 
 
+class OtherRank(Destination):
+    """Holds the options on a rank that sends all that it has to rank 0."""
+
+    def __init__(self, parts: Sequence[Options], state: RunState) -> None:
+        self.monitor = RunMonitor(merged(parts), state=state)
+
+    def deliver(self, result: dict[str, Any], checkpoint: Any = None) -> None:
+        raise AssertionError("Only rank 0 delivers results.")
+
+
 class Folder(Destination):
     """Runs the loggers, and keeps dumps and the monitor's state, in a local folder."""
 
@@ -57,11 +69,13 @@ class Folder(Destination):
         parts: Sequence[Options],
         integration: Integration | None,
         state: RunState,
+        lone_rank: int | None = None,
     ) -> None:
+        """`lone_rank` is that of a distributed process which is watched by itself."""
         self._folder = folder
         self._lock: Lock | None = None
         with state.faults.guard("logdir is not locked"):
-            self._folder, self._lock = _first_free_to_use(folder)
+            self._folder, self._lock = _first_free_to_use(folder, lone_rank)
         if self._folder.resolve() != folder.resolve():
             state.faults.warn(
                 f"{folder} belongs to another run, so this one goes to {self._folder}."
@@ -70,7 +84,8 @@ class Folder(Destination):
         options = merged(parts, state.faults)
         dump_folder = StoragePath.of(self._folder) if options.watches_trainer else None
         self.monitor = RunMonitor(options, integration, state=state, folder=dump_folder)
-        self._loggers = (EventLog(), *options.loggers)
+        self._diagnosis = RepeatedDiagnosis()
+        self._loggers = (EventLog(), self._diagnosis, *options.loggers)
         self._runner = self._new_runner(restored={})
         self._states = StateLog(self._folder)
         self._earlier_dumps = dumps_in(self._folder)
@@ -146,8 +161,9 @@ class Folder(Destination):
 
     def close(self, error: BaseException | None = None) -> None:
         status = _status_after(error)
-        if self._on_exit and (events := self.monitor.last_events()):
-            for logger in self._loggers:
+        if events := self.monitor.last_events():
+            # Before its first result, it is not known whether the folder's logs are this run's.
+            for logger in self._loggers if self._on_exit else [self._diagnosis]:
                 self._runner.write_events(logger, events)
         self._runner.end_started(failed=status.state == "failed")
         super().close()
@@ -156,20 +172,32 @@ class Folder(Destination):
             _record_end(self._folder, status)
         if self._lock:
             self._lock.release()
+        self._diagnosis.repeat(error)
 
 
-def _first_free_to_use(wanted: Path) -> tuple[Path, Lock]:
+def _first_free_to_use(wanted: Path, rank: int | None) -> tuple[Path, Lock]:
     """Lock `wanted`, or a new folder beside it if a live run has it or it is a trial's folder.
 
-    A trial has results and checkpoints that `attach` could neither go on with nor move aside.
+    A trial has results and checkpoints that `attach` could neither go on with nor move aside. A
+    rank that is watched by itself also passes over another rank's folder, and finds its own again.
     """
     for place in StoragePath.of(wanted).numbered():
         is_wanted = place.path == os.path.normpath(wanted)
         is_stored_trial = (place / STATUS).is_file() and (place / _TRIALS_RESULTS).is_file()
-        if (is_wanted and not is_stored_trial) or not place.exists():
+        is_of_a_rank = rank is not None and (place / _RANK).is_file()
+        if (is_wanted and not is_stored_trial) or is_of_a_rank or not place.exists():
             with suppress(FolderInUseError):
-                return Path(place.path), lock(place)
+                held = lock(place)
+                if rank is None or _claim(Path(place.path, _RANK), rank):
+                    return Path(place.path), held
+                held.release()
     raise AssertionError("The numbers have no end.")
+
+
+def _claim(marker: Path, rank: int) -> bool:
+    if not marker.exists():
+        marker.write_text(str(rank))
+    return marker.read_text() == str(rank)
 
 
 def _status_after(error: BaseException | None) -> RunStatus:

@@ -14,7 +14,7 @@ from rl_metrics_plugin.loggers.events import EVENTS
 from rl_metrics_plugin.loggers.tensorboard.dashboard import GLANCE
 from rl_metrics_plugin.loggers.tensorboard.encoder import STOCK_PREFIX
 from rl_metrics_plugin.loggers.tensorboard.event_file import event_files, read_file
-from rl_metrics_plugin.updates.dumps.store import DUMP_FILE, DUMP_FOLDER
+from rl_metrics_plugin.updates.dumps.names import DUMP_FILE, DUMP_FOLDER
 
 State = Literal["running", "done", "diverged", "interrupted", "failed"]
 

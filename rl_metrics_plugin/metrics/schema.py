@@ -89,7 +89,7 @@ POLICY_EPISODES = (
     ),
     Metric("return_min", "lowest return of one of its agents"),
     Metric("return_max", "highest return of one of its agents"),
-    Metric("episodes", "0, for as long as the policy has ended no episode"),
+    Metric("episodes", "0, while the policy has ended no episode, or plays no more"),
 )
 LEARNER = (
     _on("Total loss", "total_loss", "the loss that is minimized, per step"),
@@ -185,6 +185,7 @@ HEALTH = (
     Metric("not_checked/<check>", "1, for as long as this health check has not been able to run"),
     Metric("rollbacks", "times so far that `Rollback` has put back a snapshot"),
     Metric("notes/<name>", "text that says what a check or a rule has seen, and what to try"),
+    Metric("replica_gap", "largest relative difference between the ranks' copies of a layer"),
     Metric("sampler_restarts", "samplers so far that have failed and been replaced"),
     Metric("plugin_faults", "faults of this package so far; the trial's log has their causes"),
     Metric("logger_faults", "faults of its loggers so far; the driver's log has their causes"),

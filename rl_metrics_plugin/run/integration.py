@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
 from rl_metrics_plugin.metrics.episodes import Episode
@@ -86,6 +87,10 @@ class Integration(ABC):
     def roll_out(self, collector: EpisodeCollector, *, seed: int, random_actions: bool) -> None:
         """Run a copy of the policy in a new environment, until `collector` raises."""
 
+    def around_roll_out(self) -> AbstractContextManager[None]:
+        """Undo what `roll_out` changes. Unlike that method, this is never abandoned in a thread."""
+        return nullcontext()
+
     @abstractmethod
     def watch(self, setup: LearnerSetup) -> None:
         """Put an `UpdateWatcher` on the updates of each learner."""
@@ -109,7 +114,7 @@ class Integration(ABC):
         """Put a snapshot back, with its learning rate times `lr_factor`, and start new episodes."""
         raise NotImplementedError
 
-    def keep_lowered_rate(self) -> None:  # noqa: B027 - Most trainers do so by themselves.
+    def keep_lowered_rate(self, lr_scale: float) -> None:  # noqa: B027 - Some do so by themselves.
         """Keep the rate of a restored checkpoint, which an earlier rollback has lowered."""
 
     @staticmethod

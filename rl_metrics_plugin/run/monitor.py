@@ -127,7 +127,7 @@ class RunMonitor:
         if self.options.rollback is None or self.integration is None:
             return None
         if "roll_back" not in self.integration.capabilities:
-            needs = "it needs the bundled trainer, or RLlib's new API stack"
+            needs = "it does not work on RLlib's old API stack"
             self.faults.report(f"{_NO_ROLLBACK}: {needs}.")
             return None
         return RollbackKeeper(self.integration, self.options.rollback, self.state.rollbacks)
@@ -180,18 +180,24 @@ class RunMonitor:
             rules=options.rules,
             limits=limits,
             states=dict(totals.states),
+            rolls_back=self._rollbacks is not None,
             earlier_updates=totals.updates,
         )
         totals.start_counting(setup.counters)
         integration.watch(setup)
         self._is_watching = True
 
-    def run_iteration(self, train: Callable[[], Any]) -> Any:
+    def run_iteration(
+        self, train: Callable[[], Any], on_error: Callable[[Exception], None] | None = None
+    ) -> Any:
         """Call `train`. If it raises because of its weights, and rollbacks are on, try again."""
         while True:
             try:
                 return train()
             except Exception as error:
+                if on_error:
+                    with self.faults.guard("The trainer's error is not explained"):
+                        on_error(error)
                 if reason := self.state.rollbacks.stop_reason:
                     raise RuntimeError(reason) from error
                 event = None

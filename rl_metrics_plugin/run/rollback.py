@@ -25,7 +25,7 @@ _HEALTHY_SHARE = 0.2
 _KL_JUMP = 3
 
 
-_NOT_FINITE = "The weights are not finite"
+_NOT_FINITE = "The weights, or an update of them, are not finite"
 
 
 @dataclass
@@ -73,7 +73,7 @@ class RollbackKeeper:
             return
         self._kept = [_Snapshot(weights, self._integration.steps_sampled(), self._state.lr_scale)]
         if self._state.lr_scale != 1:
-            self._integration.keep_lowered_rate()
+            self._integration.keep_lowered_rate(self._state.lr_scale)
 
     def after_error(self, step: int) -> Event | None:
         """Go back, if the weights are why an iteration has raised."""

@@ -91,7 +91,7 @@ def _roll_out(
             errors.append(error)
 
     thread = threading.Thread(target=run_rollout, name="step-zero", daemon=True)
-    with _seeded_generators(seed):
+    with _seeded_generators(seed), integration.around_roll_out():
         thread.start()
         thread.join(options.timeout_s + _GRACE_S)
     if thread.is_alive():

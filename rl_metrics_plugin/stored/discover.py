@@ -22,7 +22,7 @@ from rl_metrics_plugin.loggers.csv import PROGRESS_CSV
 from rl_metrics_plugin.loggers.run_folder import CONFIG, RunStatus
 from rl_metrics_plugin.loggers.tensorboard.event_file import BASELINE, EVENT_FILE
 from rl_metrics_plugin.stored.readers.text_files import MAX_LINE, StoredError
-from rl_metrics_plugin.updates.dumps.store import CRASH, DUMP_FILE, DUMP_FOLDER
+from rl_metrics_plugin.updates.dumps.names import CRASH, DUMP_FILE, DUMP_FOLDER
 
 _FILES = ("result.json", PROGRESS_CSV, "progress.json")  # The last is Stable-Baselines3's.
 CONVERTED = "converted"  # Ends the name of an event file from `convert`, where others have a host.

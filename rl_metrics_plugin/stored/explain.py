@@ -11,8 +11,8 @@ from rl_metrics_plugin.common.extension import public
 from rl_metrics_plugin.common.storage import Location, StoragePath
 from rl_metrics_plugin.stored.discover import walk_trials
 from rl_metrics_plugin.updates.dumps.format import Dump, DumpError, damaged, read_dump
+from rl_metrics_plugin.updates.dumps.names import DUMP_FILE, first_updates
 from rl_metrics_plugin.updates.dumps.root_cause import RootCause, describe, root_causes
-from rl_metrics_plugin.updates.dumps.store import DUMP_FILE, first_updates
 
 
 class DumpWithCause(NamedTuple):
@@ -145,6 +145,8 @@ def explain(path: Location, *, filesystem: pyarrow.fs.FileSystem | None = None) 
 def _finding(blamed: DumpWithCause) -> Finding:
     _, file, dump, origin = blamed
     text = f"{describe(dump, origin)}\nDump: {shlex.quote(str(file))}"
+    if dump.left_out:
+        text += f"\nTo stay within max_dump_bytes, it leaves out: {', '.join(dump.left_out)}."
     return Finding(
         kind=origin.kind,
         name=origin.name,

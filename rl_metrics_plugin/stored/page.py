@@ -25,7 +25,7 @@ from rl_metrics_plugin.stored.compare import (
 )
 from rl_metrics_plugin.stored.readers.text_files import StoredError
 from rl_metrics_plugin.stored.table import Curve, RunTable
-from rl_metrics_plugin.updates.dumps.store import DUMP_FOLDER
+from rl_metrics_plugin.updates.dumps.names import DUMP_FOLDER
 
 _MOST_NAMED = 3
 _LONGEST_VALUE = 2000

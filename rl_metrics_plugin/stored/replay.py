@@ -1,15 +1,16 @@
 """Runs a dump's update again, on the CPU, as far as the gradients."""
 
-import math
+import itertools
 import pdb
 import re
+import site
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow.fs
 import torch
@@ -22,9 +23,13 @@ from rl_metrics_plugin.common.extension import public
 from rl_metrics_plugin.common.faults import log
 from rl_metrics_plugin.common.storage import Location
 from rl_metrics_plugin.integrations.attachment import integration_named
+from rl_metrics_plugin.integrations.pytorch.backward import callers
+from rl_metrics_plugin.integrations.pytorch.integration import LoopIntegration
+from rl_metrics_plugin.run.integration import Integration
 from rl_metrics_plugin.stored.explain import find_dumps
 from rl_metrics_plugin.updates.dumps.format import (
     SAMPLER,
+    SB3,
     USERS_LOOP,
     Dump,
     DumpError,
@@ -38,15 +43,12 @@ from rl_metrics_plugin.updates.forward_state import (
 from rl_metrics_plugin.updates.update import Update
 from rl_metrics_plugin.updates.watcher import Models, Updates, Watcher
 
-_NOT_REPLAYABLE = (
-    "It is from Stable-Baselines3 or a loop of your own, and no dump holds the code that computed"
-    " its loss, so neither the forward nor the backward pass can run again. `rl-metrics explain`"
-    " does say where the fault began. To run the update yourself, open the dump with numpy.load: it"
-    " has the weights, the gradients, the optimizer's state and any batch that was observed."
-)
 # Relative to a tensor's largest value. Another device, or other threads, round differently.
 _TOLERANCES = {"float32": 1e-3, "tf32": 2e-2, "bfloat16": 1e-1}
 
+T = TypeVar("T")
+
+_LIBRARIES = (str(Path(__file__).parents[1]), *site.getsitepackages(), site.getusersitepackages())
 _TORCH = str(Path(torch.__file__).parent)
 _ANOMALY_LINE = re.compile(r'File "(.+)", line (\d+)')
 
@@ -94,7 +96,8 @@ def replay(
     Args:
         path: A dump or a trial. Given a trial, it picks the first dump with a non-finite value, or
             else the earliest.
-        allow_pickle: Whether to load RLlib's config or a custom model, which the dump holds as a
+        allow_pickle: Whether to load a config, a model or a loss function, which the dump holds as
+            a
             pickle. That can run any code, so allow it only for a dump that you trust.
         debug: Whether to open pdb at the operation.
         filesystem: The pyarrow filesystem that `path` is on, if a URI cannot describe it.
@@ -111,17 +114,17 @@ def replay(
     for damage in trials[0].errors:
         log.warning("rl_metrics_plugin: %s", printable(str(damage)))
     updates = [each for each in firings if each.dump.trainer != SAMPLER] or firings
-    _, file, dump, _ = min(updates, key=lambda f: math.isfinite(f.dump.loss + f.dump.grad_norm))
+    _, file, dump, _ = min(updates, key=lambda f: f.dump.is_finite)
     if dump.trainer == SAMPLER:
         raise DumpError(f"{file} is of a sampler's crash, so it holds no update to replay.")
     try:
-        can_replay = (
-            dump.trainer != USERS_LOOP and "replay" in integration_named(dump.trainer).capabilities
-        )
+        _integration_of(dump)
     except (ValueError, ImportError) as error:
         raise DumpError(f"{file} cannot be replayed: {error}.") from None
-    if not can_replay:
-        raise DumpError(f"{file} cannot be replayed. {_NOT_REPLAYABLE}")
+    if missing := [name for name in dump.left_out if name != "optimizers"]:
+        raise DumpError(
+            f"{file} cannot be replayed: max_dump_bytes left no room for its {', '.join(missing)}."
+        )
 
     def code() -> Any:
         if dump.code is None:
@@ -145,6 +148,22 @@ def replay(
     if debug and operation:
         _run(dump, code, Tracer((operation.index, _debugger(outcome.text))))
     return outcome
+
+
+def _integration_of(dump: Dump) -> type[Integration]:
+    if dump.trainer == SB3:
+        from rl_metrics_plugin.integrations.sb3.integration import ModelIntegration
+
+        return ModelIntegration
+    if dump.trainer != USERS_LOOP:
+        return integration_named(dump.trainer)
+    if dump.code is None and "code" not in dump.left_out:
+        raise ValueError(
+            "it does not hold the code that computed its loss. In a loop of your own, give attach a"
+            " loss_fn= that can be pickled, and call observe. `rl-metrics explain` does say where"
+            " the fault began"
+        )
+    return LoopIntegration
 
 
 class _Finished(BaseException):
@@ -235,9 +254,9 @@ class Tracer(TorchDispatchMode):
             location = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
             return Operation(index, name, self._layers[-1], location, False, inherited)
         lines = map(_ANOMALY_LINE.search, reversed(node.metadata.get("traceback_", [])))
-        places = (f"{line[1]}:{line[2]}" for line in lines if line and _is_user_file(line[1]))
+        place = _of_user((line[1], f"{line[1]}:{line[2]}") for line in lines if line)
         layer = node.metadata.get("layer", "")
-        return Operation(index, node.name(), layer, next(places, ""), True, inherited)
+        return Operation(index, node.name(), layer, place or "", True, inherited)
 
 
 class _Recorder(Watcher):
@@ -263,7 +282,7 @@ class _Recorder(Watcher):
 def _run(dump: Dump, code: Callable[[], Any], tracer: Tracer) -> tuple[Update, Operation | None]:
     recorder = _Recorder(dump, tracer)
     with generators_restored(), torch.enable_grad(), suppress(_Finished):
-        integration_named(dump.trainer).replay(dump, recorder, code)
+        _integration_of(dump).replay(dump, recorder, code)
     update = next(update for update in recorder.updates if update.policy == dump.policy)
     in_loss = tracer.origin_of([update.live_loss])
     return update, in_loss or tracer.origin_of(update.live_gradients.values())
@@ -279,10 +298,12 @@ def _compare(dump: Dump, update: Update, operation: Operation | None) -> Replay:
     if dump.error:
         lines = [f"Loss: {loss:.7g}. In the run, a distribution refused its input before that."]
     else:
-        same_loss = _same(torch.tensor(loss), torch.tensor(dump.loss), tolerance, tolerance / 1000)
-        lines = [
-            f"Loss: {loss:.7g}, {'as in' if same_loss else f'NOT {dump.loss:.7g} as in'} the run."
-        ]
+        lines = [f"Loss: {loss:.7g}. That of the run was not seen."]
+        if dump.loss is not None:
+            ours, theirs = torch.tensor(loss), torch.tensor(dump.loss)
+            same_loss = _same(ours, theirs, tolerance, tolerance / 1000)
+            verdict = "as in" if same_loss else f"NOT {dump.loss:.7g} as in"
+            lines = [f"Loss: {loss:.7g}, {verdict} the run."]
         if dump.sharing_towers > 1:
             lines.append(
                 f"Gradients: those of this tower's batch. The run's are the mean over"
@@ -363,15 +384,21 @@ def _running_node() -> Any:
 
 
 def _user_frame() -> FrameType | None:
-    """Return the innermost stack frame outside PyTorch and this module."""
-    frame: FrameType | None = sys._getframe()
-    while frame and not _is_user_file(frame.f_code.co_filename):
-        frame = frame.f_back
-    return frame
+    return _of_user((frame.f_code.co_filename, frame) for frame in callers(sys._getframe()))
 
 
-def _is_user_file(file: str) -> bool:
-    return not file.startswith(_TORCH) and file != __file__
+def _of_user(stack: Iterable[tuple[str, T]]) -> T | None:
+    """Pick the innermost entry in the user's own files, or else the innermost outside PyTorch.
+
+    `stack` has each entry's file, innermost first. What has called the replay does not count.
+    """
+    entries = itertools.dropwhile(
+        lambda each: each[0] == __file__ or each[0].startswith(_TORCH), stack
+    )
+    inside = itertools.takewhile(lambda each: each[0] != __file__, entries)
+    candidates = [each for each in inside if not each[0].startswith(_TORCH)]
+    own = [each for each in candidates if not each[0].startswith(_LIBRARIES)]
+    return next((entry for _, entry in own + candidates), None)
 
 
 def _tensors(nested: Any) -> list[Tensor]:

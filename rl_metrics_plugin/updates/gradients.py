@@ -43,6 +43,9 @@ class GradientStatsCollector(Diagnostic):
 
     def after_backward(self, update: Update) -> None:
         self._has_gradients = bool(update.live_gradients)
+        if update.is_sharded:  # The norm of a shard is neither the model's nor a layer's.
+            self._has_gradients = update.live_clipped_norm is not None
+            return
         if self._interval and self._iterations_to_snapshot <= 0 and self._has_gradients:
             self._iterations_to_snapshot = self._interval
             self._started = LayerSnapshot(update.live_weights, update.live_gradients)
@@ -50,7 +53,10 @@ class GradientStatsCollector(Diagnostic):
     def before_optimizer_step(self, update: Update) -> None:
         if not self._has_gradients:
             return
-        after = global_norm(update.live_gradients, wide=update.grad_norm > _LARGEST_IN_FLOAT32)
+        after = update.live_clipped_norm
+        is_huge = update.grad_norm > _LARGEST_IN_FLOAT32
+        if after is None or (is_huge and not update.is_sharded):
+            after = global_norm(update.live_gradients, wide=is_huge)
         self._norms.append({"before": update.grad_norm, "after": after})
         if len(self._norms) == _NORMS_HELD:
             self._reduce_norms()

@@ -180,7 +180,11 @@ class RuleRunner:
             with self._faults.guard("The origin of a fault is not named"):
                 _, origin = next(root_causes(dump))
                 text = describe(dump, origin)
-                is_shared = dump.sharing_towers > 1 and origin.kind == "layer"
+                is_shared = (
+                    dump.sharing_towers > 1
+                    and dump.sees_all_towers
+                    and origin.kind in ("layer", "unknown")
+                )
             if actions & {"dump", "debug"}:
                 dump_path, outcome = self._dumps.keep(dump)
                 text += f"\n{outcome}"

@@ -35,6 +35,11 @@ def to_host(groups: Sequence[Mapping[Key, Tensor | float]]) -> list[dict[Key, fl
     return copies
 
 
+def local(value: Any) -> Any:
+    """Return this process's shard of a `DTensor`, or else `value`. A shard needs no collective."""
+    return getattr(value, "_local_tensor", value)
+
+
 def copy_of(leaf: Any) -> Any:
     return leaf.detach().clone() if isinstance(leaf, Tensor) else copy.copy(leaf)
 

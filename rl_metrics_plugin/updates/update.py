@@ -6,7 +6,7 @@ import time
 from collections import UserDict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import tree
 from torch import Tensor, nn
 
 from rl_metrics_plugin.common.extension import public
+from rl_metrics_plugin.common.secrets import masked
 from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
 from rl_metrics_plugin.updates.dumps.columns import Columns, suspects
 from rl_metrics_plugin.updates.dumps.format import Dump, pickle_code
@@ -24,6 +25,7 @@ from rl_metrics_plugin.updates.tensors import (
     Tensors,
     copy_of,
     global_norm,
+    local,
     without_overflow,
 )
 
@@ -40,6 +42,10 @@ class ReplayContext:
     train_batch: Columns = field(default_factory=dict)  # The batch that a minibatch was cut from.
     train_batch_labels: Columns = field(default_factory=dict)
     precision: str = "float32"  # That of the hidden layers, as far as the trainer sets it.
+    normalizer: Mapping[str, Any] = field(default_factory=dict)  # If it is outside the model.
+    # Returns what else is known of a row of the train batch, such as its episode and its `info`.
+    details_of: Callable[[tuple[int, ...]], Mapping[str, Any]] = lambda row: {}
+    sharing_towers: int | None = None  # If the watcher's group does not have them all.
 
 
 class ColumnsOnDemand(UserDict[str, Any]):
@@ -123,7 +129,7 @@ class Update:
         number: 1 for the run's first update. It goes on from the checkpoint after a restore.
         policy: The policy's id.
         tower: The number of the tower, or of RLlib's learner.
-        loss: The total loss.
+        loss: The total loss, or None if a loop of your own has not shown it.
         terms: The terms that the loss reports, named as under `rl/learner` where they appear there.
         grad_norm: The global norm of the gradients, before clipping.
         non_finite: Which values are NaN or infinite, such as `("batch/rewards", "loss")`. The
@@ -140,12 +146,14 @@ class Update:
             but changing one changes the run.
         live_terms: The same for `terms`, under the trainer's own names.
         live_grad_norm: The same for `grad_norm`, if the trainer has computed it.
+        live_clipped_norm: The global norm at the optimizer's step, if that is known already.
         live_batch: The same for `batch`.
         live_gradients: The same for `gradients`.
         live_weights: The same for `weights`.
         log_std: The log standard deviations of a Gaussian policy on this batch, or None.
         real_steps: Returns the mask of the rows that are real steps, or None if all are.
         is_empty: Whether this tower's share of the batch has no real step.
+        is_sharded: Whether `gradients` and `weights` are only this tower's shards, as under FSDP.
         whole_batch: The train batch that this minibatch was cut from, or None.
         replay_context: Returns what else a dump needs to run the update again.
 
@@ -157,7 +165,7 @@ class Update:
     number: int = 0
     policy: str = DEFAULT_POLICY
     tower: int = 0
-    loss: float = math.nan
+    loss: float | None = math.nan
     terms: Mapping[str, float] = field(default_factory=dict)
     grad_norm: float = math.nan
     non_finite: tuple[str, ...] = ()
@@ -168,15 +176,17 @@ class Update:
     transitions: Mapping[str, Any] = field(default_factory=dict, repr=False)
     weights: Tensors = field(default_factory=dict, repr=False)
 
-    live_loss: Tensor | float = field(default=math.nan, repr=False)
+    live_loss: Tensor | float | None = field(default=math.nan, repr=False)
     live_terms: Numbers = field(default_factory=dict, repr=False)
     live_grad_norm: Tensor | float | None = field(default=None, repr=False)
+    live_clipped_norm: Tensor | float | None = field(default=None, repr=False)
     live_batch: Columns = field(default_factory=dict, repr=False)
     live_gradients: Tensors = field(default_factory=dict, repr=False)
     live_weights: Tensors = field(default_factory=dict, repr=False)
     log_std: Tensor | None = field(default=None, repr=False)
     real_steps: Callable[[], Any] = field(default=lambda: None, repr=False)
     is_empty: bool = field(default=False, repr=False)
+    is_sharded: bool = field(default=False, repr=False)
     whole_batch: WholeBatch | None = field(default=None, repr=False)
     replay_context: Callable[[], ReplayContext] | None = field(default=None, repr=False)
 
@@ -200,7 +210,7 @@ class Update:
         vars(changed).update(vars(self), **fields)
         return changed
 
-    def as_dump(self, limits: dict[str, float], **fields: Any) -> Dump:
+    def as_dump(self, limits: dict[str, float], group_size: int, **fields: Any) -> Dump:
         """Describe the update in full. The dump shares the live tensors, so write it at once."""
         assert self.replay_context is not None
         context = self.replay_context()
@@ -213,6 +223,10 @@ class Update:
         is_tf32 = context.precision == "float32" and _uses_tf32(device, self.model)
         column_limits = {name.removeprefix("batch/"): limit for name, limit in limits.items()}
         gradients = self.live_gradients
+        in_train_batch = [
+            replace(suspect, details=masked(dict(context.details_of(suspect.row))))
+            for suspect in suspects(context.train_batch, context.train_batch_labels, column_limits)
+        ]
         return Dump(
             trainer=context.trainer,
             written_at=time.time(),
@@ -227,13 +241,16 @@ class Update:
             limits=limits,
             batch=dict(self.live_batch),
             labels=dict(context.labels),
-            train_batch_suspects=suspects(
-                context.train_batch, context.train_batch_labels, column_limits
-            ),
+            train_batch=dict(context.train_batch),
+            train_batch_labels=dict(context.train_batch_labels) if context.train_batch else {},
+            train_batch_suspects=in_train_batch,
+            normalizer=dict(context.normalizer),
+            sharing_towers=context.sharing_towers or group_size,
+            sees_all_towers=(context.sharing_towers or group_size) == group_size,
             log_std=None if self.log_std is None else self.log_std.detach(),
             gradients={layer: gradients[layer].to_dense() for layer in _forward_order(self)},
-            weights=dict(self.model.state_dict()),
-            optimizers=dict(context.optimizers),
+            weights={name: local(each) for name, each in self.model.state_dict().items()},
+            optimizers=tree.map_structure(local, dict(context.optimizers)),
             state=dict(context.state),
             code=code,
             device=str(device),

@@ -99,6 +99,7 @@ class LearnerSetup:
     rules: tuple[Rule, ...] = ()
     limits: RuleLimits = field(default_factory=RuleLimits)
     states: Mapping[str, Any] = field(default_factory=dict)  # Of the diagnostics, after a restore.
+    rolls_back: bool = False  # Whether `Rollback` is on.
     earlier_updates: int = 0  # After a restore, the updates are numbered on from these.
 
     def may(self, *actions: str) -> bool:
@@ -163,8 +164,9 @@ class Verdict(IntEnum):
     """What becomes of an update. Where learners differ, the highest verdict holds for all."""
 
     STEP = 0
-    SKIP = 1
-    STOP = 2
+    HOLD_BACK = 1
+    SKIP = 2
+    STOP = 3
 
 
 class _History:
@@ -180,7 +182,9 @@ class _History:
         return self._updates < WEIGHTS_INTERVAL or self._updates % WEIGHTS_INTERVAL == 0
 
     def add(self, update: Update, sizes: Mapping[str, float]) -> None:
-        summary = {"step": update.step, "loss": update.loss, "grad_norm": update.grad_norm}
+        summary = {"step": update.step, "grad_norm": update.grad_norm}
+        if update.loss is not None:
+            summary["loss"] = update.loss
         if "weights" in sizes:
             summary["weight_norm"] = sizes["weights"]
         self.recent.append({**update.terms, **summary})
@@ -199,6 +203,9 @@ class UpdateWatcher(Watcher):
 
     A trainer that has its own names for the terms of its loss passes `name_terms`. Such a trainer
     averages its towers' terms, so the watcher also keeps each tower's own.
+
+    A trainer that would crash of NaN weights before a rollback could come passes `holds_back`. An
+    update that is not finite is then skipped, and `has_held_back` asks for that rollback.
     """
 
     def __init__(
@@ -207,10 +214,14 @@ class UpdateWatcher(Watcher):
         debugger: Debugger,
         group: ProcessGroup | None = None,
         name_terms: Callable[[Terms], Terms] | None = None,
+        *,
+        holds_back: bool = False,
     ) -> None:
         super().__init__(setup.run_name)
         self.updates = setup.earlier_updates
-        self.may_skip = setup.may("skip", "stop")
+        self.may_skip = holds_back or setup.may("skip", "stop")
+        self.has_held_back = False
+        self._holds_back = holds_back
         self._setup = setup
         self._group = group or OneProcess()
         self._name_terms = name_terms
@@ -242,7 +253,7 @@ class UpdateWatcher(Watcher):
 
     def before_forward(self, models: Models) -> None:
         """Save what the forward pass changes, for a dump or a skip."""
-        if self._setup.rules:
+        if self._setup.rules or self._holds_back:
             with self._guard:
                 self._buffers = Buffers(models())
                 self._generators.save()
@@ -253,13 +264,18 @@ class UpdateWatcher(Watcher):
             with self._guard, torch.no_grad():
                 self._act(self._check(unfinished), error=masked_text(str(error)[:500]))
 
+    def without_step(self, updates: Updates) -> None:
+        """Run the rules on an update that the trainer has dropped. This joins no collective."""
+        with self._guard, torch.no_grad():
+            self._act(self._check(updates))
+
     def after_backward(self, updates: Updates) -> bool:
         checked: list[_Checked] = []
         with torch.no_grad():
             with self._guard:
                 checked = self._check(updates)
             if self.may_skip:  # First, so that no learner waits here for a dump or a debugger.
-                self._agree([rule for each in checked for rule in each.fired])
+                self._agree(checked)
             with self._guard:
                 self._act(checked)
             with self._guard, self._lock:
@@ -287,7 +303,7 @@ class UpdateWatcher(Watcher):
         self.updates += 1
         self._generators.after_backward()
         updates = describe()
-        is_measured = bool(self._setup.rules or self._setup.diagnostics)
+        is_measured = bool(self._setup.rules or self._setup.diagnostics or self._holds_back)
         due = [self._due_numbers(update) for update in updates] if is_measured else []
         with self._lock:
             numbers = self._diagnostics.to_host([*(each.live_terms for each in updates), *due])
@@ -299,7 +315,7 @@ class UpdateWatcher(Watcher):
             return []
 
         checked = list(map(self._judge, updates, terms, numbers[len(updates) :]))
-        if not all(math.isfinite(each.update.loss + each.update.grad_norm) for each in checked):
+        if any(_would_spoil_weights(each.update) for each in checked):
             self._counts[NON_FINITE] += 1
         return checked
 
@@ -316,7 +332,8 @@ class UpdateWatcher(Watcher):
 
         loss = update.live_loss
         known_norm = update.live_grad_norm
-        numbers["loss"] = loss.detach() if isinstance(loss, Tensor) else loss
+        if loss is not None:
+            numbers["loss"] = loss.detach() if isinstance(loss, Tensor) else loss
         numbers["gradients"] = (
             global_norm(update.live_gradients) if known_norm is None else known_norm
         )
@@ -336,7 +353,9 @@ class UpdateWatcher(Watcher):
         odd: dict[str, float] = {}
         if not detector.are_ordinary(sizes) or (whole and not whole.is_ordinary):
             (dear,) = to_host([{**_column_sizes(update.live_batch), **_weight_numbers(update)}])
-            numbers = {**dear, "loss": numbers["loss"], "gradients": numbers["gradients"]}
+            numbers = dear | {
+                name: numbers[name] for name in ("loss", "gradients") if name in numbers
+            }
             sizes = _as_sizes(numbers, update)
             limits = detector.limits(sizes)
             odd = {name: size for name, size in sizes.items() if not size <= limits[name]}
@@ -346,7 +365,7 @@ class UpdateWatcher(Watcher):
         update = update.measured(
             step=self.step,
             number=self.updates,
-            loss=numbers["loss"],
+            loss=numbers.get("loss"),
             terms=MappingProxyType(dict(self._name_terms(terms) if self._name_terms else terms)),
             grad_norm=sizes["gradients"],
             non_finite=tuple(name for name, size in odd.items() if not math.isfinite(size)),
@@ -354,19 +373,23 @@ class UpdateWatcher(Watcher):
         )
         return _Checked(update, sizes, [] if self.is_stopping else self._rules.fired(update))
 
-    def _agree(self, fired: list[Rule]) -> None:
+    def _agree(self, checked: list[_Checked]) -> None:
         """Settle with the other learners whether this update steps."""
         if self.is_stopping:  # The weights stay as they were until the trial ends.
             return
+        fired = [rule for each in checked for rule in each.fired]
         if any("stop" in rule.do for rule in fired):
             wanted = Verdict.STOP
         elif any("skip" in rule.do for rule in fired):
             wanted = Verdict.SKIP
+        elif self._holds_back and any(_would_spoil_weights(each.update) for each in checked):
+            wanted = Verdict.HOLD_BACK
         else:
             wanted = Verdict.STEP
         self._verdict = Verdict.STEP  # A learner that skipped alone would drift from the others.
         with self.faults.guard("No update is skipped, since the learners cannot agree on it"):
             self._verdict = Verdict(self._group.highest(wanted))
+        self.has_held_back |= self._verdict is Verdict.HOLD_BACK
 
     def _act(self, checked: list[_Checked], error: str | None = None) -> None:
         for update, sizes, fired in checked:
@@ -381,11 +404,11 @@ class UpdateWatcher(Watcher):
         with self._buffers.shown():
             return update.as_dump(
                 history.detector.limits(sizes),
+                self._group.size,
                 rules=rules,
                 error=error,
                 history=list(history.recent),
                 generators=self._generators.states(),
-                sharing_towers=self._group.size,
             )
 
     def report(self) -> LearnerReport:
@@ -402,6 +425,10 @@ class UpdateWatcher(Watcher):
         report.counts = {**self._counts, **firings}
         report.faults = self.faults.count
         return report
+
+
+def _would_spoil_weights(update: Update) -> bool:
+    return not math.isfinite((update.loss or 0) + update.grad_norm)
 
 
 def _column_sizes(batch: Columns) -> dict[str, Tensor | float]:
@@ -424,7 +451,8 @@ def _as_sizes(numbers: Mapping[str, float], update: Update) -> dict[str, float]:
         for name, size in numbers.items()
         if name != "log_std" and (name not in _UNBOUNDED or math.isnan(size))
     }
-    sizes["loss"] = abs(sizes["loss"])
+    if "loss" in sizes:
+        sizes["loss"] = abs(sizes["loss"])
     sizes["gradients"] = without_overflow(sizes["gradients"], update.live_gradients)
     if "weights" in sizes:
         sizes["weights"] = without_overflow(sizes["weights"], update.live_weights)

@@ -32,4 +32,5 @@ def test_the_only_note_on_a_sound_run_is_that_its_environment_is_slow(outcomes):
 
 def test_every_check_fires_on_a_recorded_or_a_live_broken_run(outcomes):
     fired = {check for split in outcomes.values() for each in split for check in each.checks}
-    assert {check.name for check in BUILT_IN} - fired - set(BROKEN) == set()
+    # That one needs several processes, and fires in `tests/integrations/pytorch/test_ranks.py`.
+    assert {check.name for check in BUILT_IN} - fired - set(BROKEN) == {"replicas_differ"}

@@ -159,7 +159,7 @@ def test_on_rllibs_old_stack_it_turns_off_with_one_warning(cluster, tmp_path, wa
         trainer.train()
         trainer.train()
     (warning,) = warned()
-    assert "it needs the bundled trainer, or RLlib's new API stack" in warning
+    assert "it does not work on RLlib's old API stack" in warning
 
 
 def test_under_tune_no_checkpoint_holds_the_nan(cluster, tmp_path, warned):

@@ -48,7 +48,11 @@ def ppo(tmp_path_factory):
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_stored_ppo_run_has_the_curves_of_the_watched_one(ppo, kind, tmp_path):
     run, live = convert(alone(ppo / "theirs", kind, tmp_path), tmp_path)[0], Run(ppo / "live")
-    assert dict(live.points(RETURN)[1:]).items() <= dict(run.points(RETURN)).items()
+    # At an evaluation, only the watched run knows the training return too.
+    evaluated = live.steps("evaluation/return_mean")
+    assert [point for point in live.points(RETURN)[1:] if point[0] not in evaluated] == run.points(
+        RETURN
+    )
     for name in ("entropy", "behaviour_kl", "value_loss"):  # Its log lacks the last update.
         assert run.points(LEARNER + name) == live.points(LEARNER + name)[:-1]
     assert run.steps("evaluation/return_mean") == [100, 200, 300]

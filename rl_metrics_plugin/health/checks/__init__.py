@@ -39,6 +39,7 @@ from rl_metrics_plugin.health.checks.updates import (
     LearnerStarved,
     PolicyLagGrowing,
     PolicyLagHigh,
+    ReplicasDiffer,
     TowersDisagree,
     VanishingGradients,
 )
@@ -59,6 +60,7 @@ BUILT_IN: tuple[type[HealthCheck], ...] = (
     ValueLossClipped,
     PolicyLagHigh,
     PolicyLagGrowing,
+    ReplicasDiffer,
     TowersDisagree,
     KlSpike,
     PolicyIgnoresObservations,

@@ -231,6 +231,23 @@ class FrozenLayer(ThresholdCheck):
         return f"{seen}: an update changes {frozen[0]} by {ratios[frozen[0]]:.2g} of its norm"
 
 
+class ReplicasDiffer(ThresholdCheck):
+    """The ranks' copies of a layer differ by more than this share of its norm."""
+
+    tips = (
+        "Check that every forward pass goes through the DDP wrapper, that the last pass of an"
+        " update is outside no_sync, and that all ranks start from the same weights.",
+    )
+    threshold = 1e-5
+    causal_role = "cause"
+
+    def evaluate(self, result: ResultView) -> str | None:
+        gap = result.get("rl/health/replica_gap", 0)
+        if gap > self.threshold:
+            return f"The ranks' weights have drifted apart, by {gap:.2g} of a layer's norm"
+        return None
+
+
 class TowersDisagree(ThresholdCheck):
     """One tower's value or Q loss is this many times another's, or alone is not finite."""
 

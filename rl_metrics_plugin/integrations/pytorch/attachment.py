@@ -2,16 +2,15 @@
 
 import math
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from rl_metrics_plugin.common.nested import NUMBERS, all_numbers, count, flatten, is_mapping, scalar
+from rl_metrics_plugin.common.nested import NUMBERS, count, is_mapping, scalar
 from rl_metrics_plugin.integrations.attachment import (
     NOT_RESUMED,
     Attachment,
@@ -19,25 +18,22 @@ from rl_metrics_plugin.integrations.attachment import (
     TimedResults,
 )
 from rl_metrics_plugin.integrations.pytorch.integration import LoopIntegration
-from rl_metrics_plugin.integrations.pytorch.optimizers import (
+from rl_metrics_plugin.integrations.pytorch.loop import (
     Loop,
     ShownBatch,
     rates_of,
-    watched_optimizers,
 )
-from rl_metrics_plugin.metrics.episodes import Episode
-from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
-from rl_metrics_plugin.metrics.sources.named import RESERVED_KEYS, SHORT_NAMES, VOCABULARY
+from rl_metrics_plugin.integrations.pytorch.ranks import Ranks
+from rl_metrics_plugin.integrations.pytorch.reports import Report, add_towers, checksums_of, pooled
 from rl_metrics_plugin.run.monitor import RunState
 from rl_metrics_plugin.updates.dumps.columns import float_columns
+from rl_metrics_plugin.updates.tensors import local
 
 _FINGERPRINTED = 64  # Entries of the last trained parameter.
 _OTHER_WEIGHTS = (
     "The curves in logdir go on, since the optimizer has taken steps already. But no report there"
     " had these weights. If this is another run, give it a logdir of its own."
 )
-
-T = TypeVar("T")
 
 
 class LoopAttachment(Attachment):
@@ -47,17 +43,48 @@ class LoopAttachment(Attachment):
         self,
         loop: Loop,
         open_destination: OpenDestination,
-        env: Any,
-        act: Callable[[Any], Any] | None,
+        ranks: Ranks,
+        env: Any = None,
+        act: Callable[[Any], Any] | None = None,
+        after_report: Callable[[dict[str, Any], Any], None] | None = None,
     ) -> None:
+        """On all ranks but 0, the destination only tells the options."""
         self._loop = loop
-        self._integration = LoopIntegration(loop, env, act)
+        self._ranks = ranks
+        self._after_report = after_report
+        self._integration = LoopIntegration(loop, ranks, env, act)
         super().__init__(open_destination(self._integration, RunState()))
-        self._has_trained = any(optimizer.state for optimizer in loop.optimizers.values())
+        ranks.faults = self._monitor.faults
+        self._has_trained = loop.has_stepped
         self._integration.is_untrained = act is not None and not self._has_trained
         self._first_fingerprint = self._fingerprint()
-        self._watch()
+        if loop.is_lone_rank:
+            self._refuse_what_ranks_must_agree_on()
+        replica = self._integration.replica
+        replica.rules = self._monitor.options.rules
+        replica.diagnostics = self._monitor.options.diagnostics
+        self._on_all_ranks(self._monitor.before_iteration)
         self._results = TimedResults(self._monitor.state)
+
+    def _refuse_what_ranks_must_agree_on(self) -> None:
+        options = self._monitor.options
+        wanted = [name for name in ("skip", "stop") for rule in options.rules if name in rule.do]
+        if wanted or options.rollback:
+            self.close()
+            what = f"A rule with the action {wanted[0]!r}" if wanted else "Rollback"
+            raise ValueError(
+                f"{what} would act on this rank alone, and split the replicas or hang the others."
+                " Call attach on every rank, with group=torch.distributed.group.WORLD."
+            )
+
+    def _on_all_ranks(self, work: Callable[[], Any]) -> Any:
+        """Run `work` on rank 0 while the other ranks serve it, and return its outcome on all."""
+        ranks = self._ranks
+        outcome = ranks.follow(self._integration.replica) if ranks.rank else ranks.lead(work)
+        if watched := self._integration.watched:
+            watched.check_distributions()
+            watched.uncheck_distributions()  # Any part of the loop may be its forward pass.
+        return outcome
 
     def observe(self, loss: Any, batch: Mapping[str, Any] | None = None) -> None:
         """Show the loss and the batch of the coming backward pass, so a dump can blame an input.
@@ -76,7 +103,13 @@ class LoopAttachment(Attachment):
             self._loop.batch = ShownBatch(columns)
             if not (loss.numel() == 1 if isinstance(loss, Tensor) else isinstance(loss, NUMBERS)):
                 raise TypeError(f"loss must be one number, not {loss!r:.60}")
-            self._loop.loss = loss if isinstance(loss, Tensor) else float(loss)
+            self._loop.loss = local(loss) if isinstance(loss, Tensor) else float(loss)
+            self._loop.observed.append(
+                (
+                    local(loss).detach() if isinstance(loss, Tensor) else float(loss),
+                    self._loop.batch,
+                )
+            )
 
     def report(
         self,
@@ -90,13 +123,14 @@ class LoopAttachment(Attachment):
         """End an iteration: check its health, log it, and return its normalized result.
 
         Under Tune this also reports the result. If a rule has stopped the run, the result has
-        `"done": True`, no optimizer steps any more, and a further call raises.
+        `"done": True`, no optimizer steps any more, and a further call raises. With a `group`,
+        every rank has to call this, and all get the same result.
 
         Args:
-            step: The environment steps sampled so far.
+            step: The environment steps sampled so far, by all ranks together.
             returns: The return of each episode that has ended since the last report.
             lengths: The lengths of those episodes.
-            checkpoint: Under Tune, a `tune.Checkpoint` to store with this result.
+            checkpoint: Under Tune or Ray Train, a `Checkpoint` to store with this result.
             **metrics: Numbers or one-element tensors. A name from the vocabulary, such as
                 `entropy`, `kl` or `value_loss`, goes to its place under `rl`, and so does
                 `evaluation={"return_mean": ...}`. Any other name stays at the top of the result.
@@ -104,34 +138,52 @@ class LoopAttachment(Attachment):
         if self._is_closed:
             raise RuntimeError("This attachment is closed. Call report inside its `with` block.")
         self._refuse_if_stopped()
-        faults = self._monitor.faults
+        if self.result and self.result.get("stop_reason"):  # Only the monitor of rank 0 knows.
+            raise RuntimeError(f"This run has stopped.\n{self.result['stop_reason']}")
         steps = count(step)
         if steps is None:
             raise ValueError(f"report: step must be the number of steps so far, not {step!r:.60}")
+
+        own = Report(steps, named=self._learning_rate())
+        own.read(returns, lengths, metrics, self._monitor.faults)
+        if self._ranks.size > 1:
+            with self._monitor.faults.guard("The replicas are not compared"):
+                own.checksums = checksums_of(self._loop)
+        everyone = self._ranks.gathered(own.for_other_ranks())
+        for_destination = None if self._after_report else checkpoint
+        result = self._on_all_ranks(lambda: self._process(own, everyone, for_destination))
+        # A rank that has lost rank 0 goes on with its own numbers.
+        self.result = result or self._result_of(own)
+        self._loop.batch = ShownBatch()
+        if self._after_report:
+            self._after_report(self.result, checkpoint)
+        return self.result
+
+    def _process(self, own: Report, everyone: Sequence[Report], checkpoint: Any) -> dict[str, Any]:
         if self.result is None:
-            with faults.guard(NOT_RESUMED):
-                self._place_in_destination(steps)
-        with faults.guard("The returns of a report are left out"):
-            for episode in _episodes(returns, lengths):
-                self._results.add_episode(episode)
-        result = self._results.build(steps, *self._sorted(metrics))
-        result["config"] = self._destination.config
+            with self._monitor.faults.guard(NOT_RESUMED):
+                self._place_in_destination(own.step)
+        result = self._result_of(pooled(own, everyone))
+        add_towers(result, everyone)
         fingerprint = self._fingerprint()
         # A new run with the same seed begins with the same weights, so those identify no run.
         self._has_trained |= fingerprint != self._first_fingerprint
         self._destination.fingerprint = fingerprint if self._has_trained else None
+
+        rollbacks = self._monitor.state.rollbacks.count
         self._publish(result, checkpoint)
-        self._integration.steps = steps
-        self._loop.batch = ShownBatch()
-        self._watch()
+        if self._monitor.state.rollbacks.count > rollbacks:
+            self._results.recent.clear()  # Those episodes were played by other weights.
+        self._integration.steps = own.step
+        self._monitor.before_iteration()
         return result
 
-    def _watch(self) -> None:
-        self._monitor.before_iteration()
-        if watched := self._integration.watched:
-            watched.watcher.step = self._integration.steps
-            watched.check_distributions()
-            watched.uncheck_distributions()  # Any part of the loop may be its forward pass.
+    def _result_of(self, report: Report) -> dict[str, Any]:
+        for episode in report.episodes:
+            self._results.add_episode(episode)
+        result = self._results.build(report.step, report.named, report.own)
+        result["config"] = self._destination.config
+        return result
 
     def _place_in_destination(self, first_step: int) -> None:
         """Only the first report shows whether this run goes on from an earlier one."""
@@ -149,34 +201,10 @@ class LoopAttachment(Attachment):
 
     def _fingerprint(self) -> float:
         """Return a number by which the weights are known again if the optimizer has no state."""
-        with suppress(Exception):  # A lazy or a sharded parameter has no values here.
+        with suppress(Exception):  # A lazy parameter has no values here.
             *_, last = (each for each in self._loop.model.parameters() if each.requires_grad)
-            return math.fsum(last.detach().flatten()[:_FINGERPRINTED].tolist())
+            return math.fsum(local(last.detach()).flatten()[:_FINGERPRINTED].tolist())
         return math.nan
-
-    def _sorted(self, metrics: Mapping[str, Any]) -> tuple[dict[str, float], dict[str, Any]]:
-        """Split a report's metrics into those of the vocabulary and the user's own."""
-        named = self._learning_rate()
-        own = dict[str, Any]()
-        faults = self._monitor.faults
-        evaluation = metrics.get("evaluation")
-        if is_mapping(evaluation):
-            others = {name: value for name, value in metrics.items() if name != "evaluation"}
-            metrics = {**others, **flatten({"evaluation": evaluation} if evaluation else {})}
-        for short, name in SHORT_NAMES.items():
-            if short in metrics and name not in metrics:
-                metrics = {name if key == short else key: value for key, value in metrics.items()}
-        for name, value in metrics.items():
-            with faults.guard(f"The metric {name!r} is left out"):
-                if name in RESERVED_KEYS:
-                    raise ValueError("results use that name themselves. Choose another")
-                if name not in VOCABULARY:
-                    own[name] = _plain(value)
-                elif (number := scalar(value)) is not None:
-                    named[name] = number
-                elif value is not None:
-                    raise TypeError(f"it must be one number, not {value!r:.60}")
-        return named, own
 
     def _learning_rate(self) -> dict[str, float]:
         """Return the learning rate of the latest updates, if all optimizers have the same."""
@@ -200,32 +228,13 @@ class LoopAttachment(Attachment):
             with self._monitor.faults.guard("An earlier run's files stay in logdir"):
                 self._destination.start_over()  # Its dumps must not be blamed on this run.
         super()._release()
+        self._integration.replica.close()
+        self._ranks.close()
 
 
 def _column(values: Any) -> Any:
     is_list_of_numbers = isinstance(values, list) and values and not isinstance(values[0], Tensor)
     return np.asarray(values) if is_list_of_numbers else values
-
-
-def _plain(value: Any) -> Any:
-    """Return a tensor as a number or an array, so that a result keeps no graph alive."""
-    if is_mapping(value):
-        return {name: _plain(part) for name, part in value.items()}
-    if isinstance(value, Tensor):
-        return value.item() if value.numel() == 1 else all_numbers(value)
-    return value
-
-
-def _episodes(returns: Any, lengths: Any) -> Iterable[Episode]:
-    totals = all_numbers(() if returns is None else returns)
-    if totals is None:
-        raise TypeError(f"returns must be a list of numbers, not {returns!r:.60}")
-    if lengths is None:
-        return [Episode(total, None) for total in totals.tolist()]
-    steps = all_numbers(lengths)
-    if steps is None or len(steps) != len(totals):
-        raise ValueError(f"lengths must have a number for each of the {len(totals)} returns")
-    return [Episode(total, round(n)) for total, n in zip(totals.tolist(), steps, strict=True)]
 
 
 def _last_inputs(trace: TracebackType | None, model: nn.Module) -> Any:
@@ -244,59 +253,3 @@ def _last_inputs(trace: TracebackType | None, model: nn.Module) -> Any:
                     return value[0] if isinstance(value, tuple) else value
         named |= float_columns({k: v for k, v in variables.items() if "obs" in k or k == "state"})
     return named
-
-
-def loop_of(models: Any, optimizers: Any) -> Loop:
-    """Name the models and optimizers, or raise if they do not make up a loop to watch."""
-    model = models
-    if not isinstance(models, nn.Module):
-        parts = _by_name(models, nn.Module, "model")
-        try:
-            model = nn.ModuleDict(parts)
-        except KeyError as error:
-            raise ValueError(f"attach cannot give a model that name: {error.args[0]}") from None
-    named = _by_name(optimizers, Optimizer, "optimizer")
-    if not isinstance(optimizers, Mapping):
-        named = _named_after_models(named, {} if model is models else dict(model.named_children()))
-    if not any(_trains(optimizer, model) for optimizer in named.values()):
-        raise ValueError("The optimizer trains none of the model's parameters. Give its own model.")
-    refuse_if_watched(named)
-    return Loop(model, named)
-
-
-def refuse_if_watched(optimizers: Mapping[str, Optimizer]) -> None:
-    if any(optimizer in watched_optimizers for optimizer in optimizers.values()):
-        raise ValueError("This model is attached already. Close the first attachment.")
-
-
-def _by_name(given: Any, kind: type[T], noun: str) -> dict[str, T]:
-    parts = given if isinstance(given, Mapping | list | tuple) else [given]
-    if not isinstance(parts, Mapping):
-        parts = {f"{noun}_{number}": part for number, part in enumerate(parts)}
-    wrong = [type(part).__name__ for part in parts.values() if not isinstance(part, kind)]
-    if wrong or not parts:
-        raise TypeError(
-            f"attach: the {noun} must be a PyTorch {kind.__name__}, or a list or dict of those,"
-            f" not {wrong[0] if wrong else 'an empty one'}"
-        )
-    if len(set(map(id, parts.values()))) < len(parts):
-        raise ValueError(f"attach: one {noun} is given twice")
-    return {str(name): part for name, part in parts.items()}
-
-
-def _named_after_models(
-    optimizers: dict[str, Optimizer], models: Mapping[str, nn.Module]
-) -> dict[str, Optimizer]:
-    """Give an optimizer that trains just one of several models the name of that model."""
-    if len(optimizers) == 1:
-        return dict.fromkeys([DEFAULT_POLICY], *optimizers.values())
-    named: dict[str, Optimizer] = {}
-    for numbered, optimizer in optimizers.items():
-        trained = [name for name, model in models.items() if _trains(optimizer, model)]
-        named[trained[0] if len(trained) == 1 and trained[0] not in named else numbered] = optimizer
-    return named
-
-
-def _trains(optimizer: Optimizer, model: nn.Module) -> bool:
-    trained = {id(p) for group in optimizer.param_groups for p in group["params"]}
-    return not trained.isdisjoint(map(id, model.parameters()))

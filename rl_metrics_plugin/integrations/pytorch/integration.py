@@ -1,26 +1,38 @@
-"""Gives the monitor a loop's optimizers to watch, and rolls out its step zero."""
+"""Gives the monitor its hold on a PyTorch loop, over all of its ranks."""
 
-import copy
 import inspect
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing, suppress
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
+from weakref import WeakSet
 
 import gymnasium as gym
 import numpy as np
 import torch
 import tree
+from torch.nn.parallel import DistributedDataParallel
 
 from rl_metrics_plugin.common.action_masks import RandomActions, find_mask
-from rl_metrics_plugin.integrations.pytorch.optimizers import Loop, WatchedLoop
-from rl_metrics_plugin.metrics.episodes import Episode, finished_episode
+from rl_metrics_plugin.integrations.pytorch.episodes import FairEpisodes, own_env
+from rl_metrics_plugin.integrations.pytorch.loop import Loop
+from rl_metrics_plugin.integrations.pytorch.loss_function import replay_loss_function
+from rl_metrics_plugin.integrations.pytorch.optimizers import WatchedLoop
+from rl_metrics_plugin.integrations.pytorch.ranks import Ranks
+from rl_metrics_plugin.integrations.pytorch.replica import Replica
 from rl_metrics_plugin.run.integration import EpisodeCollector, Integration
 from rl_metrics_plugin.trainer.envs.steppers import autoreset_mode
+from rl_metrics_plugin.updates.dumps.format import Dump
 from rl_metrics_plugin.updates.forward_state import Buffers
-from rl_metrics_plugin.updates.watcher import LearnerReport, LearnerSetup
+from rl_metrics_plugin.updates.watcher import LearnerReport, LearnerSetup, Watcher
 
-Infos = Sequence[Mapping[str, Any]]
+
+class _Ticket:
+    """Stands for a snapshot that each rank keeps for as long as this object lives."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
 
 
 class LoopIntegration(Integration):
@@ -28,45 +40,99 @@ class LoopIntegration(Integration):
 
     trainer: Loop
     is_untrained = False
+    capabilities = frozenset({"roll_back", "lower_rate", "replay"})
 
-    def __init__(self, loop: Loop, env: Any = None, act: Callable[[Any], Any] | None = None):
+    def __init__(
+        self,
+        loop: Loop,
+        ranks: Ranks,
+        env: Any = None,
+        act: Callable[[Any], Any] | None = None,
+    ) -> None:
         super().__init__(loop)
         self.steps = 0
+        self.replica = Replica(loop, ranks)
+        self._ranks = ranks
         self._env = env
         self._act = act
-        self.watched: WatchedLoop | None = None
+        self._numbers = itertools.count()
+        self._tickets: WeakSet[_Ticket] = WeakSet()
+
+    @property
+    def watched(self) -> WatchedLoop | None:
+        return self.replica.watched
+
+    @property
+    def baselines(self) -> tuple[str, ...]:
+        """A sharded policy cannot act on one rank alone."""
+        return tuple(
+            each for each in super().baselines if each == "random" or not self.trainer.is_sharded
+        )
+
+    def _each(self, method: str, *arguments: Any) -> list[Any]:
+        return self._ranks.each(self.replica, method, *arguments)
 
     def steps_sampled(self) -> int:
         return self.steps
 
     def watch(self, setup: LearnerSetup) -> None:
-        self.watched = WatchedLoop(self.trainer, setup)
-        self.watched.watcher.step = self.steps
+        self.replica.rules = setup.rules
+        self.replica.diagnostics = setup.diagnostics
+        self._each("watch", replace(setup, rules=(), diagnostics=()))
 
     def refresh(self) -> None:
-        assert self.watched
-        self.watched.refresh()
+        self._each("refresh", self.steps)
 
     def reports(self) -> list[tuple[int, LearnerReport]]:
-        assert self.watched
-        return self.watched.reports()
+        reports: list[LearnerReport] = self._each("report")
+        if (
+            not self._ranks.hears_all
+        ):  # A shared gradient may have gone bad on a rank that is unheard.
+            reports[0].firings = [each for each in reports[0].firings if not each.is_shared]
+        return list(enumerate(reports))
 
     def close(self) -> None:
-        assert self.watched
-        self.watched.close()
+        self._each("close")
 
-    def roll_out(self, collector: EpisodeCollector, *, seed: int, random_actions: bool) -> None:
-        """Run the user's own policy, since `act` cannot be copied, and undo what that changes."""
-        buffers = Buffers([self.trainer.model])
+    def snapshot(self) -> Any:
+        ticket = _Ticket(next(self._numbers))
+        still_needed = [each.number for each in self._tickets]
+        self._tickets.add(ticket)
+        return ticket if all(self._each("take_snapshot", ticket.number, still_needed)) else None
+
+    def restore(self, snapshot: Any, lr_factor: float) -> None:
+        self._each("restore", snapshot.number, lr_factor)
+
+    def keep_lowered_rate(self, lr_scale: float) -> None:
+        self._each("set_lr_scale", lr_scale)
+
+    @staticmethod
+    def replay(dump: Dump, watcher: Watcher, code: Callable[[], Any]) -> None:
+        replay_loss_function(dump, watcher, code)
+
+    @contextmanager
+    def around_roll_out(self) -> Iterator[None]:
+        """The user's own policy acts, since `act` cannot be copied. Undo what that changes."""
+        model = self.trainer.model
+        buffers = Buffers([model])
         states = [(each, each.state) for each in _generators_near(self._act, self._env)]
+        # In its next forward pass, DDP would send its buffers to ranks that do not wait for them.
+        wrappers = [each for each in model.modules() if isinstance(each, DistributedDataParallel)]
+        were_due = [each.require_forward_param_sync for each in wrappers]
+        for wrapper in wrappers:
+            wrapper.require_forward_param_sync = False
         try:
-            with closing(own_env(self._env)) as env, torch.no_grad():
-                self._play(env, collector, seed, random_actions)
+            yield
         finally:
-            with torch.no_grad():
-                buffers.restore()
+            buffers.restore()
             for generator, state in states:
                 generator.state = state
+            for wrapper, was_due in zip(wrappers, were_due, strict=True):
+                wrapper.require_forward_param_sync = was_due
+
+    def roll_out(self, collector: EpisodeCollector, *, seed: int, random_actions: bool) -> None:
+        with closing(own_env(self._env)) as env, torch.no_grad():
+            self._play(env, collector, seed, random_actions)
 
     def _play(self, env: Any, collector: EpisodeCollector, seed: int, random_actions: bool) -> None:
         is_vector = isinstance(env, gym.vector.VectorEnv)
@@ -78,7 +144,7 @@ class LoopIntegration(Integration):
         while True:
             collector.before_step()
             if random_actions:
-                action = random.draw(mask=None if is_vector else find_mask(observation, info))
+                action = random.draw(mask=None if is_vector else _mask_of(env, observation, info))
             else:
                 assert self._act is not None
                 action = tree.map_structure(_as_numpy, self._act(observation))
@@ -104,20 +170,12 @@ def _generators_near(act: Any, env: Any) -> list[np.random.BitGenerator]:
     return [each.bit_generator for each in holders if isinstance(each, np.random.Generator)]
 
 
-def own_env(env: Any, leave_out: Iterable[Any] = ()) -> Any:
-    """Return a new environment from an id or a function, or else a copy of the one given.
-
-    The copy has None in place of each object in `leave_out`.
-    """
-    if isinstance(env, str):
-        return gym.make(env)
-    if callable(env):
-        return env()
-    try:
-        return copy.deepcopy(env, dict.fromkeys(map(id, leave_out)))
-    except Exception as error:
-        hint = "Give attach an env= that is a function which makes a new one"
-        raise TypeError(f"the environment cannot be copied ({error}). {hint}") from None
+def _mask_of(env: Any, observation: Any, info: Any) -> Any:
+    mask = find_mask(observation, info)
+    if mask is None:
+        with suppress(AttributeError):
+            return env.get_wrapper_attr("action_masks")()
+    return mask
 
 
 def _as_numpy(action: Any) -> Any:
@@ -136,57 +194,3 @@ def _infos_by_env(info: dict[str, Any], num_envs: int) -> list[dict[str, Any]]:
 
     infos = (of_env(info, index) for index in range(num_envs))
     return [each.get("final_info") or each for each in infos]
-
-
-class RunningEpisodes:
-    """Adds up the rewards and steps of each environment's episode."""
-
-    def __init__(self, num_envs: int) -> None:
-        self._returns = np.zeros(num_envs)
-        self._steps = 0
-        self._starts = np.zeros(num_envs, int)  # The value of `_steps` as each episode began.
-
-    def go_on(self, rewards: Any) -> None:
-        """Take a step in which no episode has ended.
-
-        `rewards` may be None if each episode's last `info` will hold its return, which
-        `finished_episode` prefers to our sum.
-        """
-        self._steps += 1
-        if rewards is not None:
-            self._returns += rewards
-
-    def step(
-        self, rewards: Any, ended: Any, infos: Infos, is_real: Any = True
-    ) -> list[tuple[int, Episode]]:
-        """Return the episodes that have ended, each with the number of its environment."""
-        self.go_on(rewards * is_real)
-        self._starts += np.logical_not(is_real)
-        finished = []
-        for index in np.flatnonzero(ended).tolist():
-            total = float(self._returns[index])
-            length = self._steps - int(self._starts[index])
-            finished.append((index, finished_episode(total, length, infos[index])))
-            self._returns[index] = 0
-            self._starts[index] = self._steps
-        return finished
-
-
-class FairEpisodes:
-    """Gives a collector one episode of each environment in turn.
-
-    The episodes that end first are the shortest, so taking them as they come would bias the mean.
-    """
-
-    def __init__(self, collector: EpisodeCollector, num_envs: int) -> None:
-        self._collector = collector
-        self._running = RunningEpisodes(num_envs)
-        self._waiting: list[deque[Episode]] = [deque() for _ in range(num_envs)]
-        self._turn = 0
-
-    def step(self, rewards: Any, ended: Any, infos: Infos, is_real: Any = True) -> None:
-        for index, episode in self._running.step(rewards, ended, infos, is_real):
-            self._waiting[index].append(episode)
-        while waiting := self._waiting[self._turn]:
-            self._turn = (self._turn + 1) % len(self._waiting)
-            self._collector.add(waiting.popleft())

@@ -1,18 +1,15 @@
 """Calls a watcher around the steps of PyTorch optimizers, through the optimizers' own hooks."""
 
-import dataclasses
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import Any
-from weakref import WeakSet
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-import tree
-from torch import Tensor, nn
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from rl_metrics_plugin.common.nested import scalar
@@ -22,83 +19,51 @@ from rl_metrics_plugin.integrations.pytorch.backward import (
     BackwardPass,
     Scaling,
     gradients_of,
+    outside_graphs,
     running_scaler,
-    scaled,
     scaling_of,
 )
+from rl_metrics_plugin.integrations.pytorch.clipping import (
+    Rescaled,
+    Unclipped,
+    has_grown,
+    layer_norms,
+    listen,
+    stop_listening,
+)
+from rl_metrics_plugin.integrations.pytorch.loop import (
+    Loop,
+    ShownBatch,
+    joined,
+    rates_of,
+    watched_optimizers,
+)
+from rl_metrics_plugin.integrations.pytorch.ranks import Ranks, world_size
 from rl_metrics_plugin.updates.dumps.columns import Columns
-from rl_metrics_plugin.updates.dumps.format import USERS_LOOP
 from rl_metrics_plugin.updates.forward_state import distributions_unchecked
-from rl_metrics_plugin.updates.tensors import Tensors
-from rl_metrics_plugin.updates.update import ReplayContext, Update, WholeBatch
+from rl_metrics_plugin.updates.tensors import Tensors, local, vector_norm
+from rl_metrics_plugin.updates.update import ReplayContext, Update
 from rl_metrics_plugin.updates.watcher import UNWATCHED, LearnerReport, LearnerSetup, UpdateWatcher
 
 _LOG_STD = re.compile(r"log_?(std|sigma)(dev)?s?$", re.IGNORECASE)
-_NO_BACKWARD = (
-    "An optimizer has stepped with gradients that no backward() made. They are taken as they are"
-    " at the step, so their norm before clipping is that after it."
-)
-
-watched_optimizers: "WeakSet[Optimizer]" = WeakSet()
 
 
-@dataclass(frozen=True, eq=False)
-class ShownBatch:
-    """Holds a batch's columns. `origin` gives the `ReplayContext` fields that locate its rows."""
+class _Pass(NamedTuple):
+    """One backward pass, with its loss as the user has shown it and as it was found."""
 
-    columns: Columns = field(default_factory=dict)
-    whole: WholeBatch | None = None  # What it is cut from.
-    origin: Callable[[], Mapping[str, Any]] = dict
-
-    def every_row(self) -> Any:
-        """Return a mask that is true for each step. The rewards show which axes count steps."""
-        rewards = self.columns.get("rewards")
-        if rewards is not None:
-            shape = np.shape(rewards)
-            return np.ones(shape[:-1] if shape[1:] and shape[-1] == 1 else shape)
-        shapes = (np.shape(leaf) for leaf in tree.flatten(dict(self.columns)))
-        return np.ones(next((shape[0] for shape in shapes if shape), 0))
-
-
-def joined(batches: Sequence[ShownBatch]) -> ShownBatch:
-    """Return the batches of accumulated gradients as one, or the last if their shapes differ."""
-    if len(batches) == 1:
-        return batches[0]
-    try:
-        columns = (batch.columns for batch in batches)
-        return ShownBatch(tree.map_structure(_concatenated, *columns))
-    except (RuntimeError, TypeError, ValueError):
-        return batches[-1]
-
-
-def _concatenated(*parts: Any) -> torch.Tensor:
-    return torch.cat([torch.atleast_1d(torch.as_tensor(part)) for part in parts])
-
-
-@dataclasses.dataclass
-class Loop:
-    """Describes a training loop. Its owner keeps the fields up to date."""
-
-    model: nn.Module
-    optimizers: Mapping[str, Optimizer]  # Each is reported as a policy of that name.
-    loss_terms: Callable[[str], Mapping[str, Tensor]] = lambda policy: {}
-    batch: ShownBatch = dataclasses.field(default_factory=ShownBatch)
-    loss: Tensor | float | None = None  # As the user has shown it, until the next step.
-    # Those of each optimizer's last step.
-    rates: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
-
-
-def rates_of(optimizer: Optimizer) -> list[Any]:
-    return [group.get("lr") for group in optimizer.param_groups]
+    shown: Tensor | float | None
+    found: Tensor | None
+    batch: ShownBatch
 
 
 class WatchedLoop:
     """Watches each step of each optimizer as one update."""
 
-    def __init__(self, loop: Loop, setup: LearnerSetup) -> None:
+    def __init__(self, loop: Loop, setup: LearnerSetup, ranks: Ranks) -> None:
         self.loop = loop
+        self.ranks = ranks
+        self.watcher = UpdateWatcher(setup, offer_debugger, ranks, holds_back=setup.rolls_back)
         self._setup = setup
-        self.watcher = UpdateWatcher(setup, offer_debugger)
         self._unchecked = ExitStack()
         self._watch_optimizers()
         self.before_forward()
@@ -117,10 +82,10 @@ class WatchedLoop:
         for optimizer in self._optimizers:
             optimizer.find_weights()
 
-    def reports(self) -> list[tuple[int, LearnerReport]]:
+    def report(self) -> LearnerReport:
         for optimizer in self._optimizers:
             optimizer.drop_passes()
-        return [(0, self.watcher.report())]
+        return self.watcher.report()
 
     def close(self) -> None:
         self.check_distributions()
@@ -133,8 +98,8 @@ class WatchedLoop:
         self.before_forward()
 
     def before_forward(self) -> None:
-        """Save the model's buffers, which a skipped update puts back."""
-        if self.watcher.may_skip:
+        """Save the model's buffers, which a skipped update puts back, and the generators."""
+        if self.watcher.may_skip or self.loop.saves_generators:
             self.watcher.before_forward(lambda: [self.loop.model])
 
     def uncheck_distributions(self) -> None:
@@ -148,43 +113,56 @@ class WatchedLoop:
     def explain_failed_update(self, error: Exception) -> None:
         """Run the rules on the batch whose forward pass has raised."""
         due = self._followers.get(self._latest, self._optimizers[0])
-        self.watcher.after_error(error, lambda: [due.describe(self.loop.batch, math.nan, {}, {})])
+        self.watcher.after_error(error, lambda: [due.describe([self.loop.batch])])
 
     def explain_failed_action(self, error: Exception, observations: Columns) -> None:
         """Warn and dump, if these observations or the weights explain why the policy has raised."""
-        policy = self._optimizers[0].policy
-        step = self.watcher.step
-        number = self.watcher.updates + 1
         self._setup.crash_reporter.report(
-            error, self.loop.model, observations, policy=policy, sampler=0, step=step, number=number
+            error,
+            self.loop.model,
+            observations,
+            policy=self._optimizers[0].policy,
+            sampler=self.ranks.rank,
+            step=self.watcher.step,
+            number=self.watcher.updates + 1,
         )
 
 
 class _WatchedOptimizer:
-    """Runs the hooks just before an optimizer's step, and skips it by hiding the gradients."""
+    """Calls the watcher just before an optimizer's step, and skips it by hiding the gradients."""
 
     def __init__(self, owner: WatchedLoop, policy: str, optimizer: Optimizer) -> None:
-        self._owner = owner
         self.policy = policy
         self.optimizer = optimizer
+        self._owner = owner
         self._loop = owner.loop
+        self._ranks = owner.ranks
         self._watcher = owner.watcher
         self._guard = self._watcher.faults.guard(UNWATCHED)
         self._weights: Tensors = {}
         self._trained: list[int] = []
+        self._is_sharded = False
         self._log_std: Tensor | None = None
         self._listener: BackwardListener | None = None
-        # Since the gradients were last cleared: each pass's loss as shown and as found, and batch.
-        self._passes: list[tuple[Tensor | float | None, Tensor | None, ShownBatch]] = []
-        self._unclipped: Tensors = {}
-        self._hidden: Tensors = {}
+        self._passes: list[_Pass] = []  # Since the gradients were last cleared.
+        self._unclipped: Unclipped | None = None
+        self._hidden: dict[Tensor, Tensor] = {}
+        self._unscaled_rates: list[Any] | None = None  # During a step at a lowered rate.
         self._is_stepping = False
         self._may_be_scaled = True  # Until a step shows that no `GradScaler` is in use.
+        # Whether a change after the backward pass can only be clipping, and so is measured from
+        # there. In a distributed process it may be averaging, unless DDP has done that already.
+        has_ddp = any(
+            isinstance(each, DistributedDataParallel) for each in self._loop.model.modules()
+        )
+        self._may_clip_by_hand = has_ddp or not (dist.is_available() and dist.is_initialized())
+        self._has_announced_clip = False  # Whether PyTorch has clipped in the last update.
         self.find_weights()
         self._handles = [
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(self._after_step),
         ]
+        listen(self)
         watched_optimizers.add(optimizer)
 
     def find_weights(self) -> None:
@@ -194,6 +172,7 @@ class _WatchedOptimizer:
         if list(map(id, trained)) == self._trained:
             return
         self._trained = list(map(id, trained))
+        self._is_sharded = any(local(p) is not p for p in trained)
         names = {p: name for name, p in self._loop.model.named_parameters()}
         self._weights = {names.get(p, f"{self.policy}.{n}"): p for n, p in enumerate(trained)}
         self._log_std = next((p for k, p in self._weights.items() if _LOG_STD.search(k)), None)
@@ -203,6 +182,7 @@ class _WatchedOptimizer:
 
     def close(self) -> None:
         watched_optimizers.discard(self.optimizer)
+        stop_listening(self)
         for handle in self._handles:
             handle.remove()
         if self._listener:
@@ -212,8 +192,19 @@ class _WatchedOptimizer:
         if backward.is_first:
             self.drop_passes(are_cleared=True)
         self._is_stepping = False
-        self._unclipped = backward.gradients
-        self._passes.append((self._loop.loss, backward.loss, self._loop.batch))
+        self._unclipped = None
+        self._passes.append(_Pass(self._loop.loss, backward.loss, self._loop.batch))
+        if self._may_clip_by_hand and not self._has_announced_clip:
+            self._unclipped = Unclipped.of(gradients_of(self._weights), is_at_clip=False)
+
+    def before_clipping(self, gradients: Sequence[Tensor]) -> None:
+        """Measure all layers when the first of them is about to be clipped."""
+        if self._unclipped and self._unclipped.is_at_clip:
+            return
+        with self._guard:
+            clipped = set(map(id, gradients))
+            if any(id(weights.grad) in clipped for weights in self._weights.values()):
+                self._unclipped = Unclipped.of(gradients_of(self._weights), is_at_clip=True)
 
     def drop_passes(self, *, are_cleared: bool = False) -> None:
         """Look at the passes that have led to no step, and forget them if they never will.
@@ -222,26 +213,28 @@ class _WatchedOptimizer:
         whose loss is not finite, and the rules have to see that.
         """
         if self._passes and self._may_be_scaled and self._has_bad_loss():
-            with self._guard:
-                self._inspect(Scaling())
-                self._watcher.before_optimizer_step(lambda: {self.policy: self._unclipped})
-                self._watcher.after_optimizer_step()
+            copies = self._unclipped.copies if self._unclipped else None
+            self._watcher.without_step(
+                lambda: [self._describe_passes(1.0, live_gradients=copies or {})]
+            )
             are_cleared = True
         if are_cleared:
             self._passes = []
-            self._unclipped = {}
+            self._unclipped = None
 
     def _has_bad_loss(self) -> bool:
         """A loss that was found, and not shown, is scaled. So it may be infinite by overflow."""
-        return any(
-            found is not None and bool(found.isnan())
-            if shown is None
-            else not math.isfinite(scalar(shown) or 0)
-            for shown, found, _ in self._passes
-        )
+        for shown, found, _ in self._passes:
+            if shown is not None and not math.isfinite(scalar(shown) or 0):
+                return True
+            if shown is None and found is not None and found.isnan():
+                return True
+        return False
 
+    @outside_graphs
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         """Watch the update now, or else once the closure has run. `args` starts with `self`."""
+        self._lower_rates()
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
             return self._watch_update()
@@ -253,6 +246,14 @@ class _WatchedOptimizer:
 
         return args[:1], {**kwargs, "closure": watched_closure}
 
+    def _lower_rates(self) -> None:
+        """Lower them for this step alone, so that the loop's own schedule is left as it is."""
+        if self._loop.lr_scale != 1 and self._unscaled_rates is None:
+            self._unscaled_rates = rates_of(self.optimizer)
+            for group in self.optimizer.param_groups:
+                group["lr"] = group["lr"] * self._loop.lr_scale
+
+    @outside_graphs
     def _watch_update(self) -> None:
         if self._is_stepping:  # The step of a subclass has called that of its base class.
             return
@@ -260,87 +261,156 @@ class _WatchedOptimizer:
             scaler = running_scaler() if self._may_be_scaled else None
             self._may_be_scaled = scaler is not None
             scaling = scaling_of(scaler, self.optimizer) if scaler else Scaling()
-            if scaling.has_overflowed or all(p.grad is None for p in self._weights.values()):
+            gradients = gradients_of(self._weights)
+            # Beside other ranks, even a step without gradients has to be agreed on.
+            if scaling.has_overflowed or not (gradients or self._ranks.size > 1):
                 return
-            if not self._passes:
-                self._watcher.faults.report(_NO_BACKWARD)
-                self._passes = [(self._loop.loss, None, self._loop.batch)]
-                self._unclipped = gradients_of(self._weights)
-            self._is_stepping, may_step = True, self._inspect(scaling)
+            self._is_stepping = True
+            measured = self._measured(gradients, scaling)
+            may_step = self._watcher.after_backward(
+                lambda: [self._describe_passes(scaling.backward, **measured)]
+            )
             self._watcher.before_optimizer_step(
-                lambda: {self.policy: _unscaled(gradients_of(self._weights), scaling.remaining)}
+                lambda: {self.policy: _unscaled(gradients, scaling.remaining)}
             )
             if not may_step:
-                self._hidden = gradients_of(self._weights)
-                for name in self._hidden:
-                    self._weights[name].grad = None
+                self._hidden = {p: p.grad for p in self._weights.values() if p.grad is not None}
+                for weights in self._hidden:
+                    weights.grad = None
 
-    def _inspect(self, scaling: Scaling) -> bool:
-        """Run the rules and diagnostics on the passes so far. Return whether the step may run."""
+    def _measured(self, gradients: Tensors, scaling: Scaling) -> dict[str, Any]:
+        """Return the fields that describe the gradients, before and after clipping."""
+        norms = layer_norms(gradients) if gradients else torch.zeros(0, dtype=torch.float64)
+        after = norms / scaling.remaining
+        before = after
+        copies = None
+        unclipped = self._unclipped
+        self._has_announced_clip = bool(unclipped and unclipped.is_at_clip)
+        if unclipped and unclipped.layers == list(gradients):
+            scale = scaling.remaining if unclipped.is_at_clip else scaling.backward
+            before = unclipped.norms / scale
+            if unclipped.copies:
+                copies = _unscaled(unclipped.copies, scale)
+            elif not unclipped.is_at_clip and has_grown(before, after):
+                self._may_clip_by_hand = False
+                before = after
 
-        def updates() -> list[Update]:
-            batches = list({batch: None for _, _, batch in self._passes if batch.columns})
-            if self._loop.batch not in batches and self._loop.batch.columns:
-                batches = [self._loop.batch]  # It was shown after the backward pass.
-            loss = self._loss(scaling.backward)
-            terms = self._loop.loss_terms(self.policy)
-            gradients = _unscaled(self._unclipped, scaling.backward)
-            return [self.describe(joined(batches or [self._loop.batch]), loss, terms, gradients)]
+        fields: dict[str, Any] = {
+            "live_gradients": copies or Rescaled(gradients, lambda: before / norms)
+        }
+        if not self._is_sharded:
+            grad_norm = None if copies else vector_norm(before)
+            return {**fields, "live_grad_norm": grad_norm, "live_clipped_norm": vector_norm(after)}
+        if self._ranks.size == 1:  # The other shards cannot be seen.
+            return fields
+        shares = before.new_tensor(
+            [_share(self._weights[name], self._ranks.size) for name in gradients]
+        )
+        whole = self._ranks.summed((torch.stack([before, after]).square() * shares).sum(1)).sqrt()
+        return {**fields, "live_grad_norm": whole[0], "live_clipped_norm": whole[1]}
 
-        return self._watcher.after_backward(updates)
+    def _describe_passes(self, loss_scale: float, **fields: Any) -> Update:
+        loop = self._loop
+        passes = self._passes
+        if self._is_sharded and loop.observed:  # FSDP shows only the passes that it reduces.
+            passes = [_Pass(loss, None, batch) for loss, batch in loop.observed]
+        elif not passes:  # The loop has set the gradients itself.
+            passes = [_Pass(loop.loss, None, loop.batch)]
+        batches = list({each.batch: None for each in passes if each.batch.columns})
+        if loop.batch not in batches and loop.batch.columns:
+            batches = [loop.batch]  # It was shown after the backward pass.
+        loss = _total_loss(passes, loss_scale)
+        return self.describe(
+            batches or [loop.batch],
+            live_loss=loss.reshape(()) if isinstance(loss, Tensor) and loss.ndim else loss,
+            live_terms=loop.loss_terms(self.policy),
+            **fields,
+        )
 
-    def _loss(self, scale: float) -> Any:
-        """Return the sum of the passes' losses. An unknown one counts as 0.
-
-        A loss is also unknown if it has overflowed as it was scaled, and its gradients have not.
-        """
-        losses: list[Any] = []
-        for shown, found, _ in self._passes:
-            if shown is not None and (found is None or scale != 1):
-                losses.append(shown)
-            elif found is not None:
-                losses.append(
-                    found if scale == 1 else (found.detach() / scale).nan_to_num(math.nan, 0, 0)
-                )
-        return sum(losses[1:], losses[0]) if losses else 0.0
-
+    @outside_graphs
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self._is_stepping:
+            self._loop.rates[self.policy] = rates_of(self.optimizer)
+        if self._unscaled_rates is not None:
+            for group, rate in zip(self.optimizer.param_groups, self._unscaled_rates, strict=True):
+                group["lr"] = rate
+            self._unscaled_rates = None
         if not self._is_stepping:
             return
         with self._guard:
-            for name, gradient in self._hidden.items():
-                self._weights[name].grad = gradient
+            for weights, gradient in self._hidden.items():
+                weights.grad = gradient
             self._watcher.after_optimizer_step()
             self._owner.after_step_of(self)
-            self._loop.rates[self.policy] = rates_of(self.optimizer)
+        if self._listener:
+            self._listener.forget_passes()
         self._is_stepping = False
         self._loop.loss = None
+        self._loop.observed.clear()
         self._passes = []
-        self._unclipped = {}
+        self._unclipped = None
         self._hidden = {}
 
-    def describe(
-        self, batch: ShownBatch, loss: Any, terms: Mapping[str, Any], gradients: Tensors
-    ) -> Update:
-        if isinstance(loss, Tensor) and loss.ndim:
-            loss = loss.reshape(())
+    def describe(self, batches: Sequence[ShownBatch], **fields: Any) -> Update:
+        batch = joined(batches)
+        weights = self._weights
+        if self._is_sharded:
+            weights = {name: local(each) for name, each in weights.items()}
+
+        def replay_context() -> ReplayContext:
+            origin = batch.origin()
+            for_replay = self._loop.for_replay(self.policy, batches)
+            state = {**origin.get("state", {}), **for_replay.get("state", {})}
+            known: dict[str, Any] = {**origin, **for_replay, "state": state}
+            return ReplayContext(
+                self._loop.library,
+                {self.policy: self.optimizer.state_dict()},
+                sharing_towers=world_size() if self._loop.is_lone_rank else None,
+                **known,
+            )
+
+        has_log_std = self._log_std is not None and not self._is_sharded
         return Update(
             policy=self.policy,
-            tower=0,
+            tower=self._ranks.rank,
             model=self._loop.model,
             live_batch=batch.columns,
-            live_loss=loss,
-            live_terms=terms,
-            live_weights=self._weights,
-            live_gradients=gradients,
-            replay_context=lambda: ReplayContext(
-                USERS_LOOP, {self.policy: self.optimizer.state_dict()}, {}, **batch.origin()
-            ),
-            log_std=None if self._log_std is None else torch.atleast_1d(self._log_std),
+            live_weights=weights,
+            replay_context=replay_context,
+            log_std=torch.atleast_1d(self._log_std) if has_log_std else None,
             real_steps=batch.every_row,
+            is_sharded=self._is_sharded,
             whole_batch=batch.whole,
+            **fields,
         )
 
 
+def _total_loss(passes: Sequence[_Pass], scale: float) -> Any:
+    """Return the sum of the passes' losses, or None if one of them is not known.
+
+    A loss is also unknown if it has overflowed as it was scaled, and its gradients have not.
+    """
+    losses: list[Any] = []
+    for shown, found, _ in passes:
+        if shown is not None and (found is None or scale != 1):
+            losses.append(shown)
+        elif found is None or (scale != 1 and found.isinf()):
+            return None
+        else:
+            losses.append(found if scale == 1 else found.detach() / scale)
+    return sum(losses[1:], losses[0])
+
+
+def _share(weights: Any, ranks: int) -> float:
+    """Return 1 over the number of ranks that hold the same part of a parameter as this one."""
+    placements = enumerate(getattr(weights, "placements", ()))
+    parts = math.prod(
+        weights.device_mesh.size(n) for n, each in placements if not each.is_replicate()
+    )
+    return float(parts / ranks)
+
+
 def _unscaled(gradients: Tensors, scale: float) -> Tensors:
-    return gradients if scale == 1 else scaled(gradients, 1 / scale)
+    if scale == 1:
+        return gradients
+    return Rescaled(gradients, lambda: torch.full([len(gradients)], 1 / scale, dtype=torch.float64))

@@ -2,8 +2,11 @@
 
 import copy
 import functools
+import queue
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -41,6 +44,7 @@ from rl_metrics_plugin.updates.watcher import (
 
 _ATTRIBUTE = "_rl_metrics_watch"
 _REPORT_WAIT_S = 5  # A learner that is busy for longer reports with a later iteration.
+_IDLE_S = 0.1
 _TIMEOUT_S = 120
 _AGREE_TIMEOUT = timedelta(seconds=120)
 
@@ -50,6 +54,11 @@ _CONNECTORS = ("env_to_module_connector", "module_to_env_connector")  # They hol
 class Snapshot(NamedTuple):
     modules: dict[str, Any]  # By module id: its tensors, and the state of each of its optimizers.
     connectors: dict[str, Any]
+
+
+class _Installed(NamedTuple):
+    watcher: UpdateWatcher
+    wrappers: LearnerWrappers
 
 
 class NewStackIntegration(Integration):
@@ -99,6 +108,10 @@ class NewStackIntegration(Integration):
     def refresh(self) -> None:
         """Watch new env runners. A learner's wrappers notice new modules by themselves."""
         self._samplers.refresh()
+        # Only a learner in this process is told, since a call to a busy one would wait.
+        group = self.trainer.learner_group
+        if group.is_local and (installed := kept(group._learner, _ATTRIBUTE)):
+            installed.wrappers.normalizer = _connector_states(self.trainer)
 
     def reports(self) -> list[tuple[int, LearnerReport]]:
         group = self.trainer.learner_group
@@ -124,10 +137,10 @@ class NewStackIntegration(Integration):
         (modules,) = call_learners(self.trainer.learner_group, _module_states, only_first=True)
         if modules is None:
             return None
-        connectors = {name: each.get_state() for name, each in _connectors(self.trainer).items()}
+        connectors = _connector_states(self.trainer)
         if any(np.isnan(leaf).any() for leaf in tree.flatten(connectors) if _is_float_array(leaf)):
             return None
-        return Snapshot(modules, copy.deepcopy(connectors))
+        return Snapshot(modules, connectors)
 
     def restore(self, snapshot: Snapshot, lr_factor: float) -> None:
         load = functools.partial(_load, modules=snapshot.modules, lr_factor=lr_factor)
@@ -137,7 +150,7 @@ class NewStackIntegration(Integration):
         restart = functools.partial(_restart, state={"rl_module": weights, **snapshot.connectors})
         self.trainer.env_runner_group.foreach_env_runner(restart)
 
-    def keep_lowered_rate(self) -> None:
+    def keep_lowered_rate(self, lr_scale: float) -> None:
         call_learners(self.trainer.learner_group, release_fixed_rates)
 
     @staticmethod
@@ -233,15 +246,17 @@ def _install(learner: Any, setup: LearnerSetup) -> None:
     _remove(learner)
     group = None
     rank = 0
+    # An error would end a learner's own thread, and `train()` would then wait for it for ever.
+    holds_back = setup.rolls_back and hasattr(learner, "_learner_thread")
     if learner.config.num_learners > 1:
         rank = dist.get_rank()
         group = TorchGroup(None)
-        if setup.may("skip", "stop"):
+        if holds_back or setup.may("skip", "stop"):
             # A group of our own: if the learners ever miss each other here, it times out.
             group = TorchGroup(dist.new_group(backend="gloo", timeout=_AGREE_TIMEOUT))
-    watcher = UpdateWatcher(setup, offer_debugger, group, named_terms)
-    patches = LearnerWrappers(learner, watcher, rank).patches
-    patches.keep(learner, _ATTRIBUTE, (watcher, patches))
+    watcher = UpdateWatcher(setup, offer_debugger, group, named_terms, holds_back=holds_back)
+    wrappers = LearnerWrappers(learner, watcher, rank)
+    wrappers.patches.keep(learner, _ATTRIBUTE, _Installed(watcher, wrappers))
 
 
 def _ping(learner: Any) -> None:
@@ -249,13 +264,13 @@ def _ping(learner: Any) -> None:
 
 
 def _report(learner: Any) -> LearnerReport:
-    report: LearnerReport = kept(learner, _ATTRIBUTE)[0].report()
+    report: LearnerReport = kept(learner, _ATTRIBUTE).watcher.report()
     return report
 
 
 def _remove(learner: Any) -> None:
     if installed := kept(learner, _ATTRIBUTE):
-        installed[1].close()
+        installed.wrappers.patches.close()
 
 
 def _is_float_array(leaf: Any) -> bool:
@@ -270,12 +285,56 @@ def _connectors(algorithm: Any) -> dict[str, Any]:
     return dict(zip(_CONNECTORS, (runner._env_to_module, runner._module_to_env), strict=True))
 
 
+def _connector_states(algorithm: Any) -> dict[str, Any]:
+    return copy.deepcopy({name: each.get_state() for name, each in _connectors(algorithm).items()})
+
+
+@contextmanager
+def _between_updates(learner: Any) -> Iterator[None]:
+    installed = kept(learner, _ATTRIBUTE)
+    with installed.wrappers.lock if installed else nullcontext():
+        yield
+
+
+def _wait_for_queued_batches(learner: Any) -> None:
+    """Let a learner's own thread finish the batches from before a rollback, which may be bad."""
+    waiting = getattr(learner, "_learner_thread_in_queue", None)
+    installed = kept(learner, _ATTRIBUTE)
+    if waiting is None or installed is None:
+        return
+    deadline = time.monotonic() + _TIMEOUT_S / 2
+    updates = -1
+    while time.monotonic() < deadline and learner._learner_thread.is_alive():
+        queued = waiting.qsize() if hasattr(waiting, "qsize") else len(waiting)
+        is_busy = installed.wrappers.lock.locked() or installed.watcher.updates != updates
+        if not (queued or is_busy):
+            return
+        updates = installed.watcher.updates
+        time.sleep(_IDLE_S)
+
+
+def _forget_sent_weights(learner: Any) -> None:
+    """A learner with a thread keeps its last weights ready to be sent to the env runners."""
+    if hasattr(learner, "_learner_state_queue"):
+        with suppress(queue.Empty):
+            learner._learner_state_queue.get_nowait()
+        learner._learner_state = None
+
+
 def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     """These may lie outside the module, as SAC's temperature does."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _module_states(learner: Any) -> Any:
+    installed = kept(learner, _ATTRIBUTE)
+    if installed and installed.watcher.has_held_back:
+        return None
+    with _between_updates(learner):
+        return finite_copy(_live_states(learner))
+
+
+def _live_states(learner: Any) -> dict[str, Any]:
     states = {}
     for module_id in list(learner.module.keys()):
         optimizers = dict(learner.get_optimizers_for_module(module_id))
@@ -284,11 +343,21 @@ def _module_states(learner: Any) -> Any:
             "optimizers": {name: each.state_dict() for name, each in optimizers.items()},
             "parameters": {name: _parameters(each) for name, each in optimizers.items()},
         }
-    return finite_copy(states)
+    return states
 
 
-@torch.no_grad()
 def _load(learner: Any, modules: dict[str, Any], lr_factor: float) -> Any:
+    """Put the modules' states back, and return the weights for the env runners."""
+    _wait_for_queued_batches(learner)
+    with _between_updates(learner), torch.no_grad():
+        _load_states(learner, modules, lr_factor)
+        _forget_sent_weights(learner)
+        if installed := kept(learner, _ATTRIBUTE):
+            installed.watcher.has_held_back = False
+        return learner.module.get_state(inference_only=True)
+
+
+def _load_states(learner: Any, modules: dict[str, Any], lr_factor: float) -> None:
     for module_id in modules.keys() & set(learner.module.keys()):
         state = modules[module_id]
         learner.module[module_id].unwrapped().load_state_dict(state["tensors"])
@@ -300,7 +369,6 @@ def _load(learner: Any, modules: dict[str, Any], lr_factor: float) -> Any:
             for group in optimizer.param_groups:
                 group["lr"] *= lr_factor
     release_fixed_rates(learner)
-    return learner.module.get_state(inference_only=True)
 
 
 def release_fixed_rates(learner: Any) -> None:

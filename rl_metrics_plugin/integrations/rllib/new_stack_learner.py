@@ -3,10 +3,10 @@
 import functools
 import math
 import threading
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 from torch import Tensor, nn
@@ -43,7 +43,11 @@ class LearnerWrappers:
         self._watcher = watcher
         self._tower = tower
         self._layers: dict[Any, tuple[nn.Module, Tensors]] = {}
-        self._train_batch: Callable[[], Any] = lambda: None
+        self.lock = threading.Lock()  # It is held in each update, which may have its own thread.
+        self.normalizer: Mapping[str, Any] = {}  # The state of the env runners' connectors.
+        self._train_batches: dict[Any, dict[str, Any]] = {}  # Each policy's columns, unshuffled.
+        self._episodes: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()  # By train batch.
+        self._train_episodes: list[Any] = []
         self._wholes: dict[Any, WholeBatch] = {}  # Each policy's part of that train batch.
         self._forget_update()
         self.patches = Patches()
@@ -59,6 +63,8 @@ class LearnerWrappers:
         )
         with watcher.faults.guard("Dumps will not say which episode a bad value came from"):
             self.patches.wrap(learner, {"_set_slicing_by_batch_id": self._note_train_batch})
+            if hasattr(learner, "_make_batch_if_necessary"):
+                self.patches.wrap(learner, {"_make_batch_if_necessary": self._note_episodes})
 
     def _forget_update(self) -> None:
         self._thread: int | None = None  # The one that is in an update.
@@ -72,11 +78,20 @@ class LearnerWrappers:
 
     def _note_train_batch(self, call: Call) -> Any:
         """Remember the train batch, which passes here before it is cut into minibatches."""
-        if call.argument(1, "value"):
-            with suppress(TypeError):  # A plain dict takes no weak reference, and has no labels.
-                self._train_batch = weakref.ref(call.argument(0, "batch"))
-            self._wholes = {}
+        batch = call.argument(0, "batch")
+        is_beginning = call.argument(1, "value")
+        by_policy = getattr(batch, "policy_batches", {}) if is_beginning else {}
+        self._train_batches = {policy: columns_of(each) for policy, each in by_policy.items()}
+        self._train_episodes = self._episodes.get(batch, []) if by_policy else []
+        self._wholes = {}
         return call.run()
+
+    def _note_episodes(self, call: Call) -> Any:
+        batch = call.run()
+        with suppress(AttributeError, TypeError):
+            if episodes := call.argument(0, "training_data").episodes:
+                self._episodes[batch] = list(episodes)
+        return batch
 
     def _note_step(self, call: Call) -> Any:
         with suppress(KeyError, TypeError, ValueError):  # Offline algorithms sample nothing.
@@ -89,7 +104,10 @@ class LearnerWrappers:
         self._batch = batch = call.argument(0, "batch")
         self._thread = threading.get_ident()
         try:
-            with self._watcher.around_backward(lambda: map(self._model, batch), self._unfinished):
+            with (
+                self.lock,
+                self._watcher.around_backward(lambda: map(self._model, batch), self._unfinished),
+            ):
                 return call.run()
         finally:
             self._forget_update()
@@ -190,17 +208,14 @@ class LearnerWrappers:
         )
 
     def _whole_batch(self, policy: Any) -> WholeBatch | None:
-        if policy not in self._train_batches():
+        if policy not in self._train_batches:
             return None
         if policy not in self._wholes:
             self._wholes[policy] = WholeBatch(functools.partial(self._train_columns, policy))
         return self._wholes[policy]
 
-    def _train_batches(self) -> Mapping[Any, Any]:
-        return getattr(self._train_batch(), "policy_batches", {})
-
     def _train_columns(self, policy: Any) -> dict[str, Any]:
-        return columns_of(self._train_batches().get(policy, {}))
+        return self._train_batches.get(policy, {})
 
     def _replay_context(self, policy: Any) -> ReplayContext:
         learner = self._learner
@@ -226,4 +241,26 @@ class LearnerWrappers:
             labels=labels_of(self._batch[policy]),
             train_batch=train_batch,
             train_batch_labels=labels_of(train_batch),
+            normalizer=self.normalizer,
+            details_of=functools.partial(_details_of, self._train_episodes, train_batch),
         )
+
+
+def _details_of(
+    episodes: list[Any], columns: Mapping[str, Any], row: tuple[int, ...]
+) -> dict[str, Any]:
+    """The rows are the episodes' steps in order, unless they are padded or of several agents."""
+    is_single_agent = not any(hasattr(episode, "agent_episodes") for episode in episodes)
+    if not is_single_agent or sum(map(len, episodes)) != len(columns.get("rewards", ())):
+        return {}
+    step = row[0]
+    for episode in episodes:
+        if step < len(episode):
+            info = episode.get_infos(step + 1)
+            return {
+                "episode": episode.id_,
+                "step in the episode": episode.t_started + step,
+                "info": info,
+            }
+        step -= len(episode)
+    return {}

@@ -1,7 +1,8 @@
 """What RLlib's two API stacks share: their batches, their env runners and their step zero."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from numbers import Real
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.integrations.patches import Call, Patches, kept
 from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
+from rl_metrics_plugin.metrics.sources.rllib_episodes import HAS_NAN_RETURN
 from rl_metrics_plugin.updates.rules import CrashReporter
 from rl_metrics_plugin.updates.watcher import LearnerSetup
 
@@ -118,36 +120,61 @@ class WatchedEnvRunners:
 
     def refresh(self) -> None:
         """Watch the runners anew whenever RLlib has replaced one that crashed."""
-        if self._group is not None and self._reporter:
+        if self._group is not None:
             restarts = self._group.num_remote_worker_restarts()
             if restarts != self._restarts:
                 self._restarts = restarts
-                self._in_each(self._reporter)
+                self._in_each(functools.partial(_install, reporter=self._reporter))
 
     def close(self) -> None:
         if self._restarts is not None:
-            self._in_each(None)
+            self._in_each(_remove)
 
-    def _in_each(self, reporter: CrashReporter | None) -> None:
+    def _in_each(self, function: Callable[[Any], None]) -> None:
         if self._group.local_env_runner is not None:
-            _install(self._group.local_env_runner, reporter)
+            function(self._group.local_env_runner)
         if ray.is_initialized():
             for actor in self._group._worker_manager.actors().values():
-                actor.apply.remote(functools.partial(_install, reporter=reporter))  # Not awaited.
+                actor.apply.remote(function)  # It is not awaited.
 
 
 def _install(runner: Any, reporter: CrashReporter | None) -> None:
-    """Watch a runner, or stop to if `reporter` is None. An error would make RLlib restart it."""
-    with Faults().guard("A sampler that crashes of a NaN will not say so"):
-        if earlier := kept(runner, _ATTRIBUTE):
-            earlier.close()
-        if reporter is not None:
-            patches = Patches()
-            patches.keep(runner, _ATTRIBUTE, patches)
-            if hasattr(runner, "policy_map"):
-                _watch_policies(runner, reporter, patches)
-            elif getattr(runner, "module", None) is not None and hasattr(runner, "_sample"):
-                _watch_module(runner, reporter, patches)
+    """Watch a runner. An error in here would make RLlib restart it."""
+    with Faults().guard("A sampler that meets a NaN will not say so"):
+        _remove(runner)
+        patches = Patches()
+        patches.keep(runner, _ATTRIBUTE, patches)
+        if hasattr(runner, "_log_episode_metrics"):
+            _flag_nan_returns(runner, patches)
+        if reporter is None:
+            return
+        if hasattr(runner, "policy_map"):
+            _watch_policies(runner, reporter, patches)
+        elif getattr(runner, "module", None) is not None and hasattr(runner, "_sample"):
+            _watch_module(runner, reporter, patches)
+
+
+def _remove(runner: Any) -> None:
+    if earlier := kept(runner, _ATTRIBUTE):
+        earlier.close()
+
+
+def _flag_nan_returns(runner: Any, patches: Patches) -> None:
+    """The new stack's mean return skips a NaN. From the first one on, log if its window has any."""
+    has_met_nan = False
+
+    def log_episode(call: Call) -> Any:
+        nonlocal has_met_nan
+        with suppress(Exception):
+            is_nan = math.isnan(call.argument(1, "ret"))
+            has_met_nan |= is_nan
+            if has_met_nan:
+                episodes = runner.config.metrics_num_episodes_for_smoothing
+                window = math.ceil(episodes / (runner.config.num_env_runners or 1))
+                runner.metrics.log_value(HAS_NAN_RETURN, float(is_nan), reduce="max", window=window)
+        return call.run()
+
+    patches.wrap(runner, {"_log_episode_metrics": log_episode})
 
 
 def _watch_policies(worker: Any, reporter: CrashReporter, patches: Patches) -> None:

@@ -152,7 +152,7 @@ class DebugHooks(_BuiltInCallback):
             name of a default one takes its place.
         cooldown_s: A rule warns, dumps or opens a debugger at most once in this many seconds.
         max_dumps: The most dumps that a trial keeps. The first of each rule is always kept.
-        max_dump_bytes: The most bytes that a trial's dumps take, with the same exception.
+        max_dump_bytes: The most bytes that a trial's dumps take. A first dump is cut to fit.
         debug_timeout_s: A debugger that is left alone for this many seconds lets training go on.
 
     Example:
@@ -215,8 +215,8 @@ class HealthChecks(_BuiltInCallback):
 class Rollback(_BuiltInCallback):
     """Puts back a healthy snapshot of the learner when its weights blow up or its return collapses.
 
-    Unlike the default callbacks, this one changes the run. It works on the bundled trainer and on
-    RLlib's new API stack.
+    Unlike the default callbacks, this one changes the run. It works everywhere but on RLlib's old
+    API stack.
 
     Args:
         max_rollbacks: A fault after this many rollbacks stops the trial.

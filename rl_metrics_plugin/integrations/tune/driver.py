@@ -27,6 +27,7 @@ from rl_metrics_plugin.integrations.patches import Call, Patches, kept
 from rl_metrics_plugin.integrations.tune import internals
 from rl_metrics_plugin.integrations.tune.trial import STATE, Start, receive, register
 from rl_metrics_plugin.loggers.base import LoggedRun, Logger, LoggerRunner
+from rl_metrics_plugin.loggers.diagnosis import RepeatedDiagnosis
 from rl_metrics_plugin.loggers.events import EventLog
 from rl_metrics_plugin.metrics.record import Record
 from rl_metrics_plugin.metrics.sources.rllib import normalize
@@ -102,6 +103,12 @@ class OptionsCallback(LoggerCallback):
             for logger in self.requested_options.loggers:
                 logs_of(trial).end(trial, logger, failed=failed)
 
+    def on_experiment_end(self, trials: list[Trial], **info: Any) -> None:
+        with _faults.guard("The diagnosis of a blow-up is not repeated"):
+            for trial in trials:
+                if trial in _logs:
+                    _logs[trial].diagnosis.repeat()
+
 
 def _check(registered: "Future[None]") -> None:
     with _faults.guard(_NOT_REACHED), suppress(RayActorError):  # Tune reports a dead actor.
@@ -133,6 +140,7 @@ class TrialLogs:
         # `rl-metrics train` has folders of its own. Without these, the trial's files go to Tune's.
         self.log_folder: Path | None = None
         self.dump_folder: StoragePath | None = None
+        self.diagnosis = RepeatedDiagnosis()
         self._faults = Faults(str(trial))
         health = mapping_at(trial.last_result, "rl", "health")
         self._earlier_faults = count(health.get(_LOGGER_FAULTS)) or 0
@@ -197,6 +205,7 @@ class TrialLogs:
             }
         self._record = record
         runner.write_events(_EVENT_LOG, record.events)
+        runner.write_events(self.diagnosis, record.events)
         return self._added
 
     def _process_here(self, result: Mapping[str, Any]) -> Record:

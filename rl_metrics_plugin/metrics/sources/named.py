@@ -66,6 +66,8 @@ STABLE_BASELINES3 = (
     Tag("train/critic_loss", "critic_loss_total", only_without="train/ent_coef"),
     Tag("train/entropy_loss", "entropy", is_negated=True),
     Tag("train/approx_kl", "behaviour_kl"),
+    Tag("train/kl_divergence_loss", "behaviour_kl"),
+    Tag("train/policy_objective", "policy_loss", is_negated=True),
     Tag("train/clip_fraction", "surrogate_clipped_fraction"),
     Tag("train/explained_variance", "explained_variance"),
     Tag("train/ent_coef", "alpha"),

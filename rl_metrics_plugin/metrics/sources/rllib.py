@@ -12,6 +12,7 @@ from rl_metrics_plugin.metrics.sources.rllib_episodes import (
     evaluation_metrics,
     has_bare_return,
     has_new_evaluation,
+    idle_policies,
     sampling_metrics,
 )
 from rl_metrics_plugin.metrics.sources.rllib_layouts import (
@@ -199,7 +200,7 @@ class RunNormalizer:
         new = episodes_this_iteration(block)
         if "episodes" not in metrics and "episodes" in before and new is not None:
             metrics["episodes"] = int(before["episodes"]) + new
-        return _keep_policies(metrics, before)
+        return _keep_policies(metrics, before, block)
 
     def _evaluation(self, metrics: EpisodeMetrics | None, result: Result) -> EpisodeMetrics | None:
         """Return the latest evaluation, with a running count of its episodes.
@@ -213,7 +214,7 @@ class RunNormalizer:
         block = episode_block(evaluation_of(result))
         if new := episodes_this_iteration(block):
             metrics["episodes"] = int(before.get("episodes", 0)) + new
-        return _keep_policies(metrics, before)
+        return _keep_policies(metrics, before, block)
 
 
 def _is_new(evaluation: Mapping[Any, Any], before: Mapping[Any, Any], result: Result) -> bool:
@@ -226,10 +227,13 @@ def _is_new(evaluation: Mapping[Any, Any], before: Mapping[Any, Any], result: Re
     return any(repr(evaluation.get(row.name)) != repr(before.get(row.name)) for row in EPISODES)
 
 
-def _keep_policies(metrics: EpisodeMetrics, before: Mapping[str, Any]) -> EpisodeMetrics:
-    """Carry over the last metrics of each policy that ended no episode in this iteration."""
+def _keep_policies(
+    metrics: EpisodeMetrics, before: Mapping[str, Any], block: Mapping[str, Any]
+) -> EpisodeMetrics:
+    """Carry over the last metrics of each policy that has played, and has ended no episode."""
     policies = dict(mapping_at(metrics, "policies"))
+    idle = idle_policies(block, mapping_at(before, "policies"))
     for policy, last in mapping_at(before, "policies").items():
-        if policy not in policies or is_placeholder(policies[policy]):
+        if policy not in idle and (policy not in policies or is_placeholder(policies[policy])):
             policies[policy] = last
     return {**metrics, "policies": policies} if policies else metrics

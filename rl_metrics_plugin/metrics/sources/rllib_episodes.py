@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rl_metrics_plugin.common.nested import (
@@ -29,6 +29,8 @@ from rl_metrics_plugin.metrics.sources.rllib_layouts import (
     evaluation_of,
     first_count,
 )
+
+HAS_NAN_RETURN = "episode_return_has_nan"  # A watched env runner adds this, once it has met one.
 
 _RLLIB_WINDOW = 100
 _RLLIBS_OWN = re.compile(  # The keys that the new stack's env runners log by themselves.
@@ -111,6 +113,8 @@ def _read(block: Mapping[str, Any], lifetime: int | None, result: Result) -> Epi
         for source in row.sources:
             if source in block and (value := scalar(block[source])) is not None:
                 metrics.setdefault(str(row.name), value)
+    if scalar(block.get(HAS_NAN_RETURN)) == 1:
+        metrics |= dict.fromkeys(("return_mean", "return_min", "return_max"), math.nan)
     no_return = math.isnan(metrics.get("return_mean", math.nan))
     no_length = math.isnan(metrics.get("length_mean", 0.0 if lifetime else math.nan))
     policies = {name: _no_policy_episodes(result) for name in _configured_policies(result)}
@@ -122,10 +126,19 @@ def _read(block: Mapping[str, Any], lifetime: int | None, result: Result) -> Epi
         metrics |= agent_metrics(returns)
         for policy, mean in means_by_policy(block, returns, policies).items():
             policies[policy]["agent_return_mean"] = mean
+        policies |= {name: _no_policy_episodes(result) for name in idle_policies(block, policies)}
         if lifetime:
             metrics["episodes"] = lifetime
         metrics |= info_metrics(_custom_metrics(block, is_top_level=block is result))
     return with_policies(metrics, policies)
+
+
+def idle_policies(block: Mapping[str, Any], policies: Iterable[str]) -> list[str]:
+    """Name those that have played no step in this iteration, while others have."""
+    steps = {
+        str(name): count(n) for name, n in mapping_at(block, "num_module_steps_sampled").items()
+    }
+    return [name for name in policies if not steps.get(name)] if any(steps.values()) else []
 
 
 def _custom_metrics(block: Mapping[str, Any], *, is_top_level: bool) -> dict[str, float]:

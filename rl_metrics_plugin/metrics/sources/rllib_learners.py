@@ -241,11 +241,11 @@ def with_towers(result: Result, policies: Mapping[str, StatsByTower]) -> dict[st
         fetches = {f"tower_{number}": {STATS: stats} for number, stats in towers.items()}
         builder = LearnerInfoBuilder()
         builder.add_learn_on_batch_results(fetches, key)
-        # With one tower nothing was averaged away, except for a NaN among its SGD steps.
+        # RLlib's own value may be that of the last update alone, and never shows a NaN.
         corrected = {
             name: value
             for name, value in builder.finalize()[key][STATS].items()
-            if not math.isfinite(value) or (len(towers) > 1 and name in LEARNER_SOURCES)
+            if not math.isfinite(value) or name in LEARNER_SOURCES
         }
         if corrected:
             entry = mapping_at(entries, key)

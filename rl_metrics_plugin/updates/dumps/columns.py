@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -62,6 +62,7 @@ class Suspect:
     count: int  # How many values are not finite, or else how many are past the limit.
     size: int
     labels: dict[str, Any]  # Where the row came from.
+    details: dict[str, Any] = field(default_factory=dict)  # Such as its episode, and its `info`.
 
 
 def suspects(batch: Columns, labels: Columns, limits: Mapping[str, float]) -> list[Suspect]:

@@ -6,12 +6,14 @@ that a replay needs is one field of bytes, which only a replay loads.
 
 import io
 import json
+import math
+import operator
 import pickle
 import zipfile
 from collections.abc import Mapping
 from copy import copy as copy_of
 from dataclasses import dataclass, field
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import IO, Any
 
 import cloudpickle
@@ -27,12 +29,14 @@ from rl_metrics_plugin.updates.dumps.columns import Suspect
 
 FORMAT_VERSION = 2
 SAMPLER = "sampler"  # The `trainer` of a dump that a crash in acting has left.
-USERS_LOOP = "pytorch"  # The `trainer` of an update whose loss comes from code that no dump holds.
+USERS_LOOP = "pytorch"
+SB3 = "sb3"
 
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 64 * 2**20
 
 _DEEPEST = 4
+_NO_FILE = "<no file>"
 
 
 class DumpError(ValueError):
@@ -99,7 +103,7 @@ class Dump:
     number: int
     policy: str
     tower: int
-    loss: float
+    loss: float | None
     error: str | None  # What the forward pass raised, if it did.
     batch: dict[str, Any]
     weights: dict[str, Tensor]
@@ -112,15 +116,25 @@ class Dump:
     limits: dict[str, float] = field(default_factory=dict)  # Larger magnitudes are outliers.
     history: list[dict[str, float]] = field(default_factory=list)  # Oldest first.
     labels: dict[str, Any] = field(default_factory=dict)
+    train_batch: dict[str, Any] = field(default_factory=dict)  # What `batch` was cut from.
+    train_batch_labels: dict[str, Any] = field(default_factory=dict)
+    normalizer: dict[str, Any] = field(default_factory=dict)
     train_batch_suspects: list[Suspect] = field(default_factory=list)
     gradients: dict[str, Tensor] = field(default_factory=dict)  # In the forward pass's order.
     sharing_towers: int = 1
+    sees_all_towers: bool = True  # Whether those towers are watched together with this one.
     optimizers: dict[str, Any] = field(default_factory=dict)
     generators: dict[str, Any] = field(default_factory=dict)
     state: dict[str, Any] = field(default_factory=dict)
     code: bytes | None = None
     device: str = "cpu"
     precision: str = "float32"  # Or "tf32" or "bfloat16". It says how exact a replay can be.
+    left_out: list[str] = field(default_factory=list)  # The fields that the size limit has emptied.
+    cause: dict[str, Any] | None = None  # Then this is the root cause that the whole dump showed.
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite((self.loss or 0) + self.grad_norm)
 
     def archive(self) -> Archive:
         """Encode the dump for writing, with the format's version."""
@@ -183,6 +197,13 @@ class _MaskingPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     `persistent_id` is the only hook that sees built-in types, and so every object's attributes.
     """
+
+    def reducer_override(self, value: Any) -> Any:
+        """Keep the name of the code's file, which cloudpickle drops and a replay prints."""
+        if isinstance(value, CodeType) and value.co_filename != _NO_FILE:
+            with_name = operator.methodcaller("replace", co_filename=value.co_filename)
+            return with_name, (value.replace(co_filename=_NO_FILE),)
+        return super().reducer_override(value)
 
     def persistent_id(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -6,13 +6,14 @@ detectors run in that order.
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 from torch import Tensor
 
 from rl_metrics_plugin.updates.dumps.columns import Suspect, suspects
-from rl_metrics_plugin.updates.dumps.format import USERS_LOOP, Dump
+from rl_metrics_plugin.updates.dumps.format import SB3, USERS_LOOP, Dump
 
 FROM_ENVIRONMENT = ("obs", "new_obs", "rewards")
 FROM_REWARDS = ("advantages", "value_targets", "discounted_returns")
@@ -20,6 +21,13 @@ WEIGHT_JUMP = 3  # No few healthy steps multiply the norm of all weights by this
 LARGE_INPUT = 1e6  # Suspect even if the run began with such inputs, so that they are no outliers.
 COLLAPSED_LOG_STD = -6  # A standard deviation of 0.0025, where policies start at about 1.
 LOW_LOG_STD = -3  # A standard deviation of 0.05.
+
+_FIRST_TO_GO = (
+    *("optimizers", "gradients", "code", "state", "weights", "generators", "log_std"),
+    *("train_batch", "train_batch_labels", "normalizer", "batch", "labels"),
+)
+_LONGEST_DETAIL = 200
+_OBSERVE = "Call run.observe(loss, batch) before backward(), so that an input can be blamed."
 
 _ADVICE = {
     "obs": "Check what the environment and its wrappers return there. Scale or clip large values.",
@@ -47,6 +55,9 @@ def root_causes(dump: Dump) -> Iterator[tuple[int, RootCause]]:
 
     There is always at least one cause, and the first is the one to blame.
     """
+    if dump.cause:
+        fields = dict(dump.cause)
+        yield fields.pop("rank"), RootCause(**fields)
     for rank, detector in enumerate(_DETECTORS):
         if origin := detector(dump):
             yield rank, origin
@@ -96,9 +107,20 @@ def _bad_input(wanted: Callable[[str], bool], cap: float = math.inf) -> Detector
         found = [(suspect, "batch") for suspect in suspects(dump.batch, dump.labels, limits)]
         found += [(suspect, "whole train batch") for suspect in dump.train_batch_suspects]
         found = [pair for pair in found if wanted(_top_column(pair[0]))]
-        return _blame(*min(found, key=lambda pair: _blame_order(pair[0]))) if found else None
+        if not found:
+            return None
+        suspect, batch = min(found, key=lambda pair: _blame_order(pair[0]))
+        return _blame(_with_details(suspect, dump.train_batch_suspects), batch)
 
     return check
+
+
+def _with_details(suspect: Suspect, in_train_batch: list[Suspect]) -> Suspect:
+    """Only the train batch's suspects have details. The labels tell if one is of the same row."""
+    for other in in_train_batch:
+        if suspect.labels and (other.column, other.labels) == (suspect.column, suspect.labels):
+            return replace(suspect, details=other.details)
+    return suspect
 
 
 def _top_column(suspect: Suspect) -> str:
@@ -121,6 +143,8 @@ def _blame(suspect: Suspect, batch: str) -> RootCause:
     )
     if suspect.labels:
         finding += f"\nThat row is from {', '.join(f'{k} {v}' for k, v in suspect.labels.items())}."
+    for name, value in suspect.details.items():
+        finding += f"\nIts {name} is {value!s:.{_LONGEST_DETAIL}}."
     root = _top_column(suspect).removeprefix("new_")
     if root in FROM_REWARDS:
         advice = (
@@ -155,14 +179,13 @@ def _log_std_below(limit: float) -> Detector:
 
 def _forward_pass(dump: Dump) -> RootCause | None:
     """Blame a non-finite loss on its first non-finite term, or else on the forward pass."""
-    if math.isfinite(dump.loss):
+    if dump.loss is None or math.isfinite(dump.loss):
         return None
     advice = f"Look for a logarithm, root, division or exponential. {_next_step(dump)}"
     broken = [name for name, value in _loss_terms(dump.terms).items() if not math.isfinite(value)]
     if not dump.batch and dump.trainer == USERS_LOOP:
         finding = "The loss is not finite, though the weights are. The batch was not seen."
-        advice = "Call run.observe(loss, batch) before backward(), so that an input can be blamed."
-        return RootCause("forward", "", finding, advice)
+        return RootCause("forward", "", finding, _OBSERVE)
     if not broken:
         finding = "It began in the forward pass: the batch and the weights are finite."
         return RootCause("forward", "", finding, advice)
@@ -179,6 +202,11 @@ def _backward_pass(dump: Dump) -> RootCause | None:
     broken = [layer for layer, grad in dump.gradients.items() if not grad.isfinite().all()]
     if not broken:
         return None
+    if not dump.sees_all_towers:
+        return _in_unseen_tower(dump)
+    if dump.loss is None:
+        finding = "Cannot tell where it began: a gradient is not finite, and the loss was not seen."
+        return RootCause("unknown", "", finding, _OBSERVE)
     # The backward pass carries a fault towards the input, and gradients are listed from there.
     module = broken[-1].rpartition(".")[0] or broken[-1]
     finding = (
@@ -189,9 +217,17 @@ def _backward_pass(dump: Dump) -> RootCause | None:
     return RootCause("layer", module, finding, advice)
 
 
+def _in_unseen_tower(dump: Dump) -> RootCause:
+    finding = (
+        f"Cannot tell where it began. The gradients come from {dump.sharing_towers} ranks, and"
+        " nothing else is wrong on this one."
+    )
+    return RootCause("unknown", "", finding, "Call attach on every rank, with group=.")
+
+
 def _large_loss(dump: Dump) -> RootCause | None:
     """Blame the largest loss term if the loss is an outlier."""
-    if not _is_outlier(dump, "loss", dump.loss):
+    if dump.loss is None or not _is_outlier(dump, "loss", dump.loss):
         return None
     terms = _loss_terms(dump.terms) or {"loss": dump.loss}
     name = max(terms, key=lambda name: abs(terms[name]))
@@ -206,6 +242,8 @@ def _large_gradient(dump: Dump) -> RootCause | None:
     """Blame the layer with the largest gradient if the gradient norm is an outlier."""
     if not _is_outlier(dump, "gradients", dump.grad_norm):
         return None
+    if not dump.sees_all_towers:
+        return _in_unseen_tower(dump)
     layer, norm = _largest_gradient(dump)
     finding = f"It began in the gradient of {layer}, whose norm is {norm:.3g} at a usual loss."
     advice = "Set grad_clip, and look there for a division by something small."
@@ -226,7 +264,7 @@ def _no_fault(dump: Dump) -> RootCause:
 
 
 def _next_step(dump: Dump) -> str:
-    if dump.trainer == USERS_LOOP:
+    if dump.trainer == USERS_LOOP and dump.code is None:
         return "`torch.autograd.set_detect_anomaly(True)` names the operation."
     return "`rl-metrics replay` on the dump names the operation."
 
@@ -255,7 +293,7 @@ def _given_a_spike(check: Detector) -> Detector:
     """Return a detector that runs `check` only if the loss or the gradient norm is an outlier."""
 
     def checked(dump: Dump) -> RootCause | None:
-        sizes = {"loss": dump.loss, "gradients": dump.grad_norm}
+        sizes = {"loss": dump.loss or 0, "gradients": dump.grad_norm}
         return check(dump) if any(_is_outlier(dump, *item) for item in sizes.items()) else None
 
     return checked
@@ -282,14 +320,33 @@ def describe(dump: Dump, origin: RootCause) -> str:
     return f"{_headline(dump)}\n{origin.finding}\nTry: {origin.advice}"
 
 
+def within(dump: Dump, most_bytes: int) -> Dump:
+    """Empty the dump's large fields, least useful first, until it fits. Its cause is kept."""
+    if dump.archive().size <= most_bytes:
+        return dump
+    rank, origin = next(root_causes(dump))
+    dump = replace(dump, cause={"rank": rank, **vars(origin)})
+    for name in _FIRST_TO_GO:
+        value = getattr(dump, name)
+        if value is not None and len(value):
+            emptied: Any = {name: {} if isinstance(value, dict) else None}
+            dump = replace(dump, left_out=[*dump.left_out, name], **emptied)
+            if dump.archive().size <= most_bytes:
+                break
+    return dump
+
+
 def _headline(dump: Dump) -> str:
     if not dump.rules and dump.number:  # Only a loop that acts by itself knows that number.
         return f"The model raised an error near step {dump.step:,}."
     if not dump.rules:
         return f"Sampler {dump.tower} crashed near step {dump.step:,}, in policy {dump.policy}."
     rules = f"{'Rules' if dump.rules[1:] else 'Rule'} {', '.join(dump.rules)}"
-    metrics = f"loss {dump.loss:.4g}, gradient norm {dump.grad_norm:.4g}"
-    tower = "" if dump.trainer == USERS_LOOP else f" on tower {dump.tower}"
+    metrics = f"gradient norm {dump.grad_norm:.4g}"
+    if dump.loss is not None:
+        metrics = f"loss {dump.loss:.4g}, {metrics}"
+    is_alone = dump.sharing_towers == 1 or not dump.sees_all_towers
+    tower = "" if is_alone and dump.trainer in (USERS_LOOP, SB3) else f" on tower {dump.tower}"
     return (
         f"{rules} fired at step {dump.step:,}, in update {dump.number:,} of policy {dump.policy}"
         f"{tower}: {'the forward pass raised' if dump.error else metrics}."

@@ -324,6 +324,8 @@ def test_without_observe_no_batch_is_called_finite(model, adam, tmp_path):
     with attach(model, optimizer=adam, logdir=tmp_path):
         update(model, adam, {**batch(), "rewards": torch.full((16,), math.nan)})
     assert "The batch was not seen.\nTry: Call run.observe" in explain(tmp_path)[0].text
+    with pytest.raises(ValueError, match=r"cannot be replayed.*loss_fn.*explain"):
+        replay(tmp_path)
 
 
 def test_a_skipped_update_leaves_weights_buffers_and_moments_alone(model, adam, tmp_path):
@@ -459,10 +461,12 @@ def blame(tmp_path, monkeypatch, fault=None, lr=1e-3, steepen=False):
 def test_a_planted_fault_is_blamed(tmp_path, monkeypatch, planted, kind, name):
     finding = blame(tmp_path, monkeypatch, **planted)
     assert (finding.kind, finding.name) == (kind, name)
-    assert "replay" not in finding.text
     assert command("report", tmp_path, "--fail-on", "warning").exit_code == 1
-    with pytest.raises(ValueError, match=r"cannot be replayed.*explain|no update to replay"):
-        replay(tmp_path)
+    if name == "obs":  # The policy has crashed as it acted.
+        with pytest.raises(ValueError, match="no update to replay"):
+            replay(tmp_path, allow_pickle=True)
+    else:
+        assert replay(tmp_path, allow_pickle=True).gradients_reproduced is not False
 
 
 def test_a_collapsing_log_standard_deviation_is_blamed(tmp_path):

@@ -1,8 +1,9 @@
 """Real Stable-Baselines3 models, against their own logs and against unwatched twins."""
 
 import math
+import threading
 import zipfile
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 
 import gymnasium as gym
 import numpy as np
@@ -259,15 +260,27 @@ def test_the_monitors_episodes_count_and_dict_observations_work(tmp_path, warned
     assert warned() == []
 
 
-@pytest.mark.matrix
-@pytest.mark.parametrize("env", [None, "CartPole-v1"])
-def test_environments_in_subprocesses_need_env_for_step_zero(tmp_path, env, warned):
-    model = build(PPO, make_vec_env("CartPole-v1", 2, vec_env_cls=SubprocVecEnv))
-    with attach(model, logdir=tmp_path, env=env) as run:
+def doubled(env):
+    return gym.wrappers.TransformReward(env, lambda reward: 2 * reward)
+
+
+def unpicklable(env):
+    env.unwrapped.lock = threading.Lock()
+    return env
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrapper", [doubled, unpicklable])
+def test_environments_in_subprocesses_are_copied_if_they_can_be(tmp_path, wrapper, warned):
+    envs = SubprocVecEnv([lambda: wrapper(gym.make("CartPole-v1"))], "fork")
+    with closing(envs), attach(model := build(PPO, envs), logdir=tmp_path) as run:
         model.learn(128)
-    model.env.close()
-    assert ("step_zero" in run.result["rl"]) == bool(env)
-    assert ["Give attach an env=" in text for text in warned()] == [True] * (not env)
+    assert run.result["config"]["env"] == "CartPole-v1"
+    if wrapper is doubled:
+        random = run.result["rl"]["step_zero"]["random"]
+        assert (random["return_mean"], warned()) == (2 * random["length_mean"], [])
+    else:
+        assert ["Give attach an env=" in text for text in warned()] == [True]
 
 
 def test_the_axis_goes_on_over_several_calls_and_over_a_load(tmp_path, warned):
@@ -302,8 +315,8 @@ def test_a_bad_reward_is_blamed(tmp_path, kind, reward):
     assert (finding.kind, finding.name) == ("input", "rewards")
     if kind in (PPO, A2C):
         assert finding.source == {"environment": 0, "step": 70}
-    with pytest.raises(ValueError, match=r"cannot be replayed.*explain"):
-        replay(tmp_path)
+    again = replay(tmp_path, allow_pickle=True)
+    assert (again.loss_reproduced, again.gradients_reproduced) == (True, True)
 
 
 @pytest.mark.parametrize("wrap", [lambda envs: envs, VecNormalize])

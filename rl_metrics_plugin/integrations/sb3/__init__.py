@@ -1,0 +1,1 @@
+"""Watches Stable-Baselines3's models, and those of sb3-contrib."""
