@@ -1,7 +1,9 @@
 """Opens the dumps at a path, and says where a fault began."""
 
+import math
 import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -45,6 +47,19 @@ class TrialDumps:
                 self.others = len(self.files) - sum(map(len, updates))
                 return list(filter(None, blamed))
 
+    def most_affected(self, first: DumpWithCause) -> DumpWithCause:
+        """Of several optimizers on one bad batch, return one whose loss has read the bad value."""
+        if first.dump.is_finite or _has_bad_loss(first.dump):
+            return first
+        for name in sorted(name for name in self.files if name > first.file.name):
+            with suppress(DumpError):
+                later = _read(self.files[name])
+                if later.dump.step != first.dump.step:
+                    break
+                if _has_bad_loss(later.dump):
+                    return later
+        return first
+
     def _to_blame(self, update: Sequence[str]) -> DumpWithCause | None:
         """Pick the dump with the earliest cause. Towers share gradients, so several may dump."""
         readable = []
@@ -55,6 +70,10 @@ class TrialDumps:
                 self.errors.append(error)
                 del self.files[name]
         return min(readable, key=lambda blamed: blamed.rank, default=None)
+
+
+def _has_bad_loss(dump: Dump) -> bool:
+    return not math.isfinite((dump.loss or 0) + dump.grad_norm)
 
 
 def _read(file: StoragePath) -> DumpWithCause:

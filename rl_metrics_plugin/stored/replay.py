@@ -97,8 +97,7 @@ def replay(
         path: A dump or a trial. Given a trial, it picks the first dump with a non-finite value, or
             else the earliest.
         allow_pickle: Whether to load a config, a model or a loss function, which the dump holds as
-            a
-            pickle. That can run any code, so allow it only for a dump that you trust.
+            a pickle. That can run any code, so allow it only for a dump that you trust.
         debug: Whether to open pdb at the operation.
         filesystem: The pyarrow filesystem that `path` is on, if a URI cannot describe it.
 
@@ -114,7 +113,7 @@ def replay(
     for damage in trials[0].errors:
         log.warning("rl_metrics_plugin: %s", printable(str(damage)))
     updates = [each for each in firings if each.dump.trainer != SAMPLER] or firings
-    _, file, dump, _ = min(updates, key=lambda f: f.dump.is_finite)
+    _, file, dump, _ = trials[0].most_affected(min(updates, key=lambda f: f.dump.is_finite))
     if dump.trainer == SAMPLER:
         raise DumpError(f"{file} is of a sampler's crash, so it holds no update to replay.")
     try:

@@ -20,6 +20,7 @@ from rl_metrics_plugin.common.validation import (
     seconds,
 )
 from rl_metrics_plugin.metrics.record import Event, Severity
+from rl_metrics_plugin.updates.dumps import root_cause
 from rl_metrics_plugin.updates.dumps.columns import Columns
 from rl_metrics_plugin.updates.dumps.format import SAMPLER, Dump
 from rl_metrics_plugin.updates.dumps.root_cause import describe, root_causes
@@ -180,11 +181,7 @@ class RuleRunner:
             with self._faults.guard("The origin of a fault is not named"):
                 _, origin = next(root_causes(dump))
                 text = describe(dump, origin)
-                is_shared = (
-                    dump.sharing_towers > 1
-                    and dump.sees_all_towers
-                    and origin.kind in ("layer", "unknown")
-                )
+                is_shared = root_cause.is_shared(dump, origin)
             if actions & {"dump", "debug"}:
                 dump_path, outcome = self._dumps.keep(dump)
                 text += f"\n{outcome}"

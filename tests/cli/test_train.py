@@ -111,7 +111,7 @@ def test_a_run_that_diverges_stops_with_1_unless_it_may_roll_back(tmp_path):
 
     healed = subprocess.run([*command, "--rollback"], cwd=tmp_path, **PIPES)
     assert healed.returncode == 0, healed.stdout
-    assert "Rollback 1 of at most 3: The weights are not finite" in healed.stdout
+    assert "Rollback 1 of at most 3: The weights, or an update of them, are not" in healed.stdout
 
 
 @pytest.mark.matrix

@@ -2,12 +2,14 @@
 
 import math
 import traceback
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from types import TracebackType
 from typing import Any
 
 import numpy as np
+import tree
 from torch import Tensor, nn
 
 from rl_metrics_plugin.common.nested import NUMBERS, count, is_mapping, scalar
@@ -27,7 +29,7 @@ from rl_metrics_plugin.integrations.pytorch.ranks import Ranks
 from rl_metrics_plugin.integrations.pytorch.reports import Report, add_towers, checksums_of, pooled
 from rl_metrics_plugin.run.monitor import RunState
 from rl_metrics_plugin.updates.dumps.columns import float_columns
-from rl_metrics_plugin.updates.tensors import local
+from rl_metrics_plugin.updates.tensors import copy_of, local
 
 _FINGERPRINTED = 64  # Entries of the last trained parameter.
 _OTHER_WEIGHTS = (
@@ -52,6 +54,8 @@ class LoopAttachment(Attachment):
         self._loop = loop
         self._ranks = ranks
         self._after_report = after_report
+        self._first_batches: deque[dict[str, Any]] | None = deque(maxlen=2)
+        self._reuses_tensors = False
         self._integration = LoopIntegration(loop, ranks, env, act)
         super().__init__(open_destination(self._integration, RunState()))
         ranks.faults = self._monitor.faults
@@ -100,7 +104,7 @@ class LoopAttachment(Attachment):
             if not (batch is None or is_mapping(batch)):
                 raise TypeError(f"batch must be a dict of tensors, not a {type(batch).__name__}")
             columns = {str(name): _column(values) for name, values in (batch or {}).items()}
-            self._loop.batch = ShownBatch(columns)
+            self._loop.batch = ShownBatch(self._safe_from_reuse(columns))
             if not (loss.numel() == 1 if isinstance(loss, Tensor) else isinstance(loss, NUMBERS)):
                 raise TypeError(f"loss must be one number, not {loss!r:.60}")
             self._loop.loss = local(loss) if isinstance(loss, Tensor) else float(loss)
@@ -110,6 +114,24 @@ class LoopAttachment(Attachment):
                     self._loop.batch,
                 )
             )
+
+    def _safe_from_reuse(self, columns: dict[str, Any]) -> dict[str, Any]:
+        """Copy the columns if the loop fills the same tensors again before its step.
+
+        The first update shows whether it does, and is copied in any case.
+        """
+        if self._first_batches is not None:
+            if self._loop.rates:
+                self._first_batches = None
+            else:
+                self._reuses_tensors |= any(
+                    not _addresses(columns).isdisjoint(_addresses(earlier))
+                    for earlier in self._first_batches
+                )
+                self._first_batches.append(columns)
+        if self._reuses_tensors or self._first_batches is not None:
+            return dict(tree.map_structure(copy_of, columns))
+        return columns
 
     def report(
         self,
@@ -230,6 +252,11 @@ class LoopAttachment(Attachment):
         super()._release()
         self._integration.replica.close()
         self._ranks.close()
+
+
+def _addresses(columns: Mapping[str, Any]) -> set[int]:
+    leaves = map(local, tree.flatten(columns))
+    return {leaf.data_ptr() if isinstance(leaf, Tensor) else id(leaf) for leaf in leaves}
 
 
 def _column(values: Any) -> Any:

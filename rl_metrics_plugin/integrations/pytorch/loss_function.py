@@ -13,10 +13,13 @@ from torch.nn.parallel import DistributedDataParallel
 from rl_metrics_plugin.integrations.pytorch.backward import gradients_of
 from rl_metrics_plugin.integrations.pytorch.loop import ShownBatch
 from rl_metrics_plugin.updates.dumps.format import Dump
+from rl_metrics_plugin.updates.tensors import Tensors
 from rl_metrics_plugin.updates.update import Update
 from rl_metrics_plugin.updates.watcher import Watcher
 
 LossFunction = Callable[[Any, Any], Any]
+
+_WRAPPED_MODULES = {"_orig_mod", "_forward_module"}  # Of `torch.compile` and of Lightning Fabric.
 
 
 def loss_functions(given: Any, policies: Collection[str]) -> Mapping[str, LossFunction]:
@@ -49,8 +52,8 @@ def for_replay(
     return {"state": state}
 
 
-def _without_weights(models: Any, named: nn.Module) -> tuple[Any, dict[str, Tensor]]:
-    """Copy the models with empty tensors, and return those under the names that the dump has."""
+def _without_weights(models: Any, named: nn.Module) -> tuple[Any, Tensors, Tensors]:
+    """Copy the models with empty tensors. Name those as a dump's weights and gradients are."""
     copies: dict[int, Any] = {}
     empties = {}
     for name, tensor in named.state_dict(keep_vars=True).items():
@@ -59,26 +62,36 @@ def _without_weights(models: Any, named: nn.Module) -> tuple[Any, dict[str, Tens
             if isinstance(tensor, nn.Parameter):
                 empty = nn.Parameter(empty, tensor.requires_grad)
             empties[name] = copies.setdefault(id(tensor), empty)
+    parameters = {name: copies[id(each)] for name, each in named.named_parameters()}
     for module in reversed(list(named.modules())):  # A replay has one process, and no compiler.
         if isinstance(module, DistributedDataParallel):
             copies[id(module)] = copy.deepcopy(module.module, copies)
-        elif isinstance(inner := vars(module)["_modules"].get("_orig_mod"), nn.Module):
-            copies[id(module)] = copy.deepcopy(inner, copies)
-    return copy.deepcopy(models, copies), empties
+        for wrapped in vars(module)["_modules"].keys() & _WRAPPED_MODULES:
+            copies[id(module)] = copy.deepcopy(getattr(module, wrapped), copies)
+    return copy.deepcopy(models, copies), empties, parameters
 
 
 def replay_loss_function(dump: Dump, watcher: Watcher, code: Callable[[], Any]) -> None:
-    models, tensors, loss_function = code()
+    models, tensors, parameters, loss_function = code()
     for name, tensor in tensors.items():
         tensor.data = dump.weights[name].clone()
     modules = [each for each in tree.flatten([models]) if isinstance(each, nn.Module)]
 
-    losses = []
     with watcher.around_backward(lambda: modules, list):
+        losses = []
         for batch in dump.state.get("batches", [dump.batch]):
             returned = loss_function(models, batch)
             losses.append(returned[0] if isinstance(returned, tuple) else returned)
-            losses[-1].backward()
-        loss = sum(losses[1:], losses[0])
-    update = Update(policy=dump.policy, live_loss=loss, live_gradients=gradients_of(tensors))
+        loss = _as_accumulated(losses, dump.loss)
+        loss.backward()  # type: ignore[no-untyped-call]
+    update = Update(policy=dump.policy, live_loss=loss, live_gradients=gradients_of(parameters))
     watcher.after_backward(lambda: [update])
+
+
+def _as_accumulated(losses: Sequence[Tensor], in_run: float | None) -> Tensor:
+    """Return the sum of the passes' losses, or their mean if that is nearer the run's loss."""
+    total = sum(losses[1:], losses[0])
+    if in_run is None or len(losses) == 1:
+        return total
+    mean = total / len(losses)
+    return mean if abs(mean.item() - in_run) < abs(total.item() - in_run) else total

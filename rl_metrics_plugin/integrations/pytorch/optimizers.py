@@ -41,6 +41,7 @@ from rl_metrics_plugin.integrations.pytorch.loop import (
 from rl_metrics_plugin.integrations.pytorch.ranks import Ranks, world_size
 from rl_metrics_plugin.updates.dumps.columns import Columns
 from rl_metrics_plugin.updates.forward_state import distributions_unchecked
+from rl_metrics_plugin.updates.graph import has_low_precision
 from rl_metrics_plugin.updates.tensors import Tensors, local, vector_norm
 from rl_metrics_plugin.updates.update import ReplayContext, Update
 from rl_metrics_plugin.updates.watcher import UNWATCHED, LearnerReport, LearnerSetup, UpdateWatcher
@@ -366,6 +367,7 @@ class _WatchedOptimizer:
                 self._loop.library,
                 {self.policy: self.optimizer.state_dict()},
                 sharing_towers=world_size() if self._loop.is_lone_rank else None,
+                precision="bfloat16" if has_low_precision(fields.get("live_loss")) else "float32",
                 **known,
             )
 

@@ -5,9 +5,11 @@ others run what it asks for, and then sends them its answer. At any other time i
 itself.
 """
 
+import functools
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar, cast
 
 import cloudpickle
@@ -20,6 +22,10 @@ from rl_metrics_plugin.common.faults import Faults
 T = TypeVar("T")
 
 _LOST = "The ranks have lost each other, and each is watched by itself from now on"
+_OUT_OF_STEP = "a rank has not come to this optimizer step. All ranks have to take the same steps"
+
+# Ranks that share their gradients have met just before each step, so none is long in coming.
+STEP_TIMEOUT = timedelta(seconds=25)
 
 
 def world_size() -> int:
@@ -44,6 +50,7 @@ class Ranks:
         self.size = 1
         self.faults = Faults()
         self._group: Any = None
+        self._step_group: Any = None  # Apart, since a loop's ranks may take unequal steps.
         self._is_in_session = False
         if group is not None and dist.get_world_size(group) > 1:
             members = dist.get_process_group_ranks(group)
@@ -51,7 +58,11 @@ class Ranks:
             self.size = len(members)
             self._leader = members[0]
             is_part = self.size < dist.get_world_size()
-            self._group = dist.new_group(members, backend="gloo", use_local_synchronization=is_part)
+            new_group = functools.partial(
+                dist.new_group, members, backend="gloo", use_local_synchronization=is_part
+            )
+            self._group = new_group()
+            self._step_group = new_group(timeout=STEP_TIMEOUT)
 
     @property
     def hears_all(self) -> bool:
@@ -67,8 +78,14 @@ class Ranks:
         return self._reduced(numbers.to("cpu", copy=True), dist.ReduceOp.SUM)
 
     def _reduced(self, numbers: Tensor, how: Any) -> Tensor:
-        with self._closing_on_error():
-            dist.all_reduce(numbers, how, self._group)
+        if self._step_group is None:
+            raise ConnectionError(_OUT_OF_STEP)
+        try:
+            dist.all_reduce(numbers, how, self._step_group)
+        except RuntimeError as error:
+            _destroy(self._step_group)
+            self._step_group = None
+            raise ConnectionError(_OUT_OF_STEP) from error
         return numbers
 
     def gathered(self, value: Any) -> list[Any]:
@@ -139,10 +156,16 @@ class Ranks:
 
     def close(self) -> None:
         """End the connections, so that a rank which still waits for this one gets an error."""
-        group, self._group = self._group, None
-        if group is not None and dist.is_initialized():
-            with suppress(RuntimeError, ValueError):  # The user may have destroyed all groups.
-                dist.destroy_process_group(group)
+        _destroy(self._step_group)
+        _destroy(self._group)
+        self._step_group = None
+        self._group = None
+
+
+def _destroy(group: Any) -> None:
+    if group is not None and dist.is_initialized():
+        with suppress(RuntimeError, ValueError):  # The user may have destroyed all groups.
+            dist.destroy_process_group(group)
 
 
 def _outcome_of(target: Any, method: str, arguments: tuple[Any, ...]) -> Any:

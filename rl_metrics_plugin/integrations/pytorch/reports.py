@@ -70,10 +70,20 @@ def pooled(own: Report, everyone: Sequence[Report]) -> Report:
         return own
     return Report(
         step=own.step,
-        episodes=[episode for report in everyone for episode in report.episodes],
+        episodes=_interleaved([report.episodes for report in everyone]),
         named=_combined([report.named for report in everyone], _reduction_of),
         own=own.own | _combined([report.own for report in everyone], lambda name: "mean"),
     )
+
+
+def _interleaved(by_rank: Sequence[Sequence[Episode]]) -> list[Episode]:
+    """Spread each rank's episodes evenly, so that the latest ones are a fair sample of all."""
+    placed = [
+        ((number + 0.5) / len(episodes), episode)
+        for episodes in by_rank
+        for number, episode in enumerate(episodes)
+    ]
+    return [episode for _, episode in sorted(placed, key=lambda pair: pair[0])]
 
 
 def _reduction_of(name: str) -> Reduction:

@@ -68,7 +68,35 @@ def _origin_in_buffer(buffer: Any, rows: Any) -> dict[str, Any]:
     stored = {"obs": buffer.observations, "actions": buffer.actions, "dones": buffer.dones}
     stored["rewards"] = buffer.rewards
     steps = tree.map_structure(lambda column: column[places], stored)
-    return {"state": {"steps_before": steps, "buffer_rows": places}}
+    return {"state": {"steps_before": steps, "buffer_rows": places}, **_first_bad_steps(buffer)}
+
+
+def _first_bad_steps(buffer: Any) -> dict[str, Any]:
+    """Give the raw steps up to the first that is not finite, as [step, environment].
+
+    Through a normalizer's statistics, that step spoils a batch in which it is not drawn.
+    """
+    stored = {"obs": buffer.observations, "rewards": buffer.rewards}
+    if getattr(buffer, "next_observations", None) is not None:
+        stored["new_obs"] = buffer.next_observations
+    bad_rows = np.flatnonzero(~finite_rows(tree.flatten(stored), buffer.size()))
+    if not len(bad_rows):
+        return {}
+    rows = np.arange(max(bad_rows[0] - _STEPS_BEFORE, 0), bad_rows[0] + 1)
+    row_labels, environments = np.meshgrid(rows, np.arange(buffer.n_envs), indexing="ij")
+    return {
+        "train_batch": tree.map_structure(lambda column: column[rows], stored),
+        "train_batch_labels": {"environment": environments, "buffer row": row_labels},
+    }
+
+
+def finite_rows(columns: Sequence[Any], rows: int) -> Any:
+    """Return which of a replay buffer's first rows are finite in all of these columns."""
+    is_finite = np.ones(rows, bool)
+    for column in columns:
+        if column.dtype.kind == "f":
+            is_finite &= np.isfinite(column[:rows]).all(axis=tuple(range(1, column.ndim)))
+    return is_finite
 
 
 class StepRecord(NamedTuple):

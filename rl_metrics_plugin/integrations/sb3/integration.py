@@ -21,6 +21,7 @@ from rl_metrics_plugin.integrations.pytorch.episodes import FairEpisodes
 from rl_metrics_plugin.integrations.pytorch.integration import LoopIntegration
 from rl_metrics_plugin.integrations.pytorch.loop import Loop
 from rl_metrics_plugin.integrations.pytorch.ranks import Ranks
+from rl_metrics_plugin.integrations.sb3.batches import finite_rows
 from rl_metrics_plugin.integrations.sb3.envs import TrueEpisodes, second_env
 from rl_metrics_plugin.integrations.sb3.replay import (
     for_replay,
@@ -164,9 +165,6 @@ def _overwrite_bad_rows(buffer: Any) -> None:
     names = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
     stored = tree.flatten([getattr(buffer, name) for name in names if hasattr(buffer, name)])
     columns = [column[:rows] for column in stored if column is not None]
-    is_sound = np.ones(rows, bool)
-    for column in columns:
-        if column.dtype.kind == "f":
-            is_sound &= np.isfinite(column).all(axis=tuple(range(1, column.ndim)))
+    is_sound = finite_rows(columns, rows)
     for column in columns:
         column[~is_sound] = column[is_sound.argmax()] if is_sound.any() else 0

@@ -109,6 +109,8 @@ def _bad_input(wanted: Callable[[str], bool], cap: float = math.inf) -> Detector
         found = [pair for pair in found if wanted(_top_column(pair[0]))]
         if not found:
             return None
+        if dump.normalizer:  # It spreads a NaN to all rows. Only raw ones say where they are from.
+            found = [pair for pair in found if pair[0].labels] or found
         suspect, batch = min(found, key=lambda pair: _blame_order(pair[0]))
         return _blame(_with_details(suspect, dump.train_batch_suspects), batch)
 
@@ -317,7 +319,18 @@ _DETECTORS: tuple[Detector, ...] = (
 
 def describe(dump: Dump, origin: RootCause) -> str:
     """Return the message for the user: what happened, where it began, and what to try."""
-    return f"{_headline(dump)}\n{origin.finding}\nTry: {origin.advice}"
+    finding = origin.finding
+    if is_shared(dump, origin):
+        finding += (
+            f" All {dump.sharing_towers} towers share their gradients, so it may have begun on"
+            " any of them."
+        )
+    return f"{_headline(dump)}\n{finding}\nTry: {origin.advice}"
+
+
+def is_shared(dump: Dump, origin: RootCause) -> bool:
+    """Whether all that is wrong on this tower is a gradient, which may be another tower's."""
+    return dump.sharing_towers > 1 and dump.sees_all_towers and origin.kind in ("layer", "unknown")
 
 
 def within(dump: Dump, most_bytes: int) -> Dump:

@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from rl_metrics_plugin import Rollback, Rule, attach, default_callbacks
+from rl_metrics_plugin.integrations.pytorch import ranks
 
 STEPS, BAD_STEP, BAD_RANK, CLIP = 6, 4, 1, 0.5
 
@@ -108,7 +109,25 @@ def leave_early(folder):
         return {"steps": [run.report(step, returns=[1.0])["rl"]["step"] for step in steps]}
 
 
-LAYOUTS = ("ddp", "fsdp", "by_hand")
+def take_unequal_steps(folder):
+    """Each rank takes steps of its own, and then they average their weights."""
+    ranks.STEP_TIMEOUT = timedelta(seconds=2)
+    rank = dist.get_rank()
+    model = nn.Linear(1, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    options = {"logdir": folder, "group": dist.group.WORLD, "callbacks": callbacks_for("rollback")}
+    with attach(model, optimizer=optimizer, **options) as run:
+        for _ in range(2 + rank):
+            optimizer.zero_grad()
+            model(torch.ones(1)).sum().backward()
+            optimizer.step()
+        dist.all_reduce(model.weight.data)
+        return {"result": run.report(1, returns=[100.0] * 100 if rank == 1 else [0.0] * 900)}
+
+
+HAS_FSDP = hasattr(torch.cpu.Stream, "record_event")  # Early releases shard only on a GPU.
+LAYOUTS = ("ddp", "fsdp", "by_hand") if HAS_FSDP else ("ddp", "by_hand")
+OTHER_LOOPS = {"left": leave_early, "unequal": take_unequal_steps}
 LOOPS = {
     **{f"{each}": {"layout": each, "passes": 2, "step_zero": True} for each in LAYOUTS},
     **{f"{each} unclipped": {"layout": each, "clip": 1e9} for each in LAYOUTS},
@@ -121,10 +140,11 @@ LOOPS = {
     "bypassed": {"layout": "bypassed"},
     "replayed": {"bad": math.nan, "loss_fn": loss_of},
     "first alone": {"bad": math.nan, "watched": "first", "step_zero": True},
-    "first alone fsdp": {"layout": "fsdp", "bad": math.nan, "watched": "first"},
     "each alone": {"watched": "each"},
     **{f"{each} refused": {"watched": "each", "action": each} for each in ("skip", "rollback")},
 }
+if HAS_FSDP:
+    LOOPS["first alone fsdp"] = {"layout": "fsdp", "bad": math.nan, "watched": "first"}
 
 
 def run_all(size, folder):
@@ -150,10 +170,12 @@ def main(size, folder, rank):
     logging.getLogger("rl_metrics_plugin").addHandler(handler)
 
     seen = {}
-    for name in (*LOOPS, "left"):
+    for name in (*LOOPS, *OTHER_LOOPS):
         try:
             seen[name] = (
-                train(folder / name, **LOOPS[name]) if name in LOOPS else leave_early(folder / name)
+                train(folder / name, **LOOPS[name])
+                if name in LOOPS
+                else OTHER_LOOPS[name](folder / name)
             )
         except ValueError:
             seen[name] = {"error": traceback.format_exc()}

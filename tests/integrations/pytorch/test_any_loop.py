@@ -348,3 +348,36 @@ def test_in_a_terminal_debug_opens_pdb_in_the_frame_of_the_training_code(tmp_pat
             os.write(ours, typed)
         assert process.wait(60) == 0
     assert b"('sum', 42)" in printed
+
+
+def squared_error(model, batch):
+    return (model(batch["obs"])[:, 0] - batch["rewards"]).square().mean()
+
+
+@pytest.mark.parametrize("bad_update", [0, 2])
+@pytest.mark.parametrize("bad", [math.nan, 1e12])
+def test_accumulating_a_mean_through_one_reused_tensor_is_blamed_and_replayed(
+    bad, bad_update, tmp_path
+):
+    torch.manual_seed(0)
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    batch = {"obs": torch.empty(8, 4), "rewards": torch.empty(8)}
+    rules = [Rule("large", lambda update: not update.loss < 1e6, "dump")]
+    options = {"loss_fn": squared_error, "callbacks": default_callbacks(rules=rules)}
+    with attach(model, optimizer=optimizer, logdir=tmp_path, **options) as run:
+        for index in range(bad_update + 1):
+            optimizer.zero_grad()
+            for number in range(3):
+                batch["obs"].normal_()
+                batch["rewards"].normal_()
+                if (index, number) == (bad_update, 1):
+                    batch["rewards"][5] = bad
+                loss = squared_error(model, batch)
+                run.observe(loss, batch)
+                (loss / 3).backward()
+            optimizer.step()
+    again = replay(tmp_path, allow_pickle=True)
+    assert (again.loss_reproduced, again.gradients_reproduced) == (True, True)
+    if math.isnan(bad):
+        assert explain(tmp_path)[0].row == (13,)

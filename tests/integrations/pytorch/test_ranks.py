@@ -7,9 +7,18 @@ import pandas as pd
 import pytest
 
 from rl_metrics_plugin import check_train_results, explain, replay
-from tests.integrations.pytorch.ranks import BAD_RANK, BAD_STEP, CLIP, LAYOUTS, STEPS, run_all
+from tests.integrations.pytorch.ranks import (
+    BAD_RANK,
+    BAD_STEP,
+    CLIP,
+    HAS_FSDP,
+    LAYOUTS,
+    STEPS,
+    run_all,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
+needs_fsdp = pytest.mark.skipif(not HAS_FSDP, reason="This PyTorch shards only on a GPU.")
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
 
 
@@ -106,7 +115,9 @@ def test_the_guilty_ranks_dump_replays(runs):
     assert "ranks.py" in again.operation.location
 
 
-@pytest.mark.parametrize("name", ["first alone", "first alone fsdp"])
+@pytest.mark.parametrize(
+    "name", ["first alone", pytest.param("first alone fsdp", marks=needs_fsdp)]
+)
 def test_a_lone_watcher_counts_a_nan_and_names_no_cause_that_it_cannot_see(runs, name):
     assert health(runs[name][0])["non_finite_updates"] == STEPS - BAD_STEP + 1
     (finding,) = explain(runs["folder"] / name)
@@ -114,6 +125,7 @@ def test_a_lone_watcher_counts_a_nan_and_names_no_cause_that_it_cannot_see(runs,
     assert "group=" in finding.text
 
 
+@needs_fsdp
 def test_a_lone_watcher_reports_no_norm_of_its_shard(runs):
     assert "gradients" not in runs["first alone fsdp"][0]["results"][0]["rl"]
 
@@ -133,3 +145,13 @@ def test_a_rank_that_leaves_early_hangs_no_other(runs):
     *others, _ = runs["left"]
     assert [rank["steps"] for rank in others] == [[1, 2, 3]] * len(others)
     assert all("lost each other" in rank["warnings"][0] for rank in others)
+
+
+def test_ranks_that_take_unequal_steps_are_told_so_and_do_not_hang(runs):
+    assert any("take the same steps" in text for text in runs["unequal"][-1]["warnings"])
+
+
+def test_each_rank_has_its_share_of_the_latest_episodes(runs):
+    ranks = runs["unequal"]
+    true_mean = 100 * 100 / (100 + 900 * (len(ranks) - 1))
+    assert ranks[0]["result"]["rl"]["sampling"]["return_mean"] == pytest.approx(true_mean, abs=0.5)

@@ -44,6 +44,14 @@ def test_an_off_policy_dump_holds_the_steps_before_each_row(tmp_path):
     assert np.isnan(state["steps_before"]["rewards"][finding.row]).ravel().tolist() == [0] * 8 + [1]
 
 
+@pytest.mark.parametrize("kind", [DQN, SAC])
+def test_a_nan_that_a_normalizer_spreads_is_blamed_on_its_raw_step(kind, tmp_path):
+    envs = [lambda at=at: faulty(kind, at=at, reward=math.nan) for at in (None, 53)]
+    finding = blame(build(kind, VecNormalize(DummyVecEnv(envs))), tmp_path)
+    assert (finding.name, finding.source) == ("rewards", {"environment": 1, "buffer row": 53})
+    assert replay(tmp_path, allow_pickle=True).operation is not None
+
+
 @pytest.mark.parametrize("number", [1, 2, 3, 6])
 @pytest.mark.parametrize("kind", [PPO, DQN, SAC, TD3])
 def test_any_sound_update_of_any_optimizer_replays(kind, number, tmp_path):
