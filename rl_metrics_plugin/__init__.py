@@ -14,11 +14,13 @@ if TYPE_CHECKING:
     from rl_metrics_plugin.health.check import HealthCheck as HealthCheck
     from rl_metrics_plugin.integrations.attach import attach as attach
     from rl_metrics_plugin.integrations.attach import on_train_result as on_train_result
+    from rl_metrics_plugin.integrations.tune.callbacks import Audit as Audit
     from rl_metrics_plugin.integrations.tune.callbacks import ConsoleLogger as ConsoleLogger
     from rl_metrics_plugin.integrations.tune.callbacks import CSVLogger as CSVLogger
     from rl_metrics_plugin.integrations.tune.callbacks import DebugHooks as DebugHooks
     from rl_metrics_plugin.integrations.tune.callbacks import GradientSnapshots as GradientSnapshots
     from rl_metrics_plugin.integrations.tune.callbacks import HealthChecks as HealthChecks
+    from rl_metrics_plugin.integrations.tune.callbacks import JudgeBy as JudgeBy
     from rl_metrics_plugin.integrations.tune.callbacks import NormalizeStats as NormalizeStats
     from rl_metrics_plugin.integrations.tune.callbacks import Rollback as Rollback
     from rl_metrics_plugin.integrations.tune.callbacks import StepZero as StepZero
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from rl_metrics_plugin.stored.dataframe import load_runs as load_runs
     from rl_metrics_plugin.stored.explain import explain as explain
     from rl_metrics_plugin.stored.replay import replay as replay
+    from rl_metrics_plugin.trainer.envs.check import check_env as check_env
     from rl_metrics_plugin.trainer.policy import load_policy as load_policy
     from rl_metrics_plugin.trainer.trainable import APPO as APPO
     from rl_metrics_plugin.trainer.trainable import IMPALA as IMPALA
@@ -47,6 +50,7 @@ __version__ = "0.2.0"
 
 _HOMES = {
     "APPO": "trainer.trainable",
+    "Audit": "integrations.tune.callbacks",
     "CSVLogger": "integrations.tune.callbacks",
     "ConsoleLogger": "integrations.tune.callbacks",
     "DEFAULT_RULES": "updates.rules",
@@ -57,6 +61,7 @@ _HOMES = {
     "HealthCheck": "health.check",
     "HealthChecks": "integrations.tune.callbacks",
     "IMPALA": "trainer.trainable",
+    "JudgeBy": "integrations.tune.callbacks",
     "LearnerInfoBuilder": "metrics.reduce",
     "Logger": "loggers.base",
     "Metric": "metrics.schema",
@@ -69,6 +74,7 @@ _HOMES = {
     "TensorBoardLogger": "integrations.tune.callbacks",
     "Update": "updates.update",
     "attach": "integrations.attach",
+    "check_env": "trainer.envs.check",
     "check_train_results": "metrics.typed",
     "default_callbacks": "integrations.tune.callbacks",
     "explain": "stored.explain",

@@ -50,6 +50,14 @@ _PolicyMap = Annotated[
 _Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace a file that was made from another source.")
 ]
+_JudgeBy = Annotated[
+    str | None,
+    typer.Option(help="The metric by which a run is judged, such as success_rate."),
+]
+_Stage = Annotated[
+    str | None,
+    typer.Option(help="A metric that changes with each stage of a curriculum, such as info/level."),
+]
 _Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
 _Stored = Annotated[
@@ -120,10 +128,17 @@ def train(
     ] = False,
     env_config: _EnvConfig = None,
     allow_import: _AllowImport = False,
+    judge_by: _JudgeBy = None,
+    stage: _Stage = None,
 ) -> None:
     """Train with the bundled IMPALA or APPO, and write TensorBoard curves."""
     with Signals() as signals, _refusing(InputError):
         permissions = _permissions(allow_import, env_config)
+        goal = _goal(judge_by, stage)
+        if own := [key for key in goal.values() if not key.startswith("rl/")]:
+            raise InputError(
+                f"The trainer reports no metric {own[0]!r}. For one in info, write info/{own[0]}"
+            )
         if file is not None and (run, env, config, stop) != (None,) * 4:
             raise InputError("--file has the whole experiment: drop --run, --env, --config, --stop")
         if latest and start is None:
@@ -155,9 +170,30 @@ def train(
             say("\n\n".join(map(describe, experiments)))
             raise typer.Exit
         status = train_all(
-            experiments, TrainOptions(output, resume, rollback, permissions), signals
+            experiments, TrainOptions(output, resume, rollback, permissions, goal), signals
         )
     raise typer.Exit(status)
+
+
+@app.command()
+def check(
+    env: Annotated[
+        str, typer.Argument(help="A gymnasium id, or module:name of a class or function.")
+    ],
+    env_config: Annotated[
+        str | None, typer.Option(help="The environment's arguments, such as '{size: 8}'.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(help="The longest time for random episodes.")] = 3,
+    as_json: _Json = False,
+) -> None:
+    """Play an environment for a few seconds, and name the bugs that raise no error."""
+    from rl_metrics_plugin.cli.environments import check_one
+
+    with _refusing(InputError, ValueError, TypeError):
+        arguments = read_mapping(env_config, "--env-config")
+        remember_secrets(arguments)
+        has_passed = check_one(env, arguments, seconds, as_json=as_json)
+    raise typer.Exit(0 if has_passed else 1)
 
 
 @app.command()
@@ -307,6 +343,8 @@ def report(
         str | None, typer.Option(metavar="FILE", help="Write a page with charts to this file.")
     ] = None,
     overwrite: _Overwrite = False,
+    judge_by: _JudgeBy = None,
+    stage: _Stage = None,
 ) -> None:
     """Print each trial's return against its baselines, and its health findings."""
     _import_tensorboardx_alone()
@@ -314,7 +352,7 @@ def report(
     from rl_metrics_plugin.stored.readers.text_files import StoredError
 
     with _refusing(InputError, StoredError, OSError):
-        reading = read_options_from(ignore or [], check or [], maps or [])
+        reading = read_options_from(ignore or [], check or [], maps or [], _goal(judge_by, stage))
         paths = list(map(StoragePath.of, path))
         page = StoragePath.of(html) if html else None
         status = report_all(
@@ -354,6 +392,17 @@ def compare(
         reading = read_options_from([], [], maps or [])
         status = compare_all(paths, reading, asked, as_json=as_json)
     raise typer.Exit(status)
+
+
+def _goal(metric: str | None, stage: str | None) -> dict[str, str]:
+    """Return the arguments of `JudgeBy` that were given, with their keys in full."""
+    from rl_metrics_plugin.health.goal import full_key
+
+    given = {"metric": metric, "stage": stage}
+    try:
+        return {name: full_key(key) for name, key in given.items() if key is not None}
+    except ValueError as error:
+        raise InputError(f"--judge-by or --stage: {error}") from None
 
 
 def _permissions(allow_import: bool, env_config: str | None) -> "Permissions":

@@ -5,8 +5,9 @@ import os
 import pkgutil
 import shlex
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import MappingProxyType
 
 import typer
 
@@ -16,6 +17,7 @@ from rl_metrics_plugin.common.storage import StoragePath
 from rl_metrics_plugin.common.validation import spelling_hint
 from rl_metrics_plugin.health.check import HealthCheck, validate_check
 from rl_metrics_plugin.health.checks import built_in_checks
+from rl_metrics_plugin.health.goal import EVALUATION_RETURN
 from rl_metrics_plugin.loggers.tensorboard.encoder import STOCK_PREFIX
 from rl_metrics_plugin.metrics.record import SEVERITIES, Severity
 from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
@@ -25,7 +27,7 @@ from rl_metrics_plugin.stored.compare import CompareOptions, compare
 from rl_metrics_plugin.stored.discover import StoredTrial, find_trials, trials_not_started
 from rl_metrics_plugin.stored.readers.text_files import StoredError
 from rl_metrics_plugin.stored.report import TrialReport
-from rl_metrics_plugin.stored.table import EVALUATION_RETURN, RunTable, read_run, trials_at
+from rl_metrics_plugin.stored.table import RunTable, read_run, trials_at
 from rl_metrics_plugin.stored.trial_reader import PASSES, ReadOptions, TrialReader
 
 _UNREADABLE = _UNHEALTHY = 1
@@ -33,14 +35,25 @@ _UNREADABLE = _UNHEALTHY = 1
 _PREFIXES = ("", "rl/", "rl/sampling/", f"rl/learner/{DEFAULT_POLICY}/")  # Of a metric's name.
 
 
-def read_options_from(ignore: list[str], paths: list[str], maps: list[str]) -> ReadOptions:
-    """Return what `--ignore`, `--check` and `--map` ask for."""
+def read_options_from(
+    ignore: list[str],
+    paths: list[str],
+    maps: list[str],
+    goal: Mapping[str, str] = MappingProxyType({}),
+) -> ReadOptions:
+    """Return what `--ignore`, `--check`, `--map`, `--judge-by` and `--stage` ask for."""
     try:
         built_in_checks(ignore, {}, owner="--ignore")
     except ValueError as error:
         raise StoredError(str(error)) from None
     own_checks = list(map(_load_check, paths))
-    return ReadOptions(ignore=ignore, own_checks=own_checks, own_tags=list(map(_own_tag, maps)))
+    return ReadOptions(
+        ignore=ignore,
+        own_checks=own_checks,
+        own_tags=list(map(_own_tag, maps)),
+        metric=goal.get("metric"),
+        stage=goal.get("stage"),
+    )
 
 
 def _own_tag(text: str) -> Tag:

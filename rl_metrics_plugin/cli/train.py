@@ -9,23 +9,24 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import ray
 
 from rl_metrics_plugin.cli.document import InputError
+from rl_metrics_plugin.cli.environments import check_before_training
 from rl_metrics_plugin.cli.experiment_file import Experiment
 from rl_metrics_plugin.cli.folders import ERROR, RunFolder, TrialFolder
 from rl_metrics_plugin.cli.resume import as_recorded, find_run, record_of, train_on_hint
 from rl_metrics_plugin.cli.stored_settings import Permissions
 from rl_metrics_plugin.cli.terminal import Signals, exit_now, say
 from rl_metrics_plugin.cli.tune_run import TuneRun
-from rl_metrics_plugin.common.display import as_table
+from rl_metrics_plugin.common.display import as_number, as_table
 from rl_metrics_plugin.common.storage import FolderInUseError, StoragePath
-from rl_metrics_plugin.loggers.console import format_return
+from rl_metrics_plugin.health.goal import RETURN, Goal, at_step_zero, noun_for
 from rl_metrics_plugin.loggers.run_folder import RunStatus
-from rl_metrics_plugin.metrics.typed import Baselines, Metrics
+from rl_metrics_plugin.metrics.typed import Metrics
 from rl_metrics_plugin.stored.discover import ExperimentRecord
 from rl_metrics_plugin.stored.readers.text_files import StoredError
 from rl_metrics_plugin.trainer.checkpoint import NewerFormatError
@@ -82,6 +83,7 @@ class TrainOptions:
     resume: bool
     rollback: bool
     permissions: Permissions
+    goal: dict[str, str]  # The arguments of `JudgeBy`.
 
 
 def train_all(experiments: list[Experiment], options: TrainOptions, signals: Signals) -> int:
@@ -90,6 +92,8 @@ def train_all(experiments: list[Experiment], options: TrainOptions, signals: Sig
         with _naming_the_output(options.output):
             runs = _open_runs(experiments, options, held)
         if unfinished := [run for run in runs if not run.is_finished]:
+            for run in unfinished:
+                check_before_training(run.experiment)
             _start_ray(unfinished, signals)
         signals.defer()
         for run in runs:
@@ -138,6 +142,7 @@ def _open_runs(experiments: list[Experiment], options: TrainOptions, held: ExitS
         held.callback(folder.release)
         if found:
             experiment = as_recorded(experiment, place, record, options.permissions)
+        record = replace(record, goal=record.goal | options.goal)
         record.write(folder.place)
         runs.append(run := _Run(experiment, folder, record, is_resumed=found is not None))
         for trial in run.trials if found else ():
@@ -195,7 +200,7 @@ def _train(run: _Run, scratch: Path, signals: Signals) -> bool:
     if run.is_finished:
         return True
     run.folder.use_scratch(scratch)
-    tune_run = TuneRun(run.experiment, run.trials, scratch, run.record.rollback)
+    tune_run = TuneRun(run.experiment, run.trials, scratch, run.record)
     is_over = False
     while not (is_over or signals.received):
         is_over = tune_run.is_over(wait_s=_SIGNAL_POLL_S)
@@ -256,7 +261,7 @@ def _plan(run: _Run) -> str:
 
 
 def _print_summary(run: _Run) -> None:
-    say(f"\n{summary(run.trials)}\n")
+    say(f"\n{summary(run.trials, Goal(**run.record.goal))}\n")
     say(f"Results and checkpoints are in {shlex.quote(str(run.folder.place))}\n")
 
 
@@ -290,22 +295,22 @@ def _tensorboard() -> str:
     return str(beside) if beside.exists() and not shutil.which("tensorboard") else "tensorboard"
 
 
-def summary(trials: Sequence[TrialFolder]) -> str:
-    rows = [("trial", "status", "steps", "seconds", "random", "untrained", "return")]
+def summary(trials: Sequence[TrialFolder], goal: Goal) -> str:
+    metric = goal.metric or RETURN
+    rows = [("trial", "status", "steps", "seconds", "random", "untrained", noun_for(metric))]
     remarks = []
     for trial in trials:
         name = trial.name if len(trials) > 1 else "0"
         metrics = Metrics.from_result(trial.last_result)
-        before = metrics.step_zero or Baselines()
         rows.append(
             (
                 name,
                 trial.status.state if trial.status else "not started",
                 f"{metrics.step or 0:,}",
                 f"{trial.last_result.get('time_total_s', 0):.0f}",
-                format_return(before.random),
-                format_return(before.untrained),
-                format_return(metrics.sampling),
+                as_number(at_step_zero(trial.last_result, "random", metric)),
+                as_number(at_step_zero(trial.last_result, "untrained", metric)),
+                as_number(goal.value_in(trial.last_result)),
             )
         )
         if lines := _remarks(trial, name):

@@ -22,12 +22,14 @@ from rl_metrics_plugin.integrations.tune import internals
 from rl_metrics_plugin.integrations.tune.callbacks import (
     ConsoleLogger,
     DebugHooks,
+    JudgeBy,
     Rollback,
     TensorBoardLogger,
     default_callbacks,
 )
 from rl_metrics_plugin.integrations.tune.driver import logs_of
 from rl_metrics_plugin.integrations.tune.trial import STATE
+from rl_metrics_plugin.stored.discover import ExperimentRecord
 from rl_metrics_plugin.trainer import checkpoint
 from rl_metrics_plugin.trainer.trainable import Trainer
 from rl_metrics_plugin.updates.rules import Rule
@@ -40,7 +42,11 @@ class TuneRun:
     """Runs Tune in a thread, so that the command can end whatever a call to Ray is waiting for."""
 
     def __init__(
-        self, experiment: Experiment, trials: Sequence[TrialFolder], scratch: Path, rollback: bool
+        self,
+        experiment: Experiment,
+        trials: Sequence[TrialFolder],
+        scratch: Path,
+        record: ExperimentRecord,
     ) -> None:
         self._experiment = experiment
         self._scratch = scratch
@@ -49,7 +55,7 @@ class TuneRun:
         self._recorder = _Recorder(
             {trial.name: trial for trial in trials},
             {trial.name: settings for trial, settings in zip(trials, searched, strict=True)},
-            _callbacks(rollback),
+            _callbacks(record),
         )
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -91,12 +97,13 @@ class TuneRun:
             self._recorder.error = error
 
 
-def _callbacks(rollback: bool) -> list[tune.Callback]:
+def _callbacks(record: ExperimentRecord) -> list[tune.Callback]:
     # Stopping before the step keeps the weights finite, and so the last checkpoint usable.
     stop = Rule("diverged", lambda update: {"gradients", "weights"} & {*update.non_finite}, "stop")
     return [
         *default_callbacks(),
-        Rollback() if rollback else DebugHooks([stop]),
+        Rollback() if record.rollback else DebugHooks([stop]),
+        JudgeBy(**record.goal),
         ConsoleLogger(),
         TensorBoardLogger(baseline_run=True),
     ]

@@ -36,6 +36,11 @@ class ResultView:
     history: RunHistory  # What is remembered of the run's return, including this result.
     policy: str | None = None
 
+    @property
+    def whole(self) -> Mapping[str, Any]:
+        """The nested result itself."""
+        return self._result
+
     def get(self, key: str, default: Any = None) -> Any:
         """Return the value at `key`, or `default` if it is absent or no episode has ended yet."""
         *parents, name = (self.policy if part == "<policy>" else part for part in key.split("/"))

@@ -12,7 +12,10 @@ from rl_metrics_plugin.common.extension import RunningCopy
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.nested import count, mapping_at, with_value
 from rl_metrics_plugin.health.check import HealthCheck, ResultView, Role, meaning_of
+from rl_metrics_plugin.health.checks.values import NanOrInf
+from rl_metrics_plugin.health.goal import STAGE, Goal
 from rl_metrics_plugin.health.history import CannotEvaluateError, RunHistory
+from rl_metrics_plugin.health.invariants import INVARIANTS, RUINOUS, Violation
 from rl_metrics_plugin.metrics.record import Event, Severity
 from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
 from rl_metrics_plugin.metrics.schema import POLICY_SECTIONS, Declared, knows
@@ -51,6 +54,12 @@ class HealthFinding:
         seen = f"Check {self.subject}, at step {self.step:,}: {self.seen}"
         return f"{seen}\n{' '.join(cause + advice)}".rstrip()
 
+    def as_event(self) -> Event:
+        texts = {"seen": self.seen, "advice": self.advice}
+        return Event(
+            "finding", self.check, self.step, str(self), self.severity, self.policy, **texts
+        )
+
     def course(self) -> str:
         """Return a sentence on the finding's severity, its onset and its recovery."""
         text = f"Severity: {self.severity}. It began at step {self.onset:,}"
@@ -66,6 +75,7 @@ class _Entry:
     finding: HealthFinding
     role: Role
     size: float  # How bad it has been at its worst, if its check can tell.
+    last_fine_step: int = -1  # Before its onset. It cannot explain what had begun by then.
 
 
 class FindingLog:
@@ -73,7 +83,7 @@ class FindingLog:
 
     def __init__(self, state: Iterable[Mapping[str, Any]] = ()) -> None:
         self._entries = [
-            _Entry(HealthFinding(**each["finding"]), each["role"], each["size"]) for each in state
+            _Entry(**{**each, "finding": HealthFinding(**each["finding"])}) for each in state
         ]
 
     def state(self) -> list[dict[str, Any]]:
@@ -83,16 +93,19 @@ class FindingLog:
     def findings(self) -> list[HealthFinding]:
         return [entry.finding for entry in self._entries]
 
-    def fire(self, finding: HealthFinding, role: Role, size: float) -> HealthFinding | None:
+    def fire(
+        self, finding: HealthFinding, role: Role, size: float, last_fine_step: int = -1
+    ) -> HealthFinding | None:
         """Record that a check fires. Return its finding if that is news, and not a repeat."""
-        if known := self._latest(finding.check, finding.policy):
+        known = self._latest(finding.check, finding.policy)
+        if known and known.finding.severity == finding.severity:
             had_ended = known.finding.recovered_at is not None
             if not (had_ended and size > _MUCH_WORSE * known.size):
                 relapses = known.finding.relapses + (1 if had_ended else 0)
                 known.size = max(known.size, size)
                 self._change(known, recovered_at=None, relapses=relapses)
                 return None
-        entry = _Entry(finding, role, size)
+        entry = _Entry(finding, role, size, last_fine_step)
         if role != "alone":
             self._link(entry)
         self._entries.append(entry)
@@ -136,12 +149,22 @@ class FindingLog:
         ]
         if _DEPTH[new.role] < min(_DEPTH[entry.role] for entry in family):
             self._put_under(new, family)
-        elif new.role != "cause" and lead_name != new.finding.check:
+        elif (
+            new.role != "cause"
+            and lead_name != new.finding.check
+            and all(
+                e.last_fine_step < new.finding.onset for e in family if e.finding.check == lead_name
+            )
+        ):
             self._change(new, follows_from=lead_name)
 
     def _put_under(self, lead: _Entry, entries: Iterable[_Entry]) -> None:
+        """A cause never comes after its effect, so what had begun before `lead` stays as it is."""
         for entry in entries:
-            self._change(entry, follows_from=None if entry is lead else lead.finding.check)
+            if entry is lead:
+                self._change(entry, follows_from=None)
+            elif entry.finding.onset > lead.last_fine_step:
+                self._change(entry, follows_from=lead.finding.check)
 
     def _latest(self, check: str, policy: str | None) -> _Entry | None:
         entries = reversed(self._entries)
@@ -184,6 +207,7 @@ class Streak(NamedTuple):
     is_bad: bool = False
     results: int = 0
     first_step: int = 0
+    last_fine_step: int = -1  # That of the latest result in which there was none.
 
 
 class HealthCheckRunner:
@@ -196,7 +220,7 @@ class HealthCheckRunner:
     def __init__(self, faults: Faults, rl: Mapping[str, Any], state: Mapping[str, Any]) -> None:
         self.history = RunHistory(**state.get("history", {}))
         if rl and "history" not in state:
-            self.history.add(rl, is_first=False)
+            self.history.add({"rl": rl}, Goal(), is_first=False)
         self.log = FindingLog(state.get("findings", ()))
         # The reason, for each check that has never been able to run.
         self.not_checked: dict[str, str] = {}
@@ -210,6 +234,10 @@ class HealthCheckRunner:
         self._saved = dict(state.get("checks", {}))
         self._copies: dict[str, RunningCopy[HealthCheck]] = {}
 
+    @property
+    def _is_blown_up(self) -> bool:
+        return self._streaks.get(f"{NanOrInf.name}/", Streak()).is_bad
+
     def state_dict(self) -> dict[str, Any]:
         states = self._saved | {key: copy.changed_state() for key, copy in self._copies.items()}
         return {
@@ -220,16 +248,41 @@ class HealthCheckRunner:
             "checks": {key: state for key, state in states.items() if state},
         }
 
+    def add_violations(self, violations: Iterable[Violation], step: int) -> list[Event]:
+        """Take in what the audit has found, and return what is news."""
+        by_check: dict[tuple[str, str | None], list[Violation]] = {}
+        for violation in violations:
+            by_check.setdefault((violation.check, violation.policy), []).append(violation)
+        events = []
+        for (check, policy), alike in by_check.items():
+            first = max(alike, key=lambda violation: violation.is_certain)
+            parts = [each for each in alike if each.is_certain] if policy is None else []
+            seen = " ".join(
+                dict.fromkeys(f"{each.seen.rstrip('.')}." for each in [first, *parts[:3]])
+            )
+            events += self.add_finding(
+                HealthFinding(check, policy, step, seen, first.advice, first.severity, step)
+            )
+        return events
+
+    def add_finding(self, finding: HealthFinding) -> list[Event]:
+        """Take in a finding of the audit, live or as it was recorded."""
+        is_cause = finding.check in RUINOUS and finding.severity != "info"
+        news = self.log.fire(finding, "cause" if is_cause else "alone", 0)
+        self._counts[finding.check] = 1
+        return [news.as_event()] if news else []
+
     def add(
         self,
         result: dict[str, Any],
         checks: Sequence[HealthCheck],
         declared: Declared | None = None,
+        goal: Goal | None = None,
     ) -> list[Event]:
         """Check a normalized result, add the counts of firings to it, and return what is news."""
         rl = result["rl"]
         events: list[Event] = []
-        self.history.add(rl, is_first=(count(result.get("training_iteration")) or 0) <= 1)
+        events += self._add_to_history(result, goal or Goal())
         policies = {policy: None for name in POLICY_SECTIONS for policy in mapping_at(rl, name)}
         for check in checks:
             self.not_checked.setdefault(check.name, "the results have no learner metrics")
@@ -243,14 +296,26 @@ class HealthCheckRunner:
         have_run = {key.partition("/")[0] for key in self._streaks} | set(+self._counts)
         self.not_checked = {k: why for k, why in self.not_checked.items() if k not in have_run}
 
+        audited = {name: 1 for name in self._counts if name in INVARIANTS}
         added = {
-            "checks": {check.name: self._counts[check.name] for check in checks},
+            "checks": {check.name: self._counts[check.name] for check in checks} | audited,
             "not_checked": dict.fromkeys(self.not_checked, 1),
         }
         for name, values in added.items():
             if values := {**mapping_at(rl, "health", name), **values}:
                 result["rl"] = with_value(result["rl"], ("health", name), values)
         return events
+
+    def _add_to_history(self, result: Mapping[str, Any], goal: Goal) -> list[Event]:
+        """Return an event if a new stage begins. A mean that marks stages changes for a while."""
+        history = self.history
+        was_changing = 0 < history.stage_step == history.step
+        stage_step = history.stage_step
+        history.add(result, goal, is_first=(count(result.get("training_iteration")) or 0) <= 1)
+        if history.stage_step == stage_step or was_changing:
+            return []
+        text = f"A new stage begins at step {history.step:,}."
+        return [Event("stage", STAGE, history.step, text, "info")]
 
     def _run(
         self, check: HealthCheck, view: ResultView, declared: Declared | None, events: list[Event]
@@ -269,9 +334,13 @@ class HealthCheckRunner:
             self.not_checked[check.name] = missing.reason
             return False
         streak = self._streaks.get(key)
+        if not seen and streak and self._is_blown_up and check.name != NanOrInf.name:
+            return False  # A NaN makes every comparison false, and is no recovery.
         if streak is None or streak.is_bad != bool(seen):
-            streak = Streak(bool(seen), 0, step)
-        streak = self._streaks[key] = streak._replace(results=streak.results + 1)
+            streak = Streak(bool(seen), 0, step, streak.last_fine_step if streak else -1)
+        last_fine_step = streak.last_fine_step if seen else step
+        streak = Streak(streak.is_bad, streak.results + 1, streak.first_step, last_fine_step)
+        self._streaks[key] = streak
 
         if not seen:
             if streak.results == _RESULTS_TO_RECOVER and (
@@ -287,9 +356,9 @@ class HealthCheckRunner:
         finding = HealthFinding(
             check.name, view.policy, step, sentence, advice, check.severity, onset
         )
-        news = self.log.fire(finding, check.causal_role, check.problem_size)
+        news = self.log.fire(finding, check.causal_role, check.problem_size, streak.last_fine_step)
         if news and check.name not in self._announced_earlier:
-            events.append(Event("finding", check.name, step, str(news), news.severity, view.policy))
+            events.append(news.as_event())
         return True
 
 

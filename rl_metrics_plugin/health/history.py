@@ -6,13 +6,17 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rl_metrics_plugin.common.nested import count, mapping_at, scalar
+from rl_metrics_plugin.health.goal import RETURN, Goal, noun_for, within_episodes
 from rl_metrics_plugin.metrics.episodes import is_placeholder
 
 _MOST_EPISODES = 100  # A reported mean is over at most this many.
 _SETTLED_EPISODES = 20  # A mean over fewer is too much a matter of luck to count as a best.
 _FEW_EPISODES = 10
 _POOLED_RESULTS = 3
+_FEWEST_BENDS = 2
 _ROUNDING = 1e-6
+_UNKNOWN = -1.0  # In the place of a deviation.
+_RANDOM = "a random policy's"
 LUCKY_ERRORS = 4  # The best of many results has had many chances to be lucky.
 
 _CLEAR_ERRORS = 2.5
@@ -57,45 +61,142 @@ class RunHistory:
     episodes_at_rollback: int = 0
     level: Estimate | None = None  # The first return, and then each that is clearly above it.
     level_step: int = 0  # When the run last rose to a new level.
+    metric: str = RETURN  # What is called the return here may be another that the user has named.
+    is_news: bool = False  # Whether the latest result has a new value of it.
+    stage: str | None = None
+    stage_step: int = 0  # When the current stage began, if that is not the first.
+    is_stage_measured: bool = True  # Whether the stage's own first return is known.
+    wobble: Sequence[float] = ()  # The last two means, and the sum and count of implied variances.
+    counted_episodes: float = 0.0  # By steps and lengths, where results have only means.
 
     def __post_init__(self) -> None:
         stored = self.baseline, self.best, self.level
         self.baseline, self.best, self.level = (each and Estimate(*each) for each in stored)
         self.recent = [Estimate(*each) for each in self.recent]
 
-    def add(self, rl: Mapping[str, Any], *, is_first: bool) -> None:
-        """Take in the `rl` of the next result. `is_first` says that it may be the run's first."""
+    def add(self, result: Mapping[str, Any], goal: Goal, *, is_first: bool) -> None:
+        """Take in the next result. `is_first` says that it may be the run's first."""
+        rl = result["rl"]
         self.is_whole = is_first if self.is_whole is None else self.is_whole
         step = count(rl.get("step")) or self.step
-        self.step, self.has_sampled = step, step > self.step
+        new_steps = step - self.step
+        self.step = step
+        self.has_sampled = new_steps > 0
         sampling = mapping_at(rl, "sampling")
-        if self.baseline is None:
-            self._find_baseline(mapping_at(rl, "step_zero", "random"), sampling)
         self.has_episodes |= "return_mean" in sampling and not is_placeholder(sampling)
-        latest = _estimate(sampling, self.baseline)
+        self._follow(goal.metric_for(result), goal.stage_in(result))
+        if self.baseline is None:
+            self._take_random_baseline(mapping_at(rl, "step_zero", "random"))
+
+        was_seen = self.recent[-1].mean if self.recent else None
+        latest = _estimate(*_holder_of(result, self.metric), self.baseline)
+        self.is_news = False
         if latest is None:
             return
-        total = count(sampling.get("episodes")) or self.episodes + _SETTLED_EPISODES
-        new = min(total - self.episodes, _MOST_EPISODES)
-        self.episodes = total
+        new = self._count_episodes(result, new_steps, is_repeat=latest.mean == was_seen)
+        self.is_news = new > 0
+        if not self.is_stage_measured and not self.is_mean_fresh:
+            return  # The mean still has episodes of the stage before.
         if new <= 0 and self.recent:  # The same episodes as before, or a count that has gone back.
             *self.recent, (_, _, new) = self.recent
-        self.recent = [*self.recent, latest._replace(episodes=max(new, 1))][-_POOLED_RESULTS:]
+        is_of_episodes = self._is_windowed or "episodes" in _holder_of(result, self.metric)[0]
+        latest = latest._replace(episodes=max(new, 1) if is_of_episodes else 1)
+        if latest.deviation == _UNKNOWN:
+            latest = latest._replace(deviation=self._deviation_from_wobble(latest))
+        self.recent = [*self.recent, latest][-_POOLED_RESULTS:]
+        self._take_first_as_baseline()
+
         self.best = self.better_of(self.best)
         self.level = self.level or self.better_of(None)
         if self.level and self.latest.errors_above(self.level) >= LUCKY_ERRORS:
             self.level = self.latest
             self.level_step = step
-        self.is_zero_sum = latest[:2] == (0, 0) and any(
-            abs(number(part, name)) > 0
-            for kind in ("agents", "policies")
-            for part in mapping_at(sampling, kind).values()
-            for name in ("return_mean", "return_max")
+        self.is_zero_sum = (
+            self.metric == RETURN
+            and latest[:2] == (0, 0)
+            and any(
+                abs(number(part, name)) > 0
+                for kind in ("agents", "policies")
+                for part in mapping_at(sampling, kind).values()
+                for name in ("return_mean", "return_max")
+            )
         )
+
+    @property
+    def noun(self) -> str:
+        return noun_for(self.metric)
+
+    @property
+    def _is_windowed(self) -> bool:
+        """Whether the metric is a mean over the latest training episodes."""
+        return self.metric.startswith("rl/sampling/")
+
+    def _follow(self, metric: str, stage: str | None) -> None:
+        """Forget what cannot be compared with another metric, or with a new stage."""
+        is_new_stage = stage is not None and stage != self.stage and bool(self.stage or self.recent)
+        if metric != self.metric:
+            self.baseline = None
+            self.episodes = 0
+        elif is_new_stage:
+            self.stage_step = self.step
+            self.is_stage_measured = False
+        if metric != self.metric or is_new_stage:
+            self.best = None
+            self.level = None
+            self.recent = []
+            self.wobble = ()
+            self.episodes_at_rollback = self.episodes
+        self.metric = metric
+        self.stage = self.stage if stage is None else stage
+
+    def _count_episodes(self, result: Mapping[str, Any], new_steps: int, *, is_repeat: bool) -> int:
+        """Return how many episodes are new in the metric's latest value."""
+        section = (
+            mapping_at(result, *self.metric.split("/")[:2]) if within_episodes(self.metric) else {}
+        )
+        total = count(section.get("episodes"))
+        length = number(section, "length_mean")
+        if not total and self._is_windowed and "return_max" not in section and length >= 1:
+            self.counted_episodes += new_steps / length
+            total = max(round(self.counted_episodes), 1)
+        # A result repeats the last evaluation until there is a new one.
+        if (
+            not total
+            and is_repeat
+            and self.metric.startswith("rl/evaluation")
+            and "evaluation" not in result
+        ):
+            return 0
+        total = total or self.episodes + _SETTLED_EPISODES
+        new = min(total - self.episodes, _MOST_EPISODES)
+        self.episodes = total
+        return new
+
+    def _deviation_from_wobble(self, latest: Estimate) -> float:
+        """Work out the spread of episodes from how their mean wobbles around its trend.
+
+        A mean over n episodes, of which k are replaced, moves with a variance of 2k / n² times
+        theirs. The estimates that are kept get the new spread too.
+        """
+        *means, total, terms = self.wobble or (0.0, 0)
+        if len(means) == 2 and self.is_news:
+            window = self.fresh_episodes if self._is_windowed else latest.episodes
+            bend = latest.mean - 2 * means[1] + means[0]
+            total += bend**2 * window**2 / (4 * latest.episodes)
+            terms += 1
+        self.wobble = [*[*means, latest.mean][-2:], total, terms]
+        deviation = math.sqrt(total / max(terms, 1))
+        self.best = self.best and self.best._replace(deviation=deviation)
+        self.level = self.level and self.level._replace(deviation=deviation)
+        if self.baseline and self.baseline_name != _RANDOM:
+            self.baseline = self.baseline._replace(deviation=deviation)
+        return max(deviation, self.baseline.deviation if self.baseline else 0)
 
     def better_of(self, best: Estimate | None) -> Estimate | None:
         """Return the latest return if it is above `best` and no matter of luck, and else `best`."""
-        if not self.recent or self.fresh_episodes < _SETTLED_EPISODES:
+        # Where a result has only a mean, its error is not known until that has wobbled.
+        is_unknown = bool(self.wobble) and self.wobble[-1] < _FEWEST_BENDS
+        if not self.recent or self.fresh_episodes < _SETTLED_EPISODES or is_unknown:
             return best
         return self.latest if best is None or self.latest.assured > best.assured else best
 
@@ -113,22 +214,46 @@ class RunHistory:
 
     @property
     def is_mean_fresh(self) -> bool:
-        """Whether no episode from before the last rollback can still be in the mean."""
-        return not self.rollbacks or self.fresh_episodes == _MOST_EPISODES
+        """Whether no episode from before the last rollback, or this stage, can be in the mean."""
+        has_started_over = self.rollbacks or self.stage_step
+        return not (has_started_over and self._is_windowed) or self.fresh_episodes == _MOST_EPISODES
 
-    def _find_baseline(self, random: Mapping[str, Any], sampling: Mapping[str, Any]) -> None:
-        if found := _estimate(mapping_at(random, "extended")) or _estimate(random):
-            self.baseline_name = "a random policy's"
-            self.baseline = found
-        # The first few episodes to end are the shortest, and no fair sample.
-        elif self.is_whole and (first := _estimate(sampling)) and first.episodes >= _FEW_EPISODES:
+    def _take_random_baseline(self, random: Mapping[str, Any]) -> None:
+        path = within_episodes(self.metric)
+        if path is None:
+            return
+        found = _estimate(*_holder_of(random, f"extended/{path}")) or _estimate(
+            *_holder_of(random, path)
+        )
+        if found:
+            self.baseline_name = _RANDOM
+            self.baseline = found._replace(deviation=max(found.deviation, 0))
+
+    def _take_first_as_baseline(self) -> None:
+        """The first few episodes to end are the shortest, and no fair sample.
+
+        A harder stage may pay less than a random policy got in the first one.
+        """
+        if self.fresh_episodes < _FEW_EPISODES:
+            return
+        if not self.is_stage_measured:
+            self.is_stage_measured = True
+            if self.baseline is None or self.latest.mean < self.baseline.mean:
+                self.baseline_name = "the stage's first"
+                self.baseline = self.latest
+        elif self.baseline is None and self.is_whole:
             self.baseline_name = "the run's first"
-            self.baseline = first
+            self.baseline = self.latest
+
+    @property
+    def has_random_baseline(self) -> bool:
+        return self.baseline_name == _RANDOM
 
     @property
     def latest(self) -> Estimate:
         """The return in the latest result that had one."""
-        return self.recent[-1]._replace(episodes=self.fresh_episodes)
+        latest = self.recent[-1]
+        return latest._replace(episodes=self.fresh_episodes) if self._is_windowed else latest
 
     @property
     def now(self) -> Estimate | None:
@@ -138,7 +263,7 @@ class RunHistory:
             return None
         mean = sum(each.mean * (each.episodes / episodes) for each in self.recent)
         deviation = max(each.deviation for each in self.recent)
-        return Estimate(mean, deviation, max(episodes, self.fresh_episodes))
+        return Estimate(mean, deviation, max(episodes, self.latest.episodes))
 
 
 def number(metrics: Mapping[str, Any], name: str) -> float:
@@ -147,13 +272,28 @@ def number(metrics: Mapping[str, Any], name: str) -> float:
     return math.nan if value is None else value
 
 
-def _estimate(episodes: Mapping[str, Any], baseline: Estimate | None = None) -> Estimate | None:
-    """Read a set of episodes. If it tells nothing of their spread, take that of `baseline`."""
-    mean = number(episodes, "return_mean")
-    deviation = number(episodes, "return_std")
+def _holder_of(tree: Mapping[str, Any], key: str) -> tuple[Mapping[str, Any], str]:
+    """Return the dict that holds the value at `key`, and its name there."""
+    *parents, name = key.split("/")
+    return (tree, key) if key in tree else (mapping_at(tree, *parents), name)
+
+
+def _estimate(
+    episodes: Mapping[str, Any], name: str, baseline: Estimate | None = None
+) -> Estimate | None:
+    """Read one mean from a set of episodes, with as much as that tells of their spread."""
+    mean = number(episodes, name)
     if is_placeholder(episodes) or not math.isfinite(mean):
         return None
     n = count(episodes.get("episodes")) or _SETTLED_EPISODES
+    if name == "success_rate" and 0 <= mean <= 1:
+        n = min(n, _MOST_EPISODES)
+        rate = (mean * n + 1) / (n + 2)  # So that a rate of 0 or 1 has an error too.
+        return Estimate(mean, math.sqrt(rate * (1 - rate)), n)
+    if name not in ("return_mean", "agent_return_mean"):
+        return Estimate(mean, _UNKNOWN, n)
+
+    deviation = number(episodes, "return_std")
     if math.isnan(deviation):
         # The largest variance that the range allows (Bhatia and Davis 2000), which returns of 0 or
         # 1 reach. Bell-shaped returns have far less, so the baseline's spread may cap it.
@@ -161,11 +301,9 @@ def _estimate(episodes: Mapping[str, Any], baseline: Estimate | None = None) -> 
         below = mean - number(episodes, "return_min")
         deviation = math.sqrt(abs(above * below))
         n = min(n, _MOST_EPISODES)
-        if baseline:
+        if baseline and math.isfinite(deviation):
             deviation = min(deviation, max(baseline.deviation, abs(above + below) / 4))
-    if not math.isfinite(deviation):
-        deviation = baseline.deviation if baseline else 0.0
-    return Estimate(mean, deviation, n)
+    return Estimate(mean, deviation if math.isfinite(deviation) else _UNKNOWN, n)
 
 
 @dataclass(frozen=True)
@@ -179,12 +317,24 @@ class ReturnVsBaseline:
     def of(cls, run: RunHistory) -> "ReturnVsBaseline":
         now = run.now
         if now is None:
-            raise CannotEvaluateError(reason="no training episode has ended")
+            raise CannotEvaluateError(
+                reason=f"the run has no {run.noun} yet"
+                if run.has_episodes or run.metric != RETURN
+                else "no training return was logged"
+            )
         if run.baseline is None:
             raise CannotEvaluateError(reason="the run has no baseline")
         if run.is_zero_sum:
             raise CannotEvaluateError(reason="the agents' returns always add up to 0")
-        return cls(run, now, run.baseline, run.best)
+        standing = cls(run, now, run.baseline, run.best)
+        if run.stage_step and not standing.ever_gained:
+            raise CannotEvaluateError(reason="a random policy's return in this stage is not known")
+        return standing
+
+    @property
+    def clause(self) -> str:
+        """Words such as "the return is 9.4, against a random policy's 22.3"."""
+        return f"the {self.run.noun} is {self}"
 
     def __str__(self) -> str:
         return f"{self.run.latest.mean:.4g}, against {self.named_baseline}"
@@ -239,7 +389,9 @@ class ReturnVsBaseline:
     def _has_had(self, steps: float, episodes: int) -> bool:
         """Return True, or leave the check out if the run is still too short."""
         run = self.run
-        if run.step < steps * (1 if run.episodes >= episodes else _STEPS_FOR_FEW_EPISODES):
+        if run.step - run.stage_step < steps * (
+            1 if run.episodes >= episodes else _STEPS_FOR_FEW_EPISODES
+        ):
             raise CannotEvaluateError(reason="the run is too short to tell")
         return True
 

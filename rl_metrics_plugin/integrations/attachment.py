@@ -42,6 +42,10 @@ class Attachment:
         self._is_closed = False
         self._error: BaseException | None = None  # What has ended the `with` block.
 
+    def new_stage(self) -> None:
+        """Say that a new stage of a curriculum begins, which is not compared with earlier ones."""
+        self._monitor.state.stages += 1
+
     def _refuse_if_stopped(self) -> None:
         reason = self._monitor.stop_reason
         if reason is not None:

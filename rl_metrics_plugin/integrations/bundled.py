@@ -7,8 +7,11 @@ from typing import Any
 import torch
 import tree
 
+from rl_metrics_plugin.health.goal import Goal
 from rl_metrics_plugin.integrations.debugger import offer_debugger
+from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
 from rl_metrics_plugin.run.integration import EpisodeCollector, Integration
+from rl_metrics_plugin.run.normalizers import Moments
 from rl_metrics_plugin.trainer.checkpoint import rebuild_model
 from rl_metrics_plugin.trainer.config import PolicyConfig
 from rl_metrics_plugin.trainer.envs.batched import open_envs
@@ -45,6 +48,16 @@ class BundledIntegration(Integration):
                 for episode in (episode for index, episode in finished if index == 0):
                     collector.add(episode)
                 collector.before_step()
+
+    def new_env(self) -> Any:
+        return self.trainer._loop.env.build_one()
+
+    def normalizers(self) -> dict[str, Moments]:
+        return self.trainer._loop.towers.first(_moments)
+
+    def judge_by(self, goal: Goal, marked_stage: str | None) -> None:
+        self.trainer._goal = goal
+        self.trainer._marked_stage = marked_stage
 
     def watch(self, setup: LearnerSetup) -> None:
         self._towers = self.trainer._loop.towers
@@ -91,6 +104,23 @@ class BundledIntegration(Integration):
 
 def _install(tower: Tower, setup: LearnerSetup) -> None:
     tower.set_watcher(UpdateWatcher(setup, offer_debugger, tower.group))
+
+
+def _moments(tower: Tower) -> dict[str, Moments]:
+    found = {}
+    for policy, learner in tower.learners.items():
+        model = learner.model
+        whose = [] if policy == DEFAULT_POLICY else [policy]
+        scalers: dict[str, Any] = {
+            " ".join(
+                map(str, ["observations", *whose, *model.observations.paths[int(index)]])
+            ): scaler
+            for index, scaler in model.scalers.items()
+        }
+        scalers[" ".join(["returns", *whose])] = learner.return_moments
+        for name, scaler in scalers.items():
+            found[name] = Moments(float(scaler.count), scaler.variance.cpu().numpy().copy())
+    return found
 
 
 def _report(tower: Tower) -> LearnerReport:

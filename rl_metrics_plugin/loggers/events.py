@@ -34,7 +34,8 @@ class EventLog(Logger):
         _append(run.folder, {"kind": _START, "step": step or 0, "options": run.options})
 
     def on_event(self, run: LoggedRun, event: Event) -> None:
-        _append(run.folder, {**vars(event), "text": masked_text(event.text)})
+        texts = {name: masked_text(getattr(event, name)) for name in ("text", "seen", "advice")}
+        _append(run.folder, {**vars(event), **texts})
 
 
 def _append(folder: Path, fields: Mapping[str, Any]) -> None:

@@ -46,6 +46,11 @@ def no_episodes() -> EpisodeMetrics:
     return {**dict.fromkeys(STATISTICS, math.nan), "episodes": 0}
 
 
+def no_returns_logged() -> EpisodeMetrics:
+    """Return the placeholders for a run that does not say whether any episode has ended."""
+    return dict.fromkeys(STATISTICS, math.nan)
+
+
 def is_placeholder(metrics: Mapping[str, Any]) -> bool:
     """Return whether the NaNs in `metrics` mean "no episode". A real episode has a length."""
     return metrics.get("episodes") == 0 or is_nan(metrics.get("length_mean"))

@@ -20,26 +20,30 @@ class Event:
     """Something that a run has to tell its user. Each one is a line of the run's `events.jsonl`.
 
     Attributes:
-        kind: `"finding"` or `"recovery"` from a health check, `"rule"` or `"rollback"`.
-        name: The name of the check or the rule, or `"rollback"`.
+        kind: `"finding"` or `"recovery"` from a check, `"rule"`, `"rollback"` or `"stage"`.
+        name: The name of the check or the rule, or else the same as `kind`.
         step: The environment steps that had been sampled.
         text: What was seen and what to try, in sentences for a person.
         severity: `"info"`, `"warning"` or `"error"`.
         policy: The policy's id, or None if the event is about the whole run.
         dump: The path or the URI of the dump that shows the cause, if one was written.
+        seen: Of a finding, the part of `text` that says what was seen.
+        advice: Of a finding, the likely cause and what to try.
 
     Example:
         >>> Event("rule", "non_finite", step=4096, text="A reward is NaN.").severity
         'warning'
     """
 
-    kind: Literal["finding", "recovery", "rule", "rollback"]
+    kind: Literal["finding", "recovery", "rule", "rollback", "stage"]
     name: str
     step: int
     text: str
     severity: Severity = "warning"
     policy: str | None = None
     dump: str | None = None
+    seen: str = ""
+    advice: str = ""
 
 
 @dataclass(frozen=True)

@@ -183,6 +183,12 @@ HEALTH = (
     Metric("rules/<rule>", "times so far that this rule has fired, on all towers", "sum"),
     Metric("checks/<check>", "results so far in which this health check has fired"),
     Metric("not_checked/<check>", "1, for as long as this health check has not been able to run"),
+    Metric("not_shown/<column>", "1, while `Audit` lacks this column, or `watch_env`, from a loop"),
+    Metric(
+        "normalizer_inflation/<feature>",
+        "factor by which a few extreme values have raised a normalizer's standard deviation",
+    ),
+    Metric("marked_stages", "times so far that `new_stage` has been called"),
     Metric("rollbacks", "times so far that `Rollback` has put back a snapshot"),
     Metric("notes/<name>", "text that says what a check or a rule has seen, and what to try"),
     Metric("replica_gap", "largest relative difference between the ranks' copies of a layer"),

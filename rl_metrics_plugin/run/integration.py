@@ -2,11 +2,13 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
+from rl_metrics_plugin.health.goal import Goal
 from rl_metrics_plugin.metrics.episodes import Episode
+from rl_metrics_plugin.run.normalizers import Moments
 from rl_metrics_plugin.updates.dumps.format import Dump
 from rl_metrics_plugin.updates.watcher import LearnerReport, LearnerSetup, Watcher
 
@@ -86,6 +88,17 @@ class Integration(ABC):
     @abstractmethod
     def roll_out(self, collector: EpisodeCollector, *, seed: int, random_actions: bool) -> None:
         """Run a copy of the policy in a new environment, until `collector` raises."""
+
+    def new_env(self) -> Any:
+        """Build or copy one environment with all of its wrappers, for the audit to play."""
+        raise NotImplementedError
+
+    def normalizers(self) -> Mapping[str, Moments]:
+        """Return the statistics of each running normalizer, by what it scales."""
+        return {}
+
+    def judge_by(self, goal: Goal, marked_stage: str | None) -> None:  # noqa: B027 - Few have to.
+        """Have the trainer rank its own checkpoints by the run's goal, before each iteration."""
 
     def around_roll_out(self) -> AbstractContextManager[None]:
         """Undo what `roll_out` changes. Unlike that method, this is never abandoned in a thread."""

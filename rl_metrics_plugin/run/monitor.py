@@ -1,22 +1,27 @@
 """The one object per run through which each of its results passes."""
 
 import socket
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.common.nested import count, mapping_at, scalar
+from rl_metrics_plugin.common.nested import count, mapping_at, scalar, with_value
 from rl_metrics_plugin.common.storage import StoragePath
 from rl_metrics_plugin.compat.results import STATE_VERSION, upgrade_state
 from rl_metrics_plugin.health.findings import HealthCheckRunner
+from rl_metrics_plugin.health.goal import STAGE
+from rl_metrics_plugin.health.invariants import INVARIANTS
 from rl_metrics_plugin.metrics.episodes import best_return
 from rl_metrics_plugin.metrics.record import Event, Record
 from rl_metrics_plugin.metrics.sources.rllib import RunNormalizer
 from rl_metrics_plugin.metrics.sources.rllib_layouts import is_normalized
+from rl_metrics_plugin.run.audit import audit_environment, with_gaps
 from rl_metrics_plugin.run.integration import Integration
 from rl_metrics_plugin.run.learners import LearnerTotals
-from rl_metrics_plugin.run.options import Options
+from rl_metrics_plugin.run.normalizers import NormalizerTracker
+from rl_metrics_plugin.run.options import Options, StepZeroOptions
 from rl_metrics_plugin.run.rollback import RollbackKeeper, RollbackState
 from rl_metrics_plugin.run.step_zero import measure_baselines
 from rl_metrics_plugin.updates.dumps.store import DumpStore
@@ -26,6 +31,7 @@ BEST_RETURN = "best_return"  # In the state, it is the highest mean training ret
 _PLUGIN_FAULTS = "plugin_faults"
 _RESUMED_SECTIONS = ("step", "sampling", "evaluation", "step_zero", "health")
 _MAX_PENDING_EVENTS = 1000  # A function trainable may train many times before it reports.
+_SLOW_STEP_ZERO_S = 20  # After a step zero this long, no more environments are built.
 _UNWATCHED = "Updates are not watched, so there are no diagnostics, rules or towers' own stats"
 _NO_ROLLBACK = "Rollback is turned off"
 
@@ -48,11 +54,13 @@ class RunState:
         self.seconds = 0.0
         self.best_return: float | None = None
         self.baselines: Mapping[str, Any] | None = None  # None until step zero has been tried.
+        self.stages = 0  # How often the user has called `new_stage`.
         self.recent_episodes: list[Any] = []  # Returns and lengths, if we average them ourselves.
         self.normalizer = RunNormalizer(self.faults)
         self.learners = LearnerTotals(self.faults)
         self.health = HealthCheckRunner(self.faults, {}, {})
         self.rollbacks = RollbackState()
+        self.normalizers = NormalizerTracker()
 
     def saved(self) -> dict[str, Any]:
         """Return all that a restored run needs to go on as this one would, as plain data."""
@@ -62,6 +70,7 @@ class RunState:
             BEST_RETURN: self.best_return,
             "iteration": self.iteration,
             "seconds": self.seconds,
+            "stages": self.stages,
             "recent_episodes": self.recent_episodes,
             "health": self.health.state_dict(),
             "rollbacks": {"count": self.rollbacks.count, "lr_scale": self.rollbacks.lr_scale},
@@ -78,6 +87,7 @@ class RunState:
             self.latest = rl
             self.iteration = saved.get("iteration", 0)
             self.seconds = saved.get("seconds", 0.0)
+            self.stages = saved.get("stages", 0)
             self.recent_episodes = saved.get("recent_episodes", [])
             self.best_return = best_return(saved.get(BEST_RETURN), rl)
             self.baselines = mapping_at(rl, "step_zero") or self.baselines or {}
@@ -153,9 +163,10 @@ class RunMonitor:
         if integration is None:
             return
         if self.options.step_zero and self.state.baselines is None:
-            self.state.baselines = measure_baselines(
-                integration, self.options.step_zero, self.faults, extends=self._follows_the_return
-            )
+            self._play_step_zero(integration, self.options.step_zero)
+        integration.judge_by(
+            self.options.judged_by, str(self.state.stages) if self.state.stages else None
+        )
         with self.faults.guard(_UNWATCHED):
             if self._folder and not self._has_tried_to_watch:
                 self._watch(integration, self._folder)
@@ -167,6 +178,20 @@ class RunMonitor:
             except Exception as error:
                 self._rollbacks = None
                 self.faults.report_error(_NO_ROLLBACK, error)
+
+    def _play_step_zero(self, integration: Integration, options: StepZeroOptions) -> None:
+        started = time.monotonic()
+        self.state.baselines = measure_baselines(
+            integration, options, self.faults, extends=self._follows_the_return
+        )
+        ignore = self.options.audit_ignores
+        is_fast = time.monotonic() - started < min(options.timeout_s, _SLOW_STEP_ZERO_S)
+        if ignore is not None and integration.baselines and is_fast:
+            with self.faults.guard("The environment is not audited"):
+                # At once, since such a bug may make the first iteration fail.
+                self._announce(
+                    self.state.health.add_violations(audit_environment(integration, ignore), 0)
+                )
 
     def _watch(self, integration: Integration, folder: StoragePath) -> None:
         self._has_tried_to_watch = True
@@ -180,6 +205,7 @@ class RunMonitor:
             rules=options.rules,
             limits=limits,
             states=dict(totals.states),
+            audit_ignores=options.audit_ignores,
             rolls_back=self._rollbacks is not None,
             earlier_updates=totals.updates,
         )
@@ -240,9 +266,14 @@ class RunMonitor:
                 events = self._hear_learners(result)
         if state.baselines:
             result["rl"] = {**result["rl"], "step_zero": state.baselines}
-        if self._follows_the_return:
+        if state.stages:
+            result["rl"] = with_value(result["rl"], ("health", "marked_stages"), state.stages)
+        options = self.options
+        if self._follows_the_return or options.audit:
             with self.faults.guard("A result's health is not checked"):
-                self._announce(state.health.add(result, self.options.checks, self.options.declared))
+                self._announce(
+                    state.health.add(result, options.checks, options.declared, options.judged_by)
+                )
         if self._rollbacks and is_trainers:
             with self.faults.guard("The run is not rolled back"):
                 event = self._rollbacks.after_result(result["rl"], state.health.history, events)
@@ -268,12 +299,24 @@ class RunMonitor:
             self.state.pending.histograms |= report.diagnostics.histograms
             self.state.pending.videos += report.videos
         self.state.learners.add_metrics(reports, result)
+        audits = [report.audit for _, report in reports if report.audit]
+        result["rl"] = with_gaps(result["rl"], audits)
+        violations = [violation for audit in audits for violation in audit.violations]
+        step = count(result["rl"].get("step")) or 0
+        self._announce(self.state.health.add_violations(violations, step))
+        if self.options.health:
+            with self.faults.guard("No normalizer is checked"):
+                if inflation := self.state.normalizers.inflation(self.integration.normalizers()):
+                    path = "health", "normalizer_inflation"
+                    result["rl"] = with_value(result["rl"], path, inflation)
         return events
 
     def _announce(self, events: Sequence[Event]) -> None:
         self._keep(events)
         for event in events:
-            self.faults.warn(event.text)
+            # What the audit only advises may well be right, and the user knows of a new stage.
+            if event.severity != "info" or event.name not in (*INVARIANTS, STAGE):
+                self.faults.warn(event.text)
 
     def _keep(self, events: Sequence[Event]) -> None:
         pending = self.state.pending

@@ -17,6 +17,7 @@ from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.validation import Count, Flag, Validated, seconds, whole, within
 from rl_metrics_plugin.health.check import HealthCheck, declared_counts, validate_check
 from rl_metrics_plugin.health.checks import checks_that_run
+from rl_metrics_plugin.health.goal import STAGE, Goal
 from rl_metrics_plugin.loggers.base import Logger, validate_logger
 from rl_metrics_plugin.loggers.csv import ProgressOutput
 from rl_metrics_plugin.loggers.tensorboard.writer import TensorBoardOutput
@@ -28,7 +29,16 @@ from rl_metrics_plugin.updates.rules import DEFAULT_RULES, Rule, RuleLimits
 
 E = TypeVar("E", Diagnostic, HealthCheck)
 
-_SECTIONS = ("step_zero", "gradients", "health", "limits", "rollback", "tensorboard")
+_SECTIONS = (
+    "step_zero",
+    "gradients",
+    "health",
+    "audit",
+    "goal",
+    "limits",
+    "rollback",
+    "tensorboard",
+)
 
 
 class StepZeroOptions(Validated):
@@ -53,6 +63,19 @@ class HealthOptions(Validated):
     thresholds: dict[str, float] = Field(default_factory=dict)
 
 
+class AuditOptions(Validated):
+    """The options of `Audit`."""
+
+    ignore: tuple[str, ...] = ()
+
+
+class GoalOptions(Validated):
+    """The options of `JudgeBy`, with their keys in full."""
+
+    metric: str | None = None
+    stage: str = STAGE
+
+
 class RollbackOptions(Validated):
     """The options of `Rollback`."""
 
@@ -74,6 +97,8 @@ class Options(Validated):
     step_zero: StepZeroOptions | None = None
     gradients: GradientOptions | None = None
     health: HealthOptions | None = None
+    audit: AuditOptions | None = None
+    goal: GoalOptions | None = None
     limits: RuleLimits = RuleLimits()
     rollback: RollbackOptions | None = None
     tensorboard: TensorBoardOptions = TensorBoardOptions()
@@ -108,6 +133,17 @@ class Options(Validated):
         metrics = tuple(metric for diagnostic in own for metric in diagnostic.metrics)
         return Group("diagnostics/<policy>", metrics), declared_counts(self.checks)
 
+    @property
+    def judged_by(self) -> Goal:
+        return Goal(self.goal.metric, self.goal.stage) if self.goal else Goal()
+
+    @property
+    def audit_ignores(self) -> tuple[str, ...] | None:
+        """The audit's checks that either callback leaves out, or None if there is no audit."""
+        if self.audit is None:
+            return None
+        return (*self.audit.ignore, *(self.health.ignore if self.health else ()))
+
     def plain(self) -> dict[str, Any]:
         """Describe the options as plain data, for loggers and for `events.jsonl`."""
         return {
@@ -125,6 +161,7 @@ def default_options() -> Options:
         step_zero=StepZeroOptions(),
         gradients=GradientOptions(),
         health=HealthOptions(),
+        audit=AuditOptions(),
         watches_trainer=True,
         rules=DEFAULT_RULES,
         loggers=(TensorBoardOutput(), ProgressOutput()),
@@ -199,6 +236,8 @@ def _merged_sections(earlier: BaseModel, later: BaseModel) -> BaseModel:
     if isinstance(earlier, HealthOptions) and isinstance(later, HealthOptions):
         ignore = tuple(dict.fromkeys(earlier.ignore + later.ignore))
         return HealthOptions(ignore=ignore, thresholds=earlier.thresholds | later.thresholds)
+    if isinstance(earlier, AuditOptions) and isinstance(later, AuditOptions):
+        return AuditOptions(ignore=tuple(dict.fromkeys(earlier.ignore + later.ignore)))
     return earlier.model_copy(update=later.model_dump(exclude_unset=True))
 
 

@@ -64,6 +64,7 @@ class RollbackKeeper:
         self._best_return: Estimate | None = None  # Among the results that led to these weights.
         self._collapsed_results = 0
         self._episodes = 0
+        self._stage_step = 0
         self._kl = 0.0
         self._dump: str | None = None  # The first since the run was last healthy.
 
@@ -91,6 +92,8 @@ class RollbackKeeper:
         if weights is None:
             return self._go_back(history.step, _NOT_FINITE, is_collapse=False)
 
+        if history.stage_step != self._stage_step:
+            self._enter_stage(history.stage_step)
         lost_share, problem = self._loss(history)
         if history.episodes > self._episodes and history.is_mean_fresh:
             if lost_share > _COLLAPSED_SHARE:
@@ -113,6 +116,14 @@ class RollbackKeeper:
             self._pending = _Snapshot(weights, count(rl.get("step")) or 0, self._state.lr_scale)
         return None
 
+    def _enter_stage(self, step: int) -> None:
+        """Earlier weights stay as a way back from a NaN, but their returns no longer compare."""
+        self._stage_step = step
+        self._best_return = None
+        self._collapsed_results = 0
+        for snapshot in self._kept:
+            snapshot.score = None
+
     def _loss(self, history: RunHistory) -> tuple[float, str]:
         """Return the share of its gain that the run has lost, and a sentence on that."""
         self._best_return = best = history.better_of(self._best_return)
@@ -120,7 +131,9 @@ class RollbackKeeper:
             standing = replace(ReturnVsBaseline.of(history), best=best)
         except CannotEvaluateError:
             return 0.0, ""
-        seen = f"The return has collapsed from {best.mean:.4g} to {standing}" if best else ""
+        seen = (
+            f"The {history.noun} has collapsed from {best.mean:.4g} to {standing}" if best else ""
+        )
         return standing.lost_share, seen
 
     def _best(self) -> _Snapshot:

@@ -5,7 +5,7 @@ The rollouts leave no trace in the process, so they do not change the training t
 
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import numpy as np
@@ -76,26 +76,33 @@ def _roll_out(
     *,
     random_actions: bool,
 ) -> None:
-    """Collect one baseline's episodes.
-
-    The rollout runs in a thread, so that training can start even if the environment never returns.
-    """
+    """Collect one baseline's episodes."""
     seed = int(options.seed)
+
+    def play() -> None:
+        with suppress(StopRollout):
+            integration.roll_out(collector, seed=seed, random_actions=random_actions)
+
+    with integration.around_roll_out():
+        run_aside(play, seed, options.timeout_s)
+
+
+def run_aside(work: Callable[[], None], seed: int, timeout_s: float) -> None:
+    """Run `work` in a thread, so that training can start even if the environment never returns."""
     errors: list[BaseException] = []
 
-    def run_rollout() -> None:
+    def run() -> None:
         try:
-            with suppress(StopRollout):
-                integration.roll_out(collector, seed=seed, random_actions=random_actions)
+            work()
         except BaseException as error:  # A simulator that is refused a port may call `exit`.
             errors.append(error)
 
-    thread = threading.Thread(target=run_rollout, name="step-zero", daemon=True)
-    with _seeded_generators(seed), integration.around_roll_out():
+    thread = threading.Thread(target=run, name="step-zero", daemon=True)
+    with _seeded_generators(seed):
         thread.start()
-        thread.join(options.timeout_s + _GRACE_S)
+        thread.join(timeout_s + _GRACE_S)
     if thread.is_alive():
-        raise TimeoutError(f"the environment was still busy after timeout_s={options.timeout_s}")
+        raise TimeoutError(f"the environment was still busy after timeout_s={timeout_s}")
     if errors:
         cause = errors[0].__cause__ or errors[0]  # RLlib wraps errors in a bare RuntimeError.
         raise cause if isinstance(cause, Exception) else RuntimeError(repr(cause))

@@ -10,8 +10,9 @@ from scipy import stats
 
 from rl_metrics_plugin.common.display import as_settings
 from rl_metrics_plugin.common.nested import Array
+from rl_metrics_plugin.health.goal import EVALUATION_RETURN, RETURN
 from rl_metrics_plugin.stored.groups import ENV, Group, group_runs, seed_of
-from rl_metrics_plugin.stored.table import EVALUATION_RETURN, RETURN, RunTable
+from rl_metrics_plugin.stored.table import RunTable
 
 CONFIDENCE = 0.95
 
@@ -122,8 +123,11 @@ class Comparison(NamedTuple):
 
 
 def usual_metric(runs: Sequence[RunTable]) -> str:
-    """Return the key of the training return, or that of evaluations if the runs have only those."""
+    """Return what all runs are judged by, or else the return of training or of evaluations."""
     held = {name for run in runs for name in run.curve_names}
+    judged = {run.report.judged_by for run in runs if run.report.results}
+    if len(judged) == 1 and judged <= held:
+        return judged.pop()
     return EVALUATION_RETURN if EVALUATION_RETURN in held and RETURN not in held else RETURN
 
 

@@ -143,6 +143,7 @@ class ExperimentRecord:
     trials: list[str]  # Their folders, in the order of the grid.
     # The settings that keep a run of an earlier release as it began.
     earlier_settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    goal: dict[str, str] = dataclasses.field(default_factory=dict)  # The arguments of `JudgeBy`.
 
     def write(self, folder: StoragePath) -> None:
         fields = {**vars(self), "config": masked(self.config)}

@@ -1,6 +1,5 @@
 """Opens the dumps at a path, and says where a fault began."""
 
-import math
 import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -49,14 +48,14 @@ class TrialDumps:
 
     def most_affected(self, first: DumpWithCause) -> DumpWithCause:
         """Of several optimizers on one bad batch, return one whose loss has read the bad value."""
-        if first.dump.is_finite or _has_bad_loss(first.dump):
+        if not (first.dump.is_finite and first.origin.kind == "input"):
             return first
         for name in sorted(name for name in self.files if name > first.file.name):
             with suppress(DumpError):
                 later = _read(self.files[name])
                 if later.dump.step != first.dump.step:
                     break
-                if _has_bad_loss(later.dump):
+                if not later.dump.is_finite:
                     return later
         return first
 
@@ -70,10 +69,6 @@ class TrialDumps:
                 self.errors.append(error)
                 del self.files[name]
         return min(readable, key=lambda blamed: blamed.rank, default=None)
-
-
-def _has_bad_loss(dump: Dump) -> bool:
-    return not math.isfinite((dump.loss or 0) + dump.grad_norm)
 
 
 def _read(file: StoragePath) -> DumpWithCause:

@@ -12,7 +12,7 @@ import numpy as np
 
 from rl_metrics_plugin.common.display import as_number
 from rl_metrics_plugin.common.nested import Array
-from rl_metrics_plugin.health.checks import BUILT_IN
+from rl_metrics_plugin.health.goal import EVALUATION_RETURN, RETURN, noun_for
 from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
 from rl_metrics_plugin.stored import wording
 from rl_metrics_plugin.stored.compare import (
@@ -120,9 +120,10 @@ def _is_it_learning(runs: Sequence[RunTable]) -> Answer:
         )
     behind = [run.name for run in judged if not run.report.has_gained]
     gained = len(judged) - len(behind)
-    details = [f"In {_runs(gained, len(runs))}, the return ends clearly above its baseline."]
+    noun = " or the ".join(dict.fromkeys(noun_for(run.report.judged_by) for run in judged))
+    details = [f"In {_runs(gained, len(runs))}, the {noun} ends clearly above its baseline."]
     if not gained:
-        return Answer(question, "No", "bad", ["No run's return ends clearly above its baseline."])
+        return Answer(question, "No", "bad", [f"No run's {noun} ends clearly above its baseline."])
     if behind:
         details.append(f"Not so: {_listed(behind)}.")
     is_all = gained == len(runs)
@@ -146,9 +147,7 @@ def _is_it_healthy(runs: Sequence[RunTable]) -> Answer:
             return Answer(question, "Cannot tell", "open", ["There is no result to check."])
         details = ["No warning holds at the end of any run."]
         if unchecked := max(len(run.report.not_checked) for run in runs):
-            details.append(
-                f"Up to {unchecked} of {len(BUILT_IN)} checks could not run. Each run lists them."
-            )
+            details.append(f"Up to {unchecked} checks could not run. Each run lists them.")
         return Answer(question, "No warning", "good", details)
     counts = Counter(name for names in problems for name in names).most_common(_MOST_NAMED)
     advice = {f.check: f.advice for run in runs for f in run.report.findings}
@@ -261,7 +260,8 @@ def seeds_chart(ranking: Ranking, metric: str, axis: str) -> Chart | None:
         return None
     traces += _random_line(ranking.random, max(trace["x"][-1] for trace in traces))
     x_title = "environment steps" if axis == "steps" else "seconds of training"
-    return _chart(f"Return against {axis}", x_title, traces, showlegend=True)
+    title = "Return" if metric in (RETURN, EVALUATION_RETURN) else noun_for(metric)
+    return _chart(f"{title} against {axis}", x_title, traces, showlegend=True)
 
 
 def _band(curves: Sequence[tuple[Array, Array]]) -> tuple[Array, Array, Array, Array] | None:
@@ -282,11 +282,19 @@ def _band(curves: Sequence[tuple[Array, Array]]) -> tuple[Array, Array, Array, A
 
 def run_charts(run: RunTable) -> list[Chart]:
     """Draw a run's return, learner metrics and gradients, with its findings at their onsets."""
-    charts = []
-    for title, pattern in _RUN_CHARTS.items():
+    charts: list[Chart] = []
+    patterns = _RUN_CHARTS
+    if not is_charted(judged := run.report.judged_by):
+        prefix, _, name = judged.rpartition("/")
+        patterns = {noun_for(judged): f"{re.escape(prefix)}/?()({re.escape(name)})", **patterns}
+    for title, pattern in patterns.items():
         matches = [match for name in run.curve_names if (match := re.fullmatch(pattern, name))]
         traces: list[Any] = []
-        marks = _findings(run, is_labelled=title == "Return")
+        marks = _findings(run, is_labelled=not charts)
+        marks += [
+            _mark(step, _GREY, "dash", "" if charts else "new stage", "middle")
+            for step in run.report.stages
+        ]
         for match, colour in zip(matches[:_MOST_LINES], _COLOURS, strict=False):
             curve = run.curve(match[0])
             rows = thinned(curve.values)

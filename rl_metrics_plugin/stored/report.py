@@ -11,9 +11,11 @@ from typing import Any
 from rl_metrics_plugin.common.display import counted, json_ready, printable
 from rl_metrics_plugin.common.nested import count, mapping_at
 from rl_metrics_plugin.health.findings import HealthFinding, by_cause, describe
+from rl_metrics_plugin.health.goal import RETURN, Goal, noun_for
 from rl_metrics_plugin.health.history import CannotEvaluateError, ReturnVsBaseline, number
+from rl_metrics_plugin.health.invariants import INVARIANTS, why_not_checked
 from rl_metrics_plugin.metrics.episodes import is_placeholder
-from rl_metrics_plugin.metrics.record import Event
+from rl_metrics_plugin.metrics.record import Event, Record
 from rl_metrics_plugin.metrics.sources.rllib_layouts import is_normalized
 from rl_metrics_plugin.stored.discover import why_unfinished
 from rl_metrics_plugin.stored.trial_reader import TrialReader
@@ -46,10 +48,15 @@ class TrialReport:
     has_gained: bool | None = None  # Whether the last return is clearly above the baseline.
     # What the run has recorded of its rules, its rollbacks and the checks that are not run here.
     events: list[Event] = field(default_factory=list)
+    judged_by: str = RETURN  # The key of the metric that `has_gained` and the checks go by.
+    judged: dict[str, float] = field(default_factory=dict)  # Its first, best and last value.
+    stages: list[int] = field(default_factory=list)  # The step at which each later stage began.
+    has_no_episode: bool = False  # Whether the last result says that none has ended.
 
     def read(self, reader: TrialReader, also: Callable[[Any], None] = lambda result: None) -> None:
         """Read the trial's results. `also` gets each of them too."""
         is_done = False
+        last_health: Mapping[str, Any] = {}
         for record in reader:
             result = record.result
             self.results += 1
@@ -58,17 +65,21 @@ class TrialReport:
             self.stop_reason = str(reason) if (reason := result.get("stop_reason")) else None
             if is_normalized(result):
                 self._add(result["rl"])
+                self._add_judged(record, reader.goal)
+                last_health = mapping_at(result, "rl", "health")
         health = reader.health
         self.faults = reader.faults.count
         self.remarks = reader.remarks
         self.events = reader.events
         self.findings = by_cause(health.log.findings)
-        self.not_checked = health.not_checked
+        self.not_checked = _left_unchecked_by_the_run(last_health) | health.not_checked
+        for finding in self.findings:
+            self.other_checks.pop(finding.check, None)
         self.has_baseline = health.history.baseline is not None
         with suppress(CannotEvaluateError):
             has_gained = ReturnVsBaseline.of(health.history).has_gained
             if has_gained or self.results >= _RESULTS_TO_TELL:
-                self.has_gained = bool(has_gained) and math.isfinite(self.returns["last"])
+                self.has_gained = bool(has_gained) and math.isfinite(self.judged["last"])
         for check in reader.checks:
             self.other_checks.pop(check.name, None)
         if not is_done:
@@ -94,11 +105,16 @@ class TrialReport:
             if mean is not None:
                 self.returns[name] = mean
         for returns, section in ((self.returns, "sampling"), (self.evaluation, "evaluation")):
-            last = _return_in(mapping_at(rl, section))
-            if last is not None:
-                best = returns.get("best", math.nan)
-                returns.setdefault("first", last)
-                returns.update(best=last if last > best or math.isnan(best) else best, last=last)
+            _add_value(returns, _return_in(mapping_at(rl, section)))
+        self.has_no_episode = mapping_at(rl, "sampling").get("episodes") == 0
+
+    def _add_judged(self, record: Record, goal: Goal) -> None:
+        self.judged_by = goal.metric_for(record.result)
+        for event in record.events:
+            if event.kind == "stage":
+                self.stages.append(event.step)
+                self.judged = {}
+        _add_value(self.judged, goal.value_in(record.result))
 
     @property
     def severities(self) -> set[str]:
@@ -118,6 +134,7 @@ class TrialReport:
         return {
             **dataclasses.asdict(self),
             "returns": _plain(self.returns, _RETURNS),
+            "judged": _plain(self.judged, _RETURNS[2:]),
             "evaluation": _plain(self.evaluation, _RETURNS[2:]),
         }
 
@@ -141,12 +158,22 @@ class TrialReport:
             has_step_zero = self.returns.keys() & {"random", "untrained"}
             unplayed = "" if has_step_zero else " (no step zero was played)"
             lines.append(f"Return: {_listed(self.returns)}{unplayed}")
-        else:
+        elif self.has_no_episode:
             lines.append(
                 "No training episode has ended." if self.evaluation else "No episode has ended."
             )
+        else:
+            lines.append(
+                "The return of training was not logged."
+                if self.evaluation
+                else "The return was not logged."
+            )
         if self.evaluation:
             lines.append(f"Evaluation: {_listed(self.evaluation)}")
+        if self.judged_by != RETURN or self.stages:
+            stage = f", in its stage from step {self.stages[-1]:,}" if self.stages else ""
+            values = _listed(self.judged) or "no result has it"
+            lines.append(f"Judged by {printable(noun_for(self.judged_by))}{stage}: {values}")
 
         unchecked = "" if self.has_baseline else " With no baseline, the return is not checked."
         lines += self._health_lines() or [f"No check fires.{unchecked}"]
@@ -179,6 +206,25 @@ class TrialReport:
         for check, reason in self.not_checked.items():
             by_reason.setdefault(reason, []).append(check)
         return [f"Not checked, since {why}: {', '.join(names)}" for why, names in by_reason.items()]
+
+
+def _add_value(values: dict[str, float], last: float | None) -> None:
+    if last is not None:
+        best = values.get("best", math.nan)
+        values.setdefault("first", last)
+        values.update(best=last if last > best or math.isnan(best) else best, last=last)
+
+
+def _left_unchecked_by_the_run(health: Mapping[str, Any]) -> dict[str, str]:
+    """Give the reasons of the audit's checks and of the user's own, which do not run here."""
+    missing = mapping_at(health, "not_shown").keys()
+    return {
+        name: why_not_checked(name, missing)
+        if name in INVARIANTS
+        else "the run could not evaluate them"
+        for name, value in mapping_at(health, "not_checked").items()
+        if count(value)
+    }
 
 
 def _return_in(metrics: Mapping[str, Any]) -> float | None:

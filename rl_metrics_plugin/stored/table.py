@@ -13,14 +13,12 @@ import pyarrow as pa
 
 from rl_metrics_plugin.common.nested import Array, count, flatten, mapping_at, scalar
 from rl_metrics_plugin.common.storage import StoragePath
+from rl_metrics_plugin.health.goal import RETURN
 from rl_metrics_plugin.metrics.episodes import is_placeholder
 from rl_metrics_plugin.stored.discover import StoredTrial, find_trials, stored_trials
 from rl_metrics_plugin.stored.readers.text_files import StoredError
 from rl_metrics_plugin.stored.report import TrialReport
 from rl_metrics_plugin.stored.trial_reader import ReadOptions, TrialReader
-
-RETURN = "rl/sampling/return_mean"
-EVALUATION_RETURN = "rl/evaluation/return_mean"
 
 STEP = "step"
 SECONDS = "seconds"
@@ -76,6 +74,7 @@ class _ColumnBuilder:
 
     def __init__(self, wants: Callable[[str], object]) -> None:
         self.names: set[str] = set()
+        self.judged_metric: str | None = None  # It always gets a column.
         self._wants = wants
         self._steps = array("q")
         self._seconds = array("d")
@@ -102,7 +101,9 @@ class _ColumnBuilder:
     def _add_row(self, step: int, seconds: float | None, metrics: Mapping[str, Any]) -> None:
         self.names.update(metrics)
         for name, value in metrics.items():
-            if self._wants(name) and (number := scalar(value)) is not None:
+            if (self._wants(name) or name == self.judged_metric) and (
+                number := scalar(value)
+            ) is not None:
                 rows, values = self._cells.setdefault(name, (array("q"), array("d")))
                 rows.append(len(self._steps))
                 values.append(number)
@@ -148,6 +149,7 @@ def read_run(
     builder = _ColumnBuilder(wants or (lambda name: False))
     try:
         reader = TrialReader(trial, options, advance)
+        builder.judged_metric = reader.goal.metric
         report.read(reader, builder.add if wants else lambda result: None)
     except (StoredError, OSError) as error:
         no_columns = _ColumnBuilder(lambda name: False).table()

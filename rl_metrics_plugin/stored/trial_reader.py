@@ -1,5 +1,6 @@
 """Gives a stored trial's results as the callbacks of a live run would have made them."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -10,9 +11,11 @@ from rl_metrics_plugin.common.nested import count, mapping_at, with_value
 from rl_metrics_plugin.compat.results import upgrade_result
 from rl_metrics_plugin.health.check import HealthCheck
 from rl_metrics_plugin.health.checks import BUILT_IN, checks_that_run
-from rl_metrics_plugin.health.findings import HealthCheckRunner
+from rl_metrics_plugin.health.findings import HealthCheckRunner, HealthFinding
+from rl_metrics_plugin.health.goal import STAGE, Goal
+from rl_metrics_plugin.health.invariants import INVARIANTS
 from rl_metrics_plugin.loggers.events import EVENTS, StoredEvents
-from rl_metrics_plugin.metrics.record import Record
+from rl_metrics_plugin.metrics.record import Event, Record
 from rl_metrics_plugin.metrics.sources.named import Tag, with_known
 from rl_metrics_plugin.metrics.sources.rllib import RunNormalizer
 from rl_metrics_plugin.metrics.sources.rllib_layouts import STEPS, first_count, is_normalized
@@ -46,6 +49,8 @@ class ReadOptions(NamedTuple):
     ignore: Sequence[str] = ()  # Built-in checks to leave out, besides those that the run did.
     own_checks: Sequence[HealthCheck] = ()
     own_tags: Sequence[Tag] = ()
+    metric: str | None = None  # These two take the place of what the run has recorded.
+    stage: str | None = None
 
 
 class TrialReader:
@@ -82,7 +87,16 @@ class TrialReader:
         self.checks = (
             self._stretches.popleft()[1] if self._stretches else self._checks_for(options, {})
         )
+        goal = Goal.in_options(recorded.starts[-1].options if recorded.starts else {})
+        self.goal = Goal(options.metric or goal.metric, options.stage or goal.stage)
         rerun = self._built_in | {check.name for check in self.checks}
+        self._audited: deque[Event] = deque()  # The audit cannot run again, so its findings stand.
+        if self.checks:
+            rerun |= {*INVARIANTS, STAGE}
+            kept = INVARIANTS.keys() - set(options.ignore)
+            self._audited.extend(
+                e for e in recorded.events if e.kind == "finding" and e.name in kept
+            )
         # What no check that runs here would say again.
         self.events = [
             e for e in recorded.events if e.kind in ("rule", "rollback") or e.name not in rerun
@@ -132,6 +146,17 @@ class TrialReader:
             while waiting and waiting[0].step <= step:
                 record.events.append(waiting.popleft())
             yield record
+        self._audit_findings(math.inf)  # The run may have failed before its next result.
+
+    def _audit_findings(self, step: float) -> list[Event]:
+        events = []
+        while self._audited and self._audited[0].step <= step:
+            each = self._audited.popleft()
+            finding = HealthFinding(
+                each.name, each.policy, each.step, each.seen, each.advice, each.severity, each.step
+            )
+            events += self.health.add_finding(finding)
+        return events
 
     def _processed(self, stored: dict[str, Any]) -> Record:
         result = upgrade_result(stored)
@@ -143,13 +168,16 @@ class TrialReader:
         self._follow_restores(count(result["rl"].get("step")) or 0)
         built_in = self._built_in
         own = {check.name for check in self.checks}
-        for part, rerun in (("checks", built_in), ("not_checked", built_in | own)):
+        for part, rerun in (
+            ("checks", built_in | INVARIANTS.keys()),
+            ("not_checked", built_in | own),
+        ):
             if counts := mapping_at(result, "rl", "health", part):
                 kept = {name: n for name, n in counts.items() if name not in rerun}
                 result = with_value(result, ("rl", "health", part), kept)
-        events = []
+        events = self._audit_findings(count(result["rl"].get("step")) or 0)
         with self.faults.guard("A result's health is not checked"):
-            events = self.health.add(result, self.checks)
+            events += self.health.add(result, self.checks, goal=self.goal)
         rollbacks = count(mapping_at(result, "rl", "health").get("rollbacks"))
         self.health.history.count_rollbacks(rollbacks or 0)
         self._latest_rl = result["rl"]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rl_metrics_plugin.common.display import as_number, as_table, json_ready
+from rl_metrics_plugin.health.goal import RETURN
 from rl_metrics_plugin.stored.compare import (
     BETTER,
     EARLY,
@@ -19,7 +20,6 @@ from rl_metrics_plugin.stored.compare import (
     Ranked,
     Ranking,
 )
-from rl_metrics_plugin.stored.table import RETURN
 
 Rows = list[Sequence[str]]
 

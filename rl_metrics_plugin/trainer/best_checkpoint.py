@@ -9,12 +9,12 @@ import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from rl_metrics_plugin.common.display import as_number, without_addresses
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.common.nested import mapping_at
+from rl_metrics_plugin.common.nested import flatten, mapping_at
 from rl_metrics_plugin.common.secrets import masked
 from rl_metrics_plugin.common.storage import Location, StoragePath, discard, walk
 from rl_metrics_plugin.trainer import checkpoint
@@ -44,14 +44,29 @@ class Score:
     episodes: int
     cut_short: int
     explore: bool
+    metric: str | None = None  # What the run is judged by, if that is not the return.
+    value: float | None = None  # That metric's, in the same episodes.
+    stage_step: int = 0  # The step at which this stage of a curriculum began.
+
+    @property
+    def judged(self) -> float:
+        return self.return_mean if self.value is None else self.value
 
     @classmethod
-    def of(cls, played: Played, *, explore: bool) -> "Score | None":
+    def of(
+        cls, played: Played, *, explore: bool, metric: str | None = None, stage_step: int = 0
+    ) -> "Score | None":
         """Return None if time ran out, since a part of an episode compares with no whole one."""
-        mean = played.metrics()["return_mean"]
+        metrics = played.metrics()
+        mean = metrics["return_mean"]
         if played.has_timed_out or not math.isfinite(mean):
             return None
-        return cls(mean, len(played.episodes), played.cut_short, explore)
+        score = cls(mean, len(played.episodes), played.cut_short, explore, stage_step=stage_step)
+        if metric in (None, "return_mean"):
+            return score
+        # Some environments report a success only when there is one.
+        value = flatten(metrics).get(str(metric), 0.0 if metric == "success_rate" else math.nan)
+        return replace(score, metric=metric, value=value) if math.isfinite(value) else None
 
     @classmethod
     def in_checkpoint(cls, contents: Mapping[str, Any]) -> "Score | None":
@@ -63,6 +78,8 @@ class Score:
         text = (
             f"a mean return of {as_number(self.return_mean)} in {self.episodes} {actions} episodes"
         )
+        if self.metric:
+            text = f"a {self.metric} of {as_number(self.value)} and {text}"
         return f"{text}, of which {self.cut_short} were cut short" if self.cut_short else text
 
 
@@ -93,7 +110,11 @@ class BestCheckpoint:
             self._step = contents["progress"]["steps"]
 
     def is_beaten_by(self, score: Score) -> bool:
-        return self._score is None or score.return_mean >= self._score.return_mean
+        """Any score of a later stage wins, and so does one by another metric."""
+        best = self._score
+        if best is None or best.metric != score.metric:
+            return True
+        return (score.stage_step, score.judged) >= (best.stage_step, best.judged)
 
     def replace(self, score: Score, step: int, encoded: bytes) -> None:
         if self._score is None and self._file.is_file():  # It has no score, and so may be better.
@@ -208,7 +229,7 @@ def _choose(candidates: list[_Candidate], which: Which) -> tuple[StoragePath, st
     usable.sort(key=lambda each: (each.progress.steps, each.place.name != BEST), reverse=True)
     # The best checkpoint may be a copy of another one.
     count = len({(each.place.parent, each.progress.steps) for each in candidates})
-    scores = {each.place: each.score.return_mean for each in usable if each.score}
+    scores = _scores_of_last_stages(usable)
 
     if which == "latest" or count == 1:
         chosen = usable[0]
@@ -226,6 +247,20 @@ def _choose(candidates: list[_Candidate], which: Which) -> tuple[StoragePath, st
         chosen.place,
         f"Chose {chosen.place}, {reason}, at step {chosen.progress.steps:,}.{played}",
     )
+
+
+def _scores_of_last_stages(candidates: list[_Candidate]) -> dict[StoragePath, float]:
+    """Return the scores from each trial's latest stage. They are returns if the metrics differ."""
+    scored = [(each.place, each.score) for each in candidates if each.score]
+    last_stage: dict[StoragePath, int] = {}
+    for place, score in scored:
+        last_stage[place.parent] = max(score.stage_step, last_stage.get(place.parent, 0))
+    have_one_metric = len({score.metric for _, score in scored}) == 1
+    return {
+        place: score.judged if have_one_metric else score.return_mean
+        for place, score in scored
+        if score.stage_step == last_stage[place.parent]
+    }
 
 
 def _choose_unscored(newest_first: list[_Candidate], count: int) -> tuple[StoragePath, str]:

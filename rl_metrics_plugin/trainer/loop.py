@@ -9,7 +9,7 @@ import functools
 import math
 import secrets
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -49,6 +49,13 @@ _VIDEO_FRAMES = 200
 _VIDEO_SIDE = 320
 
 
+class Stage(NamedTuple):
+    """The current stage of a curriculum, and the step at which it was first seen."""
+
+    name: str | None = None
+    step: int = 0
+
+
 class TrainingLoop:
     """Owns the samplers, aggregators and towers of one run, and drives training.
 
@@ -67,6 +74,8 @@ class TrainingLoop:
         self.evaluation_env = dataclasses.replace(self.env, config=changed)
         self.config = config = for_spaces(config, self.models.values())
         self.progress = Progress()
+        self.judged_metric: str | None = None  # Within a set of episodes, such as "success_rate".
+        self.stage = Stage()
         sampler_spec = SamplerSpec(
             env=self.env,
             models=self.models,
@@ -113,6 +122,10 @@ class TrainingLoop:
                 self._train_epoch(iteration)
         self.progress.sampler_restarts += self._samplers.take_replacements()
         return self.progress.result(iteration, list(self.models))
+
+    def enter_stage(self, name: str | None) -> None:
+        if name is not None and name != self.stage.name:
+            self.stage = Stage(name, self.progress.steps)
 
     def _is_long_enough(self, iteration: Iteration) -> bool:
         config = self.config
@@ -179,7 +192,9 @@ class TrainingLoop:
                 max_steps=max_steps,
                 timeout_s=config.evaluation_sample_timeout_s,
             )
-        self.score = Score.of(played, explore=explore)
+        self.score = Score.of(
+            played, explore=explore, metric=self.judged_metric, stage_step=self.stage.step
+        )
         return played
 
     def film(self, max_steps: int = _VIDEO_STEPS) -> Video:
@@ -205,6 +220,7 @@ class TrainingLoop:
             "policies": policies,
             "progress": self.progress.state(),
             "agents": {str(agent): policy for agent, policy in self.env.agents.items()},
+            "stage": list(self.stage),
             "score": self.score and dataclasses.asdict(self.score),
         }
 
@@ -212,6 +228,7 @@ class TrainingLoop:
         """Continue from a checkpoint's state, which fits this run's policies."""
         self.towers.each(Tower.load_state, state["policies"])
         self.progress = Progress.from_state(state["progress"])
+        self.stage = Stage(*state.get("stage", ()))
         self._restart()
 
     def roll_back(self, learners: dict[str, Any], lr_factor: float) -> None:

@@ -10,6 +10,7 @@ from rl_metrics_plugin.common.codec import as_plain
 from rl_metrics_plugin.common.extension import public
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.secrets import masked
+from rl_metrics_plugin.health.goal import Goal, within_episodes
 from rl_metrics_plugin.metrics.episodes import no_episodes
 from rl_metrics_plugin.metrics.record import Video
 from rl_metrics_plugin.trainer import checkpoint, tune_internals
@@ -56,6 +57,8 @@ class Trainer(tune.Trainable):
         self._settings = masked(as_plain(translation.values))
         self._earlier_settings: dict[str, Any] = {}
         self._scoring_credit_s = 0.0
+        self._goal = Goal()  # A monitor sets these two.
+        self._marked_stage: str | None = None
         if self.trial_id == "default" and (
             message := note(translation)
         ):  # Else the driver has said it.
@@ -100,6 +103,8 @@ class Trainer(tune.Trainable):
             self._film()
         started = time.monotonic()
         result = self._loop.iterate()
+        self._loop.judged_metric = within_episodes(self._goal.metric or "")
+        self._loop.enter_stage(self._marked_stage or self._goal.stage_in(result))
         self._scoring_credit_s += _SCORING_SHARE * (time.monotonic() - started)
 
         interval = config.evaluation_interval

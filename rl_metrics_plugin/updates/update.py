@@ -4,10 +4,11 @@ import functools
 import math
 import time
 from collections import UserDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -46,6 +47,17 @@ class ReplayContext:
     # Returns what else is known of a row of the train batch, such as its episode and its `info`.
     details_of: Callable[[tuple[int, ...]], Mapping[str, Any]] = lambda row: {}
     sharing_towers: int | None = None  # If the watcher's group does not have them all.
+
+
+class Audited(NamedTuple):
+    """What an audit reads of an update. The columns have the names that `observe` takes."""
+
+    losses: Sequence[Any]  # One for each backward pass, with its graph.
+    columns: Columns = MappingProxyType({})
+    is_real: Any = None  # The mask of the rows that are real steps, or None if all are.
+    may_be_on_policy: bool = True  # False for samples from a file, or of another policy.
+    is_low_precision: bool = False  # Whether the sampler has computed in 16 bits.
+    location: str | None = None  # The line of the user's loop that takes the step.
 
 
 class ColumnsOnDemand(UserDict[str, Any]):
@@ -156,6 +168,7 @@ class Update:
         is_sharded: Whether `gradients` and `weights` are only this tower's shards, as under FSDP.
         whole_batch: The train batch that this minibatch was cut from, or None.
         replay_context: Returns what else a dump needs to run the update again.
+        for_audit: Returns what `Audit` reads, where the trainer shows more than its loss.
 
     Example:
         >>> rule = Rule("large_reward", lambda update: update.transitions["rewards"].max() > 100)
@@ -189,6 +202,7 @@ class Update:
     is_sharded: bool = field(default=False, repr=False)
     whole_batch: WholeBatch | None = field(default=None, repr=False)
     replay_context: Callable[[], ReplayContext] | None = field(default=None, repr=False)
+    for_audit: Callable[[], Audited] | None = field(default=None, repr=False)
 
     def measured(self, **fields: Any) -> "Update":
         """Return this update with what the watcher has found out, and with its copies."""
@@ -220,7 +234,7 @@ class Update:
                 code = pickle_code(context.code)
 
         device = next((each.device for each in self.live_weights.values()), torch.device("cpu"))
-        is_tf32 = context.precision == "float32" and _uses_tf32(device, self.model)
+        is_tf32 = context.precision == "float32" and uses_tf32(device, self.model)
         column_limits = {name.removeprefix("batch/"): limit for name, limit in limits.items()}
         gradients = self.live_gradients
         in_train_batch = [
@@ -259,7 +273,7 @@ class Update:
         )
 
 
-def _uses_tf32(device: torch.device, model: nn.Module) -> bool:
+def uses_tf32(device: torch.device, model: nn.Module) -> bool:
     """Whether a GPU may round float32 to 10 bits. By default, only cuDNN's layers do so."""
     if device.type == "cpu":
         return False

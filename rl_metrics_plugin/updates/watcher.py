@@ -16,6 +16,7 @@ from enum import IntEnum
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -25,6 +26,8 @@ from rl_metrics_plugin.common.nested import KeyPath
 from rl_metrics_plugin.common.secrets import masked_text
 from rl_metrics_plugin.metrics.record import Event, Video
 from rl_metrics_plugin.metrics.reduce import Reducer
+from rl_metrics_plugin.updates.audit.auditor import Auditor
+from rl_metrics_plugin.updates.audit.verdicts import AuditReport
 from rl_metrics_plugin.updates.diagnostic import Diagnostic, DiagnosticReport, DiagnosticRunner
 from rl_metrics_plugin.updates.dumps.columns import UNBOUNDED, Columns, magnitudes
 from rl_metrics_plugin.updates.dumps.format import Dump
@@ -99,6 +102,7 @@ class LearnerSetup:
     rules: tuple[Rule, ...] = ()
     limits: RuleLimits = field(default_factory=RuleLimits)
     states: Mapping[str, Any] = field(default_factory=dict)  # Of the diagnostics, after a restore.
+    audit_ignores: tuple[str, ...] | None = None  # The checks to leave out. None is no audit.
     rolls_back: bool = False  # Whether `Rollback` is on.
     earlier_updates: int = 0  # After a restore, the updates are numbered on from these.
 
@@ -128,6 +132,7 @@ class LearnerReport:
     firings: list[Firing] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)  # Those that belong to no firing.
     videos: list[Video] = field(default_factory=list)
+    audit: AuditReport | None = None
     # Since watching began.
     counts: dict[KeyPath, int] = field(default_factory=dict)
     faults: int = 0
@@ -158,6 +163,9 @@ class Watcher:
 
     def after_optimizer_step(self) -> None:
         """Run once the optimizers have stepped, or have been skipped."""
+
+    def close(self) -> None:
+        """Run when the learner is no longer watched."""
 
 
 class Verdict(IntEnum):
@@ -227,6 +235,9 @@ class UpdateWatcher(Watcher):
         self._name_terms = name_terms
         self._rules = RuleRunner(setup.rules, setup.limits, setup.dumps, debugger, self.faults)
         self._diagnostics = DiagnosticRunner(setup.diagnostics, setup.states, self.faults)
+        self.auditor: Auditor | None = None
+        if setup.audit_ignores is not None:
+            self.auditor = Auditor(setup.audit_ignores, is_untrained=not setup.earlier_updates)
         self._lock = threading.Lock()  # RLlib's IMPALA and APPO update in a thread of their own.
         self._guard = self.faults.guard(UNWATCHED)
 
@@ -280,6 +291,9 @@ class UpdateWatcher(Watcher):
                 self._act(checked)
             with self._guard, self._lock:
                 self._diagnostics.after_backward([each.update for each in checked])
+            if self.auditor:
+                with self.auditing():
+                    self.auditor.after_backward([each.update for each in checked])
 
         if self._verdict is Verdict.STEP:
             return True
@@ -287,6 +301,24 @@ class UpdateWatcher(Watcher):
         with self.faults.guard("A skipped update has changed the model's buffers"):
             self._buffers.restore()
         return False
+
+    @contextmanager
+    def auditing(self) -> Iterator[None]:
+        """Enclose a call to the auditor. A fault in it costs one warning, and ends the audit."""
+        try:
+            with self._lock, np.errstate(all="ignore"):
+                yield
+        except Exception as error:
+            self.end_audit(error)
+
+    def end_audit(self, error: Exception) -> None:
+        self.faults.report_error("The audit has ended", error)
+        self.close()
+
+    def close(self) -> None:
+        if self.auditor:
+            self.auditor.close()
+        self.auditor = None
 
     def before_optimizer_step(self, gradients: Callable[[], Mapping[str, Tensors]]) -> None:
         if self._setup.diagnostics:
@@ -303,7 +335,9 @@ class UpdateWatcher(Watcher):
         self.updates += 1
         self._generators.after_backward()
         updates = describe()
-        is_measured = bool(self._setup.rules or self._setup.diagnostics or self._holds_back)
+        is_measured = bool(
+            self._setup.rules or self._setup.diagnostics or self._holds_back or self.auditor
+        )
         due = [self._due_numbers(update) for update in updates] if is_measured else []
         with self._lock:
             numbers = self._diagnostics.to_host([*(each.live_terms for each in updates), *due])
@@ -421,6 +455,9 @@ class UpdateWatcher(Watcher):
             for (policy, tower), reducer in stats.items():
                 report.tower_stats.setdefault(policy, {})[tower] = reducer.result()
             report.diagnostics = self._diagnostics.finish_iteration()
+        if self.auditor:
+            with self.auditing(), torch.no_grad():
+                report.audit = self.auditor.report(self.step)
         firings = {("rules", name): count for name, count in self._rules.counts.items()}
         report.counts = {**self._counts, **firings}
         report.faults = self.faults.count

@@ -16,11 +16,13 @@ from rl_metrics_plugin.health.checks.environment import (
 from rl_metrics_plugin.health.checks.returns import (
     CriticNotLearning,
     EntropyCollapsed,
-    NanOrInf,
+    EvaluationFarBelow,
     NoBetterThanRandom,
     PolicyIgnoresObservations,
     PolicyStillUniform,
     ReturnFell,
+    SuccessFalls,
+    WorseThanRandom,
 )
 from rl_metrics_plugin.health.checks.settings import (
     EntropyBonusTooHigh,
@@ -43,12 +45,16 @@ from rl_metrics_plugin.health.checks.updates import (
     TowersDisagree,
     VanishingGradients,
 )
+from rl_metrics_plugin.health.checks.values import NanOrInf, NormalizerPoisoned, ValueBeyondReturns
+from rl_metrics_plugin.health.invariants import INVARIANTS
 
 # Of several that first fire on one result, the earliest here is taken for the cause of the others.
 BUILT_IN: tuple[type[HealthCheck], ...] = (
     LearningRateTooHigh,
     NanOrInf,
     LearnerSilent,
+    NormalizerPoisoned,
+    ValueBeyondReturns,
     EpisodesNeverEnd,
     NoReward,
     ObservationsConstant,
@@ -63,6 +69,7 @@ BUILT_IN: tuple[type[HealthCheck], ...] = (
     ReplicasDiffer,
     TowersDisagree,
     KlSpike,
+    WorseThanRandom,
     PolicyIgnoresObservations,
     EntropyCollapsed,
     VanishingGradients,
@@ -71,6 +78,8 @@ BUILT_IN: tuple[type[HealthCheck], ...] = (
     PolicyStillUniform,
     CriticNotLearning,
     NoBetterThanRandom,
+    SuccessFalls,
+    EvaluationFarBelow,
     AlwaysClipped,
     LearnerStarved,
     SkipNanGradients,
@@ -83,7 +92,8 @@ def built_in_checks(
 ) -> tuple[HealthCheck, ...]:
     """Validate both options, and build every check. An error names `owner` as its place."""
     checks = {kind.name: kind() for kind in BUILT_IN}
-    unknown = [name for name in [*ignore, *thresholds] if str(name) not in checks]
+    unknown = [name for name in ignore if str(name) not in checks and str(name) not in INVARIANTS]
+    unknown += [name for name in thresholds if str(name) not in checks]
     if unknown:
         listed = ", ".join(checks)
         problems = [

@@ -5,6 +5,7 @@ import math
 from rl_metrics_plugin.common.nested import count
 from rl_metrics_plugin.health.check import ResultView
 from rl_metrics_plugin.health.checks.advice import BuiltInCheck, ThresholdCheck, is_bundled, known
+from rl_metrics_plugin.health.goal import RETURN, trains_on_dataset
 from rl_metrics_plugin.health.history import CannotEvaluateError, ReturnVsBaseline
 
 _SHARE_WITH_EVIDENCE = 0.2  # Of the threshold, for when step zero has ended no episode either.
@@ -25,11 +26,14 @@ class EpisodesNeverEnd(ThresholdCheck):
 
     def evaluate(self, result: ResultView) -> str | None:
         run = result.history
-        is_offline = any(
-            result.get(f"config/{k}", "sampler") != "sampler" for k in ("input", "input_")
-        )
-        if run.has_episodes or is_offline or "rl/evaluation/return_mean" in result:
+        if (
+            run.has_episodes
+            or trains_on_dataset(result.whole)
+            or "rl/evaluation/return_mean" in result
+        ):
             return None
+        if result.get("rl/sampling/episodes") != 0:
+            raise CannotEvaluateError(reason="no training return was logged")
         envs, runners = (
             max(count(result.get(f"config/{key}")) or 0 for key in keys)
             for keys in (_ENVS, _RUNNERS)
@@ -57,6 +61,8 @@ class NoReward(ThresholdCheck):
 
     def evaluate(self, result: ResultView) -> str | None:
         low, high = (known(result[f"rl/sampling/return_{end}"]) for end in ("min", "max"))
+        if result.history.metric != RETURN:
+            raise CannotEvaluateError(reason="the run is not judged by its return")
         standing = ReturnVsBaseline.of(result.history)
         run = standing.run
         (step, episodes) = self.since
@@ -96,7 +102,7 @@ class ObservationsConstant(BuiltInCheck):
         # A bandit needs no observation. Elsewhere a gain proves nothing: blind policies gain too.
         if result.get("rl/sampling/length_mean") == 1 and standing.has_gained:
             return None
-        return f"The observation never changes, and the return is {standing}"
+        return f"The observation never changes, and {standing.clause}"
 
 
 class ObservationsStale(ThresholdCheck):
@@ -115,9 +121,7 @@ class ObservationsStale(ThresholdCheck):
         if not share >= self.threshold:
             return None
         standing = ReturnVsBaseline.of(result.history)
-        seen = (
-            f"{share:.0%} of a batch's observations are exact repeats, and the return is {standing}"
-        )
+        seen = f"{share:.0%} of a batch's observations are exact repeats, and {standing.clause}"
         return seen if standing.gains_little(10_000, 20) else None
 
 
@@ -148,4 +152,4 @@ class ObservationsBadlyScaled(ThresholdCheck):
         seen = f"One observed feature has a mean size of {scale:.3g}"
         seen = seen if is_large else f"No observed feature varies by more than {spread:.2g}"
         is_harmful = scale > self.threshold**2 or standing.gains_little()
-        return f"{seen}, and the return is {standing}" if is_harmful else None
+        return f"{seen}, and {standing.clause}" if is_harmful else None

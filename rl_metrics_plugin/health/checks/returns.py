@@ -7,13 +7,21 @@ from rl_metrics_plugin.common.nested import mapping_at
 from rl_metrics_plugin.health.check import ResultView
 from rl_metrics_plugin.health.checks.advice import (
     COLLAPSED_ENTROPY,
+    RUINOUS_KL,
     BuiltInCheck,
     ThresholdCheck,
     advice_from,
+    kl_name,
     known,
 )
-from rl_metrics_plugin.health.history import CannotEvaluateError, ReturnVsBaseline
-from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
+from rl_metrics_plugin.health.goal import RETURN
+from rl_metrics_plugin.health.history import (
+    LUCKY_ERRORS,
+    CannotEvaluateError,
+    Estimate,
+    ReturnVsBaseline,
+    number,
+)
 
 # What a run gets before it has to show a gain.
 _PATIENT_STEPS = 100_000
@@ -21,27 +29,9 @@ _PATIENT_EPISODES = 1000
 _LOWEST_UNIFORM_ENTROPY = 0.6  # Two equal actions have 0.69 nats.
 _USELESS_CRITIC = 0.05
 _WINDOW = 10
-
-
-class NanOrInf(BuiltInCheck):
-    """A loss or the return is NaN or infinite."""
-
-    tips = ("rl-metrics explain finds its origin in the run's first dump.",)
-    severity = "error"
-    causal_role = "link"
-    had_bad_loss = False
-
-    def evaluate(self, result: ResultView) -> str | None:
-        if self.had_bad_loss and not result.get("rl/learner"):  # That is no sign of a recovery.
-            raise CannotEvaluateError(reason="the result has no loss")
-        values = {"The return": result.get("rl/sampling/return_mean")}
-        for policy in (learner := result.get("rl/learner", {})):
-            metrics = mapping_at(learner, policy)
-            whose = "The" if policy == DEFAULT_POLICY else f"{policy}'s"
-            values |= {f"{whose} {name}": metrics[name] for name in metrics if "loss" in name}
-        bad = [f"{name} is {v}" for name, v in values.items() if not math.isfinite(v or 0)]
-        self.had_bad_loss = any("loss" in each for each in bad)
-        return bad[0] if bad else None
+_SIGN_WAIT = 5000, 100  # Steps and episodes.
+_SIGN_WAIT_FOR_Q = 100_000, 100
+_RATE_EPISODES = 100
 
 
 class EntropyCollapsed(ThresholdCheck):
@@ -62,7 +52,7 @@ class EntropyCollapsed(ThresholdCheck):
         if entropy >= (self.threshold if entropy >= 0 else min(self.threshold, self.first - 1)):
             return None
         standing = ReturnVsBaseline.of(result.history)
-        seen = f"Entropy is {entropy:.3g} nats, and the return is {standing}"
+        seen = f"Entropy is {entropy:.3g} nats, and {standing.clause}"
         return None if standing.has_gained else seen
 
 
@@ -89,7 +79,7 @@ class PolicyIgnoresObservations(ThresholdCheck):
             return None
         standing = ReturnVsBaseline.of(result.history)
         seen = "The policy acts alike on all observations, the critic explains nothing from them"
-        return f"{seen}, and the return is {standing}" if standing.is_stuck(60_000, 600) else None
+        return f"{seen}, and {standing.clause}" if standing.is_stuck(60_000, 600) else None
 
 
 class PolicyStillUniform(ThresholdCheck):
@@ -112,9 +102,11 @@ class PolicyStillUniform(ThresholdCheck):
         if entropy < max(self.threshold * self.first, _LOWEST_UNIFORM_ENTROPY):
             return None
         standing = ReturnVsBaseline.of(result.history)
-        seen = f"Entropy has gone from {self.first:.3g} to {entropy:.3g} nats, and the return is"
+        seen = f"Entropy has gone from {self.first:.3g} to {entropy:.3g} nats"
         return (
-            f"{seen} {standing}" if standing.is_stuck(_PATIENT_STEPS, _PATIENT_EPISODES) else None
+            f"{seen}, and {standing.clause}"
+            if standing.is_stuck(_PATIENT_STEPS, _PATIENT_EPISODES)
+            else None
         )
 
 
@@ -133,7 +125,7 @@ class CriticNotLearning(ThresholdCheck):
         if explained >= self.threshold:
             return None
         standing = ReturnVsBaseline.of(result.history)
-        seen = f"Explained variance is {explained:.2g}, and the return is {standing}"
+        seen = f"Explained variance is {explained:.2g}, and {standing.clause}"
         is_failing = standing.is_losing or standing.is_stuck(40_000, 100)
         return seen if is_failing else None
 
@@ -158,10 +150,12 @@ class ReturnFell(ThresholdCheck):
 
     def evaluate(self, result: ResultView) -> str | None:
         standing = ReturnVsBaseline.of(result.history)
+        if not standing.run.is_news and standing.run.metric != RETURN:
+            raise CannotEvaluateError(reason="the run is too short to tell")
         if standing.lost_share <= self.threshold or (best := standing.best) is None:
             return None
         self.problem_size = best.mean - standing.run.latest.mean
-        return f"The return has fallen from {best.mean:.4g} to {standing}"
+        return f"The {standing.run.noun} has fallen from {best.mean:.4g} to {standing}"
 
 
 class NoBetterThanRandom(ThresholdCheck):
@@ -180,4 +174,116 @@ class NoBetterThanRandom(ThresholdCheck):
         wait = (self.threshold, 0) if is_given else (_PATIENT_STEPS, _PATIENT_EPISODES)
         if standing.ever_gained or not standing.is_stuck(*wait):
             return None
-        return f"After {standing.run.step:,} steps the return is {standing}"
+        return f"After {standing.run.step:,} steps {standing.clause}"
+
+
+class WorseThanRandom(BuiltInCheck):
+    """Small, steady updates have taken the return clearly below both its baseline and its start."""
+
+    tips = (
+        "The policy learns, but the wrong way.",
+        (
+            "Check the sign of the reward, also in each wrapper, and those of the advantages"
+            " and the loss."
+        ),
+    )
+    patience = 3
+    causal_role = "link"
+    start: tuple[float, ...] = ()  # The first return, as an `Estimate`.
+    has_jumped = False
+
+    def evaluate(self, result: ResultView) -> str | None:
+        standing = ReturnVsBaseline.of(result.history)
+        run = standing.run
+        learners = [mapping_at(each) for each in result.get("rl/learner", {}).values()]
+        self.has_jumped |= any(number(each, kl_name(each)) > RUINOUS_KL for each in learners)
+        self.start = self.start or tuple(run.latest)
+        if standing.ever_gained or self.has_jumped or not run.is_whole or standing.is_rising:
+            return None
+        earlier = standing.baseline, Estimate(*self.start)  # type: ignore[arg-type]
+        if any(each.errors_above(standing.now) < LUCKY_ERRORS for each in earlier):
+            return None
+        # A greedy policy on a Q function that has yet to learn is often worse than a random one.
+        is_gradient = any("entropy" in each and "alpha" not in each for each in learners)
+        is_settled = standing.is_stuck(*(_SIGN_WAIT if is_gradient else _SIGN_WAIT_FOR_Q))
+        seen = f"The {run.noun} has fallen from {self.start[0]:.4g} at the start to {standing}"
+        return seen if is_settled else None
+
+
+class EvaluationFarBelow(ThresholdCheck):
+    """Evaluations get less than this share of what training has gained over the baseline."""
+
+    tips = (
+        "Check that evaluation has the same wrappers, normalizer statistics, recurrent state and"
+        " weights as training.",
+        "If it is greedy, try it with sampled actions.",
+    )
+    threshold = 0.25
+    span = (0, 1)
+    patience = 3
+    causal_role = "alone"
+    last_evaluation = ""
+    first_return = math.nan
+
+    def evaluate(self, result: ResultView) -> str | None:
+        training = known(result["rl/sampling/return_mean"])
+        if math.isnan(self.first_return):
+            self.first_return = training
+        evaluated = known(result["rl/evaluation/return_mean"])
+        evaluation = result["rl/evaluation"]
+        is_told_new = "evaluation" in result and "episodes" not in evaluation
+        if repr(evaluation) == self.last_evaluation and not is_told_new:
+            raise CannotEvaluateError(reason="the run has had too few evaluations")
+        self.last_evaluation = repr(evaluation)
+        if result.history.stage_step:
+            raise CannotEvaluateError(reason="evaluation may be in another stage than training")
+
+        start = result.get("rl/step_zero/random/return_mean", self.first_return)
+        if result.history.metric == RETURN:
+            has_gained = ReturnVsBaseline.of(result.history).has_gained_much
+        else:
+            has_gained = result.get("rl/sampling/return_min", -math.inf) > start
+        if not has_gained or evaluated - start >= self.threshold * (training - start):
+            return None
+        rise = f"training has risen from {start:.4g} to {training:.4g}"
+        return f"Evaluation gets {evaluated:.4g}, while {rise}"
+
+
+class SuccessFalls(ThresholdCheck):
+    """The success rate has lost this share of its best, while the return has risen."""
+
+    tips = (
+        "The reward pays for something other than success.",
+        (
+            "Watch a few episodes, and look for a shaping term that can be farmed, or a cost"
+            " that failing early avoids."
+        ),
+    )
+    threshold = 0.5
+    span = (0, 1)
+    patience = 3
+    causal_role = "alone"
+    peak: tuple[float, ...] = ()  # The assured rate, the rate, the return with it, and their stage.
+
+    def evaluate(self, result: ResultView) -> str | None:
+        rate = known(result["rl/sampling/success_rate"])
+        mean = known(result["rl/sampling/return_mean"])
+        episodes = min(result.get("rl/sampling/episodes", _RATE_EPISODES), _RATE_EPISODES)
+        if not result.history.is_mean_fresh:
+            raise CannotEvaluateError(reason="the run is too short to tell")
+        margin = (
+            3 * math.sqrt((rate * (1 - rate) + 1 / episodes) / episodes)
+            if 0 <= rate <= 1
+            else math.inf
+        )
+        stage = result.history.stage_step
+        if not self.peak or stage != self.peak[3] or rate - margin > self.peak[0]:
+            self.peak = rate - margin, rate, mean, stage
+        assured, best_rate, mean_then, _ = self.peak
+        has_fallen = rate + margin < assured and rate <= (1 - self.threshold) * best_rate
+        if not (has_fallen and mean > mean_then):
+            return None
+        return (
+            f"The success rate has fallen from {best_rate:.0%} to {rate:.0%}, while the return has"
+            f" risen from {mean_then:.4g} to {mean:.4g}"
+        )

@@ -44,7 +44,7 @@ class HorizonTooShort(ThresholdCheck):
         # If learning changes how long episodes last, an action has effects beyond its own reward.
         looks_ahead = abs(math.log(length / self.first_length)) > math.log(_CHANGED_LENGTH)
         if looks_ahead or standing.gains_little():
-            return f"{seen}, and the return is {standing}"
+            return f"{seen}, and {standing.clause}"
         return None
 
 
@@ -61,7 +61,7 @@ class EntropyBonusTooHigh(ThresholdCheck):
         if not (scalar(weight) or 0) > self.threshold:
             return None
         standing = ReturnVsBaseline.of(result.history)
-        seen = f"The entropy bonus has a weight of {weight:.3g}, and the return is {standing}"
+        seen = f"The entropy bonus has a weight of {weight:.3g}, and {standing.clause}"
         return seen if standing.gains_little() else None
 
 
@@ -79,9 +79,7 @@ class LearningRateTooLow(ThresholdCheck):
         if self.highest >= self.threshold or not result.history.is_whole:
             return None
         standing = ReturnVsBaseline.of(result.history)
-        seen = (
-            f"The learning rate has been {self.highest:.2g} at most, and the return is {standing}"
-        )
+        seen = f"The learning rate has been {self.highest:.2g} at most, and {standing.clause}"
         return seen if standing.gains_little() else None
 
 
@@ -109,7 +107,7 @@ class LearningRateTooHigh(ThresholdCheck):
             learner.get("entropy", math.inf) < COLLAPSED_ENTROPY and not standing.has_gained
         )
         is_stuck = has_collapsed or standing.gains_little()
-        return f"{seen}, and the return is {standing}" if is_stuck else None
+        return f"{seen}, and {standing.clause}" if is_stuck else None
 
 
 class ValueLossClipped(ThresholdCheck):
@@ -132,7 +130,7 @@ class ValueLossClipped(ThresholdCheck):
         standing = ReturnVsBaseline.of(result.history)
         seen = f"The value loss is {loss:.3g} with a clip of {clip:g}, so the critic gets almost no"
         is_stuck = standing.gains_little(60_000, 100)
-        return f"{seen} gradient, and the return is {standing}" if is_stuck else None
+        return f"{seen} gradient, and {standing.clause}" if is_stuck else None
 
 
 class SkipNanGradients(BuiltInCheck):

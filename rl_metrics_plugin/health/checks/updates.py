@@ -35,6 +35,7 @@ _TRAINED_STEPS = (
 _WARM_UPS = ("num_steps_sampled_before_learning_starts", "learning_starts")
 
 _IDLE_RATE = 1e-7
+_TINY_CLIP = 0.01
 
 
 def _unit(result: ResultView) -> str:
@@ -172,9 +173,9 @@ class KlSpike(ThresholdCheck):
 
 
 class AlwaysClipped(ThresholdCheck):
-    """The share of clipped updates is above the threshold."""
+    """This share of the updates is clipped to a norm below 0.01, and the run has not gained."""
 
-    tips = ("The clip sets the size of every step.", "Unless you mean that, raise `grad_clip`.")
+    tips = ("Gradients that small drown in the optimizer's epsilon.", "Raise `grad_clip`.")
     threshold = 0.95
     span = (0, 1)
     patience = 10
@@ -182,10 +183,13 @@ class AlwaysClipped(ThresholdCheck):
     severity = "info"
 
     def evaluate(self, result: ResultView) -> str | None:
-        share = known(result["rl/gradients/<policy>/clipped_fraction"])
-        norm = result.get("rl/gradients/<policy>/norm_before_clip_mean", math.nan)
-        seen = f"{share:.0%} of the updates are clipped, from a mean norm of {norm:.3g}"
-        return seen if share > self.threshold else None
+        gradients = "rl/gradients/<policy>"
+        share = known(result[f"{gradients}/clipped_fraction"])
+        before = result.get(f"{gradients}/norm_before_clip_mean", math.nan)
+        after = result.get(f"{gradients}/norm_after_clip_mean", math.nan)
+        if not (share > self.threshold and after < _TINY_CLIP) or _has_gained(result):
+            return None
+        return f"{share:.0%} of the updates are clipped, from a norm of {before:.3g} to {after:.3g}"
 
 
 class VanishingGradients(ThresholdCheck):

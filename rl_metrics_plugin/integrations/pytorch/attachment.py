@@ -8,11 +8,15 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import tree
+from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
 
+from rl_metrics_plugin.common.locations import callers_line
 from rl_metrics_plugin.common.nested import NUMBERS, count, is_mapping, scalar
+from rl_metrics_plugin.environments.layers import same_object_twice
 from rl_metrics_plugin.integrations.attachment import (
     NOT_RESUMED,
     Attachment,
@@ -27,6 +31,7 @@ from rl_metrics_plugin.integrations.pytorch.loop import (
 )
 from rl_metrics_plugin.integrations.pytorch.ranks import Ranks
 from rl_metrics_plugin.integrations.pytorch.reports import Report, add_towers, checksums_of, pooled
+from rl_metrics_plugin.integrations.pytorch.watched_env import WatchedEnv, WatchedVectorEnv
 from rl_metrics_plugin.run.monitor import RunState
 from rl_metrics_plugin.updates.dumps.columns import float_columns
 from rl_metrics_plugin.updates.tensors import copy_of, local
@@ -90,13 +95,38 @@ class LoopAttachment(Attachment):
             watched.uncheck_distributions()  # Any part of the loop may be its forward pass.
         return outcome
 
+    def watch_env(self, env: Any) -> Any:
+        """Return `env` in a wrapper that shows `Audit` its true transitions, and changes nothing.
+
+        Call this before the first reset, and on the outermost wrapper. The audit finds a batch's
+        steps by their observations, so those have to be the ones that the wrapper has seen.
+
+        Args:
+            env: A gymnasium environment, or a vector environment in any autoreset mode.
+        """
+        if not isinstance(env, gym.Env | VectorEnv):
+            raise TypeError(
+                "watch_env takes a gymnasium environment or vector environment, not a"
+                f" {type(env).__name__}."
+            )
+        self._integration.environments.append(env)
+        watched = self._integration.watched
+        if watched is None or watched.watcher.auditor is None:
+            return env
+        if seen := same_object_twice([env]):
+            watched.watcher.auditor.verdicts.found("state_shared", seen, callers_line())
+        if isinstance(env, VectorEnv):
+            return WatchedVectorEnv(env, watched.watcher)
+        return WatchedEnv(env, watched.watcher)
+
     def observe(self, loss: Any, batch: Mapping[str, Any] | None = None) -> None:
-        """Show the loss and the batch of the coming backward pass, so a dump can blame an input.
+        """Show the loss and the batch of the coming backward pass, for dumps and for `Audit`.
 
         Args:
             loss: The tensor that is about to be differentiated, before any `GradScaler` scales it.
-            batch: Tensors or arrays by name, with one row for each step. Call the observations
-                `"obs"`, the next ones `"new_obs"`, and the rewards `"rewards"`.
+            batch: Tensors or arrays by name, with one row for each step. The known names are
+                `obs`, `new_obs`, `actions`, `rewards`, `terminateds`, `logp`, `new_logp`, `values`,
+                `advantages` and `value_targets`. Give them as the loss uses them, not detached.
         """
         with self._monitor.faults.guard("What observe was given is left out"):
             self._loop.loss = None
@@ -114,6 +144,10 @@ class LoopAttachment(Attachment):
                     self._loop.batch,
                 )
             )
+            watched = self._integration.watched
+            if watched and watched.watcher.auditor:
+                with watched.watcher.auditing():
+                    watched.watcher.auditor.observe(loss, columns)
 
     def _safe_from_reuse(self, columns: dict[str, Any]) -> dict[str, Any]:
         """Copy the columns if the loop fills the same tensors again before its step.
@@ -172,6 +206,8 @@ class LoopAttachment(Attachment):
             with self._monitor.faults.guard("The replicas are not compared"):
                 own.checksums = checksums_of(self._loop)
         everyone = self._ranks.gathered(own.for_other_ranks())
+        if watched := self._integration.watched:
+            watched.watcher.step = steps
         for_destination = None if self._after_report else checkpoint
         result = self._on_all_ranks(lambda: self._process(own, everyone, for_destination))
         # A rank that has lost rank 0 goes on with its own numbers.
@@ -201,6 +237,8 @@ class LoopAttachment(Attachment):
         return result
 
     def _result_of(self, report: Report) -> dict[str, Any]:
+        if report.has_returns:
+            self._results.expect_episodes()
         for episode in report.episodes:
             self._results.add_episode(episode)
         result = self._results.build(report.step, report.named, report.own)

@@ -1,6 +1,5 @@
 """Counts the episodes of vector environments, and gets step zero an environment of its own."""
 
-import copy
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -8,12 +7,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from rl_metrics_plugin.environments.layers import copy_of_env
 from rl_metrics_plugin.metrics.episodes import Episode, finished_episode
 from rl_metrics_plugin.run.integration import EpisodeCollector
 
 Infos = Sequence[Mapping[str, Any]]
-
-_PLAIN = (bool, int, float, str, np.ndarray, np.generic)
 
 
 class RunningEpisodes:
@@ -80,32 +78,7 @@ def own_env(env: Any, leave_out: Iterable[Any] = ()) -> Any:
     if callable(env):
         return env()
     try:
-        twin = copy.deepcopy(env, dict.fromkeys(map(id, leave_out)))
-        originals, copies = (getattr(_unwrapped(each), "envs", [each]) for each in (env, twin))
-        for original, copied in zip(originals, copies, strict=True):
-            with_settings(copied, settings_of_env(original))
-        return twin
+        return copy_of_env(env, leave_out)
     except Exception as error:
         hint = "Give attach an env= that is a function which makes a new one"
         raise TypeError(f"the environment cannot be copied ({error}). {hint}") from None
-
-
-def _unwrapped(env: Any) -> Any:
-    return getattr(env, "unwrapped", env)
-
-
-def settings_of_env(env: Any) -> dict[str, Any]:
-    """Return what an `EzPickle` environment loses when it is copied, since it is built anew."""
-    inner = _unwrapped(env)
-    if not isinstance(inner, gym.utils.EzPickle):
-        return {}
-    return {
-        name: value
-        for name, value in vars(inner).items()
-        if isinstance(value, _PLAIN) or type(value).__name__ in ("MjModel", "MjData")
-    }
-
-
-def with_settings(env: Any, settings: Mapping[str, Any]) -> Any:
-    vars(_unwrapped(env)).update(copy.deepcopy(settings))
-    return env

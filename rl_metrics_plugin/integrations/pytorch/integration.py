@@ -15,6 +15,7 @@ import tree
 from torch.nn.parallel import DistributedDataParallel
 
 from rl_metrics_plugin.common.action_masks import RandomActions, find_mask
+from rl_metrics_plugin.environments.layers import autoreset_mode, wrappers_of
 from rl_metrics_plugin.integrations.pytorch.episodes import FairEpisodes, own_env
 from rl_metrics_plugin.integrations.pytorch.loop import Loop
 from rl_metrics_plugin.integrations.pytorch.loss_function import replay_loss_function
@@ -22,7 +23,7 @@ from rl_metrics_plugin.integrations.pytorch.optimizers import WatchedLoop
 from rl_metrics_plugin.integrations.pytorch.ranks import Ranks
 from rl_metrics_plugin.integrations.pytorch.replica import Replica
 from rl_metrics_plugin.run.integration import EpisodeCollector, Integration
-from rl_metrics_plugin.trainer.envs.steppers import autoreset_mode
+from rl_metrics_plugin.run.normalizers import Moments, moments_in
 from rl_metrics_plugin.updates.dumps.format import Dump
 from rl_metrics_plugin.updates.forward_state import Buffers
 from rl_metrics_plugin.updates.watcher import LearnerReport, LearnerSetup, Watcher
@@ -51,6 +52,7 @@ class LoopIntegration(Integration):
     ) -> None:
         super().__init__(loop)
         self.steps = 0
+        self.environments: list[Any] = []  # Those that the loop has shown.
         self.replica = Replica(loop, ranks)
         self._ranks = ranks
         self._env = env
@@ -129,6 +131,13 @@ class LoopIntegration(Integration):
                 generator.state = state
             for wrapper, was_due in zip(wrappers, were_due, strict=True):
                 wrapper.require_forward_param_sync = was_due
+
+    def new_env(self) -> Any:
+        return own_env(self._env)
+
+    def normalizers(self) -> dict[str, Moments]:
+        wrappers = (wrapper for env in self.environments[:1] for wrapper in wrappers_of(env))
+        return {name: each for wrapper in wrappers for name, each in moments_in(wrapper).items()}
 
     def roll_out(self, collector: EpisodeCollector, *, seed: int, random_actions: bool) -> None:
         with closing(own_env(self._env)) as env, torch.no_grad():

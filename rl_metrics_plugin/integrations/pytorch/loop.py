@@ -12,11 +12,12 @@ import tree
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rl_metrics_plugin.common.locations import callers_line
 from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
 from rl_metrics_plugin.updates.dumps.columns import Columns
 from rl_metrics_plugin.updates.dumps.format import USERS_LOOP
 from rl_metrics_plugin.updates.tensors import local
-from rl_metrics_plugin.updates.update import WholeBatch
+from rl_metrics_plugin.updates.update import Audited, WholeBatch
 
 T = TypeVar("T")
 
@@ -69,6 +70,10 @@ class Loop:
     loss_terms: Callable[[str], Mapping[str, Tensor]] = lambda policy: {}
     # Given a policy and the batches of its update, returns the `ReplayContext` fields for a replay.
     for_replay: Callable[[str, Sequence[ShownBatch]], Mapping[str, Any]] = lambda *_: {}
+    # Given a policy and the losses of its update, returns what an audit reads.
+    for_audit: Callable[[str, Sequence[Any]], Audited] = lambda policy, losses: Audited(
+        losses, location=callers_line()
+    )
     is_lone_rank: bool = False  # Whether it is a rank of a distributed run, with no `group`.
     saves_generators: bool = False  # Whether a replay needs them from before each update.
     batch: ShownBatch = field(default_factory=ShownBatch)

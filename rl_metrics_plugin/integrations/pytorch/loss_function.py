@@ -83,7 +83,7 @@ def replay_loss_function(dump: Dump, watcher: Watcher, code: Callable[[], Any]) 
             returned = loss_function(models, batch)
             losses.append(returned[0] if isinstance(returned, tuple) else returned)
         loss = _as_accumulated(losses, dump.loss)
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
     update = Update(policy=dump.policy, live_loss=loss, live_gradients=gradients_of(parameters))
     watcher.after_backward(lambda: [update])
 

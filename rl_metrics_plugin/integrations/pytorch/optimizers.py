@@ -31,6 +31,7 @@ from rl_metrics_plugin.integrations.pytorch.clipping import (
     listen,
     stop_listening,
 )
+from rl_metrics_plugin.integrations.pytorch.gradient_trace import GradientTrace
 from rl_metrics_plugin.integrations.pytorch.loop import (
     Loop,
     ShownBatch,
@@ -40,6 +41,7 @@ from rl_metrics_plugin.integrations.pytorch.loop import (
 )
 from rl_metrics_plugin.integrations.pytorch.ranks import Ranks, world_size
 from rl_metrics_plugin.updates.dumps.columns import Columns
+from rl_metrics_plugin.updates.dumps.format import USERS_LOOP
 from rl_metrics_plugin.updates.forward_state import distributions_unchecked
 from rl_metrics_plugin.updates.graph import has_low_precision
 from rl_metrics_plugin.updates.tensors import Tensors, local, vector_norm
@@ -66,6 +68,11 @@ class WatchedLoop:
         self.watcher = UpdateWatcher(setup, offer_debugger, ranks, holds_back=setup.rolls_back)
         self._setup = setup
         self._unchecked = ExitStack()
+        self.traces: list[GradientTrace] = []
+        if auditor := self.watcher.auditor:
+            auditor.is_users_loop = loop.library == USERS_LOOP
+            auditor.is_untrained &= not loop.has_stepped
+            auditor.all_trained = lambda: loop.trained
         self._watch_optimizers()
         self.before_forward()
 
@@ -86,10 +93,14 @@ class WatchedLoop:
     def report(self) -> LearnerReport:
         for optimizer in self._optimizers:
             optimizer.drop_passes()
+        with self.watcher.auditing():
+            for trace in self.traces:
+                trace.after_iteration()
         return self.watcher.report()
 
     def close(self) -> None:
         self.check_distributions()
+        self.watcher.close()
         for optimizer in self._optimizers:
             optimizer.close()
 
@@ -159,6 +170,10 @@ class _WatchedOptimizer:
         self._may_clip_by_hand = has_ddp or not (dist.is_available() and dist.is_initialized())
         self._has_announced_clip = False  # Whether PyTorch has clipped in the last update.
         self.find_weights()
+        self._trace: GradientTrace | None = None
+        if (auditor := self._watcher.auditor) and auditor.is_users_loop and not self._is_sharded:
+            self._trace = GradientTrace(policy, self._weights, owner.traces, auditor.verdicts)
+            owner.traces.append(self._trace)
         self._handles = [
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(self._after_step),
@@ -188,8 +203,12 @@ class _WatchedOptimizer:
             handle.remove()
         if self._listener:
             self._listener.close()
+        if self._trace:
+            self._trace.close()
 
     def _add_pass(self, backward: BackwardPass) -> None:
+        if self._trace:
+            self._trace.after_pass()
         if backward.is_first:
             self.drop_passes(are_cleared=True)
         self._is_stepping = False
@@ -263,6 +282,8 @@ class _WatchedOptimizer:
             self._may_be_scaled = scaler is not None
             scaling = scaling_of(scaler, self.optimizer) if scaler else Scaling()
             gradients = gradients_of(self._weights)
+            if self._trace:
+                self._trace.before_step()
             # Beside other ranks, even a step without gradients has to be agreed on.
             if scaling.has_overflowed or not (gradients or self._ranks.size > 1):
                 return
@@ -325,6 +346,9 @@ class _WatchedOptimizer:
             batches or [loop.batch],
             live_loss=loss.reshape(()) if isinstance(loss, Tensor) and loss.ndim else loss,
             live_terms=loop.loss_terms(self.policy),
+            for_audit=lambda: loop.for_audit(
+                self.policy, [each.shown if each.found is None else each.found for each in passes]
+            ),
             **fields,
         )
 

@@ -29,6 +29,7 @@ class Report:
 
     step: int
     episodes: list[Episode] = field(default_factory=list)
+    has_returns: bool = False  # Whether they were given, even as an empty list.
     named: dict[str, float] = field(default_factory=dict)  # The metrics of the vocabulary.
     own: dict[str, Any] = field(default_factory=dict)
     checksums: list[list[float]] = field(default_factory=list)  # Each layer's norm and sum.
@@ -37,6 +38,7 @@ class Report:
         """Take in what can be used. Anything else costs a warning."""
         with faults.guard("The returns of a report are left out"):
             self.episodes = list(_episodes(returns, lengths))
+            self.has_returns = returns is not None
         evaluation = metrics.get("evaluation")
         if is_mapping(evaluation):
             others = {name: value for name, value in metrics.items() if name != "evaluation"}
@@ -71,6 +73,7 @@ def pooled(own: Report, everyone: Sequence[Report]) -> Report:
     return Report(
         step=own.step,
         episodes=_interleaved([report.episodes for report in everyone]),
+        has_returns=any(report.has_returns for report in everyone),
         named=_combined([report.named for report in everyone], _reduction_of),
         own=own.own | _combined([report.own for report in everyone], lambda name: "mean"),
     )

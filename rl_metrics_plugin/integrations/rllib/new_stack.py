@@ -25,6 +25,8 @@ from rl_metrics_plugin.integrations.patches import kept
 from rl_metrics_plugin.integrations.rllib.new_stack_learner import LearnerWrappers
 from rl_metrics_plugin.integrations.rllib.shared import (
     WatchedEnvRunners,
+    moments_of_filters,
+    new_env_of,
     refuse_shared,
     set_coefficients,
     throwaway_config,
@@ -32,6 +34,7 @@ from rl_metrics_plugin.integrations.rllib.shared import (
 from rl_metrics_plugin.metrics.episodes import Episode
 from rl_metrics_plugin.metrics.sources.rllib_learners import named_terms
 from rl_metrics_plugin.run.integration import EpisodeCollector, Integration
+from rl_metrics_plugin.run.normalizers import Moments
 from rl_metrics_plugin.updates.dumps.format import Dump
 from rl_metrics_plugin.updates.tensors import finite_copy
 from rl_metrics_plugin.updates.watcher import (
@@ -94,6 +97,14 @@ class NewStackIntegration(Integration):
             runner.sample(num_episodes=sys.maxsize)
         finally:
             runner.stop()
+
+    def new_env(self) -> Any:
+        return new_env_of(self.trainer, _sub_envs(self.trainer.env_runner))
+
+    def normalizers(self) -> dict[str, Moments]:
+        pipeline = _connectors(self.trainer)[_CONNECTORS[0]]
+        filters = (getattr(each, "_filters", None) for each in getattr(pipeline, "connectors", ()))
+        return {k: v for each in filters for k, v in moments_of_filters(each).items()}
 
     def watch(self, setup: LearnerSetup) -> None:
         group = self.trainer.learner_group
@@ -271,6 +282,7 @@ def _report(learner: Any) -> LearnerReport:
 def _remove(learner: Any) -> None:
     if installed := kept(learner, _ATTRIBUTE):
         installed.wrappers.patches.close()
+        installed.watcher.close()
 
 
 def _is_float_array(leaf: Any) -> bool:

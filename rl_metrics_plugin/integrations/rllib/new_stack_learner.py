@@ -5,7 +5,7 @@ import math
 import threading
 from collections.abc import Mapping
 from contextlib import closing, suppress
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
@@ -20,10 +20,12 @@ from rl_metrics_plugin.integrations.rllib.shared import (
     labels_of,
     log_std_of,
     real_steps,
+    samples_without_lag,
     single_number,
+    with_first_ratio,
 )
 from rl_metrics_plugin.updates.tensors import Tensors
-from rl_metrics_plugin.updates.update import ReplayContext, Update, WholeBatch
+from rl_metrics_plugin.updates.update import Audited, ReplayContext, Update, WholeBatch
 from rl_metrics_plugin.updates.watcher import Watcher
 
 NEW_STACK = "rllib_new"
@@ -205,7 +207,21 @@ class LearnerWrappers:
             log_std=log_std_of(outputs.get("action_dist_inputs"), distribution),
             real_steps=functools.partial(real_steps, columns),
             whole_batch=self._whole_batch(policy),
+            for_audit=functools.partial(self._for_audit, policy, loss, columns),
         )
+
+    def _for_audit(self, policy: Any, loss: Any, columns: Mapping[str, Any]) -> Audited:
+        learner = self._learner
+        optimizers = dict(learner.get_optimizers_for_module(policy)).values()
+        if not samples_without_lag(vars(learner.config), columns, optimizers):
+            return Audited([loss])
+
+        def new_logp() -> Any:
+            kind = cast(Any, self._model(policy)).get_train_action_dist_cls()
+            outputs = self._outputs[policy]["action_dist_inputs"]
+            return kind.from_logits(outputs).logp(columns["actions"])
+
+        return with_first_ratio(loss, columns, new_logp)
 
     def _whole_batch(self, policy: Any) -> WholeBatch | None:
         if policy not in self._train_batches:

@@ -25,17 +25,22 @@ from rl_metrics_plugin.integrations.rllib.shared import (
     is_number,
     labels_of,
     log_std_of,
+    moments_of_filters,
+    new_env_of,
     real_steps,
     refuse_shared,
+    samples_without_lag,
     set_coefficients,
     single_number,
     throwaway_config,
+    with_first_ratio,
 )
 from rl_metrics_plugin.metrics.episodes import Episode
 from rl_metrics_plugin.metrics.sources.rllib_learners import named_terms
 from rl_metrics_plugin.run.integration import EpisodeCollector, Integration
+from rl_metrics_plugin.run.normalizers import Moments
 from rl_metrics_plugin.updates.dumps.format import Dump
-from rl_metrics_plugin.updates.update import ReplayContext, Update
+from rl_metrics_plugin.updates.update import Audited, ReplayContext, Update
 from rl_metrics_plugin.updates.watcher import (
     UNWATCHED,
     LearnerReport,
@@ -61,6 +66,12 @@ class OldStackIntegration(Integration):
         self._samplers = WatchedEnvRunners(self.trainer.env_runner_group, setup)
         self._wrapped: dict[Any, PolicyWrappers] = {}
 
+    def new_env(self) -> Any:
+        return new_env_of(self.trainer, [self.trainer.env_runner.env])
+
+    def normalizers(self) -> dict[str, Moments]:
+        return moments_of_filters(self.trainer.env_runner.filters)
+
     def refresh(self) -> None:
         # Only those in memory: asking for another would load it, and put one of these aside.
         policies = dict(self.trainer.env_runner.policy_map.cache)
@@ -79,6 +90,7 @@ class OldStackIntegration(Integration):
 
     def close(self) -> None:
         self._samplers.close()
+        self._watcher.close()
         while self._wrapped:
             self._wrapped.popitem()[1].patches.close()
 
@@ -298,6 +310,16 @@ class PolicyWrappers:
             replay_context=functools.partial(self._replay_context, number),
             log_std=log_std_of(tower.outputs, self.policy.dist_class),
             real_steps=functools.partial(real_steps, columns),
+            for_audit=functools.partial(self._for_audit, tower, columns),
+        )
+
+    def _for_audit(self, tower: _TowerUpdate, columns: dict[str, Any]) -> Audited:
+        policy = self.policy
+        if not samples_without_lag(policy.config, columns, policy._optimizers):
+            return Audited([tower.loss])
+        distribution = functools.partial(policy.dist_class, tower.outputs, tower.model)
+        return with_first_ratio(
+            tower.loss, columns, lambda: distribution().logp(columns["actions"])
         )
 
     def _terms(self, tower: _TowerUpdate) -> dict[str, Tensor | float]:

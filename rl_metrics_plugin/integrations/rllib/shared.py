@@ -10,14 +10,19 @@ from typing import Any
 import numpy as np
 import ray
 import torch
+import tree
 from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.env.env_context import EnvContext
 from torch import Tensor, nn
 
 from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.health.goal import trains_on_dataset
 from rl_metrics_plugin.integrations.patches import Call, Patches, kept
 from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
 from rl_metrics_plugin.metrics.sources.rllib_episodes import HAS_NAN_RETURN
+from rl_metrics_plugin.run.normalizers import Moments
 from rl_metrics_plugin.updates.rules import CrashReporter
+from rl_metrics_plugin.updates.update import Audited
 from rl_metrics_plugin.updates.watcher import LearnerSetup
 
 _LABELS = {"episode": "eps_id", "step": "t"}
@@ -281,3 +286,38 @@ def refuse_shared(env: Any, live_envs: Iterable[Any]) -> None:
 
 def _unwrapped(env: Any) -> Any:
     return getattr(env, "unwrapped", env)
+
+
+def with_first_ratio(loss: Any, columns: Mapping[str, Any], new_logp: Callable[[], Any]) -> Audited:
+    """Describe an update for the audit. A custom module may not show its distribution."""
+    with suppress(Exception):
+        shown = {"logp": columns["action_logp"], "new_logp": new_logp()}
+        return Audited([loss], shown, real_steps(columns))
+    return Audited([loss])
+
+
+def samples_without_lag(
+    config: Mapping[str, Any], columns: Mapping[str, Any], optimizers: Any
+) -> bool:
+    """Whether the first update trains on actions that its own weights have drawn."""
+    if trains_on_dataset({"config": config}):
+        return False
+    if "vtrace" in config:  # Then the samplers lag once there has been a step.
+        return not any(optimizer.state for optimizer in optimizers)
+    return "advantages" in columns
+
+
+def new_env_of(algorithm: Any, live_envs: Iterable[Any]) -> Any:
+    env = algorithm.env_creator(EnvContext(algorithm.config.env_config, worker_index=0))
+    refuse_shared(env, live_envs)
+    return env
+
+
+def moments_of_filters(filters: Mapping[Any, Any] | None) -> dict[str, Moments]:
+    """Read each `MeanStdFilter`. They are by agent or by policy, or under None if there is one."""
+    moments = {}
+    for owner, each in (filters or {}).items():
+        for path, stats in tree.flatten_with_path(getattr(each, "running_stats", ())):
+            words = ["observations", *([] if owner in (None, DEFAULT_POLICY) else [owner]), *path]
+            moments[" ".join(map(str, words))] = Moments(stats.n, np.array(stats.var, np.float64))
+    return moments

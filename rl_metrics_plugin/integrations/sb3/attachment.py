@@ -21,12 +21,13 @@ from rl_metrics_plugin.integrations.patches import Call, Patches
 from rl_metrics_plugin.integrations.pytorch.episodes import RunningEpisodes
 from rl_metrics_plugin.integrations.pytorch.loop import ShownBatch, refuse_if_watched
 from rl_metrics_plugin.integrations.sb3.batches import ReplayedBatches, Rollout, StepRecord
-from rl_metrics_plugin.integrations.sb3.envs import TrueEpisodes, env_id
+from rl_metrics_plugin.integrations.sb3.envs import TrueEpisodes, env_id, record_step
 from rl_metrics_plugin.integrations.sb3.integration import ModelIntegration
 from rl_metrics_plugin.integrations.sb3.replay import optimizers_of
 from rl_metrics_plugin.metrics.reduce import Reducer, Reduction
-from rl_metrics_plugin.metrics.sources.named import STABLE_BASELINES3, translate_tags
+from rl_metrics_plugin.metrics.sources.named import Q_MEAN, STABLE_BASELINES3, translate_tags
 from rl_metrics_plugin.run.monitor import RunState
+from rl_metrics_plugin.updates.audit.transitions import Recorder
 
 _MOST_STEPS = 5000  # Between two results, if the model's own logger takes longer.
 _MEASURED_HERE = ("time/", "rollout/ep_", "rollout/success_rate")
@@ -53,6 +54,8 @@ class ModelAttachment(Attachment):
             raise ValueError("This model is attached already. Close the first attachment.")
         super().__init__(open_destination(self._integration, RunState()))
         self._results: TimedResults | None = None
+        self._recorder: Recorder | None = None
+        self._integration.on_q_values = lambda mean: self._logged.add({Q_MEAN: mean})
         self._logged = Reducer(_reduction_of)
         self._settings: dict[str, Any] = {}
         self._has_new_evaluation = False
@@ -102,6 +105,7 @@ class ModelAttachment(Attachment):
     def _start_new_episodes(self) -> None:
         self._episodes = RunningEpisodes(self._model.n_envs)
         self._episode_numbers = np.zeros(self._model.n_envs, int)
+        self._recorder = None
         if self._results and self._monitor.state.latest:
             self._results.recent.clear()
 
@@ -116,11 +120,13 @@ class ModelAttachment(Attachment):
                 else:
                     self._destination.resume(model.num_timesteps)
             self._results = TimedResults(monitor.state, model._stats_window_size)
+            self._results.expect_episodes()
         with monitor.faults.guard("The model's settings are not logged"):
             self._settings = settings_of(model)
         if counts_anew or model._last_obs is None:  # `learn` is about to reset the environments.
             self._episodes = RunningEpisodes(model.n_envs)
             self._episode_numbers = np.zeros(model.n_envs, int)
+            self._recorder = None
         if counts_anew:  # The axis goes on, also after Tune has restored the trial.
             self._earlier_steps = monitor.state.latest.get("step", 0)
         self._integration.steps = self._earlier_steps + (0 if counts_anew else model.num_timesteps)
@@ -209,8 +215,18 @@ class _Callback(BaseCallback):
         if watched := self._attachment._integration.watched:
             watched.check_distributions()
         self._report()
+        self._start_recording()
         self._first_step = self.model.num_timesteps
         self._records = []
+
+    def _start_recording(self) -> None:
+        """Show the audit the model's steps, from where its environments have been reset."""
+        attachment = self._attachment
+        watched = attachment._integration.watched
+        if attachment._recorder is None and watched and (auditor := watched.watcher.auditor):
+            with watched.watcher.auditing():
+                attachment._recorder = Recorder(auditor.record, self.model.n_envs, "samestep")
+                attachment._recorder.reset(self.model._last_obs)
 
     def _report(self) -> None:
         self._attachment._report()
@@ -223,6 +239,12 @@ class _Callback(BaseCallback):
         attachment = self._attachment
         with self._guard:
             self._count_step(self._step["rewards"], self._step["dones"], self._step["infos"])
+        watched = attachment._integration.watched
+        if attachment._recorder and watched and watched.watcher.auditor:
+            try:
+                record_step(attachment._recorder, self.model.env, self._step)
+            except Exception as error:
+                watched.watcher.end_audit(error)
         # The next evaluation would overwrite this one. After a rollout's last step, it can wait
         # for the result of the update, which is at the same step.
         if attachment._has_new_evaluation:

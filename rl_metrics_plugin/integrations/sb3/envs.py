@@ -5,6 +5,7 @@ import functools
 import pickle
 import re
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -14,8 +15,10 @@ from gymnasium.wrappers import RecordEpisodeStatistics
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.monitor import Monitor
 
+from rl_metrics_plugin.environments.layers import settings_of_env, with_settings
 from rl_metrics_plugin.integrations.pytorch.backward import callers
-from rl_metrics_plugin.integrations.pytorch.episodes import own_env, settings_of_env, with_settings
+from rl_metrics_plugin.integrations.pytorch.episodes import own_env
+from rl_metrics_plugin.updates.audit.transitions import Recorder
 
 # A wrapper's inner environments, a monitor's open file, and a table of the class's methods.
 _UNCOPIED = ("venv", "results_writer", "class_attributes")
@@ -89,6 +92,14 @@ def second_env(envs: Any, given: Any) -> Any:
     return vec_env.DummyVecEnv([lambda env=env: _own_env(env) for env in envs.envs])  # type: ignore[misc]
 
 
+def one_env(envs: Any, given: Any) -> Any:
+    """Return a gymnasium environment like the first in `envs`, or one made from `given`."""
+    inner = envs.unwrapped
+    if given is None and isinstance(inner, vec_env.SubprocVecEnv):
+        return with_settings(*_copies_from_workers(inner, indices=[0])[0])
+    return _own_env(inner.envs[0] if given is None else given)
+
+
 def _own_env(env: Any) -> Any:
     """Copy an environment without the files that its monitors write to."""
     writers = []
@@ -99,15 +110,15 @@ def _own_env(env: Any) -> Any:
     return own_env(env, leave_out=writers)
 
 
-def _copies_from_workers(envs: Any) -> list[Any]:
+def _copies_from_workers(envs: Any, indices: list[int] | None = None) -> list[Any]:
     """Have each worker process pickle its own environment, as it is now.
 
     Asking for an attribute that cannot be pickled would kill the worker. So we send an object that
     does the pickling as it arrives, and that becomes an attribute which is safe to ask for.
     """
-    envs.set_attr(_PROBE, _Probe())
-    pickles = envs.get_attr(_PROBE)
-    envs.set_attr(_PROBE, None)
+    envs.set_attr(_PROBE, _Probe(), indices)
+    pickles = envs.get_attr(_PROBE, indices)
+    envs.set_attr(_PROBE, None, indices)
     if errors := [each for each in pickles if isinstance(each, str)]:
         raise TypeError(f"the environment cannot be copied ({errors[0]}). {_GIVE_ENV}")
     return list(map(pickle.loads, pickles))
@@ -132,3 +143,19 @@ def env_id(envs: Any) -> str | None:
     """Read the id from how the environment prints. Its `spec` may hold what cannot be pickled."""
     found = re.search(r"<([^<>]+)>+$", envs.env_method("__str__", indices=0)[0])
     return found[1] if found and not found[1].endswith(" instance") else None
+
+
+def record_step(recorder: Recorder, envs: Any, variables: Mapping[str, Any]) -> None:
+    """Show an audit one step, from the variables of the model's `collect_rollouts`.
+
+    Time limits are read below all wrappers of the `VecEnv`, since one of those may lose them.
+    """
+    dones = variables["dones"]
+    infos = variables["infos"]
+    truncated: Any = False
+    if True in dones.tolist():
+        own_infos = getattr(envs.unwrapped, "buf_infos", infos)
+        truncated = dones & [bool(info.get("TimeLimit.truncated")) for info in own_infos]
+    actions = recorder.before_step(variables.get("clipped_actions", variables["actions"]))
+    outcome = variables["new_obs"], variables["rewards"], dones > truncated, truncated
+    recorder.step(actions, outcome, lambda index: infos[index].get("terminal_observation"))

@@ -4,9 +4,8 @@ import copy
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -17,12 +16,13 @@ from torch import Tensor
 
 from rl_metrics_plugin.common.action_masks import RandomActions
 from rl_metrics_plugin.integrations.patches import Call
+from rl_metrics_plugin.integrations.pytorch.backward import callers
 from rl_metrics_plugin.integrations.pytorch.episodes import FairEpisodes
 from rl_metrics_plugin.integrations.pytorch.integration import LoopIntegration
 from rl_metrics_plugin.integrations.pytorch.loop import Loop
 from rl_metrics_plugin.integrations.pytorch.ranks import Ranks
 from rl_metrics_plugin.integrations.sb3.batches import finite_rows
-from rl_metrics_plugin.integrations.sb3.envs import TrueEpisodes, second_env
+from rl_metrics_plugin.integrations.sb3.envs import TrueEpisodes, one_env, second_env
 from rl_metrics_plugin.integrations.sb3.replay import (
     for_replay,
     normalizer_state,
@@ -31,7 +31,9 @@ from rl_metrics_plugin.integrations.sb3.replay import (
 )
 from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
 from rl_metrics_plugin.run.integration import EpisodeCollector
+from rl_metrics_plugin.run.normalizers import Moments, moments_in
 from rl_metrics_plugin.updates.dumps.format import SB3, Dump
+from rl_metrics_plugin.updates.update import Audited
 from rl_metrics_plugin.updates.watcher import UNWATCHED, Watcher
 
 # For each optimizer, the variables of `train()` that hold the terms of its loss, and our names.
@@ -41,14 +43,18 @@ _LOSS_TERMS = {
     "critic": {"critic_loss": "critic_loss"},
     "ent_coef": {"ent_coef_loss": "alpha_loss"},
 }
+_TRAIN_Q = (DEFAULT_POLICY, "critic")
+_ON_POLICY_COLUMNS = ("obs", "actions", "values", "advantages", "value_targets")
+_OFF_POLICY_COLUMNS = ("obs", "new_obs", "actions", "rewards")
 
 
-def _running_loss_terms(policy: str) -> dict[str, Tensor]:
+def _variables_of_train() -> Mapping[str, Any]:
+    frames = (each for each in callers(sys._getframe()) if each.f_code.co_name == "train")
+    return next((frame.f_locals for frame in frames), {})
+
+
+def _terms_among(variables: Mapping[str, Any], policy: str) -> dict[str, Tensor]:
     """Read the terms of the loss from the running `train()`, which logs only their means."""
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_name != "train":
-        frame = frame.f_back
-    variables = frame.f_locals if frame else {}
     names = _LOSS_TERMS.get(policy, {}).items()
     found = {ours: variables.get(name) for name, ours in names}
     if isinstance(variables.get("self"), TD3) and "critic_loss" in found:
@@ -64,12 +70,46 @@ class ModelIntegration(LoopIntegration):
             model.policy,
             optimizers_of(model),
             library=SB3,
-            loss_terms=_running_loss_terms,
+            loss_terms=self._loss_terms,
+            for_audit=self._for_audit,
             for_replay=functools.partial(for_replay, model),
         )
         super().__init__(loop, Ranks(), env)
         self._model = model
         self._on_restore = on_restore
+        self.on_q_values: Callable[[float], None] = lambda mean: None
+
+    def _loss_terms(self, policy: str) -> dict[str, Tensor]:
+        """The model logs no Q value, so this also passes on the mean of its first Q function."""
+        variables = _variables_of_train()
+        if policy in _TRAIN_Q and "current_q_values" in variables:
+            self.on_q_values(float(tree.flatten(variables["current_q_values"])[0].mean()))
+        return _terms_among(variables, policy)
+
+    def _for_audit(self, policy: str, losses: Sequence[Any]) -> Audited:
+        """Join the batch with what `train()` has computed from it for this optimizer."""
+        variables = _variables_of_train()
+        batch = self.trainer.batch.columns
+        if "value_targets" in batch and "policy_loss" in variables:  # TRPO has no such loss.
+            columns = {name: batch[name] for name in _ON_POLICY_COLUMNS}
+            columns |= {"logp": batch["action_logp"], "new_logp": variables.get("log_prob")}
+        elif "dones" in batch and policy in _TRAIN_Q:
+            columns = {name: batch[name] for name in _OFF_POLICY_COLUMNS}
+            columns |= {
+                "terminateds": batch["dones"],
+                "value_targets": variables.get("target_q_values"),
+            }
+        else:
+            return Audited(losses)
+        known = {name: column for name, column in columns.items() if column is not None}
+        return Audited(losses, known, is_real=batch.get("mask"))
+
+    def new_env(self) -> Any:
+        return one_env(self._model.env, self._env)
+
+    def normalizers(self) -> dict[str, Moments]:
+        normalizer = self._model.get_vec_normalize_env()
+        return {} if normalizer is None else moments_in(normalizer)
 
     def run_train(self, call: Call) -> Any:
         """Run `train`, after reading the optimizers, which a callback may have replaced."""

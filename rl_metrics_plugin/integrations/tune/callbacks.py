@@ -13,15 +13,19 @@ from ray.tune.logger import CSVLoggerCallback, TBXLoggerCallback
 
 from rl_metrics_plugin.common.extension import public
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.common.validation import validated
+from rl_metrics_plugin.common.validation import TEXT, check_arguments, spelling_hint, validated
 from rl_metrics_plugin.compat.pickles import callback_arguments
 from rl_metrics_plugin.health.checks import built_in_checks
+from rl_metrics_plugin.health.goal import STAGE, full_key
+from rl_metrics_plugin.health.invariants import INVARIANTS
 from rl_metrics_plugin.integrations.tune import internals
 from rl_metrics_plugin.integrations.tune.driver import OptionsCallback
 from rl_metrics_plugin.loggers.console import ConsoleOutput
 from rl_metrics_plugin.loggers.csv import ProgressOutput
 from rl_metrics_plugin.loggers.tensorboard.writer import TensorBoardOutput
 from rl_metrics_plugin.run.options import (
+    AuditOptions,
+    GoalOptions,
     GradientOptions,
     HealthOptions,
     Options,
@@ -201,14 +205,74 @@ class HealthChecks(_BuiltInCallback):
     def __init__(self, *, ignore: Iterable[str] = (), **thresholds: float) -> None: ...
 
     def _options_for(self, given: dict[str, Any]) -> Options:
-        ignore = given.pop("ignore", ())
-        if not isinstance(ignore, Iterable) or isinstance(ignore, str):
-            raise TypeError(f"HealthChecks: ignore must be a list of names, not {ignore!r}")
-        ignore = tuple(ignore)
+        ignore = _names_to_ignore("HealthChecks", given)
         built_in_checks(ignore, given)  # It raises if a name or a threshold is not valid.
         thresholds = {name: float(value) for name, value in given.items()}
         health = HealthOptions(ignore=ignore, thresholds=thresholds)
         return Options(watches_trainer=True, health=health)
+
+
+@public
+class Audit(_BuiltInCallback):
+    """Looks for bugs that raise no error, in the first batches and then rarely. It changes nothing.
+
+    It checks invariants of the optimizer, the loss's graph, the policy, the batch and the targets.
+    With `StepZero` it also plays the environment briefly, as `check_env` does.
+
+    Args:
+        ignore: The names of the checks to leave out.
+
+    Example:
+        >>> callbacks = [*default_callbacks(), Audit(ignore=["weight_not_in_optimizer"])]
+    """
+
+    @_records_arguments
+    def __init__(self, *, ignore: Iterable[str] = ()) -> None: ...
+
+    def _options_for(self, given: dict[str, Any]) -> Options:
+        ignore = _names_to_ignore("Audit", given)
+        for name in ignore:
+            if name not in INVARIANTS:
+                hint = spelling_hint(str(name), INVARIANTS) or " The manual lists them."
+                raise ValueError(f"Audit: {name!r} is none of its checks.{hint}")
+        return Options(watches_trainer=True, audit=AuditOptions(ignore=ignore))
+
+
+def _names_to_ignore(owner: str, given: dict[str, Any]) -> tuple[str, ...]:
+    ignore = given.pop("ignore", ())
+    if not isinstance(ignore, Iterable) or isinstance(ignore, str):
+        raise TypeError(f"{owner}: ignore must be a list of names, not {ignore!r}")
+    return tuple(ignore)
+
+
+@public
+class JudgeBy(_BuiltInCallback):
+    """Names the metric by which a run is judged, and the key that marks a curriculum's stages.
+
+    Health checks, `Rollback`, the best checkpoint, the console, `report` and its page follow both.
+
+    Args:
+        metric: A key of the result for which higher is better, such as `"success_rate"`,
+            `"evaluation/return_mean"`, `"policies/main/return_mean"` or a metric of your own. The
+            default is the training return, and for an offline run that of its evaluations.
+        stage: A key of the result, such as `"info/level"`. Whenever its value changes, a new stage
+            begins, and is not compared with earlier ones.
+
+    Example:
+        >>> callbacks = [*default_callbacks(), JudgeBy("success_rate", stage="info/level")]
+    """
+
+    @_records_arguments
+    def __init__(self, metric: str | None = None, *, stage: str = STAGE) -> None: ...
+
+    def _options_for(self, given: dict[str, Any]) -> Options:
+        keys = {name: key for name, key in given.items() if key is not None}
+        check_arguments("JudgeBy", keys, **dict.fromkeys(keys, TEXT))
+        try:
+            goal = GoalOptions(**{name: full_key(key) for name, key in keys.items()})
+        except ValueError as error:
+            raise ValueError(f"JudgeBy: {error}") from None
+        return Options(watches_trainer=True, goal=goal)
 
 
 @public
@@ -307,6 +371,7 @@ def default_callbacks(
     step_zero: bool = True,
     gradients: bool = True,
     health: bool = True,
+    audit: bool = True,
     rules: Iterable[Rule] = DEFAULT_RULES,
 ) -> list[Callback]:
     """Return the recommended callbacks, for `tune.RunConfig(callbacks=...)` or for `attach`.
@@ -318,6 +383,7 @@ def default_callbacks(
         step_zero: Whether to include `StepZero`.
         gradients: Whether to include `GradientSnapshots`.
         health: Whether to include `HealthChecks`.
+        audit: Whether to include `Audit`.
         rules: The rules of `DebugHooks`. With `()`, no rule runs.
 
     Example:
@@ -330,6 +396,7 @@ def default_callbacks(
         *_if("gradients", gradients, GradientSnapshots),
         *([hooks] if hooks.requested_options.rules else []),
         *_if("health", health, HealthChecks),
+        *_if("audit", audit, Audit),
         TensorBoardLogger(),
         CSVLogger(),
     ]

@@ -11,11 +11,19 @@ from typing import Any, NamedTuple
 from rl_metrics_plugin.common.nested import count
 from rl_metrics_plugin.common.validation import spelling_hint
 from rl_metrics_plugin.metrics import schema
-from rl_metrics_plugin.metrics.episodes import Episode, EpisodeMetrics, no_episodes, summarize
+from rl_metrics_plugin.metrics.episodes import (
+    Episode,
+    EpisodeMetrics,
+    is_placeholder,
+    no_episodes,
+    no_returns_logged,
+    summarize,
+)
 from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY, STATS
 
 STEP = "step"
 SECONDS = "time_total_s"
+Q_MEAN = "train/q_mean"  # Stable-Baselines3 has no such tag. `attach` measures it.
 # One point for each episode.
 EPISODE_RETURN = "episode_return"
 EPISODE_LENGTH = "episode_length"
@@ -73,6 +81,7 @@ STABLE_BASELINES3 = (
     Tag("train/ent_coef", "alpha"),
     Tag("train/ent_coef_loss", "alpha_loss"),
     Tag("train/learning_rate", "learning_rate"),
+    Tag(Q_MEAN, "q_mean"),
 )
 CLEANRL = (
     Tag("charts/episodic_return", EPISODE_RETURN),
@@ -140,7 +149,7 @@ class ResultBuilder:
         self._episodes = episodes
         self._iteration = iteration
         self._has_new_episodes = False
-        self._sampling: EpisodeMetrics = no_episodes()
+        self._sampling: EpisodeMetrics = no_returns_logged()
         self._evaluation: EpisodeMetrics = {}
 
     def add_earlier_episodes(self, episodes: Iterable[Episode]) -> None:
@@ -148,6 +157,11 @@ class ResultBuilder:
         self.recent.extend(episodes)
         if self.recent:
             self._sampling = {**summarize(self.recent), "episodes": self._episodes}
+
+    def expect_episodes(self) -> None:
+        """Say that episodes are being reported, so that none so far means that none has ended."""
+        if is_placeholder(self._sampling):
+            self._sampling = no_episodes()
 
     def add_episode(self, episode: Episode) -> None:
         self.recent.append(episode)

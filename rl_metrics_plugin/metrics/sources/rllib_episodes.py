@@ -46,7 +46,12 @@ _MOST_GROUPS = 10_000  # Past this many ways to group the agents, the search is 
 def sampling_metrics(result: Result) -> EpisodeMetrics:
     """Return the metrics of the training episodes in `result`."""
     block = episode_block(result)
-    return _read(block, _lifetime_episodes(result, block), result)
+    lifetime = _lifetime_episodes(result, block)
+    metrics = _read(block, lifetime, result)
+    has_block = bool(block) and block is not result
+    if lifetime is None and not has_block and not block.keys() & set(EPISODES[0].sources):
+        del metrics["episodes"]  # Nothing says that none has ended.
+    return metrics
 
 
 def evaluation_metrics(result: Result) -> EpisodeMetrics | None:

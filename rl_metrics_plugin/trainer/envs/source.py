@@ -14,9 +14,9 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
+from rl_metrics_plugin.environments.layers import autoreset_mode
 from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
 from rl_metrics_plugin.trainer.config import Config, ConfigError
-from rl_metrics_plugin.trainer.envs.steppers import autoreset_mode
 
 Built = VectorEnv[Any, Any, Any] | list[Any]  # Or single Gymnasium or PettingZoo environments.
 
@@ -77,6 +77,19 @@ class EnvSource:
                 env.close()
         return [self._wrapped(gym.make(self.creator, **self.config)) for _ in range(num_envs)]
 
+    def build_one(self) -> Any:
+        """Build one environment of whatever kind it is, for a check."""
+        if not isinstance(self.creator, EnvSpec):
+            return self._created(self.creator, EnvContext(self.config, 0, 0, 1))
+        if self.is_atari and not self.wrappers:
+            return vector_env(self.creator, self.config, 1, 1)
+        if not self.creator.entry_point:
+            return gym.make_vec(self.creator, 2, **self.config)
+        return self._wrapped(gym.make(self.creator, **{"disable_env_checker": True, **self.config}))
+
+    def _created(self, creator: Callable[..., Any], context: EnvContext) -> Any:
+        return self._wrapped(creator(**context) if _takes_keywords(creator) else creator(context))
+
     def _wrapped(self, env: Any) -> Any:
         for wrap in self.wrappers:
             env = wrap(env)
@@ -84,11 +97,9 @@ class EnvSource:
 
     def _from_callable(self, creator: Callable[..., Any], num_envs: int, worker: int) -> Built:
         """Call `creator` once per environment, or just once if it builds a vector environment."""
-        by_keyword = _takes_keywords(creator)
 
         def create(index: int) -> Any:
-            context = EnvContext(self.config, worker, index, num_envs)
-            return self._wrapped(creator(**context) if by_keyword else creator(context))
+            return self._created(creator, EnvContext(self.config, worker, index, num_envs))
 
         first = create(0)
         if isinstance(first, VectorEnv):

@@ -1,6 +1,6 @@
 """Steps a vector environment, or a list of single ones, behind one interface."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import gymnasium
@@ -10,6 +10,7 @@ from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from rl_metrics_plugin.common.action_masks import MASK, find_mask, flat_mask
 from rl_metrics_plugin.common.nested import Array
+from rl_metrics_plugin.environments.layers import autoreset_mode, is_running_normalizer, wrappers_of
 from rl_metrics_plugin.trainer.config import ConfigError
 from rl_metrics_plugin.trainer.envs.spaces import Observations, Space, action_at
 
@@ -144,15 +145,6 @@ def _stack_masks(given: Iterable[Any], space: Space) -> Array | None:
     )
 
 
-def autoreset_mode(env: VectorEnv[Any, Any, Any]) -> str:
-    """Return "nextstep", "samestep" or "disabled"."""
-    # Environments of one class share their metadata, and RLlib 2.44 writes its own spelling there.
-    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get(
-        "autoreset_mode", "NextStep"
-    )
-    return str(getattr(mode, "value", mode)).lower().replace("_", "")
-
-
 class VectorStepper(Stepper):
     """Steps a vector environment, which resets its own episodes."""
 
@@ -252,19 +244,6 @@ def _part(infos: Mapping[str, Any], index: int, only: str | None = None) -> dict
     return info
 
 
-def wrappers_of(env: Any) -> Iterator[Any]:
-    """Yield each wrapper, outermost first. In a vector environment, go on with the first copy."""
-    seen = set()
-    while id(env) not in seen:
-        seen.add(id(env))
-        attributes = getattr(env, "__dict__", {})  # A wrapper may forward `getattr`.
-        if hasattr(attributes.get("env"), "step"):
-            yield env
-            env = attributes["env"]
-        elif isinstance(attributes.get("envs"), list) and attributes["envs"]:
-            env = attributes["envs"][0]
-
-
 def preprocessing_of(env: Any) -> list[str]:
     """Name the wrappers that may change observations or actions, innermost first."""
     names = [type(wrapper).__name__ for wrapper in wrappers_of(env)]
@@ -273,7 +252,7 @@ def preprocessing_of(env: Any) -> list[str]:
 
 def refuse_running_normalizers(env: Any) -> None:
     """Raise if a wrapper scales observations by statistics that it gathers as it goes."""
-    for wrapper in filter(_is_running_normalizer, wrappers_of(env)):
+    for wrapper in filter(is_running_normalizer, wrappers_of(env)):
         raise ConfigError(
             f"The wrapper {type(wrapper).__name__} scales observations by running statistics,"
             " which no checkpoint or exported policy would hold. Leave it out. The trainer"
@@ -281,21 +260,3 @@ def refuse_running_normalizers(env: Any) -> None:
             ' "MeanStdFilter", and stores those statistics with the policy.',
             ("env",),
         )
-
-
-def _is_running_normalizer(wrapper: Any) -> bool:
-    if not getattr(wrapper, "update_running_mean", True):  # Its statistics are frozen.
-        return False
-    attributes = vars(wrapper)
-    if "obs_rms" in attributes or "ob_rms" in attributes:
-        return True
-    changes_observations = hasattr(type(wrapper), "observation") or hasattr(
-        type(wrapper), "observations"
-    )
-    return changes_observations and any(map(_has_running_moments, [wrapper, *attributes.values()]))
-
-
-def _has_running_moments(holder: Any) -> bool:
-    """Whether an object keeps a mean beside a count of samples."""
-    words = {word for name in getattr(holder, "__dict__", {}) for word in name.split("_")}
-    return "mean" in words and not words.isdisjoint({"count", "n"})

@@ -44,7 +44,13 @@ from rl_metrics_plugin.trainer.models.model import (
 from rl_metrics_plugin.trainer.sampling.batches import Batch
 from rl_metrics_plugin.updates.forward_state import Buffers
 from rl_metrics_plugin.updates.tensors import Numbers, global_norm, to_host
-from rl_metrics_plugin.updates.update import ColumnsOnDemand, ReplayContext, Update, WholeBatch
+from rl_metrics_plugin.updates.update import (
+    Audited,
+    ColumnsOnDemand,
+    ReplayContext,
+    Update,
+    WholeBatch,
+)
 from rl_metrics_plugin.updates.watcher import Watcher
 
 BUNDLED = "bundled"  # The `trainer` of its dumps.
@@ -338,8 +344,28 @@ class ImpalaLearner:
             is_empty=not minibatch.valid_steps,
             whole_batch=minibatch.batch.whole if minibatch.batch else None,
             replay_context=functools.partial(self._replay_context, minibatch, settings),
+            for_audit=functools.partial(
+                self._for_audit, minibatch, prediction, fields.get("live_loss")
+            ),
             **fields,
         )
+
+    def _for_audit(self, minibatch: Minibatch, prediction: Prediction | None, loss: Any) -> Audited:
+        columns = minibatch.columns
+        if prediction is None or self.updates:  # From then on, its samples lag.
+            return Audited([loss])
+        log_prob = functools.partial(self.model.distribution.log_prob, actions=columns["actions"])
+        shown = {
+            "logp": log_prob(of_valid_steps(columns["outputs"], columns.valid)),
+            "new_logp": log_prob(
+                of_valid_steps(prediction.outputs[: len(columns.valid)], columns.valid)
+            ),
+        }
+        # Only a custom model can differ between samplers and towers by more than their precision.
+        is_rounded = (
+            self.model.spec.config.custom_model is None or self.config.precision == "bfloat16"
+        )
+        return Audited([loss], shown, columns.valid, is_low_precision=is_rounded)
 
     def _replay_context(self, minibatch: Minibatch, settings: dict[str, float]) -> ReplayContext:
         spec = self.model.spec

@@ -63,6 +63,7 @@ class Tower:
 
     def set_watcher(self, watcher: Watcher) -> None:
         """Have the learners of all policies call `watcher` in each update."""
+        self.watcher.close()
         self.watcher = watcher
         for learner in self.learners.values():
             learner.watcher = watcher

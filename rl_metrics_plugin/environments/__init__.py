@@ -1,0 +1,1 @@
+"""Checks an environment by playing it."""

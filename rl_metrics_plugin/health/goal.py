@@ -1,0 +1,103 @@
+"""The metric by which a run is judged, and the key that marks the stages of its curriculum."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rl_metrics_plugin.common.nested import mapping_at, scalar
+from rl_metrics_plugin.common.validation import spelling_hint
+from rl_metrics_plugin.metrics import schema
+from rl_metrics_plugin.metrics.episodes import is_placeholder
+
+RETURN = "rl/sampling/return_mean"
+EVALUATION_RETURN = "rl/evaluation/return_mean"
+STAGE = "stage"  # The key of a result that marks stages, unless the user names another.
+
+_OF_EPISODES = re.compile("rl/(sampling|evaluation)/(.+)")
+
+
+def full_key(key: str) -> str:
+    """Complete a key such as `success_rate`. One that is none of ours is a metric of the user's."""
+    key = re.sub(r"((?:^|/)policies/[^/]+)/return_mean$", r"\1/agent_return_mean", key.strip("/ "))
+    for prefix in ("", "rl/", "rl/sampling/"):
+        if f"{prefix}{key}".startswith("rl/") and schema.find(f"{prefix}{key}".removeprefix("rl/")):
+            return f"{prefix}{key}"
+    if key.startswith(("rl/", "sampling/", "evaluation/", "policies/")) or not key:
+        known = schema.paths(("sampling", "evaluation"), {})
+        hint = spelling_hint(key.removeprefix("rl/"), known) or " The manual lists the metrics."
+        raise ValueError(f"there is no metric {key!r}.{hint}")
+    return key
+
+
+def value_at(result: Mapping[str, Any], key: str) -> Any:
+    """Return what a result has under one of Tune's keys. A mean of no episodes is None."""
+    *parents, name = key.split("/")
+    holder = mapping_at(result, *parents)
+    return (
+        None
+        if _OF_EPISODES.match(key) and is_placeholder(holder)
+        else holder.get(name, result.get(key))
+    )
+
+
+def trains_on_dataset(result: Mapping[str, Any]) -> bool:
+    """Whether an RLlib algorithm trains on a dataset, and so has no training episodes."""
+    config = mapping_at(result, "config")
+    return any(
+        config.get(key) not in (None, "", "sampler") and not callable(config[key])
+        for key in ("input", "input_")
+    )
+
+
+@dataclass(frozen=True)
+class Goal:
+    """`metric` is None unless the user has named one. Higher is better."""
+
+    metric: str | None = None
+    stage: str = STAGE
+
+    @classmethod
+    def in_options(cls, options: Mapping[str, Any]) -> "Goal":
+        """Read the goal from a run's options as plain data."""
+        goal = mapping_at(options, "goal")
+        metric, stage = goal.get("metric"), goal.get("stage")
+        return cls(
+            metric if isinstance(metric, str) else None, stage if isinstance(stage, str) else STAGE
+        )
+
+    def metric_for(self, result: Mapping[str, Any]) -> str:
+        return self.metric or (EVALUATION_RETURN if trains_on_dataset(result) else RETURN)
+
+    def value_in(self, result: Mapping[str, Any]) -> float | None:
+        return scalar(value_at(result, self.metric_for(result)))
+
+    def stage_in(self, result: Mapping[str, Any]) -> str | None:
+        """Return a result's stage as text, or None if it does not say."""
+        stage = value_at(result, self.stage)
+        if marked := mapping_at(result, "rl", "health").get("marked_stages"):
+            stage = marked
+        if stage is None or isinstance(stage, str):
+            return stage
+        number = scalar(stage)
+        return None if number is None or math.isnan(number) else f"{number:g}"
+
+
+def within_episodes(metric: str) -> str | None:
+    """Return a metric's path within a set of episodes, such as `success_rate`, or else None."""
+    match = _OF_EPISODES.fullmatch(metric)
+    return match[2] if match else None
+
+
+def noun_for(metric: str) -> str:
+    """Return what messages call a metric."""
+    nouns = {RETURN: "return", EVALUATION_RETURN: "evaluation return"}
+    return nouns.get(metric, metric.removeprefix("rl/").removeprefix("sampling/"))
+
+
+def at_step_zero(result: Mapping[str, Any], baseline: str, metric: str) -> float | None:
+    """Return what the `"random"` or the `"untrained"` policy has got in a metric."""
+    episodes = mapping_at(result, "rl", "step_zero", baseline)
+    path = within_episodes(metric)
+    return None if path is None or is_placeholder(episodes) else scalar(value_at(episodes, path))

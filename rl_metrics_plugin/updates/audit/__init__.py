@@ -1,0 +1,1 @@
+"""Checks the invariants of training on the first updates, and then rarely."""
