@@ -10,6 +10,7 @@ from typing import Any
 
 from rl_metrics_plugin.health.check import meaning_of
 from rl_metrics_plugin.health.checks import BUILT_IN
+from rl_metrics_plugin.health.invariants import OF_ENVIRONMENTS, OF_TRAINING, Invariant
 from rl_metrics_plugin.metrics import schema
 from rl_metrics_plugin.metrics.sources import named as tags
 from rl_metrics_plugin.metrics.sources import rllib_layouts
@@ -59,6 +60,16 @@ def checks() -> Rows:
         )
 
 
+def invariants(rows: Iterable[Invariant]) -> Rows:
+    for row in rows:
+        yield (
+            code(row.name),
+            row.holds,
+            *([code(*row.needs)] if rows is OF_TRAINING else [row.severity]),
+            row.advice,
+        )
+
+
 def settings(kind: Any) -> Rows:
     for name, field in kind.model_fields.items():
         if name in kind.__annotations__:
@@ -76,6 +87,8 @@ def all_tables() -> dict[str, list[Iterable[object]]]:
     tables: dict[str, Iterable[Iterable[object]]] = {"checks": checks(), "sizes": sizes()}
     for name in ("EPISODES", "POLICY_EPISODES", "LEARNER", "GRADIENTS"):
         tables[f"RLlib's {name.lower()}"] = rllib_keys(getattr(rllib_layouts, name))
+    tables["invariants of environments"] = invariants(OF_ENVIRONMENTS)
+    tables["invariants of training"] = invariants(OF_TRAINING)
     described = set()
     for group in schema.GROUPS:
         if group.metrics and group.metrics not in described:

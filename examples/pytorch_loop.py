@@ -1,4 +1,4 @@
-"""A PPO loop in plain PyTorch, watched with two calls. The same function runs in four ways:
+"""A PPO loop in plain PyTorch, watched and audited. The same function runs in four ways:
 
 python examples/pytorch_loop.py
 torchrun --nproc-per-node 2 examples/pytorch_loop.py
@@ -9,6 +9,7 @@ python examples/pytorch_loop.py --tune         # A sweep, which ASHA prunes by o
 import sys
 
 import gymnasium as gym
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -17,6 +18,17 @@ from torch.distributions import Categorical
 from rl_metrics_plugin import attach
 
 ENVS, STEPS, GAMMA, LAMBDA = 8, 128, 0.99, 0.95
+COLUMNS = (
+    "obs",
+    "actions",
+    "logp",
+    "values",
+    "new_obs",
+    "rewards",
+    "terminateds",
+    "truncateds",
+    "is_step",
+)
 
 
 class Agent(nn.Module):
@@ -33,33 +45,45 @@ class Agent(nn.Module):
 
 
 @torch.no_grad()
-def collect(agent, envs, obs):
-    """Return a batch, the returns of the episodes that ended in it, and the last observation."""
+def collect(agent, envs, obs, has_ended):
+    """Return a batch, the returns of the episodes that ended in it, and where to go on from."""
     rows, returns = [], []
     for _ in range(STEPS):
-        policy, value = agent(obs := torch.as_tensor(obs))
+        policy, value = agent(torch.as_tensor(obs))
         action = policy.sample()
         new_obs, reward, terminated, truncated, info = envs.step(action.numpy())
-        ended = torch.as_tensor(terminated | truncated)
-        rows.append((obs, action, policy.log_prob(action), value, torch.tensor(reward), ended))
+        # The step after an episode's end only resets, and is no step of any episode.
+        outcome = new_obs, reward, terminated, truncated, ~has_ended
+        rows.append((obs, action, policy.log_prob(action), value, *outcome))
         returns += list(info["episode"]["r"][info["_episode"]]) if "episode" in info else []
         obs = new_obs
-    observations, actions, logp, values, rewards, ended = map(torch.stack, zip(*rows, strict=True))
-    advantages, advantage, next_value = torch.zeros_like(values), 0, agent(torch.as_tensor(obs))[1]
+        has_ended = terminated | truncated
+    columns = (torch.as_tensor(np.stack(column)) for column in zip(*rows, strict=True))
+    batch = dict(zip(COLUMNS, columns, strict=True))
+    batch["advantages"] = advantages_of(batch, next_values=agent(batch["new_obs"])[1])
+    batch["value_targets"] = batch["advantages"] + batch["values"]
+    is_step = batch.pop("is_step")
+    return {name: column[is_step] for name, column in batch.items()}, returns, obs, has_ended
+
+
+def advantages_of(batch, next_values):
+    """A termination stops the bootstrap. Either kind of end cuts the sum over steps."""
+    errors = batch["rewards"] + GAMMA * ~batch["terminateds"] * next_values - batch["values"]
+    goes_on = ~(batch["terminateds"] | batch["truncateds"])
+    advantages = torch.zeros_like(next_values)
+    advantage = 0
     for t in reversed(range(STEPS)):
-        discount = GAMMA * ~ended[t]
-        delta = rewards[t] + discount * next_value - values[t]
-        advantages[t] = advantage = delta + discount * LAMBDA * advantage
-        next_value = values[t]
-    batch = {"obs": observations, "actions": actions, "logp": logp, "rewards": rewards}
-    batch |= {"advantages": advantages, "value_targets": advantages + values}
-    return {name: column.flatten(0, 1) for name, column in batch.items()}, returns, obs
+        advantage = errors[t] + GAMMA * LAMBDA * goes_on[t] * advantage
+        advantages[t] = advantage
+    return advantages
 
 
 def ppo_loss(agent, batch):
     policy, value = agent(batch["obs"])
-    log_ratio = policy.log_prob(batch["actions"]) - batch["logp"]
-    ratio, advantages = log_ratio.exp(), batch["advantages"]
+    new_logp = policy.log_prob(batch["actions"])
+    log_ratio = new_logp - batch["logp"]
+    ratio = log_ratio.exp()
+    advantages = batch["advantages"]
     advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
     stats = {
         "policy_loss": -torch.min(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages).mean(),
@@ -67,7 +91,8 @@ def ppo_loss(agent, batch):
         "entropy": policy.entropy().mean(),
         "kl": (ratio - 1 - log_ratio).mean(),
     }
-    return stats["policy_loss"] + 0.5 * stats["value_loss"] - 0.01 * stats["entropy"], stats
+    loss = stats["policy_loss"] + 0.5 * stats["value_loss"] - 0.01 * stats["entropy"]
+    return loss, stats, new_logp
 
 
 def train(config, logdir=None):
@@ -78,19 +103,22 @@ def train(config, logdir=None):
     agent = Agent(envs.single_observation_space.shape[0], envs.single_action_space.n)
     model = nn.parallel.DistributedDataParallel(agent) if group else agent
     optimizer = torch.optim.Adam(model.parameters(), config["lr"])
-    obs, _ = envs.reset(seed=rank * ENVS)
     steps_per_batch = ranks * ENVS * STEPS
 
     step_zero = {"env": config["env"], "act": agent.act}
     with attach(
         model, optimizer=optimizer, logdir=logdir, group=group, loss_fn=ppo_loss, **step_zero
     ) as run:
+        envs = run.watch_env(envs)
+        obs, _ = envs.reset(seed=rank * ENVS)
+        has_ended = np.zeros(ENVS, bool)
         for step in range(steps_per_batch, config["steps"] + 1, steps_per_batch):
-            batch, returns, obs = collect(agent, envs, obs)
-            for rows in torch.cat([torch.randperm(ENVS * STEPS) for _ in range(4)]).split(256):
+            batch, returns, obs, has_ended = collect(agent, envs, obs, has_ended)
+            epochs = [torch.randperm(len(batch["obs"])) for _ in range(4)]
+            for rows in torch.cat(epochs).tensor_split(16):
                 minibatch = {name: column[rows] for name, column in batch.items()}
-                loss, stats = ppo_loss(model, minibatch)
-                run.observe(loss, minibatch)
+                loss, stats, new_logp = ppo_loss(model, minibatch)
+                run.observe(loss, {**minibatch, "new_logp": new_logp})
                 optimizer.zero_grad()
                 loss.backward()
                 nn.utils.clip_grad_norm_(model.parameters(), 10)

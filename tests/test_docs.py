@@ -104,3 +104,14 @@ def test_the_guide_to_diagnostics_and_checks_runs(run_guide, capsys):
     health, dead = rl["health"], rl["diagnostics"]["default_policy"]["dead_units"]
     assert [0 <= share < 1 for share in dead.values()] == [True] * 3  # The policy ends in tanh.
     assert (health["checks"]["rewards_vanished"], health["plugin_faults"]) == (0, 0)
+
+
+def test_the_guide_to_silent_bugs_runs_and_finds_its_bug(run_guide, warned):
+    run_guide("find-silent-bugs.md")
+    (warning,) = warned()
+    assert "time_limit_not_bootstrapped, at step 60: In 3 of 3 rows" in warning
+
+
+def test_the_guide_to_goals_runs(run_guide):
+    goal = run_guide("judge-by.md")["callbacks"][-1].requested_options.judged_by
+    assert (goal.metric, goal.stage) == ("rl/sampling/success_rate", "rl/sampling/info/level")

@@ -12,6 +12,7 @@ from tests import recorded
 
 PUBLIC_NAMES = [
     "APPO",
+    "Audit",
     "CSVLogger",
     "ConsoleLogger",
     "DEFAULT_RULES",
@@ -22,6 +23,7 @@ PUBLIC_NAMES = [
     "HealthCheck",
     "HealthChecks",
     "IMPALA",
+    "JudgeBy",
     "LearnerInfoBuilder",
     "Logger",
     "Metric",
@@ -34,6 +36,7 @@ PUBLIC_NAMES = [
     "TensorBoardLogger",
     "Update",
     "attach",
+    "check_env",
     "check_train_results",
     "default_callbacks",
     "explain",

@@ -15,7 +15,7 @@ from gymnasium.utils.env_checker import check_env as check_with_gymnasium
 from rl_metrics_plugin.common.locations import line_of_error
 from rl_metrics_plugin.environments import signals
 from rl_metrics_plugin.environments.episodes import BrokenEnvError, Budget, Notes, Play, Referee
-from rl_metrics_plugin.environments.layers import below_lasting_state, same_object_twice
+from rl_metrics_plugin.environments.layers import below_running_statistics, same_object_twice
 from rl_metrics_plugin.environments.players import Player, VectorPlayer, player_for
 from rl_metrics_plugin.environments.repeats import SEED, Repeats, seed_global_generators
 from rl_metrics_plugin.environments.wrappers import WrapperTrace
@@ -118,16 +118,21 @@ def _play(env: Any, twin: Any, notes: Notes, plays: list[Play], effort: Effort) 
 
     whole = _referee(env, notes)
     # Running statistics outlast a reset on purpose, so episodes are compared from below them.
-    inner, inner_twin = (_referee(below_lasting_state(each), notes) for each in (env, twin))
+    inner, inner_twin = (_referee(below_running_statistics(each), notes) for each in (env, twin))
     repeats = Repeats(inner, inner_twin, one_play)
 
-    with WrapperTrace(whole).tracing():
+    not_checked = {}
+    trace = WrapperTrace(whole)
+    with trace.tracing():
         plays += _random_episodes(whole, effort)
-    repeats.check()
+    if trace.skips_resets(len(plays)):
+        repeats.is_repeatable = False
+        not_checked["state_survives_reset"] = "a wrapper lets the game go on through a reset"
+    else:
+        repeats.check()
     found = [*signals.check_endings(plays, whole), *signals.check_observations(plays, whole)]
     if isinstance(whole.player, VectorPlayer):
         found += signals.check_copies(plays, whole)
-    not_checked = {}
     if not any(play.ending for play in plays):
         not_checked["time_limit_terminates"] = "no episode has ended"
     if not effort.is_quick:

@@ -59,11 +59,10 @@ def layers_of(env: Any) -> list[Any]:
     return [*layers, copies[0] if isinstance(copies, list) and copies else inner]
 
 
-def below_lasting_state(env: Any) -> Any:
-    """Return what lies inside all wrappers that are meant to remember earlier episodes."""
+def below_running_statistics(env: Any) -> Any:
+    """Return what lies inside all wrappers that scale by statistics of earlier episodes."""
     for wrapper in wrappers_of(env):
-        keeps_the_game = type(wrapper).__name__.startswith("EpisodicLife")
-        if is_running_normalizer(wrapper) or "return_rms" in vars(wrapper) or keeps_the_game:
+        if is_running_normalizer(wrapper) or "return_rms" in vars(wrapper):
             env = vars(wrapper)["env"]
     return env
 

@@ -23,9 +23,14 @@ class WrapperTrace:
 
     def __init__(self, referee: Referee) -> None:
         self._referee = referee
-        self._layers = [layer for layer in referee.layers if isinstance(layer, gym.Env)]
+        self._layers = (
+            []
+            if isinstance(referee.player.env, gym.vector.VectorEnv)
+            else [layer for layer in referee.layers if isinstance(layer, gym.Env)]
+        )
         self._inner: dict[int, list[Any]] = {}  # By depth, what has been returned in this step.
         self._lost_ends: Counter[int] = Counter()  # By depth, how many in a row.
+        self._inner_resets = 0
         self._signs: dict[int, list[float]] = {}  # By depth, the product of each pair of rewards.
 
     @contextmanager
@@ -34,12 +39,25 @@ class WrapperTrace:
         traced = [(n, layer) for n, layer in enumerate(wrapped) if "step" not in vars(layer)]
         for depth, layer in traced:
             vars(layer)["step"] = functools.partial(self._step, depth, layer.step)
+        innermost = [layer for layer in wrapped[-1:] if "reset" not in vars(layer)]
+        for layer in innermost:
+            vars(layer)["reset"] = functools.partial(self._reset, layer.reset)
         try:
             yield
         finally:
+            for layer in innermost:
+                del vars(layer)["reset"]
             for _, layer in traced:
                 del vars(layer)["step"]
         self._check_signs()
+
+    def _reset(self, reset: Any, *args: Any, **kwargs: Any) -> Any:
+        self._inner_resets += 1
+        return reset(*args, **kwargs)
+
+    def skips_resets(self, resets: int) -> bool:
+        """Whether a wrapper lets the game go on through a reset, as after an Atari game's life."""
+        return len(self._layers) > 1 and self._inner_resets < resets
 
     def _step(self, depth: int, step: Any, action: Any) -> Any:
         inner = self._inner[depth + 1] = []

@@ -1,6 +1,7 @@
 """What the checks remember of a run's return, and how that stands against its baseline."""
 
 import math
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,7 +14,10 @@ _MOST_EPISODES = 100  # A reported mean is over at most this many.
 _SETTLED_EPISODES = 20  # A mean over fewer is too much a matter of luck to count as a best.
 _FEW_EPISODES = 10
 _POOLED_RESULTS = 3
-_FEWEST_BENDS = 2
+_FEWEST_WOBBLES = 7
+_MOST_WOBBLES = 25
+_MEDIAN_OF_HALF_NORMAL = 0.6745
+_LEAST_RELATIVE_DEVIATION = 0.05  # So that one lucky episode in a flat curve is no gain.
 _ROUNDING = 1e-6
 _UNKNOWN = -1.0  # In the place of a deviation.
 _RANDOM = "a random policy's"
@@ -66,8 +70,10 @@ class RunHistory:
     stage: str | None = None
     stage_step: int = 0  # When the current stage began, if that is not the first.
     is_stage_measured: bool = True  # Whether the stage's own first return is known.
-    wobble: Sequence[float] = ()  # The last two means, and the sum and count of implied variances.
-    counted_episodes: float = 0.0  # By steps and lengths, where results have only means.
+    # Where results have only means, these stand in for the spread and the count of episodes.
+    last_means: Sequence[float] = ()
+    wobbles: Sequence[float] = ()
+    counted_episodes: float = 0.0
 
     def __post_init__(self) -> None:
         stored = self.baseline, self.best, self.level
@@ -144,7 +150,8 @@ class RunHistory:
             self.best = None
             self.level = None
             self.recent = []
-            self.wobble = ()
+            self.last_means = ()
+            self.wobbles = ()
             self.episodes_at_rollback = self.episodes
         self.metric = metric
         self.stage = self.stage if stage is None else stage
@@ -156,7 +163,9 @@ class RunHistory:
         )
         total = count(section.get("episodes"))
         length = number(section, "length_mean")
-        if not total and self._is_windowed and "return_max" not in section and length >= 1:
+        # Stable-Baselines3 logs from its first episode on, and RLlib only after a whole batch.
+        has_only_means = "return_max" not in section and "episode_reward_mean" not in result
+        if not total and self._is_windowed and has_only_means and length >= 1:
             self.counted_episodes += new_steps / length
             total = max(round(self.counted_episodes), 1)
         # A result repeats the last evaluation until there is a new one.
@@ -176,27 +185,29 @@ class RunHistory:
         """Work out the spread of episodes from how their mean wobbles around its trend.
 
         A mean over n episodes, of which k are replaced, moves with a variance of 2k / n² times
-        theirs. The estimates that are kept get the new spread too.
+        theirs. The median leaves out a real jump. The estimates that are kept get the new spread.
         """
-        *means, total, terms = self.wobble or (0.0, 0)
-        if len(means) == 2 and self.is_news:
+        if len(self.last_means) == 2 and self.is_news:
             window = self.fresh_episodes if self._is_windowed else latest.episodes
-            bend = latest.mean - 2 * means[1] + means[0]
-            total += bend**2 * window**2 / (4 * latest.episodes)
-            terms += 1
-        self.wobble = [*[*means, latest.mean][-2:], total, terms]
-        deviation = math.sqrt(total / max(terms, 1))
+            bend = abs(latest.mean - 2 * self.last_means[1] + self.last_means[0])
+            implied = bend * window / math.sqrt(4 * latest.episodes) / _MEDIAN_OF_HALF_NORMAL
+            self.wobbles = [*self.wobbles, implied][-_MOST_WOBBLES:]
+        self.last_means = [*self.last_means, latest.mean][-2:]
+
+        deviation = _LEAST_RELATIVE_DEVIATION * abs(latest.mean)
+        if len(self.wobbles) >= _FEWEST_WOBBLES:
+            deviation = max(deviation, statistics.median(self.wobbles))
+        if self.baseline and self.has_random_baseline:
+            deviation = max(deviation, self.baseline.deviation)
+        elif self.baseline:
+            self.baseline = self.baseline._replace(deviation=deviation)
         self.best = self.best and self.best._replace(deviation=deviation)
         self.level = self.level and self.level._replace(deviation=deviation)
-        if self.baseline and self.baseline_name != _RANDOM:
-            self.baseline = self.baseline._replace(deviation=deviation)
-        return max(deviation, self.baseline.deviation if self.baseline else 0)
+        return deviation
 
     def better_of(self, best: Estimate | None) -> Estimate | None:
         """Return the latest return if it is above `best` and no matter of luck, and else `best`."""
-        # Where a result has only a mean, its error is not known until that has wobbled.
-        is_unknown = bool(self.wobble) and self.wobble[-1] < _FEWEST_BENDS
-        if not self.recent or self.fresh_episodes < _SETTLED_EPISODES or is_unknown:
+        if not self.recent or self.fresh_episodes < _SETTLED_EPISODES:
             return best
         return self.latest if best is None or self.latest.assured > best.assured else best
 

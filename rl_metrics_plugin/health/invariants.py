@@ -145,14 +145,14 @@ OF_ENVIRONMENTS = (
         " and not in the class, a default argument or a module.",
     ),
     Invariant(
-        "actions_ignored",
-        "Each part of the action changes what happens",
-        "Check that step uses the action, and that no cast, clip or comparison flattens it.",
-    ),
-    Invariant(
         "observation_frozen",
         "The observation changes during an episode",
         "Check that step returns the current state, and not the one from reset.",
+    ),
+    Invariant(
+        "actions_ignored",
+        "Each part of the action changes what happens",
+        "Check that step uses the action, and that no cast, clip or comparison flattens it.",
     ),
     Invariant(
         "reward_never_comes",
@@ -273,7 +273,7 @@ OF_TRAINING = (
     Invariant(
         "policy_loss_sign",
         "The loss pushes towards actions with a positive advantage",
-        "An optimizer minimizes, so the policy loss needs a minus sign, and PPO takes the minimum"
+        "An optimizer minimizes, so the policy's loss needs a minus sign, and PPO takes the minimum"
         " of its two objectives. An advantage is the target less the value.",
         needs=("new_logp", "advantages"),
         waits_for="no gradient of the log-probabilities was seen",

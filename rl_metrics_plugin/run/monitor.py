@@ -164,14 +164,13 @@ class RunMonitor:
             return
         if self.options.step_zero and self.state.baselines is None:
             self._play_step_zero(integration, self.options.step_zero)
-        integration.judge_by(
-            self.options.judged_by, str(self.state.stages) if self.state.stages else None
-        )
         with self.faults.guard(_UNWATCHED):
             if self._folder and not self._has_tried_to_watch:
                 self._watch(integration, self._folder)
             if self._is_watching:
                 integration.refresh()
+                stages = self.state.stages
+                integration.judge_by(self.options.judged_by, str(stages) if stages else None)
         if self._rollbacks:
             try:
                 self._rollbacks.before_iteration()

@@ -6,6 +6,7 @@ from benchmarks.health.cases import SPLITS
 from benchmarks.health.replay import replay
 from examples.broken_runs import BROKEN
 from rl_metrics_plugin.health.checks import BUILT_IN
+from tests.health.test_finite_faults import PLANTED
 
 
 @pytest.fixture(scope="module")
@@ -32,5 +33,6 @@ def test_the_only_note_on_a_sound_run_is_that_its_environment_is_slow(outcomes):
 
 def test_every_check_fires_on_a_recorded_or_a_live_broken_run(outcomes):
     fired = {check for split in outcomes.values() for each in split for check in each.checks}
+    fired |= {*BROKEN, *PLANTED}
     # That one needs several processes, and fires in `tests/integrations/pytorch/test_ranks.py`.
-    assert {check.name for check in BUILT_IN} - fired - set(BROKEN) == {"replicas_differ"}
+    assert {check.name for check in BUILT_IN} - fired == {"replicas_differ"}

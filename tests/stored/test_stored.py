@@ -382,8 +382,8 @@ def test_the_report_has_returns_and_findings_as_text_and_as_strict_json(tmp_path
         "last": "nan",
     }
     assert [(each["check"], each["step"]) for each in fell["findings"]] == [
-        ("nan_or_inf", 130),  # The likely cause leads.
         ("return_fell", 120),
+        ("nan_or_inf", 130),  # It came later, and so is not the cause.
     ]
 
     command("convert", tmp_path / "fell", "-o", tmp_path / "out")

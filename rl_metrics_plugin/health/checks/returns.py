@@ -31,6 +31,7 @@ _USELESS_CRITIC = 0.05
 _WINDOW = 10
 _SIGN_WAIT = 5000, 100  # Steps and episodes.
 _SIGN_WAIT_FOR_Q = 100_000, 100
+_SURER = 0.1  # The share of its entropy that a policy has lost once it has learned something.
 _RATE_EPISODES = 100
 
 
@@ -190,6 +191,7 @@ class WorseThanRandom(BuiltInCheck):
     patience = 3
     causal_role = "link"
     start: tuple[float, ...] = ()  # The first return, as an `Estimate`.
+    first_entropy = math.nan
     has_jumped = False
 
     def evaluate(self, result: ResultView) -> str | None:
@@ -197,6 +199,8 @@ class WorseThanRandom(BuiltInCheck):
         run = standing.run
         learners = [mapping_at(each) for each in result.get("rl/learner", {}).values()]
         self.has_jumped |= any(number(each, kl_name(each)) > RUINOUS_KL for each in learners)
+        entropy = min((number(each, "entropy") for each in learners), default=math.nan)
+        self.first_entropy = self.first_entropy if math.isfinite(self.first_entropy) else entropy
         self.start = self.start or tuple(run.latest)
         if standing.ever_gained or self.has_jumped or not run.is_whole or standing.is_rising:
             return None
@@ -204,7 +208,9 @@ class WorseThanRandom(BuiltInCheck):
         if any(each.errors_above(standing.now) < LUCKY_ERRORS for each in earlier):
             return None
         # A greedy policy on a Q function that has yet to learn is often worse than a random one.
-        is_gradient = any("entropy" in each and "alpha" not in each for each in learners)
+        is_gradient = math.isfinite(entropy) and not any("alpha" in each for each in learners)
+        if is_gradient and entropy > self.first_entropy - _SURER * max(abs(self.first_entropy), 1):
+            return None  # It drifts, and has learned nothing.
         is_settled = standing.is_stuck(*(_SIGN_WAIT if is_gradient else _SIGN_WAIT_FOR_Q))
         seen = f"The {run.noun} has fallen from {self.start[0]:.4g} at the start to {standing}"
         return seen if is_settled else None

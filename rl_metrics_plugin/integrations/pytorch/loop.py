@@ -139,7 +139,9 @@ def _by_name(given: Any, kind: type[T], noun: str) -> dict[str, T]:
             f"attach: the {noun} must be a PyTorch {kind.__name__}, or a list or dict of those,"
             f" not {wrong[0] if wrong else 'an empty one'}"
         )
-    if len(set(map(id, parts.values()))) < len(parts):
+    # A target network that is the online one is a bug of the loop, and the audit names it.
+    may_repeat = kind is nn.Module and isinstance(given, Mapping)
+    if len(set(map(id, parts.values()))) < len(parts) and not may_repeat:
         raise ValueError(f"attach: one {noun} is given twice")
     return {str(name): part for name, part in parts.items()}
 

@@ -371,8 +371,8 @@ def default_callbacks(
     step_zero: bool = True,
     gradients: bool = True,
     health: bool = True,
-    audit: bool = True,
     rules: Iterable[Rule] = DEFAULT_RULES,
+    audit: bool | None = None,
 ) -> list[Callback]:
     """Return the recommended callbacks, for `tune.RunConfig(callbacks=...)` or for `attach`.
 
@@ -383,8 +383,8 @@ def default_callbacks(
         step_zero: Whether to include `StepZero`.
         gradients: Whether to include `GradientSnapshots`.
         health: Whether to include `HealthChecks`.
-        audit: Whether to include `Audit`.
         rules: The rules of `DebugHooks`. With `()`, no rule runs.
+        audit: Whether to include `Audit`. By default it goes with `health`.
 
     Example:
         >>> callbacks = [*default_callbacks(gradients=False), StepZero(episodes=3)]
@@ -396,7 +396,7 @@ def default_callbacks(
         *_if("gradients", gradients, GradientSnapshots),
         *([hooks] if hooks.requested_options.rules else []),
         *_if("health", health, HealthChecks),
-        *_if("audit", audit, Audit),
+        *_if("audit", health if audit is None else audit, Audit),
         TensorBoardLogger(),
         CSVLogger(),
     ]

@@ -13,6 +13,7 @@ from rl_metrics_plugin.common.validation import DICT, check_arguments
 from rl_metrics_plugin.common.validation import seconds as in_seconds
 from rl_metrics_plugin.environments import checker
 from rl_metrics_plugin.environments.layers import copy_of_env
+from rl_metrics_plugin.environments.players import player_for
 from rl_metrics_plugin.health.invariants import Violation
 from rl_metrics_plugin.metrics.record import Severity
 from rl_metrics_plugin.trainer.envs.source import EnvSource, find_spec
@@ -99,6 +100,8 @@ def _maker(env: Any, env_config: Mapping[str, Any]) -> Callable[[], Any]:
         env = find_spec(env)
     if callable(env) or isinstance(env, EnvSpec):
         return EnvSource(env, env_config).build_one
+    if player_for(env) is None:
+        raise TypeError(f"check_env: {env!r:.80} is no environment, and does not make one.")
     if env_config:
         raise TypeError("check_env: env_config has no effect on an environment that is built.")
 

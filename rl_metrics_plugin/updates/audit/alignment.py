@@ -50,6 +50,32 @@ def check_against_record(rows: Rows, record: TransitionRecord, verdicts: Verdict
         )
 
 
+def check_trained_actions(rows: Rows, verdicts: Verdicts) -> None:
+    """Where a loss trains one of a network's outputs in each row, that has to be the action's."""
+    if rows.actions is None or rows.actions.shape[1] != 1 or "new_logp" in rows.numbers:
+        return
+    stored = rows.actions[:, 0]
+    for gradient in rows.output_gradients.values():
+        is_trained = (gradient != 0).numpy()
+        used = is_trained.any(1)
+        is_one_of_several = is_trained.sum(1).max() == 1 and is_trained.any(0).sum() > 1
+        if is_one_of_several and np.array_equal(stored, stored.round()):
+            wrong = _rows_against_mapping(is_trained[used].argmax(1), stored[used])
+            seen = (
+                "In at least {share} rows, the loss trains the output of another action than the"
+                " one taken."
+            )
+            verdicts.vote(
+                MISALIGNED,
+                seen,
+                wrong,
+                used.sum() - wrong,
+                least=4 * _FEWEST_ROWS,
+                share=0.2,
+                about="outputs",
+            )
+
+
 def _check_reset_rows(rows: Rows, verdicts: Verdicts) -> None:
     """A loop may keep such rows in its batch, as long as its loss masks them."""
     resets = [row for row, each in enumerate(rows.sightings) if each and each.resets == each.count]

@@ -28,6 +28,7 @@ _ROWS_OF_A_BATCH = 25_000
 _UPDATES_WITHOUT_RECORD = 4  # Where a library builds the batches, out of our sight.
 _FIRST_REPEAT = 20_000  # The update at which the second audit begins. Each next is ten times later.
 _FIRST_GRAPHS = 4
+_THOROUGH_UPDATES = 32  # In these, the gradient by each output of a network is read.
 _MOST_SHOWN = 64  # Batches of one update.
 
 
@@ -91,7 +92,7 @@ class Auditor:
         rows = Rows(columns)
         rows.look_up(self.record)
         rows.listen(
-            loss, columns.get("new_logp"), for_entropy=self.record.updates < 4 * _FIRST_GRAPHS
+            loss, columns.get("new_logp"), is_thorough=self.record.updates < _THOROUGH_UPDATES
         )
         self._observed.append((rows, loss, columns))
 
@@ -185,6 +186,8 @@ class Auditor:
                 rows, is_lag_known=is_first or not self.is_users_loop, is_low_precision=is_rounded
             )
         self._policies[update.policy].see(rows)
+        self._policies[update.policy].check_climbs_critic(rows, update.live_weights.values())
+        alignment.check_trained_actions(rows, self.verdicts)
         alignment.check_against_record(rows, record, self.verdicts)
         episode_ends.check_terminations(rows, self.verdicts)
         episode_ends.check_time_limits(rows, self.verdicts)
@@ -203,7 +206,8 @@ class Auditor:
         values, advantages, rewards = (
             numbers.get(name, absent) for name in ("values", "advantages", "rewards")
         )
-        targets = numbers.get("value_targets", advantages + values)
+        # With no critic, the advantages are the returns.
+        targets = numbers.get("value_targets", advantages + numbers.get("values", 0))
         table = np.stack([targets, values, advantages, rewards], 1)
         if "value_targets" in numbers and np.isfinite(table[:, :3]).all():
             self._advantages.append(np.stack([advantages, targets - values], 1))

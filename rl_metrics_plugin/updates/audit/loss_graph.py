@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rl_metrics_plugin.updates.graph import Edge, edge_of, upstream
+from rl_metrics_plugin.updates.graph import Edge, edge_of, leaves_of, upstream
 
 _LAYER = re.compile(
     "AccumulateGrad|Addb?mm|Addmv|Baddbmm|Bmm|Mm|Mv|.*Conv.*|.*Linear.*|Embedding.*|.*Rnn.*|.*Lstm.*"
@@ -20,6 +20,7 @@ _VIEWS = frozenset(
     | {"ReshapeAlias", "Select", "Slice", "Squeeze", "Stack", "T", "ToCopy", "Transpose", "Unbind"}
     | {"Unsqueeze", "UnsafeView", "View", "Split", "SplitWithSizes"}
 )
+_TRANSPOSES = frozenset({"Permute", "Stack", "T", "Transpose"})
 _MASKS = frozenset({"Clamp", "ClampMin", "MaskedFill", "Where"})
 _ARITHMETIC = frozenset({"Add", "Div", "Mul", "Sub"})
 _SQUARED_ERRORS = frozenset({"HuberLoss", "MseLoss", "SmoothL1Loss"})
@@ -37,18 +38,23 @@ class Flaw(NamedTuple):
     edge: Edge  # The operation to blame.
 
 
-def _is_layer(edge: Edge) -> bool:
+def is_layer(edge: Edge) -> bool:
     return _LAYER.fullmatch(edge.operation) is not None
 
 
 def tail_of(*starts: Edge | None) -> list[Edge]:
     """Return the tail, with its heads."""
-    return list(upstream(starts, lambda edge: not _is_layer(edge)))
+    return list(upstream(starts, lambda edge: not is_layer(edge)))
+
+
+def weights_of(layer: Edge) -> list[Any]:
+    """Return a layer's own weights that get a gradient."""
+    return leaves_of(source for operand in layer.inputs for source in _sources(operand))
 
 
 def _heads_of(edge: Edge) -> set[Edge]:
     """Return the outputs of networks that `edge` is computed from. A bare parameter is none."""
-    return {each for each in tail_of(edge) if _is_layer(each) and each.inputs}
+    return {each for each in tail_of(edge) if is_layer(each) and each.inputs}
 
 
 def _sources(edge: Edge, *also: frozenset[str]) -> list[Edge]:
@@ -72,7 +78,7 @@ def _sizes(edge: Edge) -> list[int]:
 def flaws_in(loss: Edge, columns: Mapping[str, Any]) -> Iterator[Flaw]:
     """`columns` are the loop's own tensors, with their graphs."""
     tail = tail_of(loss)
-    head_shapes = {tuple(_sizes(edge)[-2:]) for edge in tail if _is_layer(edge)}
+    head_shapes = {tuple(_sizes(edge)[-2:]) for edge in tail if is_layer(edge)}
     for edge in reversed(tail):  # The earliest operation first.
         if edge.operation in _BROADCASTING:
             yield from _broadcast(edge, head_shapes)
@@ -111,7 +117,10 @@ def _broadcast(edge: Edge, head_shapes: set[tuple[int, ...]]) -> Iterator[Flaw]:
 def _softmax(edge: Edge) -> Iterator[Flaw]:
     yield from _normalized_before(edge, "Softmax")
     (operand,) = edge.inputs
-    is_of_layer = _is_layer(operand) and len(_sizes(operand)) == len(operand.shape) == 2
+    is_of_layer = len(_sizes(operand)) == len(operand.shape) == 2 and any(
+        head.shape == operand.shape for head in _heads_of(operand)
+    )
+    is_of_layer &= not any(each.operation in _TRANSPOSES for each in tail_of(operand))
     if is_of_layer and edge.operation != "Logsumexp" and _axis_of(edge) % 2 == 0:
         seen = f"A softmax runs over the rows of a network's output of shape {list(operand.shape)}."
         yield Flaw("normalized_over_batch", seen, edge)
@@ -208,6 +217,28 @@ def _is_logarithm_of(logarithm: Edge, probabilities: Edge) -> bool:
     return False
 
 
+def log_probabilities_in(tail: Sequence[Edge], rows: int) -> Edge | None:
+    """Find the actions' log-probabilities, or else their log-ratio, if only one tensor fits."""
+    by_row = [edge for edge in tail if math.prod(edge.shape) == rows]
+    gathered = [
+        each for each in by_row if each.operation == "Gather" and _is_log_policy(each.inputs[0])
+    ]
+    exponents = [each.inputs[0] for each in by_row if each.operation == "Exp"]
+    found = gathered or [
+        each for each in exponents if each.operation == "Sub" and len(each.inputs) == 1
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def _is_log_policy(edge: Edge) -> bool:
+    """`Categorical` subtracts the `logsumexp` of its logits from them."""
+    return any(
+        origin.operation in ("Log", "LogSoftmax")
+        or (origin.operation == "Sub" and origin.inputs[-1].operation == "Logsumexp")
+        for origin in _origins(edge)
+    )
+
+
 def outputs_by_row(tail: Sequence[Edge], rows: int) -> list[Edge]:
     """Return the first tensors of the tail that have one row for each step."""
 
@@ -216,7 +247,7 @@ def outputs_by_row(tail: Sequence[Edge], rows: int) -> list[Edge]:
         return any(math.prod(shape[:axes]) == rows for axes in range(1, len(shape) + 1))
 
     by_row = {edge for edge in tail if is_by_row(edge) and edge.inputs}
-    return [edge for edge in by_row if _is_layer(edge) or by_row.isdisjoint(edge.inputs)]
+    return [edge for edge in by_row if is_layer(edge) or by_row.isdisjoint(edge.inputs)]
 
 
 def on_gradient(edge: Edge, listener: Callable[[Any], None]) -> None:

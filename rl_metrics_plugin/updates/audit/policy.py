@@ -1,10 +1,15 @@
 """Checks how the policy's probabilities move: from where, whether at all, and which way."""
 
+from collections.abc import Iterable
+
 import numpy as np
+from torch import Tensor
 
 from rl_metrics_plugin.common.nested import Array
+from rl_metrics_plugin.updates.audit.loss_graph import is_layer, weights_of
 from rl_metrics_plugin.updates.audit.rows import Rows, correlation
 from rl_metrics_plugin.updates.audit.verdicts import Verdicts
+from rl_metrics_plugin.updates.graph import leaves_of, upstream
 
 FIRST_RATIO = "first_ratio_not_one"
 STAYS_ONE = "ratio_stays_one"
@@ -79,6 +84,25 @@ class PolicyAudit:
         if rows.obs and numbers.keys() >= {"logp", "new_logp"}:
             self._check_movement(rows, rows.obs)
 
+    def check_climbs_critic(self, rows: Rows, trained: Iterable[Tensor]) -> None:
+        """An actor's loss is the mean of a value that another optimizer's network gives."""
+        if not rows.output_gradients or "rewards" not in rows.numbers:
+            return
+        own = set(map(id, trained))
+        slopes = []
+        for edge, gradient in rows.output_gradients.items():
+            if (
+                gradient.shape[1] == 1
+                and is_layer(edge)
+                and own.isdisjoint(map(id, weights_of(edge)))
+            ):
+                slopes += gradient[gradient != 0].unique().tolist()
+        if len(set(slopes)) == 1 and not own.isdisjoint(
+            map(id, leaves_of(upstream(rows.output_gradients)))
+        ):
+            seen = "In {share} updates, the actor's loss pushes towards actions of a lower Q value."
+            self._verdicts.vote(SIGN, seen, slopes[0] > 0, slopes[0] < 0, about="critic")
+
     def _check_gradient(self, rows: Rows, gradient: Array) -> None:
         advantages = rows.numbers["advantages"]
         is_pushed = gradient != 0
@@ -90,7 +114,7 @@ class PolicyAudit:
             " highest advantage."
         )
         self._verdicts.vote(SIGN, seen, agreement > _NEARLY_ALL, agreement < 0)
-        if agreement < -_NEARLY_ALL and "logp" in rows.numbers:
+        if agreement < -_NEARLY_ALL and rows.numbers.keys() >= {"logp", "new_logp"}:
             self._check_clip(rows, gradient, is_pushed)
 
     def _check_clip(self, rows: Rows, gradient: Array, is_pushed: Array) -> None:

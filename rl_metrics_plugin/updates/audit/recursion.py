@@ -241,7 +241,11 @@ def _explain_missing_rule(
 
 def _check_terminations(rule: _Rule, verdicts: Verdicts) -> None:
     batch = rule.columns.batch
-    for step in (step for step in batch if step.terminated):
+    terminals = [step for step in batch if step.terminated]
+    # What is added to every terminal reward alike may be a penalty, and no value.
+    gaps = np.diff(np.sort(_of(rule.added, terminals)))
+    adds_values = len(gaps) > 0 and bool((gaps > 2 * rule.tolerance).all())
+    for step in terminals:
         added = rule.added(step)
         is_bare = (
             abs(added) <= rule.tolerance
@@ -261,7 +265,7 @@ def _check_terminations(rule: _Rule, verdicts: Verdicts) -> None:
                 " of the next episode."
             )
             verdicts.vote(LEAK, seen, 1, 0, about="termination")
-        elif leaks:
+        elif leaks or adds_values:
             seen = (
                 "In {share} rows where an episode has terminated, the target goes on with the"
                 " value of what follows."

@@ -18,7 +18,7 @@ from rl_metrics_plugin.updates.audit.transitions import (
     as_rows,
     fingerprints,
 )
-from rl_metrics_plugin.updates.graph import edge_of
+from rl_metrics_plugin.updates.graph import Edge, edge_of
 
 NUMBERS_BY_ROW = (
     "rewards",
@@ -74,7 +74,7 @@ class Rows:
         # These are known after the backward pass, if `listen` was called before it.
         self.logp_gradient: Array | None = None
         self.entropy_gradient: Tensor | None = None
-        self._gradients: list[Tensor] = []
+        self.output_gradients: dict[Edge, Tensor] = {}  # By the networks' outputs, as [rows, ...].
 
     def _rows_of(self, column: Any) -> Array | None:
         rows = as_rows(column, self._all)
@@ -113,18 +113,23 @@ class Rows:
                 last[row] = later
         return last
 
-    def listen(self, loss: Any, new_logp: Any, *, for_entropy: bool) -> None:
+    def listen(self, loss: Any, new_logp: Any, *, is_thorough: bool) -> None:
         """Have the coming backward pass say how it treats each row. The hooks only read."""
-        if edge := edge_of(new_logp):
-            loss_graph.on_gradient(edge, self._keep_logp_gradient)
         has_reset = any(each and each.resets == each.count for each in self.sightings)
-        if not (for_entropy or has_reset):
-            return
-        tail = loss_graph.tail_of(edge_of(loss))
-        for edge in loss_graph.entropy_terms(tail) if for_entropy else ():
+        logp = edge_of(new_logp)
+        must_search = logp is None and "advantages" in self.numbers
+        tail = loss_graph.tail_of(edge_of(loss)) if is_thorough or has_reset or must_search else []
+        if logp := logp or loss_graph.log_probabilities_in(tail, self._all):
+            loss_graph.on_gradient(logp, self._keep_logp_gradient)
+        for edge in loss_graph.entropy_terms(tail) if is_thorough else ():
             loss_graph.on_gradient(edge, functools.partial(setattr, self, "entropy_gradient"))
-        for edge in loss_graph.outputs_by_row(tail, self._all) if has_reset else ():
-            loss_graph.on_gradient(edge, lambda gradient: self._gradients.append(gradient != 0))
+        for edge in loss_graph.outputs_by_row(tail, self._all) if has_reset or is_thorough else ():
+            loss_graph.on_gradient(edge, functools.partial(self._keep_output_gradient, edge))
+
+    def _keep_output_gradient(self, edge: Edge, gradient: Tensor) -> None:
+        self.output_gradients[edge] = gradient.reshape(self._all, -1).to("cpu", copy=True)[
+            self._kept
+        ]
 
     def _keep_logp_gradient(self, gradient: Tensor) -> None:
         if gradient.numel() == self._all:
@@ -133,8 +138,8 @@ class Rows:
     @property
     def is_trained_on(self) -> Array | None:
         """Whether each row has given all heads a gradient, or None if that was not seen."""
-        if not self._gradients:
+        if not self.output_gradients:
             return None
-        by_head = [each.reshape(self._all, -1).any(1).cpu().numpy() for each in self._gradients]
-        is_trained: Array = np.all(by_head, axis=0)[self._kept]
+        by_head = [each.any(1).numpy() for each in self.output_gradients.values()]
+        is_trained: Array = np.all(by_head, axis=0)
         return is_trained

@@ -257,7 +257,8 @@ class WeightAudit:
         return [each for name, each in modules if not name or layer.startswith(f"{name}.")][::-1]
 
     def _counts(self, layer: str) -> bool:
-        return not self._only_users or self._line_of(layer, "__init__") is not None
+        owners = self._owners(layer) if layer in self._names.values() else self._model.modules()
+        return not self._only_users or line_of_method(owners, "__init__") is not None
 
     def _line_of(self, layer: str, method: str) -> str | None:
         return line_of_method(self._owners(layer), method, "__init__")

@@ -13,6 +13,7 @@ from ray.tune.experiment import Trial
 
 from rl_metrics_plugin import (
     DEFAULT_RULES,
+    Audit,
     CSVLogger,
     DebugHooks,
     GradientSnapshots,
@@ -182,6 +183,7 @@ def test_the_default_callbacks_can_be_pickled_and_step_zero_left_out():
         GradientSnapshots,
         DebugHooks,
         HealthChecks,
+        Audit,
         TensorBoardLogger,
         CSVLogger,
     ]
