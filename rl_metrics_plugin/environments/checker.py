@@ -152,11 +152,16 @@ def _play(env: Any, twin: Any, notes: Notes, plays: list[Play], effort: Effort) 
 
 def _random_episodes(referee: Referee, effort: Effort) -> Iterator[Play]:
     budget = Budget(effort.most_steps, effort.seconds)
+    longest = 0
     for number in itertools.count():
         kept = 20 if number < _KEPT_EPISODES else 0
         play = referee.play(SEED if number == 0 else None, budget, kept, action_seed=number)
         if number >= _KEPT_EPISODES:
             play.frames.clear()
+        if play.steps < longest:
+            play.last_frames.clear()
+        if play.ending:
+            longest = max(longest, play.steps)
         yield play
         has_enough = effort.most_steps - budget.steps >= effort.steps and number >= _FEWEST_EPISODES
         if not budget.is_left or has_enough or not play.steps:

@@ -78,6 +78,7 @@ class Play:
     """One episode as far as it was played. `frames[0]` is its reset."""
 
     frames: list[Frame] = field(default_factory=list)
+    last_frames: list[Frame] = field(default_factory=list)  # Those around its last step.
     actions: list[Frame] = field(default_factory=list)
     steps: int = 0
     ending: Ending | None = None
@@ -136,7 +137,8 @@ class Referee:
             views = self._called(functools.partial(player.step, actions), drawn)
             self._note_changes("action_modified", drawn, _named(actions, "the action"))
             self._note_changes("reused_buffer", frame, _named(_observations(earlier_views)))
-            frame = self._checked(views)
+            play.last_frames = [frame, self._checked(views)]
+            frame = play.last_frames[1]
             play.has_reward |= any(scalar(view.reward) for view in views.values())
             if play.steps <= kept:
                 play.frames.append(frame)

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rl_metrics_plugin.common.display import counted
+from rl_metrics_plugin.environments.deadlines import may_be_the_task
 from rl_metrics_plugin.environments.episodes import Budget, Play, Referee, is_same
 from rl_metrics_plugin.environments.repeats import SEED, Repeats
 from rl_metrics_plugin.health.invariants import Violation
@@ -131,8 +132,12 @@ def check_endings(plays: Sequence[Play], referee: Referee) -> Iterator[Violation
     if all(ending.truncated for ending in at_limit):
         yield Violation("time_limit_terminates", f"{seen} They were truncated too.", location)
     elif not any(ending.truncated for ending in endings):
-        advice = f"{seen} That is right only if the task really ends there."
-        yield Violation("time_limit_terminates", advice, location, is_certain=False)
+        if may_be_the_task(plays, [each for each in plays if each.ending in at_limit[:1]]):
+            advice = f"{seen} That is right only if the task really ends there."
+            yield Violation("time_limit_terminates", advice, location, is_certain=False)
+        else:
+            unmarked = "Neither the observation nor the reward marks that step as the last."
+            yield Violation("time_limit_terminates", f"{seen} {unmarked}", location)
 
 
 def check_copies(plays: Sequence[Play], referee: Referee) -> Iterator[Violation]:

@@ -55,7 +55,6 @@ class Audited(NamedTuple):
     losses: Sequence[Any]  # One for each backward pass, with its graph.
     columns: Columns = MappingProxyType({})
     is_real: Any = None  # The mask of the rows that are real steps, or None if all are.
-    may_be_on_policy: bool = True  # False for samples from a file, or of another policy.
     is_low_precision: bool = False  # Whether the sampler has computed in 16 bits.
     location: str | None = None  # The line of the user's loop that takes the step.
 

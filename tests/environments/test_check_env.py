@@ -3,12 +3,14 @@
 import json
 import random
 import sys
+from types import MappingProxyType
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
+from pettingzoo.utils import parallel_to_aec
 from stable_baselines3.common.monitor import Monitor
 from typer.testing import CliRunner
 
@@ -122,10 +124,61 @@ def test_a_bug_is_named_with_its_key_its_step_and_its_place(bug):
     assert finding.location.startswith(__file__)
 
 
-def test_a_fixed_last_step_may_be_the_task_and_so_is_only_advice():
+def test_a_last_step_that_a_clock_shows_may_be_the_task_and_so_is_only_advice():
     report = check_env(Walk, {"bug": "limit"}, seconds=SECONDS)
     assert [(each.check, each.severity) for each in report] == [("time_limit_terminates", "info")]
     assert report.passed
+
+
+class Drift(gym.Env):
+    """It terminates at step 40, and `shows` says what marks that step."""
+
+    observation_space = spaces.Box(-100, 100, (3,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, shows=None, can_fall=False):
+        self.shows = shows
+        self.can_fall = can_fall
+
+    def observe(self):
+        hints = {
+            "time left": [1 - self.time / 40, 0],
+            "phase": [np.cos(self.time / 13), 0],
+            "moves made": [self.lefts, self.time - self.lefts],
+            "last call": [self.time == 39, 0],
+            "weekday": [(self.first_day + self.time) % 7, 0],
+        }
+        return np.float32([self.place, *hints.get(self.shows, [0, 0])])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = self.np_random.normal()
+        self.first_day = self.np_random.integers(7)
+        self.time = 0
+        self.lefts = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.time += 1
+        self.lefts += action == 0
+        self.place += action - 0.5
+        is_over = self.time == 40
+        reward = -abs(self.place) + 50 * (is_over and self.shows == "payout")
+        has_fallen = self.can_fall and abs(self.place) > 3
+        return self.observe(), reward, bool(is_over or has_fallen), False, {}
+
+
+@pytest.mark.parametrize("can_fall", [False, True])
+@pytest.mark.parametrize(
+    ("shows", "severity"),
+    [(None, "warning"), ("weekday", "warning")]
+    + [(each, "info") for each in ("time left", "phase", "moves made", "last call", "payout")],
+)
+def test_a_termination_at_a_fixed_step_is_a_time_limit_unless_it_is_marked(
+    shows, severity, can_fall
+):
+    report = check_env(Drift, {"shows": shows, "can_fall": can_fall}, seconds=SECONDS)
+    assert [(each.check, each.severity) for each in report] == [("time_limit_terminates", severity)]
 
 
 class Joined(gym.Wrapper):
@@ -174,6 +227,8 @@ def test_a_wrong_mask_is_named(mask):
 
 class Pair(ParallelEnv):
     possible_agents = ("a", "b")
+    metadata = MappingProxyType({"name": "pair"})
+    render_mode = None
 
     def __init__(self, bug=None):
         self.walks = {"a": Walk(), "b": Walk(bug)}
@@ -211,7 +266,7 @@ RIGHT = {
     "a built one": Walk(),
     "masked": Doors,
     "parallel": Pair,
-    "turn-based": "pettingzoo.classic.tictactoe_v3:env",
+    "turn-based": lambda: parallel_to_aec(Pair()),
     "rare reward": "FrozenLake-v1",
     "constant reward": "MountainCar-v0",
     "tuples": "Blackjack-v1",

@@ -277,6 +277,7 @@ class TowersDisagree(ThresholdCheck):
 def _has_gained(result: ResultView) -> bool:
     """Return whether the run is known to have gained, for a check that can run without a return."""
     try:
-        return ReturnVsBaseline.of(result.history).has_gained
+        standing = ReturnVsBaseline.of(result.history)
+        return standing.has_gained and standing.ever_gained  # The first alone may be a lucky mean.
     except CannotEvaluateError:
         return False

@@ -315,7 +315,9 @@ class PolicyWrappers:
 
     def _for_audit(self, tower: _TowerUpdate, columns: dict[str, Any]) -> Audited:
         policy = self.policy
-        if not samples_without_lag(policy.config, columns, policy._optimizers):
+        # On this stack, each remote sampler draws its first batch with random weights of its own.
+        has_own_weights = policy.config.get("num_env_runners", policy.config.get("num_workers"))
+        if has_own_weights or not samples_without_lag(policy.config, columns, policy._optimizers):
             return Audited([tower.loss])
         distribution = functools.partial(policy.dist_class, tower.outputs, tower.model)
         return with_first_ratio(

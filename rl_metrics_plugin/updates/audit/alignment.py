@@ -58,7 +58,8 @@ def check_trained_actions(rows: Rows, verdicts: Verdicts) -> None:
     for gradient in rows.output_gradients.values():
         is_trained = (gradient != 0).numpy()
         used = is_trained.any(1)
-        is_one_of_several = is_trained.sum(1).max() == 1 and is_trained.any(0).sum() > 1
+        is_by_action = is_trained.any(0).sum() > 1 or 1 < gradient.shape[1] == stored.max() + 1
+        is_one_of_several = is_trained.sum(1).max() == 1 and is_by_action
         if is_one_of_several and np.array_equal(stored, stored.round()):
             wrong = _rows_against_mapping(is_trained[used].argmax(1), stored[used])
             seen = (

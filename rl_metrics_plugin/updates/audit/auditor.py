@@ -174,9 +174,7 @@ class Auditor:
         self._batch_rows += rows.count
         self._spent["rows"] += rows.count
 
-        is_first = (
-            self.is_untrained and audited.may_be_on_policy and self._is_unstepped(update, loss)
-        )
+        is_first = self.is_untrained and self._is_unstepped(update, loss)
         is_fresh = bool(rows.steps) and all(
             s.updates == record.updates for s in rows.steps.values()
         )

@@ -50,7 +50,7 @@ class NewInfos(VecEnvWrapper):
 
     def step_wait(self):
         *outcome, infos = self.venv.step_wait()
-        return *outcome, [{} for _ in infos]
+        return *outcome, [{k: v for k, v in info.items() if k == "episode"} for info in infos]
 
 
 MODELS = {
