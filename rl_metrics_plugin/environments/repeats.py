@@ -95,7 +95,12 @@ class Repeats:
         if self._changed_in_common:
             self._note("state_shared", f"{seen} {self._in_common()}")
             return True
-        names = ", ".join(self._attributes_that_differ()[:5])
+        differing = self._attributes_that_differ()
+        if generators := [name for name in differing if name in _generators_of(self._first)]:
+            self._note("seed_ignored", f"{seen} The seed does not reach {generators[0]}.")
+            self.is_repeatable = False
+            return True
+        names = ", ".join(differing[:5])
         suspects = (
             f" After a reset, these depend on what was played before: {names}." if names else ""
         )

@@ -20,12 +20,13 @@ _FEWEST_STEPS = 100  # Before it is said that something never happens.
 _STEPS_WITHOUT_REWARD = 1000
 _ENDLESS_STEPS = 30_000
 _MOST_PARTS = 32
+_EPISODES_FOR_ONE_ACTION = 30
 
 
 def check_actions(repeats: Repeats, referee: Referee, budget: Budget) -> Iterator[Violation]:
     """Play episodes again with other actions, and then with one part of the action changed."""
     location = referee.location("action", "step")
-    if steps := _steps_without_effect(repeats, budget, action_seed=1):
+    if steps := _steps_without_effect(repeats, budget, other_seeds=_FEWEST_STEPS):
         seen = (
             f"Other actions have given the same observations and rewards, in all {steps:,} steps."
         )
@@ -44,20 +45,28 @@ def check_actions(repeats: Repeats, referee: Referee, budget: Budget) -> Iterato
             return
 
 
-def _steps_without_effect(repeats: Repeats, budget: Budget, **options: Any) -> int:
-    """Return how many steps were the same with other actions, or 0 if any was not or few were."""
+def _steps_without_effect(
+    repeats: Repeats, budget: Budget, other_seeds: int = 0, **options: Any
+) -> int:
+    """Return how many steps were the same with other actions, or 0 if any was not or few were.
+
+    Where rewards are rare, a single action of each episode may be all that counts.
+    """
     steps = 0
-    for seed in range(SEED, SEED + _FEWEST_STEPS):
-        usual = repeats.replayed(seed)
-        other = repeats.replayed(seed, **options)
+    is_enough = False
+    for episodes, seed in enumerate(range(SEED, SEED + _FEWEST_STEPS), 1):
+        usual = repeats.replayed(seed, action_seed=seed)
+        other = repeats.replayed(seed, action_seed=seed + other_seeds, **options)
         if (usual.has_mask and "change" in options) or not all(
             map(_are_equal, usual.frames, other.frames)
         ):
             return 0
         steps += sum(not equal for equal in map(_are_equal, usual.actions, other.actions))
-        if steps >= 5 * _FEWEST_STEPS or not budget.is_left:
+        paid = sum(np.any(frame.get("reward", 0)) for frame in usual.frames)
+        is_enough = episodes >= _EPISODES_FOR_ONE_ACTION or paid > max(usual.steps / 2, 1)
+        if (steps >= 5 * _FEWEST_STEPS and is_enough) or not budget.is_left:
             break
-    return steps if steps >= _FEWEST_STEPS / 2 else 0
+    return steps if steps >= _FEWEST_STEPS / 2 and is_enough else 0
 
 
 def _are_equal(first: dict[str, Any], second: dict[str, Any]) -> bool:
@@ -131,7 +140,7 @@ def check_endings(plays: Sequence[Play], referee: Referee) -> Iterator[Violation
     seen = f"{share} were terminated at step {longest:,}, and none went on for longer."
     if all(ending.truncated for ending in at_limit):
         yield Violation("time_limit_terminates", f"{seen} They were truncated too.", location)
-    elif not any(ending.truncated for ending in endings):
+    elif not any(ending.truncated for ending in at_limit):
         if may_be_the_task(plays, [each for each in plays if each.ending in at_limit[:1]]):
             advice = f"{seen} That is right only if the task really ends there."
             yield Violation("time_limit_terminates", advice, location, is_certain=False)

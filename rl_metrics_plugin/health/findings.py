@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, get_args
 from rl_metrics_plugin.common.display import counted
 from rl_metrics_plugin.common.extension import RunningCopy
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.common.nested import count, mapping_at, with_value
+from rl_metrics_plugin.common.nested import count, flatten, mapping_at, with_value
+from rl_metrics_plugin.common.validation import spelling_hint
 from rl_metrics_plugin.health.check import HealthCheck, ResultView, Role, meaning_of
 from rl_metrics_plugin.health.checks.values import NanOrInf
 from rl_metrics_plugin.health.goal import STAGE, Goal
@@ -25,6 +26,7 @@ _DEPTH = {role: depth for depth, role in enumerate(get_args(Role))}
 _MUCH_WORSE = 1.5
 
 _RESULTS_TO_RECOVER = 3
+_RESULTS_FOR_A_METRIC = 20  # After these, the metric by which a run is judged should have come.
 
 
 @dataclass(frozen=True)
@@ -312,6 +314,10 @@ class HealthCheckRunner:
         was_changing = 0 < history.stage_step == history.step
         stage_step = history.stage_step
         history.add(result, goal, is_first=(count(result.get("training_iteration")) or 0) <= 1)
+        is_absent = goal.metric and not history.episodes and not goal.metric.startswith("rl/")
+        if is_absent and result.get("training_iteration") == _RESULTS_FOR_A_METRIC:
+            hint = spelling_hint(history.metric, flatten({**result, "rl": {}, "config": {}}))
+            self._faults.warn(f"JudgeBy: no result has had a value of {history.metric} yet.{hint}")
         if history.stage_step == stage_step or was_changing:
             return []
         text = f"A new stage begins at step {history.step:,}."

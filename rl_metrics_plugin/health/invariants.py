@@ -326,7 +326,7 @@ OF_TRAINING = (
     Invariant(
         "targets_not_discounted",
         "A target is its reward plus a share of what follows",
-        "Add up the rewards from the last step back to the first, with a discount of at most 1.",
+        "Add up all rewards from the last step back to the first, with a discount of at most 1.",
         needs=(WATCH_ENV, "obs", "value_targets"),
         waits_for="no targets that follow from the next step's were seen",
     ),

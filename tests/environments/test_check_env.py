@@ -261,6 +261,39 @@ def test_one_object_in_every_slot_is_named_and_left_alone():
     assert not hasattr(walk, "steps")
 
 
+class Recall(gym.Env):
+    """Only the last action counts. It has to repeat what the reset has shown."""
+
+    observation_space = spaces.Box(-1, 1, (2,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length, has_own_generator=False):
+        self.length = length
+        self.generator = np.random.default_rng(0) if has_own_generator else None
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue = (self.generator or self.np_random).uniform(-1, 1)
+        self.time = 0
+        return np.float32([self.cue, 0]), {}
+
+    def step(self, action):
+        self.time += 1
+        is_last = self.time == self.length
+        reward = float(is_last and action == (self.cue > 0))
+        return np.float32([0, self.time / self.length]), reward, is_last, False, {}
+
+
+@pytest.mark.parametrize("length", [3, 4, 5, 20, 30])
+def test_actions_count_although_only_the_last_one_does(length):
+    assert warnings_of(lambda: Recall(length)) == []
+
+
+def test_a_generator_that_the_seed_does_not_reach_is_named():
+    (finding,) = warnings_of(lambda: Recall(5, has_own_generator=True))
+    assert (finding.check, "Recall.generator" in finding.message) == ("seed_ignored", True)
+
+
 RIGHT = {
     "walk": Walk,
     "a built one": Walk(),

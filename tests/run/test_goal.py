@@ -5,7 +5,15 @@ import numpy as np
 import pytest
 import torch
 
-from rl_metrics_plugin import APPO, ConsoleLogger, JudgeBy, Rollback, attach, default_callbacks
+from rl_metrics_plugin import (
+    APPO,
+    ConsoleLogger,
+    HealthChecks,
+    JudgeBy,
+    Rollback,
+    attach,
+    default_callbacks,
+)
 from rl_metrics_plugin.health.history import ReturnVsBaseline
 from rl_metrics_plugin.run.monitor import RunMonitor
 from rl_metrics_plugin.run.options import default_options, merged, options_of
@@ -156,3 +164,14 @@ def test_the_best_checkpoint_follows_both(goal, tmp_path):
 def test_a_key_that_no_result_can_have_is_refused(key):
     with pytest.raises((ValueError, TypeError), match="JudgeBy"):
         JudgeBy(key)
+
+
+@pytest.mark.parametrize(("metric", "warnings"), [("win_rate", 0), ("winrate", 1)])
+def test_a_metric_that_never_comes_is_warned_of(tmp_path, warned, metric, warnings):
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    callbacks = [HealthChecks(ignore=["learner_silent"]), JudgeBy(metric)]
+    with attach(model, optimizer=optimizer, logdir=tmp_path, callbacks=callbacks) as run:
+        for step in range(1, 30):
+            run.report(step, win_rate=0.5)
+    assert ["'win_rate'" in each for each in warned()] == [True] * warnings

@@ -120,13 +120,17 @@ class GradientTrace:
         elif not any(last.task in other._reached_by for other in others):
             for other in others:
                 if any(
-                    each.task in other._stepped_with and each.layers >= last.layers
+                    each.task in other._stepped_with and self._shapes(each) >= self._shapes(last)
                     for each in earlier
                 ):
                     seen = (
                         f"At a step, the gradients still held those of the loss of {other._name}."
                     )
                     self._vote(NOT_CLEARED, seen, 2)
+
+    def _shapes(self, backward_pass: _Pass) -> set[torch.Size]:
+        """A pass through one of two twin critics has the shapes of a pass through both."""
+        return {self._weights[layer].shape for layer in backward_pass.layers}
 
     def after_iteration(self) -> None:
         self._iterations += bool(self._steps or self._passes)

@@ -22,6 +22,7 @@ SPANS = "row_spans_episodes"
 _FEWEST_ROWS = 8
 _NEARLY_ALL = 0.9
 _WRONG_SHARE = 0.05
+_UNRELATED = 0.25  # As a correlation.
 _LONGEST_SPAN = 16
 _SHIFTS: dict[Direction, str] = {"previous": "the step before", "next": "the step after"}
 
@@ -231,6 +232,11 @@ def check_advantages(advantages: Array, differences: Array, verdicts: Verdicts) 
         verdicts.vote("policy_loss_sign", seen, 1, 0, least=2, about="advantages")
     elif agreement < 0.99 and len(advantages) >= 8 * _FEWEST_ROWS:
         in_order = correlation(np.sort(advantages), np.sort(differences))
+        seen = "The advantages are value_targets - values, but in another order of rows."
         if 1 - in_order < 1e-5 * (1 - agreement):
-            seen = "The advantages are value_targets - values, but in another order of rows."
             verdicts.found(MISALIGNED, seen)
+        # Normalizing each minibatch blurs the numbers, but leaves the shape of their distribution.
+        bell = np.sort(np.random.default_rng(0).normal(size=len(differences)))
+        is_alike = 1 - in_order < min(0.02, (1 - correlation(bell, np.sort(differences))) / 3)
+        is_shuffled = is_alike and abs(agreement) < _UNRELATED
+        verdicts.vote(MISALIGNED, seen, is_shuffled, not is_shuffled, share=0.5, about="order")

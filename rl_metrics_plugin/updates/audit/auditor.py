@@ -58,6 +58,7 @@ class Auditor:
         self._observed: deque[tuple[Rows, Any, Mapping[str, Any]]] = deque(maxlen=_MOST_SHOWN)
         self._batch: dict[Step, Row] = {}
         self._advantages: list[Any] = []  # Beside the targets less the values.
+        self._at_terminations: deque[tuple[float, float]] = deque(maxlen=2)
         self._batch_rows = 0
         self._batch_policy: str | None = None
         self._steps_at_batch = 0
@@ -228,7 +229,7 @@ class Auditor:
             policy.after_batch()
         self.verdicts.policy = self._batch_policy
         self._batch_policy = None
-        check_recursion(batch, self.verdicts)
+        check_recursion(batch, self._at_terminations, self.verdicts)
         if advantages:
             pairs = np.unique(np.concatenate(advantages), axis=0)
             alignment.check_advantages(pairs[:, 0], pairs[:, 1], self.verdicts)

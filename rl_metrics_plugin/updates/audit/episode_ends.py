@@ -7,6 +7,7 @@ from rl_metrics_plugin.updates.audit.rows import Rows, are_close
 from rl_metrics_plugin.updates.audit.verdicts import Verdicts
 
 TERMINATION = "termination_ignored"
+DISCOUNT = "targets_not_discounted"
 TIME_LIMIT = "time_limit_not_bootstrapped"
 
 _SMALLEST_VALUE = 1e-4  # Below this, a bootstrap cannot be told from none.
@@ -21,6 +22,11 @@ def check_terminations(rows: Rows, verdicts: Verdicts) -> None:
     rewards = numbers["rewards"][is_terminal]
     targets = numbers["value_targets"][is_terminal]
     stopped = int(are_close(targets, rewards).sum())
+    paid = rewards != 0
+    dropped = int((targets[paid] == 0).sum())
+    seen = "In {share} rows where an episode has terminated, the target is 0 and lacks its reward."
+    if paid.any() and _keeps_rewards_elsewhere(rows, is_terminal):
+        verdicts.vote(DISCOUNT, seen, dropped, paid.sum() - dropped, least=8, share=1, about="rows")
     running_on = 0
     if not stopped and not _is_off_policy_corrected(rows):
         in_order = targets[np.argsort(rewards)]
@@ -36,6 +42,11 @@ def check_terminations(rows: Rows, verdicts: Verdicts) -> None:
         " reward."
     )
     verdicts.vote(TERMINATION, seen, running_on, stopped, least=8, share=0.98, about="rows")
+
+
+def _keeps_rewards_elsewhere(rows: Rows, is_terminal: Array) -> bool:
+    """Whether these are one-step targets of a Q function, which nothing has shifted or clipped."""
+    return rows.new_obs is not None and bool(rows.numbers["value_targets"][~is_terminal].all())
 
 
 def _are_terminal(rows: Rows) -> Array:

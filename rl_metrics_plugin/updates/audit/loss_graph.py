@@ -205,6 +205,16 @@ def entropy_terms(tail: Sequence[Edge]) -> Iterator[Edge]:
             yield edge
 
 
+def gaussian_entropies(tail: Sequence[Edge], logp: Edge) -> Iterator[Edge]:
+    """Yield each `constant + log(std)` of the policy's own `std` that is no part of `logp`."""
+    of_policy = set(tail_of(logp))
+    for edge in tail:
+        if edge.operation == "Add" and len(edge.inputs) == 1 and edge not in of_policy:
+            (logarithm,) = edge.inputs
+            if logarithm.operation == "Log" and logarithm.inputs[0] in of_policy:
+                yield edge
+
+
 def _is_logarithm_of(logarithm: Edge, probabilities: Edge) -> bool:
     if not _has(probabilities, _SOFTMAXES):
         return False

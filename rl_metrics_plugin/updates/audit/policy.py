@@ -74,7 +74,7 @@ class PolicyAudit:
     def see(self, rows: Rows) -> None:
         numbers = rows.numbers
         if rows.entropy_gradient is not None and rows.entropy_gradient.any():
-            is_penalized = bool((rows.entropy_gradient <= 0).all())
+            is_penalized = bool((rows.entropy_gradient >= 0).all())
             seen = "The loss rises with the policy's entropy."
             self._verdicts.vote("entropy_penalized", seen, is_penalized, not is_penalized, least=2)
         if rows.count < _FEWEST_ROWS:
@@ -89,19 +89,25 @@ class PolicyAudit:
         if not rows.output_gradients or "rewards" not in rows.numbers:
             return
         own = set(map(id, trained))
-        slopes = []
-        for edge, gradient in rows.output_gradients.items():
-            if (
-                gradient.shape[1] == 1
-                and is_layer(edge)
-                and own.isdisjoint(map(id, weights_of(edge)))
-            ):
-                slopes += gradient[gradient != 0].unique().tolist()
-        if len(set(slopes)) == 1 and not own.isdisjoint(
-            map(id, leaves_of(upstream(rows.output_gradients)))
-        ):
+        critics = {
+            edge: gradient
+            for edge, gradient in rows.output_gradients.items()
+            if gradient.shape[1] == 1 and is_layer(edge)
+            if own.isdisjoint(map(id, weights_of(edge)))
+        }
+        slopes = {slope for each in critics.values() for slope in each[each != 0].tolist()}
+        if len(slopes) != 1:
+            return
+        (slope,) = slopes
+        if own.isdisjoint(map(id, leaves_of(upstream(critics)))):
+            seen = (
+                "In {share} updates, the Q value in the actor's loss has no gradient by the actor."
+            )
+            is_cut_off = slope < 0 and any(map(weights_of, critics))
+            self._verdicts.vote("weight_without_gradient", seen, is_cut_off, 0, about="critic")
+        else:
             seen = "In {share} updates, the actor's loss pushes towards actions of a lower Q value."
-            self._verdicts.vote(SIGN, seen, slopes[0] > 0, slopes[0] < 0, about="critic")
+            self._verdicts.vote(SIGN, seen, slope > 0, slope < 0, about="critic")
 
     def _check_gradient(self, rows: Rows, gradient: Array) -> None:
         advantages = rows.numbers["advantages"]

@@ -8,6 +8,7 @@ with a discount of a + b. None of the three numbers is known, so they are fitted
 only from a fit that is exact, and that shows what each row at an episode's end has added.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,12 +17,11 @@ import numpy as np
 
 from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.updates.audit.alignment import MISALIGNED
-from rl_metrics_plugin.updates.audit.episode_ends import TERMINATION, TIME_LIMIT
+from rl_metrics_plugin.updates.audit.episode_ends import DISCOUNT, TERMINATION, TIME_LIMIT
 from rl_metrics_plugin.updates.audit.transitions import Step
 from rl_metrics_plugin.updates.audit.verdicts import Verdicts
 
 LEAK = "targets_leak"
-DISCOUNT = "targets_not_discounted"
 
 _FEWEST_LINKS = 12
 _LINKS_FOR_NO_RELATION = 64
@@ -120,7 +120,10 @@ class _Rule:
                     yield trace, True, later
 
 
-def check_recursion(batch: Batch, verdicts: Verdicts) -> None:
+def check_recursion(
+    batch: Batch, at_terminations: deque[tuple[float, float]], verdicts: Verdicts
+) -> None:
+    """`at_terminations` keeps the latest terminal targets' scale, and what they have added."""
     links = _links_in(batch)
     targets = np.array([batch[step].target for step in links])
     if len(links) < _FEWEST_LINKS or not np.isfinite(targets).all():
@@ -143,7 +146,7 @@ def check_recursion(batch: Batch, verdicts: Verdicts) -> None:
             verdicts,
         )
     elif _is_discounted(rule, verdicts):
-        _check_terminations(rule, verdicts)
+        _check_terminations(rule, at_terminations, verdicts)
         _check_truncations(rule, verdicts)
 
 
@@ -239,11 +242,17 @@ def _explain_missing_rule(
         verdicts.vote(MISALIGNED, seen, is_unrelated, not is_unrelated, least=2, about="targets")
 
 
-def _check_terminations(rule: _Rule, verdicts: Verdicts) -> None:
+def _check_terminations(
+    rule: _Rule, earlier: deque[tuple[float, float]], verdicts: Verdicts
+) -> None:
     batch = rule.columns.batch
     terminals = [step for step in batch if step.terminated]
     # What is added to every terminal reward alike may be a penalty, and no value.
-    gaps = np.diff(np.sort(_of(rule.added, terminals)))
+    additions = _of(rule.added, terminals).tolist()
+    # Targets that are standardized have another scale in each batch, and so another end.
+    alike = [added for scale, added in earlier if abs(scale - rule.scale) < 1e-4 * abs(scale)]
+    gaps = np.diff(np.sort(additions if len(additions) > 1 else [*alike, *additions]))
+    earlier.extend((rule.scale, added) for added in additions if rule.offset is None)
     adds_values = len(gaps) > 0 and bool((gaps > 2 * rule.tolerance).all())
     for step in terminals:
         added = rule.added(step)

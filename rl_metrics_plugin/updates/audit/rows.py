@@ -122,9 +122,14 @@ class Rows:
         if logp := logp or loss_graph.log_probabilities_in(tail, self._all):
             loss_graph.on_gradient(logp, self._keep_logp_gradient)
         for edge in loss_graph.entropy_terms(tail) if is_thorough else ():
-            loss_graph.on_gradient(edge, functools.partial(setattr, self, "entropy_gradient"))
+            loss_graph.on_gradient(edge, functools.partial(self._keep_entropy_gradient, -1))
+        for edge in loss_graph.gaussian_entropies(tail, logp) if is_thorough and logp else ():
+            loss_graph.on_gradient(edge, functools.partial(self._keep_entropy_gradient, 1))
         for edge in loss_graph.outputs_by_row(tail, self._all) if has_reset or is_thorough else ():
             loss_graph.on_gradient(edge, functools.partial(self._keep_output_gradient, edge))
+
+    def _keep_entropy_gradient(self, sign: int, gradient: Tensor) -> None:
+        self.entropy_gradient = sign * gradient
 
     def _keep_output_gradient(self, edge: Edge, gradient: Tensor) -> None:
         self.output_gradients[edge] = gradient.reshape(self._all, -1).to("cpu", copy=True)[

@@ -6,6 +6,18 @@ from dataclasses import dataclass, field
 
 from rl_metrics_plugin.health.invariants import Violation
 
+# Once the first of these is found, the evidence for the others is spoiled.
+_SPOILS = {
+    "columns_misaligned": (
+        "row_spans_episodes",
+        "termination_ignored",
+        "time_limit_not_bootstrapped",
+        "targets_leak",
+        "targets_not_discounted",
+    ),
+    "reward_negated": ("targets_not_discounted",),
+}
+
 
 @dataclass
 class AuditReport:
@@ -29,7 +41,9 @@ class Verdicts:
         self._votes: Counter[tuple[str, str | None, str, bool]] = Counter()
 
     def is_open(self, check: str) -> bool:
-        return check not in self._ignore and (check, self.policy, True) not in self._found
+        settling = [check, *(cause for cause, spoiled in _SPOILS.items() if check in spoiled)]
+        is_settled = any((each, self.policy, True) in self._found for each in settling)
+        return check not in self._ignore and not is_settled
 
     def passed(self, *checks: str) -> None:
         self.checked.update(checks)

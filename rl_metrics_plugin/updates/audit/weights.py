@@ -123,11 +123,11 @@ class WeightAudit:
             # A single layer of that name may predict a target, and a copy of one may be a chance.
             if not (copies or (twins and is_named and len(layouts[name]) > 2)):
                 continue
-            online = (copies or twins)[0]
+            online = next(filter(None, copies or twins), "")  # The whole model has no name.
             outermost.append(name)
             is_fixed = bool(_FIXED.search(f"{name} {online}"))
             if not is_fixed and _share_memory(module, modules[online]):
-                seen = f"The target network {name} has the very weights of {online}."
+                seen = f"The target network {name} has the very weights of {online or 'the model'}."
                 self._verdicts.found("target_network_trained", seen)
             else:
                 pairs = zip(
