@@ -1,0 +1,51 @@
+"""The checks that count as naming each bug's cause. These labels were made by a model.
+
+Those of the held-out cases were written from each case's one sentence, before it was first run.
+"""
+
+NAMED_BY = {
+    # Development.
+    "rover_progress_reward_always_zero": "reward_never_comes",
+    "rover_last_observation_out_of_bounds": "outside_space",
+    "rover_time_limit_as_termination": "time_limit_terminates",
+    "tank_seed_zero_ignored": "seed_ignored",
+    "tank_history_survives_reset": "state_survives_reset",
+    "tank_noise_from_global_generator": "seed_ignored",
+    "foraging_marker_below_bounds": "outside_space",
+    "ppo_no_bootstrap_at_time_limit": "time_limit_not_bootstrapped",
+    "ppo_targets_from_empty_advantages": "targets_not_discounted",
+    "ppo_ratio_always_one": "ratio_stays_one",
+    "ppo_sign_inside_minimum": "policy_loss_sign",
+    "ppo_value_loss_broadcast": "batch_broadcast",
+    "gaussian_ppo_clipped_action_stored": "first_ratio_not_one",
+    "gaussian_ppo_log_std_not_in_optimizer": "weight_not_in_optimizer",
+    "gaussian_ppo_reset_rows_trained_on": "row_spans_episodes",
+    "masked_ppo_mask_missing_in_update": "first_ratio_not_one",
+    "recurrent_ppo_sequences_scrambled": "first_ratio_not_one columns_misaligned",
+    "a2c_targets_carry_gradient": "target_has_gradient",
+    "a2c_entropy_penalized": "entropy_penalized",
+    "a2c_actor_gradients_never_cleared": "gradients_not_cleared",
+    "reinforce_softmax_twice": "normalized_twice",
+    "reinforce_log_probabilities_detached": "weight_without_gradient",
+    "dqn_next_observation_from_next_row": "row_spans_episodes",
+    "dqn_target_never_updated": "target_network_frozen",
+    "sac_observation_never_advanced": "columns_misaligned",
+    "sb3_ppo_wrapper_reuses_buffer": "reused_buffer columns_misaligned",
+    "sb3_td3_target_shares_encoder": "target_network_trained",
+    "sb3_td3_replay_not_normalized": "columns_misaligned",
+    # Held out. After a masked action, `env_raises` says that the mask had allowed it.
+    "heating_ignores_actions": "actions_ignored",
+    "heating_returns_live_array": "reused_buffer",
+    "heating_shares_building": "state_shared",
+    "heating_clock_not_reset": "state_survives_reset",
+    "tiles_mask_allows_illegal_move": "illegal_mask env_raises",
+    "tag_first_masks_wrong": "illegal_mask env_raises",
+    "tag_returns_live_board": "reused_buffer",
+    "trainer_end_flag_shifted": "termination_ignored targets_leak columns_misaligned",
+    "trainer_shuffled_apart": "columns_misaligned",
+    "trainer_cleared_between_microbatches": "optimizer_without_effect",
+    "trainer_advantages_as_column": "batch_broadcast",
+    "actor_critic_baseline_not_detached": "target_has_gradient",
+    "td3_bootstrap_past_termination": "termination_ignored",
+    "double_dqn_target_is_online_network": "target_network_trained target_network_frozen",
+}
