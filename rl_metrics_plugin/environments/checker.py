@@ -16,6 +16,7 @@ from rl_metrics_plugin.common.locations import line_of_error
 from rl_metrics_plugin.environments import signals
 from rl_metrics_plugin.environments.episodes import BrokenEnvError, Budget, Notes, Play, Referee
 from rl_metrics_plugin.environments.layers import below_running_statistics, same_object_twice
+from rl_metrics_plugin.environments.masks import check_masks
 from rl_metrics_plugin.environments.players import Player, VectorPlayer, player_for
 from rl_metrics_plugin.environments.repeats import SEED, Repeats, seed_global_generators
 from rl_metrics_plugin.environments.wrappers import WrapperTrace
@@ -25,6 +26,7 @@ _PLAYS_IN_THE_TIME = 20  # One repeated episode may take this share of the secon
 _FEWEST_EPISODES = 5
 _KEPT_EPISODES = 30
 _STEPS_FOR_A_REWARD = 100_000
+_STEPS_FOR_MASKS = 3000
 _UNPLAYABLE = {"all else": "the environment cannot be played on"}
 
 
@@ -141,6 +143,8 @@ def _play(env: Any, twin: Any, notes: Notes, plays: list[Play], effort: Effort) 
             found += signals.check_actions(repeats, inner, Budget(1, effort.seconds))
         else:
             not_checked["actions_ignored"] = "no episode can be played twice"
+        if any(play.has_mask for play in plays):  # This comes last, since it breaks the rules.
+            found += check_masks(whole, Budget(_STEPS_FOR_MASKS, effort.seconds))
     for violation in found:
         notes.add(violation)
 

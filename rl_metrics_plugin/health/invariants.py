@@ -196,7 +196,8 @@ OF_TRAINING = (
     Invariant(
         "optimizer_without_effect",
         "Each optimizer steps, with the gradients of its backward pass",
-        "Call zero_grad(), backward() and step() in that order, for each optimizer.",
+        "Call zero_grad(), backward() and step() in that order, for each optimizer. To accumulate,"
+        " call zero_grad() only once for each step.",
     ),
     Invariant(
         "weight_without_gradient",

@@ -294,6 +294,40 @@ def test_a_generator_that_the_seed_does_not_reach_is_named():
     assert (finding.check, "Recall.generator" in finding.message) == ("seed_ignored", True)
 
 
+class Corridor(gym.Env):
+    """Walking into a wall is illegal. Action 2 waits, and costs as much as that does."""
+
+    observation_space = spaces.Discrete(4)
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, forgets_a_wall=False, slips=False):
+        self.forgets_a_wall = forgets_a_wall
+        self.slips = slips
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cell = int(self.np_random.integers(4))
+        return self.cell, {}
+
+    def action_masks(self):
+        return np.array([self.cell > 0, self.cell < 3 or self.forgets_a_wall, True])
+
+    def step(self, action):
+        before = self.cell
+        if not (self.slips and self.np_random.random() < 0.2):
+            self.cell = int(np.clip(before + (-1, 1, 0)[action], 0, 3))
+        reward = -1.0 if self.slips or self.cell == before else 1.0
+        return self.cell, reward, False, bool(self.np_random.random() < 0.05), {}
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({}, []), ({"slips": True}, []), ({"forgets_a_wall": True}, ["illegal_mask"])],
+)
+def test_an_allowed_action_is_not_punished_as_a_forbidden_one_is(options, expected):
+    assert [each.check for each in warnings_of(Corridor, env_config=options)] == expected
+
+
 RIGHT = {
     "walk": Walk,
     "a built one": Walk(),

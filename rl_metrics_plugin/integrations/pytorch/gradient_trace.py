@@ -20,12 +20,17 @@ NO_EFFECT = "optimizer_without_effect"
 _STEPS = 12
 _CLEARINGS_WITHOUT_STEP = 64
 _MOST_PASSES = 2000
+_SAMPLE_SIZE = 256
 
 
 @dataclass
 class _Pass:
     task: int
     was_cleared: bool  # Whether all gradients were None or 0 before it.
+    weights_sum: float  # Of one layer, at that time.
+    sample: tuple[str, Tensor] | None = (
+        None  # The first layer that it has reached, with a gradient.
+    )
     layers: set[str] = field(default_factory=set)  # Those to which it has brought more than 0.
 
 
@@ -41,6 +46,7 @@ class GradientTrace:
         self._verdicts = verdicts
         self._running: _Pass | None = None
         self._passes: list[_Pass] = []  # Since the last clearing or step.
+        self._discarded: list[_Pass] = []  # Those that the last clearing took, with no step.
         self._reached_by: set[int] = set()  # The tasks of all passes.
         self._stepped_with: set[int] = set()
         self._holds_last_step = False
@@ -66,9 +72,14 @@ class GradientTrace:
     def _before_accumulating(self, layer: str, gradient: Tensor | None) -> None:
         task = torch._C._current_graph_task_id()
         if self._running is None or self._running.task != task:
-            self._running = _Pass(task, was_cleared=not self._has_gradient())
+            self._running = _Pass(task, not self._has_gradient(), self._weights_sum())
         if gradient is not None and gradient.to_dense().any():
             self._running.layers.add(layer)
+            if self._running.sample is None and gradient.numel() > 1:
+                self._running.sample = layer, _start_of(gradient)
+
+    def _weights_sum(self) -> float:
+        return float(next(iter(self._weights.values())).detach().real.sum())
 
     def after_pass(self) -> None:
         """Count the running pass. One of `torch.autograd.grad` never comes here."""
@@ -78,6 +89,7 @@ class GradientTrace:
             return
         if ended.was_cleared:
             self._clearings += bool(self._passes)
+            self._discarded = self._passes
             self._passes = []
             self._holds_last_step = False
         self._passes.append(ended)
@@ -93,6 +105,7 @@ class GradientTrace:
         has_gradient = self._has_gradient()
         if self._passes and has_gradient:
             self._check_cleared()
+            self._check_discarded()
         elif any(each.layers for each in self._passes) and not self._useful_steps:
             self._vote(
                 NO_EFFECT,
@@ -105,6 +118,7 @@ class GradientTrace:
         self._useful_steps += has_gradient
         self._stepped_with.update(each.task for each in self._passes)
         self._holds_last_step = has_gradient
+        self._discarded = []
         self._passes = []
         if self._useful_steps >= _STEPS:
             self.close()
@@ -127,6 +141,29 @@ class GradientTrace:
                         f"At a step, the gradients still held those of the loss of {other._name}."
                     )
                     self._vote(NOT_CLEARED, seen, 2)
+
+    def _check_discarded(self) -> None:
+        """Find a pass that is just like the one that the step uses, and that no optimizer uses.
+
+        Some methods do keep such a gradient. They change the weights with it before the next pass,
+        or work it into the gradients of the step.
+        """
+        last = self._passes[-1]
+        is_lost = any(
+            (each.layers, each.weights_sum) == (last.layers, last.weights_sum)
+            and not any(each.task in other._stepped_with for other in self._others)
+            for each in self._discarded
+        )
+        if is_lost and last.sample and (gradient := self._weights[last.sample[0]].grad) is not None:
+            agreement = torch.cosine_similarity(last.sample[1], _start_of(gradient), 0, eps=1e-30)
+            is_lost = bool(agreement > 1 - 1e-6)
+        seen = (
+            "In {share} updates, the gradients of one backward pass were cleared before the next,"
+            " so the step has used only the last."
+        )
+        self._verdicts.policy = self._name
+        self._verdicts.location = self._location
+        self._verdicts.vote(NO_EFFECT, seen, is_lost, not is_lost, least=4, about="discarded")
 
     def _shapes(self, backward_pass: _Pass) -> set[torch.Size]:
         """A pass through one of two twin critics has the shapes of a pass through both."""
@@ -161,3 +198,7 @@ class GradientTrace:
         for handle in self._handles:
             handle.remove()
         self._handles = []
+
+
+def _start_of(gradient: Tensor) -> Tensor:
+    return gradient.detach().to_dense().real.flatten()[:_SAMPLE_SIZE].to(torch.float64, copy=True)

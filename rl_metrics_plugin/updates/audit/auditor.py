@@ -147,7 +147,12 @@ class Auditor:
         if id(update.model) not in self._weights:
             trained = [*update.live_weights.values(), *self.all_trained()]
             self._weights[id(update.model)] = WeightAudit(
-                update.model, trained, self.verdicts, update.step, only_users=not self.is_users_loop
+                update.model,
+                trained,
+                self.verdicts,
+                update.step,
+                only_users=not self.is_users_loop,
+                is_q_learning="new_obs" in self._given and "logp" not in self._given,
             )
         return self._weights[id(update.model)]
 

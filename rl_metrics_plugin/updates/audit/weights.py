@@ -16,7 +16,8 @@ from rl_metrics_plugin.updates.tensors import Tensors
 
 _TARGET = re.compile(r"targ|tgt|(^|[._])(old|ema|slow)($|[._])", re.IGNORECASE)
 # Copies that are meant to stay as they are. Random network distillation has a fixed "target".
-_FIXED = re.compile(r"ref|anchor|prior|opponent|teacher|frozen|fixed|rnd|predictor", re.IGNORECASE)
+_FIXED = re.compile(r"ref|anchor|prior|opponent|teacher|rnd|predictor", re.IGNORECASE)
+_FIXED_UNLESS_Q = re.compile(r"frozen|fixed", re.IGNORECASE)  # Q-learning has "fixed targets".
 
 # A head may be trained only in some phase of each iteration, so a verdict waits for several.
 _FEWEST_UPDATES = 8
@@ -26,6 +27,7 @@ _ENOUGH_UPDATES = 256
 _LONGEST_PERIOD = 11_000
 _LONGEST_PERIOD_ON_PIXELS = 44_000
 _UPDATES_IN_A_PERIOD = 100
+_CHANGES_OF_A_TARGET = 2  # Its first update may cut it loose, as an assignment of the module does.
 
 
 def has_waited(updates: int, iterations: int) -> bool:
@@ -46,6 +48,9 @@ class _Remembered:
     def has_changed(self) -> bool:
         return _checksum(self.tensor) != self._checksum
 
+    def anew(self) -> "_Remembered":
+        return _Remembered(self.name, self.tensor)
+
 
 def _checksum(tensor: Tensor) -> list[float]:
     values = tensor.detach().real
@@ -58,9 +63,10 @@ class _Target:
     module: nn.Module
     online_name: str
     is_for_certain: bool  # If not, it is only a copy, which may be meant to stay as it is.
-    pairs: list[
-        tuple[_Remembered, _Remembered]
-    ]  # Its weights that have not changed, and their twins.
+    # Its weights that have not changed since `since_step`, and their twins.
+    pairs: list[tuple[_Remembered, _Remembered]]
+    since_step: int
+    changes: int = 0
 
 
 class _Lacking(NamedTuple):
@@ -83,7 +89,9 @@ class WeightAudit:
         step: int,
         *,
         only_users: bool,
+        is_q_learning: bool,
     ) -> None:
+        self._is_q_learning = is_q_learning
         self._model = model
         self._verdicts = verdicts
         self._only_users = only_users
@@ -126,6 +134,7 @@ class WeightAudit:
             online = next(filter(None, copies or twins), "")  # The whole model has no name.
             outermost.append(name)
             is_fixed = bool(_FIXED.search(f"{name} {online}"))
+            is_fixed |= bool(_FIXED_UNLESS_Q.search(name)) and not self._is_q_learning
             if not is_fixed and _share_memory(module, modules[online]):
                 seen = f"The target network {name} has the very weights of {online or 'the model'}."
                 self._verdicts.found("target_network_trained", seen)
@@ -134,7 +143,7 @@ class WeightAudit:
                     module.named_parameters(name), modules[online].parameters(), strict=True
                 )
                 remembered = [(_Remembered(*own), _Remembered("", twin)) for own, twin in pairs]
-                yield _Target(name, module, online, not is_fixed, remembered)
+                yield _Target(name, module, online, not is_fixed, remembered, self._first_step)
 
     def _is_trained(self, module: nn.Module) -> bool:
         return any(id(weights) in self._trained for weights in module.parameters())
@@ -191,7 +200,7 @@ class WeightAudit:
             self._judge_untrained()
         for target in self._targets:
             if target.is_for_certain and target.pairs:
-                self._judge_target(target, step - self._first_step)
+                self._judge_target(target, step)
 
     def _judge_lacking(self, policy: str, lacking: Mapping[str, _Lacking]) -> None:
         self._verdicts.passed("weight_without_gradient")
@@ -231,23 +240,24 @@ class WeightAudit:
                 "weight_not_in_optimizer", seen, self._line_of(names[0], "__init__")
             )
 
-    def _judge_target(self, target: _Target, steps: int) -> None:
-        size = len(target.pairs)
-        target.pairs = [(own, twin) for own, twin in target.pairs if not own.has_changed]
-        behind = [own.name for own, twin in target.pairs if twin.has_changed]
-        if len(target.pairs) < size and not behind:
-            target.pairs = []  # The rest are as still as their twins.
+    def _judge_target(self, target: _Target, step: int) -> None:
+        still = [(own, twin) for own, twin in target.pairs if not own.has_changed]
+        behind = [own.name for own, twin in still if twin.has_changed]
+        if len(still) < len(target.pairs) and not behind:  # The rest are as still as their twins.
             self._verdicts.passed("target_network_frozen")
+            target.changes += 1
+            target.since_step = step
+            target.pairs = [(own.anew(), twin.anew()) for own, twin in target.pairs]
+            if target.changes == _CHANGES_OF_A_TARGET:
+                target.pairs = []
+        steps = step - target.since_step
         on_pixels = any(own.tensor.ndim > 3 for own, _ in target.pairs)
         period = _LONGEST_PERIOD_ON_PIXELS if on_pixels else _LONGEST_PERIOD
         updates = max(self._updates.values())
         if behind and steps > period and updates >= _UPDATES_IN_A_PERIOD:
-            is_whole = len(target.pairs) == len(list(target.module.parameters()))
+            is_whole = len(still) == len(list(target.module.parameters()))
             what = f"The target network {target.name}" if is_whole else _listed(behind)
-            seen = (
-                f"{what} has not changed in {steps:,} steps and {updates:,} updates, and"
-                f" {target.online_name} has."
-            )
+            seen = f"{what} has not changed in {steps:,} steps, and {target.online_name} has."
             self._verdicts.found("target_network_frozen", seen)
             target.pairs = []
 

@@ -200,6 +200,8 @@ def dqn(folder, *switches, updates=60, steps_per_update=4):
             if step % 40 == 0:
                 if has.isdisjoint({"never synced", "reference"}):
                     target.load_state_dict(online.state_dict())
+                if "cut loose" in has and step > 200:
+                    target = online
                 run.report(step * steps_per_update // 4)
 
 

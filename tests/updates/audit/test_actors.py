@@ -1,4 +1,4 @@
-"""Bugs of Gaussian policies, and of actors that climb a critic."""
+"""Bugs of Gaussian policies, of actors that climb a critic, and of several backward passes."""
 
 import pytest
 import torch
@@ -64,5 +64,35 @@ def test_an_actor_that_climbs_one_of_two_critics(tmp_path, bug, expected):
             drawn = policy.sample() if bug == "sample" else policy.rsample()
             value = critics[0](torch.cat([obs, drawn], 1))
             update("actor", (0.2 * policy.log_prob(drawn) - value).mean(), batch)
+            run.report(step)
+    assert named(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("style", "expected"),
+    [
+        ("accumulated", []),
+        ("combined by hand", []),
+        ("sharpness-aware", []),
+        ("cleared in between", ["optimizer_without_effect"]),
+    ],
+)
+def test_two_backward_passes_before_one_step(tmp_path, style, expected):
+    torch.manual_seed(0)
+    model = nn.Linear(3, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+    with attach(model, optimizer=optimizer, logdir=tmp_path) as run:
+        for step in range(1, 9):
+            optimizer.zero_grad()
+            model(torch.randn(16, 3)).square().mean().backward()
+            first = {weights: weights.grad.clone() for weights in model.parameters()}
+            for weights, gradient in first.items():
+                weights.data += 0.05 * gradient * (style == "sharpness-aware")
+            if style != "accumulated":
+                optimizer.zero_grad()
+            model(torch.randn(16, 3)).square().mean().backward()
+            for weights, gradient in first.items():
+                weights.grad += gradient * (style == "combined by hand")
+            optimizer.step()
             run.report(step)
     assert named(tmp_path) == expected

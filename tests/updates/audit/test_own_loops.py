@@ -116,6 +116,7 @@ def test_a_right_dqn_gets_no_finding(style, tmp_path, warned):
     ("style", "steps_per_update", "expected"),
     [
         ("never synced", 100, ["target_network_frozen"]),
+        ("cut loose", 100, ["target_network_frozen"]),
         ("never synced", 4, []),
         ("reference", 100, []),
         ("plain", 100, []),
