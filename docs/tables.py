@@ -12,8 +12,7 @@ from rl_metrics_plugin.health.check import meaning_of
 from rl_metrics_plugin.health.checks import BUILT_IN
 from rl_metrics_plugin.health.invariants import OF_ENVIRONMENTS, OF_TRAINING, Invariant
 from rl_metrics_plugin.metrics import schema
-from rl_metrics_plugin.metrics.sources import named as tags
-from rl_metrics_plugin.metrics.sources import rllib_layouts
+from rl_metrics_plugin.metrics.sources import libraries, rllib_layouts
 from rl_metrics_plugin.trainer import rllib_table as table
 from rl_metrics_plugin.trainer.config import (
     APPOConfig,
@@ -39,11 +38,13 @@ def rllib_keys(rows: Any) -> Rows:
         yield code(row.name) if row.name else "none", code(*row.sources), row.when.value
 
 
-def logged_tags(rows: Iterable[tags.Tag]) -> Rows:
-    for row in rows:
-        remarks = ", negated" if row.is_negated else ""
-        remarks += f", only with `{row.only_with}`" if row.only_with else ""
-        yield code(row.tag), code(row.name) + remarks
+def logged_tags() -> Rows:
+    for library in (*libraries.LIBRARIES, libraries.WANDB):
+        for row in library.tags:
+            remarks = ", negated" if row.is_negated else ""
+            remarks += f", only with `{row.only_with}`" if row.only_with else ""
+            remarks += f", only without `{row.only_without}`" if row.only_without else ""
+            yield library.name, code(row.tag), code(row.name) + remarks
 
 
 def checks() -> Rows:
@@ -98,8 +99,7 @@ def all_tables() -> dict[str, list[Iterable[object]]]:
             ]
     for kind in (Config, APPOConfig, ModelConfig, EvaluationConfig):
         tables[kind.__name__] = settings(kind)
-    tables["Stable-Baselines3's tags"] = logged_tags(tags.STABLE_BASELINES3)
-    tables["CleanRL's tags"] = logged_tags(tags.CLEANRL)
+    tables["logged tags"] = logged_tags()
     tables["spellings"] = [map(code, pair) for pair in table.SPELLINGS.items()]
     tables["renamed"] = [map(code, pair) for pair in table.RENAMED.items()]
     tables["without effect"] = [

@@ -1,4 +1,4 @@
-"""Trains `sweep.yaml` with three seeds, compares them, and writes the report page."""
+"""Trains `sweep.yaml` with five seeds, compares them, and writes the report page."""
 
 import argparse
 from pathlib import Path
@@ -9,7 +9,7 @@ from rl_metrics_plugin.cli.main import app
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--output", default="results")
-parser.add_argument("--seeds", default="3")
+parser.add_argument("--seeds", default="5")
 parser.add_argument(
     "--no-page", action="store_true", help="Leave out what needs the extra 'report'."
 )

@@ -68,8 +68,8 @@ def test_the_tutorial_does_what_it_says(tmp_path, monkeypatch):
         printed.append(text)
     _, trained, compared, reported, _, evaluated, _ = printed
     assert "lr=0.001 is better than lr=1e-07" in trained
-    assert "(3 of 3 seeds)" in compared
-    assert reported.count("Check learning_rate_too_low") == 3
+    assert "(4 of 4 seeds)" in compared
+    assert reported.count("Check learning_rate_too_low") == 4
     assert "lr=0.001,seed=" in evaluated
     exec(blocks("python")[1], names := {})
     assert names["actions"][0, 0] < -0.1

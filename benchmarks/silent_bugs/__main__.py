@@ -1,4 +1,4 @@
-"""How often a silent bug is named: `python -m benchmarks.silent_bugs [development] [held_out]`."""
+"""How often a silent bug is named: `python -m benchmarks.silent_bugs [SET...]`."""
 
 import importlib
 import sys
@@ -31,5 +31,5 @@ def score(part: str) -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for name in sys.argv[1:] or ("development", "held_out"):
+    for name in sys.argv[1:] or ("development", "held_out", "held_out_2"):
         score(name)

@@ -77,6 +77,14 @@ _Checks = Annotated[
     list[str] | None,
     typer.Option(help="A HealthCheck of yours to run too, as module:Class. It may be given again."),
 ]
+_GroupBy = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="SETTING",
+        help="Take runs that agree in these settings for seeds of one config. `folder` is the"
+        " folder above a run, and `name` its name without the number at its end.",
+    ),
+]
 _Maps = Annotated[
     list[str] | None,
     typer.Option(
@@ -345,6 +353,7 @@ def report(
     overwrite: _Overwrite = False,
     judge_by: _JudgeBy = None,
     stage: _Stage = None,
+    group_by: _GroupBy = None,
 ) -> None:
     """Print each trial's return against its baselines, and its health findings."""
     _import_tensorboardx_alone()
@@ -356,7 +365,13 @@ def report(
         paths = list(map(StoragePath.of, path))
         page = StoragePath.of(html) if html else None
         status = report_all(
-            paths, reading, page, as_json=as_json, fail_on=fail_on, overwrite=overwrite
+            paths,
+            reading,
+            page,
+            as_json=as_json,
+            fail_on=fail_on,
+            overwrite=overwrite,
+            group_by=_names(group_by),
         )
     raise typer.Exit(status)
 
@@ -365,33 +380,43 @@ def report(
 def compare(
     path: _SeveralStored,
     metric: Annotated[
-        str, typer.Option(help="What to rank by, such as evaluation/return_mean or success_rate.")
-    ] = "return_mean",
+        str,
+        typer.Option(
+            help="What to rank by, such as evaluation/return_mean or success_rate. By default it is"
+            " what the runs are judged by.",
+            show_default=False,
+        ),
+    ] = "",
     mode: Annotated[Literal["max", "min"], typer.Option(help="Which end is better.")] = "max",
     target: Annotated[
         float | None, typer.Option(help="Also give the steps and seconds to reach this value.")
     ] = None,
     step: Annotated[
-        float | None, typer.Option(min=0, help="Compare at this step, and not at the last shared.")
+        float | None, typer.Option(min=0, help="Compare at this step, and not at the end.")
     ] = None,
     as_json: _Json = False,
     maps: _Maps = None,
+    group_by: _GroupBy = None,
 ) -> None:
     """Rank configs over their seeds, and say whether the best is really better."""
     _import_tensorboardx_alone()
     from rl_metrics_plugin.cli.runs import compare_all, read_options_from
-    from rl_metrics_plugin.stored.compare import CompareOptions
+    from rl_metrics_plugin.stored.comparison.seeds import CompareOptions
     from rl_metrics_plugin.stored.readers.text_files import StoredError
 
     with _refusing(StoredError, OSError):
         if not all(math.isfinite(number or 0) for number in (step, target)):
             raise StoredError("--step and --target must be finite numbers.")
         at = None if step is None else int(step)
-        asked = CompareOptions(metric, 1 if mode == "max" else -1, at, target)
+        asked = CompareOptions(metric, 1 if mode == "max" else -1, at, target, _names(group_by))
         paths = list(map(StoragePath.of, path))
         reading = read_options_from([], [], maps or [])
         status = compare_all(paths, reading, asked, as_json=as_json)
     raise typer.Exit(status)
+
+
+def _names(options: list[str] | None) -> list[str]:
+    return [name.strip() for each in options or () for name in each.split(",") if name.strip()]
 
 
 def _goal(metric: str | None, stage: str | None) -> dict[str, str]:

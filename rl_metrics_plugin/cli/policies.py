@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import typer
 
@@ -26,7 +27,6 @@ from rl_metrics_plugin.common.display import as_number, counted, json_ready
 from rl_metrics_plugin.common.nested import mapping_at
 from rl_metrics_plugin.common.secrets import masked_paths
 from rl_metrics_plugin.common.storage import StoragePath
-from rl_metrics_plugin.stored.compare import mean_interval
 from rl_metrics_plugin.trainer.best_checkpoint import LoadedCheckpoint, find_checkpoint
 from rl_metrics_plugin.trainer.config import Config, parse
 from rl_metrics_plugin.trainer.envs.source import EnvSource, env_source
@@ -36,6 +36,7 @@ from rl_metrics_plugin.trainer.policy import Evaluation, load_model
 from rl_metrics_plugin.trainer.sampling.rollout import Camera, CannotRenderError, thinned
 
 # A GIF is built in memory.
+_FEWEST_EPISODES = 30  # For an interval.
 _GIF_FRAMES = 600
 _GIF_SIDE = 640
 
@@ -216,7 +217,7 @@ def evaluate(
             with blaming_the_environment():
                 one = evaluation.play(episodes, bar.update, explore=explore, is_random=is_random)
             returns = [episode.total_return for episode in one.episodes]
-            more = {"interval": mean_interval(returns), "returns": returns}
+            more = {"interval": _mean_interval(returns), "returns": returns}
             played.append({**one.metrics(), "episodes_cut_short": one.cut_short, **more})
     policy, random = played
     if as_json:
@@ -235,6 +236,21 @@ def blaming_the_environment() -> Iterator[None]:
         raise
     except Exception as error:  # The environment is the user's code.
         raise InputError(f"The environment has raised {type(error).__name__}: {error}") from None
+
+
+def _mean_interval(returns: list[float]) -> tuple[float, float] | None:
+    """Return Student's 95% interval, if there are enough episodes for the skew of their returns.
+
+    That is Cochran's rule. Returns that are all the same do not show how rare an exception is.
+    """
+    from scipy import stats  # Slow to import.
+
+    if len(returns) < _FEWEST_EPISODES or not 0 < np.ptp(returns) < np.inf:
+        return None
+    if len(returns) < _FEWEST_EPISODES + 25 * stats.skew(returns) ** 2:
+        return None
+    low, high = stats.ttest_1samp(returns, 0).confidence_interval()
+    return float(low), float(high)
 
 
 def _lines(label: str, metrics: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """What `convert`, `report` and `compare` print."""
 
+import dataclasses
 import json
 import os
 import pkgutil
@@ -17,18 +18,21 @@ from rl_metrics_plugin.common.storage import StoragePath
 from rl_metrics_plugin.common.validation import spelling_hint
 from rl_metrics_plugin.health.check import HealthCheck, validate_check
 from rl_metrics_plugin.health.checks import built_in_checks
-from rl_metrics_plugin.health.goal import EVALUATION_RETURN
+from rl_metrics_plugin.health.goal import EVALUATION_RETURN, RETURN
 from rl_metrics_plugin.loggers.tensorboard.encoder import STOCK_PREFIX
 from rl_metrics_plugin.metrics.record import SEVERITIES, Severity
 from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
 from rl_metrics_plugin.metrics.sources.named import Tag, parse_tag
-from rl_metrics_plugin.stored import convert, wording
-from rl_metrics_plugin.stored.compare import CompareOptions, compare
+from rl_metrics_plugin.stored.comparison import wording
+from rl_metrics_plugin.stored.comparison.ranking import compare, usual_metric
+from rl_metrics_plugin.stored.comparison.seeds import CompareOptions
+from rl_metrics_plugin.stored.configs import read_config
 from rl_metrics_plugin.stored.discover import StoredTrial, find_trials, trials_not_started
+from rl_metrics_plugin.stored.logs.base import Wants
 from rl_metrics_plugin.stored.readers.text_files import StoredError
 from rl_metrics_plugin.stored.report import TrialReport
 from rl_metrics_plugin.stored.table import RunTable, read_run, trials_at
-from rl_metrics_plugin.stored.trial_reader import PASSES, ReadOptions, TrialReader
+from rl_metrics_plugin.stored.trial_reader import ReadOptions, TrialReader
 
 _UNREADABLE = _UNHEALTHY = 1
 
@@ -78,6 +82,8 @@ def _load_check(path: str) -> HealthCheck:
 
 def convert_all(path: StoragePath, output: StoragePath, options: ReadOptions) -> int:
     """Convert every trial at `path`, and return the exit status."""
+    from rl_metrics_plugin.stored import convert
+
     trials = find_trials(path)
     convert.check_output(path, output, trials)
     params = convert.searched_params(trials)
@@ -86,7 +92,7 @@ def convert_all(path: StoragePath, output: StoragePath, options: ReadOptions) ->
     with _progress(trials, "Converting") as advance:
         for trial in trials:  # One that cannot be read does not stop the others.
             try:
-                reader = TrialReader(trial, options, advance)
+                reader = TrialReader(trial, read_config(trial), options, advance)
                 results, folder = convert.convert(reader, output / trial.name, params[trial])
                 remarks = reader.remarks
                 if folder != output / trial.name:
@@ -116,12 +122,15 @@ def report_all(
     as_json: bool,
     fail_on: Severity | None,
     overwrite: bool,
+    group_by: Sequence[str] = (),
 ) -> int:
     """Report on every trial at `paths`, as text, JSON or a `page`. Return the exit status."""
+    if page is None and group_by:
+        raise StoredError("--group-by has an effect only with --html.")
     if page is None:
-        reports = [run.report for run in read_all(trials_at(paths), options, wants=None)]
+        reports = [run.report for run in read_all(trials_at(paths), options, lambda name: False)]
     else:
-        reports = _write_page(paths, options, page, overwrite=overwrite)
+        reports = _write_page(paths, options, page, group_by, overwrite=overwrite)
     if as_json:
         say(json.dumps({"trials": [report.plain() for report in reports]}, indent=2))
     elif page is None:
@@ -133,7 +142,12 @@ def report_all(
 
 
 def _write_page(
-    paths: Sequence[StoragePath], options: ReadOptions, file: StoragePath, *, overwrite: bool
+    paths: Sequence[StoragePath],
+    options: ReadOptions,
+    file: StoragePath,
+    group_by: Sequence[str],
+    *,
+    overwrite: bool,
 ) -> list[TrialReport]:
     from rl_metrics_plugin.stored.page import check_installed, is_charted, render
 
@@ -142,15 +156,13 @@ def _write_page(
         raise StoredError(f"--html {file}: the name must end in .html.")
     stamp = stamp_for(file, "--html", paths, overwrite=overwrite)
     runs = read_all(trials_at(paths), options, is_charted)
-    text = render(runs, title=", ".join(path.resolve().name for path in paths))
+    text = render(runs, ", ".join(path.resolve().name for path in paths), group_by)
     file.write_bytes(f"{text}\n<!-- {stamp} -->\n".encode(errors="backslashreplace"))
     say(f"Wrote {file.resolve()}. Open it in a browser, or send it to a colleague.", err=True)
     return [run.report for run in runs]
 
 
-def read_all(
-    trials: list[StoredTrial], options: ReadOptions, wants: Callable[[str], object] | None
-) -> list[RunTable]:
+def read_all(trials: list[StoredTrial], options: ReadOptions, wants: Wants) -> list[RunTable]:
     """Read the trials, with the curves of the metrics that `wants` accepts, and print warnings."""
     with _progress(trials, "Reading") as advance:
         runs = [read_run(trial, options, wants, advance) for trial in trials]
@@ -163,7 +175,7 @@ def read_all(
 
 @contextmanager
 def _progress(trials: list[StoredTrial], label: str) -> Iterator[Callable[[int], None]]:
-    size = PASSES * sum(trial.size for trial in trials)
+    size = sum(trial.size for trial in trials)
     with typer.progressbar(
         length=size, label=label, file=sys.stderr, update_min_steps=max(1, size // 200)
     ) as bar:
@@ -185,18 +197,24 @@ def exit_status(reports: list[TrialReport]) -> int:
 def compare_all(
     paths: Sequence[StoragePath], options: ReadOptions, asked: CompareOptions, *, as_json: bool
 ) -> int:
-    """Print the comparison of all runs at `paths`, and return the exit status."""
-    spellings = [prefix + asked.metric for prefix in _PREFIXES]
+    """Print the comparison of all runs at `paths`, and return the exit status.
+
+    If the metric is empty, it is the one by which the runs are judged.
+    """
+    spellings = [prefix + asked.metric for prefix in _PREFIXES] if asked.metric else []
     if asked.metric == "return_mean":  # Runs may have logged only evaluations.
         spellings.insert(0, EVALUATION_RETURN)
     runs = read_all(trials_at(paths), options, spellings.__contains__)
     held = {name for run in runs for name in run.curve_names}
-    metric = next((name for name in reversed(spellings) if name in held), None)
+    metric = next(
+        (name for name in reversed(spellings or [usual_metric(runs)]) if name in held), None
+    )
     if metric is None:
+        wanted = asked.metric or RETURN.rpartition("/")[2]
         names = {name.removeprefix(p) for run in runs for name in run.names for p in _PREFIXES}
-        hint = spelling_hint(asked.metric, names or [""]) or " Name another with --metric."
-        raise StoredError(f"No run has a value of {asked.metric}.{hint}")
-    comparison = compare(runs, CompareOptions(metric, asked.sign, asked.step, asked.target))
+        hint = spelling_hint(wanted, names or [""]) or " Name another with --metric."
+        raise StoredError(f"No run has a value of {wanted}.{hint}")
+    comparison = compare(runs, dataclasses.replace(asked, metric=metric))
     say(
         json.dumps(wording.as_json(comparison), indent=2)
         if as_json

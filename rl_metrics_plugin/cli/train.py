@@ -267,10 +267,12 @@ def _print_summary(run: _Run) -> None:
 
 def _print_comparison(folder: StoragePath) -> None:
     from rl_metrics_plugin.cli.runs import compare_all, read_options_from
-    from rl_metrics_plugin.stored.compare import CompareOptions
+    from rl_metrics_plugin.stored.comparison.seeds import CompareOptions
 
     try:
-        compare_all([folder], read_options_from([], [], []), CompareOptions(), as_json=False)
+        compare_all(
+            [folder], read_options_from([], [], []), CompareOptions(metric=""), as_json=False
+        )
     except (StoredError, OSError) as error:
         say(f"The seeds are not compared: {error}")
     say("")

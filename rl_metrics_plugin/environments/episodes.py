@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tree
 
-from rl_metrics_plugin.common.action_masks import RandomActions, num_choices
+from rl_metrics_plugin.common.action_masks import MASK, RandomActions, find_mask, num_choices
 from rl_metrics_plugin.common.locations import line_of_error, line_of_method
 from rl_metrics_plugin.common.nested import scalar, to_array
 from rl_metrics_plugin.environments.layers import layers_of
@@ -31,7 +31,7 @@ from rl_metrics_plugin.health.invariants import Violation
 Frame = dict[str, Any]  # Copies of all values of one reset or step, by their names.
 ChangeAction = Callable[[Any, Any], Any]  # Takes a drawn action and its space.
 
-
+_MASK_IN_INFO = f"info[{MASK!r}]"
 _ACTION_REPEATS = (1, 2, 1, 4, 16)
 
 
@@ -134,9 +134,13 @@ class Referee:
             drawn = _frame_of(actions, "the action")
             play.steps += 1
             earlier_views = views
+            masks = _frame_of(_masks_in_info(views), _MASK_IN_INFO)
             views = self._called(functools.partial(player.step, actions), drawn)
             self._note_changes("action_modified", drawn, _named(actions, "the action"))
             self._note_changes("reused_buffer", frame, _named(_observations(earlier_views)))
+            self._note_changes(
+                "reused_buffer", masks, _named(_masks_in_info(earlier_views), _MASK_IN_INFO)
+            )
             play.last_frames = [frame, self._checked(views)]
             frame = play.last_frames[1]
             play.has_reward |= any(scalar(view.reward) for view in views.values())
@@ -227,6 +231,11 @@ class Referee:
 
 def _observations(views: Views) -> dict[Agent, Any]:
     return {agent: view.observation for agent, view in views.items()}
+
+
+def _masks_in_info(views: Views) -> dict[Agent, Any]:
+    masks = {agent: find_mask(None, view.info) for agent, view in views.items()}
+    return {agent: mask for agent, mask in masks.items() if mask is not None}
 
 
 def _named(by_agent: Mapping[Agent, Any], name: str = "observation") -> Frame:

@@ -62,7 +62,7 @@ def _steps_without_effect(
         ):
             return 0
         steps += sum(not equal for equal in map(_are_equal, usual.actions, other.actions))
-        paid = sum(np.any(frame.get("reward", 0)) for frame in usual.frames)
+        paid = sum(bool(np.any(frame.get("reward", 0))) for frame in usual.frames)
         is_enough = episodes >= _EPISODES_FOR_ONE_ACTION or paid > max(usual.steps / 2, 1)
         if (steps >= 5 * _FEWEST_STEPS and is_enough) or not budget.is_left:
             break

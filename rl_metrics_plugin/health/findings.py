@@ -25,7 +25,7 @@ _DEPTH = {role: depth for depth, role in enumerate(get_args(Role))}
 
 _MUCH_WORSE = 1.5
 
-_RESULTS_TO_RECOVER = 3
+RESULTS_TO_RECOVER = 3
 _RESULTS_FOR_A_METRIC = 20  # After these, the metric by which a run is judged should have come.
 
 
@@ -349,7 +349,7 @@ class HealthCheckRunner:
         self._streaks[key] = streak
 
         if not seen:
-            if streak.results == _RESULTS_TO_RECOVER and (
+            if streak.results == RESULTS_TO_RECOVER and (
                 message := self.log.recover(check.name, view.policy, streak.first_step)
             ):
                 events.append(Event("recovery", check.name, step, message, "info", view.policy))

@@ -21,6 +21,8 @@ _LEAST_RELATIVE_DEVIATION = 0.05  # So that one lucky episode in a flat curve is
 _ROUNDING = 1e-6
 _UNKNOWN = -1.0  # In the place of a deviation.
 _RANDOM = "a random policy's"
+_FIRST = "the run's first"
+_FIRST_MEANS = 15
 LUCKY_ERRORS = 4  # The best of many results has had many chances to be lucky.
 
 _CLEAR_ERRORS = 2.5
@@ -53,6 +55,7 @@ class Estimate(NamedTuple):
 class RunHistory:
     is_whole: bool | None = None  # Whether it begins with the run's first result. None until one.
     step: int = 0
+    axis: str = "steps"  # What `step` counts. Other libraries' logs may have no environment steps.
     has_sampled: bool = False  # Whether the latest iteration sampled any step.
     episodes: int = 0  # How many have ended. Where results do not say, 20 for each result.
     has_episodes: bool = False
@@ -74,6 +77,7 @@ class RunHistory:
     last_means: Sequence[float] = ()
     wobbles: Sequence[float] = ()
     counted_episodes: float = 0.0
+    first_means: Sequence[float] = ()  # Only where nothing tells how many episodes are in them.
 
     def __post_init__(self) -> None:
         stored = self.baseline, self.best, self.level
@@ -113,7 +117,9 @@ class RunHistory:
         self._take_first_as_baseline()
 
         self.best = self.better_of(self.best)
-        self.level = self.level or self.better_of(None)
+        if self.level is None:
+            self.level = self.better_of(None)
+            self.level_step = self.level_step if self.has_random_baseline else step
         if self.level and self.latest.errors_above(self.level) >= LUCKY_ERRORS:
             self.level = self.latest
             self.level_step = step
@@ -127,6 +133,11 @@ class RunHistory:
                 for name in ("return_mean", "return_max")
             )
         )
+
+    def require_steps(self) -> None:
+        """Leave out a check with a threshold in steps, if the run counts something else."""
+        if self.axis != "steps":
+            raise CannotEvaluateError(reason=f"the run counts {self.axis}, and no steps")
 
     @property
     def noun(self) -> str:
@@ -165,7 +176,13 @@ class RunHistory:
         length = number(section, "length_mean")
         # Stable-Baselines3 logs from its first episode on, and RLlib only after a whole batch.
         has_only_means = "return_max" not in section and "episode_reward_mean" not in result
-        if not total and self._is_windowed and has_only_means and length >= 1:
+        if (
+            not total
+            and self._is_windowed
+            and has_only_means
+            and length >= 1
+            and self.axis == "steps"
+        ):
             self.counted_episodes += new_steps / length
             total = max(round(self.counted_episodes), 1)
         # A result repeats the last evaluation until there is a new one.
@@ -176,6 +193,8 @@ class RunHistory:
             and "evaluation" not in result
         ):
             return 0
+        if not total and self._is_windowed and has_only_means and self.metric == RETURN:
+            self.first_means = [*self.first_means, number(section, "return_mean")][:_FIRST_MEANS]
         total = total or self.episodes + _SETTLED_EPISODES
         new = min(total - self.episodes, _MOST_EPISODES)
         self.episodes = total
@@ -207,7 +226,8 @@ class RunHistory:
 
     def better_of(self, best: Estimate | None) -> Estimate | None:
         """Return the latest return if it is above `best` and no matter of luck, and else `best`."""
-        if not self.recent or self.fresh_episodes < _SETTLED_EPISODES:
+        is_unsure = self.has_unsure_baseline and len(self.first_means) < _FIRST_MEANS
+        if not self.recent or self.fresh_episodes < _SETTLED_EPISODES or is_unsure:
             return best
         return self.latest if best is None or self.latest.assured > best.assured else best
 
@@ -253,8 +273,15 @@ class RunHistory:
                 self.baseline_name = "the stage's first"
                 self.baseline = self.latest
         elif self.baseline is None and self.is_whole:
-            self.baseline_name = "the run's first"
+            self.baseline_name = _FIRST
             self.baseline = self.latest
+        elif self.baseline and self.has_unsure_baseline:  # The very first may be one lucky episode.
+            usual = min(self.first_means[0], statistics.median(self.first_means))
+            self.baseline = self.baseline._replace(mean=usual)
+
+    @property
+    def has_unsure_baseline(self) -> bool:
+        return bool(self.first_means) and self.baseline_name == _FIRST
 
     @property
     def has_random_baseline(self) -> bool:
@@ -400,6 +427,7 @@ class ReturnVsBaseline:
     def _has_had(self, steps: float, episodes: int) -> bool:
         """Return True, or leave the check out if the run is still too short."""
         run = self.run
+        run.require_steps()
         if run.step - run.stage_step < steps * (
             1 if run.episodes >= episodes else _STEPS_FOR_FEW_EPISODES
         ):

@@ -1,10 +1,13 @@
 """Picks the way to watch an algorithm, a Stable-Baselines3 model or a loop of the user's own."""
 
+import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterable
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, overload
 
 from rl_metrics_plugin.common.extension import public
@@ -36,6 +39,7 @@ def attach(
     *,
     logdir: Logdir = None,
     callbacks: Iterable[Any] | None = None,
+    config: Any = None,
     env: Any = None,
 ) -> Attachment: ...
 @overload
@@ -45,6 +49,7 @@ def attach(
     optimizer: Any,
     logdir: Logdir = None,
     callbacks: Iterable[Any] | None = None,
+    config: Any = None,
     env: Any = None,
     act: Callable[[Any], Any] | None = None,
     group: Any = None,
@@ -56,6 +61,7 @@ def attach(
     *,
     logdir: Logdir = None,
     callbacks: Iterable[Any] | None = None,
+    config: Any = None,
     optimizer: Any = None,
     env: Any = None,
     act: Callable[[Any], Any] | None = None,
@@ -75,6 +81,9 @@ def attach(
             under Ray Train leave it out, and the results are reported to Tune.
         callbacks: This package's callbacks, and your own diagnostics, checks and loggers. The
             default is `default_callbacks()`, or under Tune the Tuner's callbacks.
+        config: The run's settings with its `seed`, as a dict, a dataclass or an argparse namespace.
+            They are stored without secrets, beside any that the algorithm has. `compare` takes
+            runs whose settings differ only by the seed for seeds of one config.
         optimizer: The PyTorch optimizer of your own loop, or a list or dict of them.
         env: Where step zero is played: a gymnasium id, a function that makes an environment, or an
             environment to copy. A Stable-Baselines3 model needs it if its own cannot be copied.
@@ -90,18 +99,23 @@ def attach(
         >>> with attach(trainer, logdir="runs/impala"):
         ...     result = trainer.train()
     """
+    settings = _settings_in(config)
+    if config is not None and logdir is None and _is_in_trial():
+        raise TypeError("Under Tune, attach needs no config=, since the trial has its own.")
     if is_instance(algorithm, "stable_baselines3.common.base_class", "BaseAlgorithm"):
         from rl_metrics_plugin.integrations.sb3.attachment import ModelAttachment
 
         _refuse(
             "a Stable-Baselines3 model", optimizer=optimizer, act=act, group=group, loss_fn=loss_fn
         )
-        return ModelAttachment(algorithm, _destination(logdir, callbacks), env)
+        return ModelAttachment(algorithm, _destination(logdir, callbacks, settings), env)
 
     if optimizer is not None:
         if (env is None) != (act is None) or not (act is None or callable(act)):
             raise TypeError("For step zero, attach needs both env= and a function as act=.")
-        return _attach_loop(algorithm, optimizer, logdir, callbacks, env, act, group, loss_fn)
+        return _attach_loop(
+            algorithm, optimizer, logdir, callbacks, settings, env, act, group, loss_fn
+        )
 
     kind = type(algorithm).__name__
     if is_instance(algorithm, "torch.nn", "Module"):
@@ -111,7 +125,7 @@ def attach(
     _refuse("an algorithm with a train() method", env=env, act=act, group=group, loss_fn=loss_fn)
     if attached_monitor(algorithm):
         raise ValueError("This algorithm is attached already. Close the first attachment.")
-    return AlgorithmAttachment(algorithm, _destination(logdir, callbacks))
+    return AlgorithmAttachment(algorithm, _destination(logdir, callbacks, settings))
 
 
 def _attach_loop(
@@ -119,6 +133,7 @@ def _attach_loop(
     optimizers: Any,
     logdir: Logdir,
     callbacks: Iterable[Any] | None,
+    settings: Mapping[str, Any],
     env: Any,
     act: Callable[[Any], Any] | None,
     group: Any,
@@ -152,10 +167,21 @@ def _attach_loop(
     open_destination = _destination(
         logdir,
         callbacks,
+        settings,
         lone_rank=dist.get_rank() if loop.is_lone_rank else None,
         is_other_rank=group is not None and dist.get_rank(group) > 0,
     )
     return LoopAttachment(loop, open_destination, Ranks(group), env, act, after_report)
+
+
+def _settings_in(config: Any) -> dict[str, Any]:
+    if dataclasses.is_dataclass(config) and not isinstance(config, type):
+        return dataclasses.asdict(config)
+    settings = vars(config) if isinstance(config, Namespace | SimpleNamespace) else config
+    if not isinstance(settings, Mapping | None):
+        kinds = "a dict, a dataclass or an argparse namespace"
+        raise TypeError(f"attach: config must be {kinds}, not a {type(config).__name__}")
+    return dict(settings or {})
 
 
 def _refuse(kind: str, **arguments: Any) -> None:
@@ -166,6 +192,7 @@ def _refuse(kind: str, **arguments: Any) -> None:
 def _destination(
     logdir: Logdir,
     callbacks: Iterable[Any] | None,
+    settings: Mapping[str, Any],
     *,
     lone_rank: int | None = None,
     is_other_rank: bool = False,
@@ -187,7 +214,9 @@ def _destination(
     folder = Path(logdir).expanduser().absolute()
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"logdir is a file, not a folder: {folder}")
-    return functools.partial(Folder, folder, parts_or_defaults, lone_rank=lone_rank)
+    return functools.partial(
+        Folder, folder, parts_or_defaults, lone_rank=lone_rank, settings=settings
+    )
 
 
 def _is_in_trial() -> bool:

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from rl_metrics_plugin.common.nested import mapping_at, with_value
@@ -70,8 +71,11 @@ class Folder(Destination):
         integration: Integration | None,
         state: RunState,
         lone_rank: int | None = None,
+        settings: Mapping[str, Any] = MappingProxyType({}),
     ) -> None:
         """`lone_rank` is that of a distributed process which is watched by itself."""
+        self.config = settings
+        self._settings = settings  # The user's, which go before those of an algorithm.
         self._folder = folder
         self._lock: Lock | None = None
         with state.faults.guard("logdir is not locked"):
@@ -115,7 +119,9 @@ class Folder(Destination):
         if "rl" in result:
             with monitor.faults.guard("If this run is restored, it will go on without its history"):
                 state = {**monitor.state.saved(), _FINGERPRINT: self.fingerprint}
-                self._states.append(state, {**self.config, **mapping_at(result, "config")})
+                self._states.append(
+                    state, {**self.config, **mapping_at(result, "config"), **self._settings}
+                )
 
     def step_of_weights(self, fingerprint: float, before: float) -> int | None:
         states = list(self._states)

@@ -15,7 +15,9 @@ from rl_metrics_plugin.common.storage import StoragePath
 from rl_metrics_plugin.health.check import declared_counts
 from rl_metrics_plugin.loggers.tensorboard.event_file import EVENT_FILE, EventFile, event_files
 from rl_metrics_plugin.loggers.tensorboard.writer import TensorBoardWriter
-from rl_metrics_plugin.stored.discover import CONVERTED, StoredTrial
+from rl_metrics_plugin.stored.configs import read_config
+from rl_metrics_plugin.stored.discover import StoredTrial
+from rl_metrics_plugin.stored.layouts import CONVERTED
 from rl_metrics_plugin.stored.readers.text_files import StoredError
 from rl_metrics_plugin.stored.trial_reader import TrialReader
 
@@ -41,7 +43,7 @@ def _event_files(folder: StoragePath) -> list[str]:
 
 def searched_params(trials: list[StoredTrial]) -> dict[StoredTrial, dict[str, Any]]:
     """Return each trial's values of the settings in which the trials differ, for HParams."""
-    configs = {trial: flatten(trial.config()) for trial in trials}
+    configs = {trial: flatten(read_config(trial).settings) for trial in trials}
     names = {name for config in configs.values() for name in config}
     shown = {n: {without_addresses(repr(c.get(n))) for c in configs.values()} for n in names}
     return {
@@ -72,10 +74,10 @@ def convert(
             partial, reader.faults, stock_tags=False, declared=declared, file=file
         )
         writer.custom_tags = True
-        for results, record in enumerate(reader, 1):
+        for results, record in enumerate(reader.records(), 1):
             now = min(count(record.result.get("timestamp")) or now, _LATEST_TIME)
             if results == 1:
-                writer.never_samples = not reader.has_steps
+                writer.never_samples = reader.log.axis != "steps"
                 writer.start(params, {})
             writer.write(record)
             if file.error:

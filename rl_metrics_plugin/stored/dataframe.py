@@ -1,7 +1,7 @@
 """Gives stored runs as a pandas table."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,9 @@ from rl_metrics_plugin.stored.trial_reader import ReadOptions
 
 
 @public
-def load_runs(path: Location | Iterable[Location]) -> pd.DataFrame:
+def load_runs(
+    path: Location | Iterable[Location], *, group_by: str | Sequence[str] = ()
+) -> pd.DataFrame:
     """Read stored runs of any source that `rl-metrics report` reads, as a table.
 
     It has a row for each result of each trial. The columns are `trial`, `group`, `seed`, `step` and
@@ -25,6 +27,7 @@ def load_runs(path: Location | Iterable[Location]) -> pd.DataFrame:
 
     Args:
         path: A run, an experiment or any folder above those, as a path or a URI. Or several.
+        group_by: The settings that make a group, as for `rl-metrics compare --group-by`.
 
     Example:
         >>> table = load_runs("results/sweep")  # doctest: +SKIP
@@ -38,7 +41,7 @@ def load_runs(path: Location | Iterable[Location]) -> pd.DataFrame:
         for remark in filter(None, [*report.remarks, report.error]):
             faults.report(remark)
     tables = []
-    for group in group_runs(runs):
+    for group in group_runs(runs, [group_by] if isinstance(group_by, str) else group_by):
         settings = {f"config/{key}": value for key, value in group.settings.items()}
         for run in group.runs:
             points = _points_of(run)
@@ -53,16 +56,15 @@ def load_runs(path: Location | Iterable[Location]) -> pd.DataFrame:
 
 def _points_of(run: RunTable) -> pd.DataFrame:
     """Return a row for each step at which the run has a result. Of several, the last counts."""
-    curves = {name: run.curve(name) for name in run.curve_names}
-    steps = np.unique(np.concatenate([[], *(curve.steps for curve in curves.values())]))
-    seconds = np.full(len(steps), np.nan)
+    steps, rows = np.unique(run.steps, return_inverse=True)
     columns = {}
-    for name, curve in curves.items():
-        rows = steps.searchsorted(curve.steps)
+    for name, column in zip(run.curve_names, run.columns.columns[2:], strict=True):
+        is_given = np.asarray(column.is_valid())
         values = np.zeros(len(steps))
         is_absent = np.ones(len(steps), bool)
-        values[rows] = curve.values
-        is_absent[rows] = False
-        seconds[rows] = curve.seconds
+        values[rows[is_given]] = np.asarray(column)[is_given]
+        is_absent[rows[is_given]] = False
         columns[name] = pd.arrays.FloatingArray(values, is_absent)
+    seconds = np.full(len(steps), np.nan)
+    seconds[rows] = run.columns[1]
     return pd.DataFrame({**columns, "step": steps.astype(np.int64), "seconds": seconds})

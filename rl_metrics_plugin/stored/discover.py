@@ -15,18 +15,19 @@ from typing import Any
 import yaml
 
 from rl_metrics_plugin.common.display import printable
-from rl_metrics_plugin.common.nested import mapping_at
 from rl_metrics_plugin.common.secrets import masked
 from rl_metrics_plugin.common.storage import StoragePath, is_locked, walk
-from rl_metrics_plugin.loggers.csv import PROGRESS_CSV
-from rl_metrics_plugin.loggers.run_folder import CONFIG, RunStatus
-from rl_metrics_plugin.loggers.tensorboard.event_file import BASELINE, EVENT_FILE
-from rl_metrics_plugin.stored.readers.text_files import MAX_LINE, StoredError
+from rl_metrics_plugin.loggers.run_folder import RunStatus
+from rl_metrics_plugin.stored.layouts import (
+    CONVERTED,
+    RunFiles,
+    is_whole_log,
+    runs_in,
+)
+from rl_metrics_plugin.stored.readers.text_files import StoredError
 from rl_metrics_plugin.updates.dumps.names import CRASH, DUMP_FILE, DUMP_FOLDER
 
-_FILES = ("result.json", PROGRESS_CSV, "progress.json")  # The last is Stable-Baselines3's.
-CONVERTED = "converted"  # Ends the name of an event file from `convert`, where others have a host.
-_PARAMS = "params.json"
+PARAMS = "params.json"
 _ERROR = "error.txt"
 _CHECKPOINT = re.compile(r"checkpoint_(-?\d+|tmp\w*)")
 
@@ -46,21 +47,16 @@ class StoredTrial:
     name: str  # Its path below the folder that was given, or that folder's own name.
     folder: StoragePath
     files: tuple[StoragePath, ...]  # In order of preference. An empty trial may have none.
-
-    @property
-    def has_only_events(self) -> bool:
-        return bool(self.files and EVENT_FILE.match(self.files[0].name))
+    evaluations: StoragePath | None = None  # The file of Stable-Baselines3's `EvalCallback`.
 
     @property
     def size(self) -> int:
         return sum(file.size() for file in self.files)
 
-    def config(self) -> dict[str, Any]:
-        for name in (_PARAMS, CONFIG):
-            # Most checks need no config.
-            with suppress(OSError, ValueError, RecursionError), (self.folder / name).open() as file:
-                return dict(masked(mapping_at(json.loads(file.read(MAX_LINE)))))
-        return {}
+    @property
+    def identity(self) -> StoragePath:
+        """It is the same for a link to the trial, or to its files."""
+        return next(iter(self.files), self.folder).resolve()
 
     def crash(self, last_step: int, counted_rules: Container[str]) -> str | None:
         """Describe a failure that the results do not show, from a recorded error or the dumps."""
@@ -89,41 +85,49 @@ class StoredTrial:
 def find_trials(root: StoragePath) -> list[StoredTrial]:
     """Return the trials in a file, a trial, an experiment or any folder above. Raise if none."""
     if root.is_file():
-        return [StoredTrial(root.resolve().parent.name or root.name, root.parent, (root,))]
+        name = root.resolve().parent.name or root.name
+        if root.name.endswith(".npz"):
+            return [StoredTrial(name, root.parent, (), root)]
+        return [StoredTrial(name, root.parent, (root,))]
     if not root.is_dir():
         raise StoredError(f"{root} does not exist.")
-    trials = []
-    base = ""
-    for folder, names in walk_trials(root):
-        files = tuple(
-            folder / file for file in _FILES if file in names and (folder / file).is_file()
-        )
-        files = files or tuple(folder / name for name in sorted(filter(_is_of_a_run, names)))
-        if files or _PARAMS in names or (folder / DUMP_FOLDER).is_dir():
-            base = root.resolve().name if folder == root else base
-            name = posixpath.join(base, posixpath.relpath(folder.path, root.path))
-            trials.append(StoredTrial(posixpath.normpath(name), folder, files))
-    if not trials:
+    tree = dict(walk_trials(root))
+    runs = runs_in(tree)
+    taken = {run.folder for run in runs}
+    runs += [
+        RunFiles(folder, ())
+        for folder, names in tree.items()
+        if folder not in taken and (PARAMS in names or folder / DUMP_FOLDER in tree)
+    ]
+    if not runs:
         raise StoredError(
-            f"{root} has no result.json or progress.csv, and no event files. Give the folder of a"
-            " run, a Tune trial or an experiment."
+            f"{root} has no result.json or progress.csv, no event files, and no other log that is"
+            " known. Give the folder of a run, a Tune trial or an experiment."
         )
+    order = {folder: number for number, folder in enumerate(tree)}
+    runs.sort(key=lambda run: order.get(run.folder, -1))
+    base = root.resolve().name if any(run.folder == root for run in runs) else ""
+    trials = []
+    for run in runs:
+        below = posixpath.relpath(run.folder.path, root.path)
+        name = posixpath.join(base, below) if run.folder in tree else run.folder.resolve().name
+        name = posixpath.normpath(posixpath.join(name, run.suffix))
+        trials.append(StoredTrial(name, run.folder, run.files, run.evaluations))
     return _without_copies(trials)
 
 
-def _is_of_a_run(name: str) -> bool:
-    return bool(EVENT_FILE.match(name)) and not name.endswith(f".{BASELINE}")
-
-
 def _without_copies(trials: list[StoredTrial]) -> list[StoredTrial]:
-    """Leave out the event files that repeat a trial: those within its folder, or from `convert`."""
-    whole = {trial.folder.path for trial in trials if trial.files and not trial.has_only_events}
+    """Leave out the files that repeat a trial: those within its folder, or from `convert`."""
+    whole = {each.folder.path for each in trials if each.files and is_whole_log(each.files[0].name)}
 
     def is_copy(trial: StoredTrial) -> bool:
+        file = next(iter(trial.files), trial.evaluations)
+        if file is None or is_whole_log(file.name):
+            return False
         above = map(str, PurePosixPath(trial.folder.path).parents)
-        return trial.files[0].name.endswith(f".{CONVERTED}") or not whole.isdisjoint(above)
+        return file.name.endswith(f".{CONVERTED}") or not whole.isdisjoint(above)
 
-    return [trial for trial in trials if not (trial.has_only_events and is_copy(trial))] or trials
+    return [trial for trial in trials if not is_copy(trial)] or trials
 
 
 def walk_trials(root: StoragePath) -> Iterator[tuple[StoragePath, list[str]]]:

@@ -2,6 +2,7 @@
 
 import html
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -14,15 +15,15 @@ from rl_metrics_plugin.common.display import as_number
 from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.health.goal import EVALUATION_RETURN, RETURN, noun_for
 from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
-from rl_metrics_plugin.stored import wording
-from rl_metrics_plugin.stored.compare import (
+from rl_metrics_plugin.stored.comparison import wording
+from rl_metrics_plugin.stored.comparison.ranking import (
     BETTER,
-    CompareOptions,
     Comparison,
     Ranking,
     compare,
     usual_metric,
 )
+from rl_metrics_plugin.stored.comparison.seeds import CompareOptions
 from rl_metrics_plugin.stored.readers.text_files import StoredError
 from rl_metrics_plugin.stored.table import Curve, RunTable
 from rl_metrics_plugin.updates.dumps.names import DUMP_FOLDER
@@ -72,10 +73,10 @@ def check_installed() -> None:
         raise StoredError('--html needs the extra "report": pip install ".[report]"') from None
 
 
-def render(runs: Sequence[RunTable], title: str) -> str:
+def render(runs: Sequence[RunTable], title: str, group_by: Sequence[str] = ()) -> str:
     from plotly.offline import get_plotlyjs
 
-    comparison = compare(runs, CompareOptions(usual_metric(runs)))
+    comparison = compare(runs, CompareOptions(usual_metric(runs), group_by=group_by))
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -143,7 +144,7 @@ def _is_it_healthy(runs: Sequence[RunTable]) -> Answer:
     question = "Is it healthy?"
     problems = [_problems_of(run) for run in runs]
     if not any(problems):
-        if not any(run.report.steps for run in runs):
+        if not any(run.report.returns or run.report.evaluation or run.report.steps for run in runs):
             return Answer(question, "Cannot tell", "open", ["There is no result to check."])
         details = ["No warning holds at the end of any run."]
         if unchecked := max(len(run.report.not_checked) for run in runs):
@@ -164,7 +165,7 @@ def _which_is_better(comparison: Comparison) -> Answer:
     question = "Which config is better?"
     ranking = comparison.rankings[0]
     if len(comparison.rankings) > 1:
-        leaders = [f"The highest mean: {r.groups[0].group.name}." for r in comparison.rankings]
+        leaders = [wording.verdicts(each)[0] for each in comparison.rankings]
         return Answer(question, "See each environment", "open", leaders[:_MOST_NAMED])
     verdicts = wording.verdicts(ranking)[:_MOST_NAMED]
     if not ranking.differences:
@@ -200,21 +201,23 @@ def thinned(values: Array, buckets: int = _BUCKETS) -> Array:
     """Return the indices to draw: the ends, and each bucket's extremes and first NaN."""
     if len(values) <= 2 * buckets:
         return np.arange(len(values))
-    kept = [0, len(values) - 1]
-    for rows in np.array_split(np.arange(len(values)), buckets):
-        is_finite = np.isfinite(values[rows])
-        kept += rows[~is_finite][:1].tolist()
-        finite = rows[is_finite]
-        if len(finite):
-            kept += [finite[values[finite].argmin()], finite[values[finite].argmax()]]
-    return np.unique(kept)
+    size = -(-len(values) // buckets)
+    padded = np.pad(values, (0, buckets * size - len(values)), "edge").reshape(buckets, size)
+    is_finite = np.isfinite(padded)
+    offsets = [
+        np.where(is_finite, padded, np.inf).argmin(1),
+        np.where(is_finite, padded, -np.inf).argmax(1),
+    ]
+    first_bad = np.where(is_finite.all(1), offsets[0], is_finite.argmin(1))
+    kept = np.stack([*offsets, first_bad]) + size * np.arange(buckets)
+    return np.union1d(kept.clip(max=len(values) - 1), [0, len(values) - 1])
 
 
 def _numbers(values: Array, digits: int = 4) -> list[float | None]:
     """Round for a small file. JSON has no NaN, and plotly leaves a gap at None."""
     rounded = (float(f"{value:.{digits}g}") for value in values.tolist())
     return [
-        (int(x) if x.is_integer() and abs(x) < 1e15 else x) if np.isfinite(x) else None
+        (int(x) if x.is_integer() and abs(x) < 1e15 else x) if math.isfinite(x) else None
         for x in rounded
     ]
 
@@ -231,6 +234,10 @@ def _random_line(random: float | None, end: float) -> list[dict[str, Any]]:
         return []
     line = _line("random policy", np.array([0, end]), np.full(2, random), _GREY)
     return [{**line, "line": {"color": _GREY, "dash": "dash"}}]
+
+
+def _title_of(axis: str) -> str:
+    return "environment steps" if axis == "steps" else axis
 
 
 def _chart(title: str, x_title: str, traces: list[Any], **layout: Any) -> Chart:
@@ -259,9 +266,14 @@ def seeds_chart(ranking: Ranking, metric: str, axis: str) -> Chart | None:
     if not traces:
         return None
     traces += _random_line(ranking.random, max(trace["x"][-1] for trace in traces))
-    x_title = "environment steps" if axis == "steps" else "seconds of training"
+    x_title = _title_of(ranking.axis) if axis == "steps" else "seconds of training"
     title = "Return" if metric in (RETURN, EVALUATION_RETURN) else noun_for(metric)
-    return _chart(f"{title} against {axis}", x_title, traces, showlegend=True)
+    return _chart(
+        f"{title} against {ranking.axis if axis == 'steps' else axis}",
+        x_title,
+        traces,
+        showlegend=True,
+    )
 
 
 def _band(curves: Sequence[tuple[Array, Array]]) -> tuple[Array, Array, Array, Array] | None:
@@ -310,8 +322,7 @@ def run_charts(run: RunTable) -> list[Chart]:
                 if matches[_MOST_LINES:]
                 else title
             )
-            x_title = "environment steps" if run.axis == "steps" else "iterations"
-            charts.append(_chart(shown, x_title, traces, shapes=marks))
+            charts.append(_chart(shown, _title_of(run.axis), traces, shapes=marks))
     return charts
 
 

@@ -3,22 +3,30 @@
 import dataclasses
 import math
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from rl_metrics_plugin.common.display import counted, json_ready, printable
 from rl_metrics_plugin.common.nested import count, mapping_at
 from rl_metrics_plugin.health.findings import HealthFinding, by_cause, describe
-from rl_metrics_plugin.health.goal import RETURN, Goal, noun_for
+from rl_metrics_plugin.health.goal import EVALUATION_RETURN, RETURN, noun_for
 from rl_metrics_plugin.health.history import CannotEvaluateError, ReturnVsBaseline, number
 from rl_metrics_plugin.health.invariants import INVARIANTS, why_not_checked
 from rl_metrics_plugin.metrics.episodes import is_placeholder
-from rl_metrics_plugin.metrics.record import Event, Record
+from rl_metrics_plugin.metrics.record import Event
+from rl_metrics_plugin.metrics.sources.libraries import Axis
 from rl_metrics_plugin.metrics.sources.rllib_layouts import is_normalized
+from rl_metrics_plugin.stored.columns import NOTHING, Series
 from rl_metrics_plugin.stored.discover import why_unfinished
+from rl_metrics_plugin.stored.logs.base import Table
 from rl_metrics_plugin.stored.trial_reader import TrialReader
+from rl_metrics_plugin.stored.windows import rows_to_check
+
+MARKED_STAGES = "rl/health/marked_stages"
 
 _RETURNS = ("random", "untrained", "first", "best", "last")
 _RESULTS_TO_TELL = 3  # That a run has not gained.
@@ -52,26 +60,50 @@ class TrialReport:
     judged: dict[str, float] = field(default_factory=dict)  # Its first, best and last value.
     stages: list[int] = field(default_factory=list)  # The step at which each later stage began.
     has_no_episode: bool = False  # Whether the last result says that none has ended.
+    axis: Axis = "steps"  # What the steps of its findings count.
+    axis_end: int | None = None  # Where its last result stands on that axis.
+    checked_results: int = 0
 
-    def read(self, reader: TrialReader, also: Callable[[Any], None] = lambda result: None) -> None:
-        """Read the trial's results. `also` gets each of them too."""
+    def read(self, reader: TrialReader, table: Table) -> None:
+        """Take the returns from all results, and check those that `rows_to_check` picks."""
+        log = reader.log
+        columns = table.columns
+        self.results = log.size
+        self.axis = log.axis
+        self.axis_end = int(table.steps[-1]) if log.size else None
+        keys = dict.fromkeys([RETURN, EVALUATION_RETURN, reader.goal.metric or RETURN])
+        rows = rows_to_check(
+            log.size,
+            log.logged,
+            returns=[columns.get(key, NOTHING) for key in keys],
+            stages=[columns.get(key, NOTHING) for key in (reader.goal.stage, MARKED_STAGES)],
+        )
+        self.checked_results = len(rows)
+
         is_done = False
         last_health: Mapping[str, Any] = {}
-        for record in reader:
+        for record in reader.records(rows):
             result = record.result
-            self.results += 1
-            also(result)
             is_done = result.get("done") is True
             self.stop_reason = str(reason) if (reason := result.get("stop_reason")) else None
             if is_normalized(result):
                 self._add(result["rl"])
-                self._add_judged(record, reader.goal)
+                self.judged_by = reader.goal.metric_for(result)
+                self.stages += [event.step for event in record.events if event.kind == "stage"]
                 last_health = mapping_at(result, "rl", "health")
+        if log.axis != "steps":
+            self.steps = None
+        self.returns |= _first_best_last(columns.get(RETURN, NOTHING))
+        self.evaluation = _first_best_last(columns.get(EVALUATION_RETURN, NOTHING))
+        judged = columns.get(self.judged_by, NOTHING)
+        in_stage = table.steps[judged.rows] >= max(self.stages, default=0)
+        self.judged = _first_best_last(judged.where(in_stage))
+
         health = reader.health
         self.faults = reader.faults.count
         self.remarks = reader.remarks
         self.events = reader.events
-        self.findings = by_cause(health.log.findings)
+        self.findings = by_cause(reader.findings(table))
         self.not_checked = _left_unchecked_by_the_run(last_health) | health.not_checked
         for finding in self.findings:
             self.other_checks.pop(finding.check, None)
@@ -79,7 +111,7 @@ class TrialReport:
         with suppress(CannotEvaluateError):
             has_gained = ReturnVsBaseline.of(health.history).has_gained
             if has_gained or self.results >= _RESULTS_TO_TELL:
-                self.has_gained = bool(has_gained) and math.isfinite(self.judged["last"])
+                self.has_gained = bool(has_gained) and math.isfinite(self.judged.get("last", 0))
         for check in reader.checks:
             self.other_checks.pop(check.name, None)
         if not is_done:
@@ -104,17 +136,7 @@ class TrialReport:
             mean = _return_in(mapping_at(rl, "step_zero", name))
             if mean is not None:
                 self.returns[name] = mean
-        for returns, section in ((self.returns, "sampling"), (self.evaluation, "evaluation")):
-            _add_value(returns, _return_in(mapping_at(rl, section)))
         self.has_no_episode = mapping_at(rl, "sampling").get("episodes") == 0
-
-    def _add_judged(self, record: Record, goal: Goal) -> None:
-        self.judged_by = goal.metric_for(record.result)
-        for event in record.events:
-            if event.kind == "stage":
-                self.stages.append(event.step)
-                self.judged = {}
-        _add_value(self.judged, goal.value_in(record.result))
 
     @property
     def severities(self) -> set[str]:
@@ -148,10 +170,12 @@ class TrialReport:
             return ["It cannot be read."]
         if not self.results:
             return ["No results.", *self._health_lines(), *filter(None, [self.unfinished])]
-        if self.steps is None and not self.returns and not self.evaluation:
+        if self.steps is None and not (self.returns or self.evaluation or self.not_checked):
             return [f"Results: {self.results:,}, with no steps and no return of RL."]
-        steps = "no count of" if self.steps is None else f"{self.steps:,}"
-        lines = [f"Results: {self.results:,}, over {steps} steps"]
+        length = f"{self.axis_end or 0:,} {self.axis}"
+        lines = [f"Results: {self.results:,}, over {length}"]
+        if self.axis != "steps":
+            lines[0] += f". It has no count of steps, so a step below is one of its {self.axis}."
         if self.unfinished:
             lines.append(self.unfinished)
         if self.returns:
@@ -182,6 +206,11 @@ class TrialReport:
         if self.stop_reason:
             lines.append(f"It was stopped: {printable(self.stop_reason)}")
         lines += self._unchecked_lines()
+        if self.checked_results < self.results:
+            lines.append(
+                f"The checks have seen {self.checked_results:,} of the results. All were searched"
+                " for NaN."
+            )
         if self.faults:
             lines.append(f"Checking has failed {self.faults:,} times. See the warnings.")
         return lines
@@ -208,11 +237,15 @@ class TrialReport:
         return [f"Not checked, since {why}: {', '.join(names)}" for why, names in by_reason.items()]
 
 
-def _add_value(values: dict[str, float], last: float | None) -> None:
-    if last is not None:
-        best = values.get("best", math.nan)
-        values.setdefault("first", last)
-        values.update(best=last if last > best or math.isnan(best) else best, last=last)
+def _first_best_last(series: Series) -> dict[str, float]:
+    values = series.values
+    if not len(values):
+        return {}
+    return {
+        "first": values[0].item(),
+        "best": np.fmax.reduce(values).item(),
+        "last": values[-1].item(),
+    }
 
 
 def _left_unchecked_by_the_run(health: Mapping[str, Any]) -> dict[str, str]:

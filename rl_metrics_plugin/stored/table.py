@@ -1,27 +1,38 @@
 """Holds a stored run in memory as a table, for comparisons, charts and `load_runs`."""
 
 import dataclasses
-import math
-from array import array
+import functools
+import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from rl_metrics_plugin.common.nested import Array, count, flatten, mapping_at, scalar
+from rl_metrics_plugin.common.nested import Array, flatten
 from rl_metrics_plugin.common.storage import StoragePath
-from rl_metrics_plugin.health.goal import RETURN
-from rl_metrics_plugin.metrics.episodes import is_placeholder
+from rl_metrics_plugin.health.goal import EVALUATION_RETURN, RETURN
+from rl_metrics_plugin.metrics.sources.libraries import Axis
+from rl_metrics_plugin.stored.columns import NOTHING, Columns, Series, joined
+from rl_metrics_plugin.stored.configs import StoredConfig, read_config
 from rl_metrics_plugin.stored.discover import StoredTrial, find_trials, stored_trials
+from rl_metrics_plugin.stored.logs.base import Table, Wants
 from rl_metrics_plugin.stored.readers.text_files import StoredError
-from rl_metrics_plugin.stored.report import TrialReport
+from rl_metrics_plugin.stored.recorded import COUNTS
+from rl_metrics_plugin.stored.report import MARKED_STAGES, TrialReport
 from rl_metrics_plugin.stored.trial_reader import ReadOptions, TrialReader
 
 STEP = "step"
 SECONDS = "seconds"
+
+_UNTRAINED = "rl/step_zero/untrained/return_mean"
+# The settings that a log may show, by the ends of their tags.
+_LOGGED_SETTINGS = {
+    "learning_rate": re.compile(r".*(learning.rate|(cur_|last_|/)lr)", re.IGNORECASE),
+    "clip_range": re.compile("train/clip_range"),
+}
 
 
 class Curve(NamedTuple):
@@ -47,11 +58,22 @@ class RunTable:
     """A stored run. `columns` has a row for each result, and is null where one lacks a metric."""
 
     trial: StoredTrial
-    config: dict[str, Any]  # With flat keys.
+    stored_config: StoredConfig
     columns: pa.Table  # The step, the seconds, and the metrics that were asked for.
-    axis: Literal["steps", "iterations"]  # What the step counts.
+    axis: Axis  # What the step counts.
     report: TrialReport  # It has the run's findings and its recorded events.
     names: Collection[str] = ()  # Of all the metrics that the run has.
+    library: str = ""  # Unless the results are Tune's or ours.
+    logged_settings: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        """The config with flat keys."""
+        return flatten(self.stored_config.settings)
+
+    @functools.cached_property
+    def steps(self) -> Array:
+        return np.asarray(self.columns[0])
 
     @property
     def name(self) -> str:
@@ -65,68 +87,20 @@ class RunTable:
         if name not in self.curve_names:
             return Curve(np.empty(0), np.empty(0), np.empty(0))
         index = 2 + self.curve_names.index(name)  # A user's metric may be called "step" too.
-        rows = self.columns.select([0, 1, index]).filter(self.columns[index].is_valid())
-        return Curve(*(column.to_numpy().astype(float) for column in rows.columns))
-
-
-class _ColumnBuilder:
-    """Collects the metrics that `wants` accepts from a run's results, in order."""
-
-    def __init__(self, wants: Callable[[str], object]) -> None:
-        self.names: set[str] = set()
-        self.judged_metric: str | None = None  # It always gets a column.
-        self._wants = wants
-        self._steps = array("q")
-        self._seconds = array("d")
-        self._cells: dict[str, tuple[array[int], array[float]]] = {}  # The rows, and the values.
-        self._evaluation = ""
-
-    def add(self, result: Mapping[str, Any]) -> None:
-        """Add a normalized result. One that counts no steps is placed at its iteration."""
-        rl = dict(mapping_at(result, "rl"))
-        step = count(rl.pop("step", result.get("training_iteration"))) or 0
-        untrained = mapping_at(rl.pop("step_zero", {}), "untrained")
-        if step and not self._steps and untrained and not is_placeholder(untrained):
-            self._add_row(0, 0, {RETURN: untrained.get("return_mean")})
-
-        evaluation = repr(rl.get("evaluation"))
-        if evaluation == self._evaluation or is_placeholder(mapping_at(rl, "evaluation")):
-            rl.pop("evaluation", None)
-        self._evaluation = evaluation
-        if is_placeholder(mapping_at(rl, "sampling")):
-            rl.pop("sampling", None)
-        own = {key: value for key, value in result.items() if key not in ("rl", "config", "info")}
-        self._add_row(step, scalar(result.get("time_total_s")), flatten({**own, "rl": rl}))
-
-    def _add_row(self, step: int, seconds: float | None, metrics: Mapping[str, Any]) -> None:
-        self.names.update(metrics)
-        for name, value in metrics.items():
-            if (self._wants(name) or name == self.judged_metric) and (
-                number := scalar(value)
-            ) is not None:
-                rows, values = self._cells.setdefault(name, (array("q"), array("d")))
-                rows.append(len(self._steps))
-                values.append(number)
-        self._steps.append(step)
-        self._seconds.append(math.nan if seconds is None else seconds)
-
-    def table(self) -> pa.Table:
-        columns = [pa.array(np.array(self._steps)), pa.array(np.array(self._seconds))]
-        for rows, values in self._cells.values():
-            column = np.zeros(len(self._steps))
-            is_absent = np.ones(len(self._steps), bool)
-            column[rows] = values
-            is_absent[rows] = False
-            columns.append(pa.array(column, mask=is_absent))
-        names = [name.encode(errors="backslashreplace").decode() for name in self._cells]
-        return pa.Table.from_arrays(columns, [STEP, SECONDS, *names])
+        rows = np.flatnonzero(self.columns[index].is_valid())
+        return Curve(*(np.asarray(self.columns[n], float)[rows] for n in (0, 1, index)))
 
 
 def trials_at(paths: Iterable[StoragePath]) -> list[StoredTrial]:
     """Return each trial once. Trials of one name get their whole paths as names."""
     stored_trials.cache_clear()
     found = (trial for path in paths for trial in find_trials(path))
-    trials = list({trial.folder.resolve(): trial for trial in found}.values())
+    by_identity: dict[StoragePath, StoredTrial] = {}
+    for trial in found:  # W&B keeps links to a run's event files, beside the files themselves.
+        is_real = trial.identity.parent == next(iter(trial.files), trial.folder).parent.resolve()
+        if is_real or trial.identity not in by_identity:
+            by_identity[trial.identity] = trial
+    trials = list(by_identity.values())
     counts = Counter(trial.name for trial in trials)
     return [
         dataclasses.replace(each, name=str(each.folder)) if counts[each.name] > 1 else each
@@ -137,24 +111,70 @@ def trials_at(paths: Iterable[StoragePath]) -> list[StoredTrial]:
 def read_run(
     trial: StoredTrial,
     options: ReadOptions,
-    wants: Callable[[str], object] | None,
+    wants: Wants,
     advance: Callable[[int], None] = lambda size: None,
 ) -> RunTable:
     """Read a trial. If it cannot be read, the report of the run says why.
 
-    `wants` picks the metrics that get a column. With None, only the report is made.
+    `wants` picks the metrics that get a column, besides the returns and the judged metric.
     """
-    config = flatten(trial.config())
+    config = read_config(trial)
     report = TrialReport(trial.name)
-    builder = _ColumnBuilder(wants or (lambda name: False))
     try:
-        reader = TrialReader(trial, options, advance)
-        builder.judged_metric = reader.goal.metric
-        report.read(reader, builder.add if wants else lambda result: None)
+        reader = TrialReader(trial, config, options, advance)
+        always = {RETURN, EVALUATION_RETURN, reader.goal.metric}
+        for_report = {*always, _UNTRAINED, MARKED_STAGES, reader.goal.stage}
+        table = reader.log.table(
+            lambda name: name in for_report or name.startswith(COUNTS) or wants(name)
+        )
+        if options.runs_checks:
+            report.read(reader, table)
+        report.remarks = reader.remarks
     except (StoredError, OSError) as error:
-        no_columns = _ColumnBuilder(lambda name: False).table()
+        no_columns = _as_arrow(Table(NOTHING.rows, {}, frozenset()), lambda name: False)
         return RunTable(
             trial, config, no_columns, "steps", TrialReport(trial.name, error=str(error))
         )
-    axis: Literal["steps", "iterations"] = "steps" if reader.has_steps else "iterations"
-    return RunTable(trial, config, builder.table(), axis, report, builder.names)
+    log = reader.log
+    columns = _as_arrow(table, lambda name: name in always or wants(name))
+    settings = _settings_in(log.logged)
+    return RunTable(
+        trial, config, columns, log.axis, report, table.names, log.library.name, settings
+    )
+
+
+def _as_arrow(table: Table, wants: Wants) -> pa.Table:
+    """The untrained policy's return gets a row of its own, at step 0."""
+    untrained = table.columns.get(_UNTRAINED, NOTHING).within(np.zeros(1))
+    untrained = untrained.where(np.isfinite(untrained.values) & table.steps[:1].any())
+    shift = len(untrained.rows)
+    size = len(table.steps) + shift
+    columns = {
+        name: Series(rows + shift, values)
+        for name, (rows, values) in table.columns.items()
+        if wants(name) and name != "rl/step" and not name.startswith("rl/step_zero/")
+    }
+    if shift:
+        columns[RETURN] = joined([untrained, columns.get(RETURN, NOTHING)])
+
+    seconds = table.columns.get("time_total_s", NOTHING).filled(len(table.steps))
+    arrays = [pa.array(np.pad(each, (shift, 0))) for each in (table.steps, seconds)]
+    columns = {name: series for name, series in columns.items() if len(series.rows)}
+    for series in columns.values():
+        is_absent = np.ones(size, bool)
+        is_absent[series.rows] = False
+        arrays.append(pa.array(series.filled(size), mask=is_absent))
+    names = [name.encode(errors="backslashreplace").decode() for name in columns]
+    return pa.Table.from_arrays(arrays, [STEP, SECONDS, *names])
+
+
+def _settings_in(logged: Columns) -> dict[str, float]:
+    """Return the first value of each setting that is constant or on a falling schedule."""
+    settings = {}
+    for name, pattern in _LOGGED_SETTINGS.items():
+        for tag in sorted(filter(pattern.fullmatch, logged))[:1]:
+            values = logged[tag].values
+            if np.isfinite(values).all() and (np.diff(values) <= 0).all():
+                digits = 4 if values[0] == values[-1] else 2
+                settings[name] = float(f"{values[0]:.{digits}g}")
+    return settings

@@ -3,43 +3,27 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.common.nested import count, mapping_at, with_value
-from rl_metrics_plugin.compat.results import upgrade_result
+from rl_metrics_plugin.common.nested import Array, count, mapping_at, with_value
 from rl_metrics_plugin.health.check import HealthCheck
 from rl_metrics_plugin.health.checks import BUILT_IN, checks_that_run
+from rl_metrics_plugin.health.checks.values import NanOrInf
 from rl_metrics_plugin.health.findings import HealthCheckRunner, HealthFinding
-from rl_metrics_plugin.health.goal import STAGE, Goal
+from rl_metrics_plugin.health.goal import EVALUATION_RETURN, STAGE, Goal
 from rl_metrics_plugin.health.invariants import INVARIANTS
 from rl_metrics_plugin.loggers.events import EVENTS, StoredEvents
 from rl_metrics_plugin.metrics.record import Event, Record
-from rl_metrics_plugin.metrics.sources.named import Tag, with_known
-from rl_metrics_plugin.metrics.sources.rllib import RunNormalizer
-from rl_metrics_plugin.metrics.sources.rllib_layouts import STEPS, first_count, is_normalized
+from rl_metrics_plugin.metrics.sources.named import Tag
+from rl_metrics_plugin.metrics.sources.rllib_layouts import is_normalized
+from rl_metrics_plugin.stored.configs import StoredConfig
 from rl_metrics_plugin.stored.discover import StoredTrial
-from rl_metrics_plugin.stored.readers.event_files import read_event_files
-from rl_metrics_plugin.stored.readers.spreadsheet import read_spreadsheet
-from rl_metrics_plugin.stored.readers.tagged import LOGGED_SAMPLING, translated
-from rl_metrics_plugin.stored.readers.text_files import (
-    ResultFile,
-    Rows,
-    StoredError,
-    read_json_lines,
-)
-
-PASSES = 2  # Over each file: the first finds the results that a restore has taken back.
-
-
-class Position(NamedTuple):
-    """Locates a result in its file and in the run."""
-
-    line: int
-    iteration: int | None
-    step: int | None
-    time: int
+from rl_metrics_plugin.stored.logs.base import LOGGED_SAMPLING, Table
+from rl_metrics_plugin.stored.logs.opening import LogOpener
+from rl_metrics_plugin.stored.recorded import with_recorded
 
 
 class ReadOptions(NamedTuple):
@@ -54,21 +38,30 @@ class ReadOptions(NamedTuple):
 
 
 class TrialReader:
-    """Normalizes and checks a stored trial's results, one at a time. Iterate over it once.
+    """Opens a stored trial, and checks its results one at a time. Ask for its `records` once.
 
     The built-in checks run anew, with the options that the run has recorded for each stretch.
     """
 
     def __init__(
-        self, trial: StoredTrial, options: ReadOptions, advance: Callable[[int], None]
+        self,
+        trial: StoredTrial,
+        config: StoredConfig,
+        options: ReadOptions,
+        advance: Callable[[int], None],
     ) -> None:
         self.trial = trial
         self.faults = Faults(trial.name)
+        self._config = config.for_checks
+        self._remarks = list(config.remarks)
+        self._opener = LogOpener(trial, options.own_tags, advance, self.faults)
+        self.log = self._opener.open(self._config)
         self.health = HealthCheckRunner(self.faults, {}, {})
-        self.has_steps = False  # Whether any result counts a step. It is known from the first on.
-        self._normalizer = RunNormalizer(self.faults)
-        self._remarks: list[str] = []
-        self._own_tags = options.own_tags
+        if self.log.axis != "steps":
+            self.health.history.axis = self.log.axis
+        if self.log.is_resumed:
+            self.health.history.is_whole = False
+        self._is_checked_whole = True
 
         recorded = StoredEvents.read(trial.folder)
         for line in recorded.damaged_lines[:1]:
@@ -88,7 +81,17 @@ class TrialReader:
             self._stretches.popleft()[1] if self._stretches else self._checks_for(options, {})
         )
         goal = Goal.in_options(recorded.starts[-1].options if recorded.starts else {})
-        self.goal = Goal(options.metric or goal.metric, options.stage or goal.stage)
+        is_evaluated = self.log.library.is_judged_by_evaluation and any(
+            row.name == "evaluation/return_mean" and row.tag in self.log.logged
+            for row in self.log.library.tags
+        )
+        usual = goal.metric or (EVALUATION_RETURN if is_evaluated else None)
+        self.goal = Goal(options.metric or usual, options.stage or goal.stage)
+        was_checked = self.goal == goal and all(
+            start.options.get("health") is not None for start in recorded.starts
+        )
+        self._recorded = recorded.events if recorded.starts and was_checked else None
+        self._own_checks = {check.name for check in options.own_checks}
         rerun = self._built_in | {check.name for check in self.checks}
         self._audited: deque[Event] = deque()  # The audit cannot run again, so its findings stand.
         if self.checks:
@@ -102,11 +105,6 @@ class TrialReader:
             e for e in recorded.events if e.kind in ("rule", "rollback") or e.name not in rerun
         ]
         self._latest_rl: Mapping[str, Any] = {}
-
-        tags = with_known(options.own_tags)
-        self._sources = [ResultFile(file, advance, tags) for file in trial.files]
-        if trial.has_only_events:
-            self._sources = [ResultFile(trial.files[0], advance, tags, parts=trial.files)]
 
     def _checks_for(self, options: ReadOptions, recorded: Mapping[str, Any]) -> list[HealthCheck]:
         if not options.runs_checks:
@@ -129,17 +127,17 @@ class TrialReader:
 
     @property
     def remarks(self) -> list[str]:
-        return [*(remark for source in self._sources for remark in source.remarks), *self._remarks]
+        return [*self._opener.remarks, *self._remarks]
 
-    def __iter__(self) -> Iterator[Record]:
-        config = self.trial.config()
+    def records(self, rows: Array | None = None) -> Iterator[Record]:
+        """Yield the results in these rows, or else all."""
+        rows = np.arange(self.log.size) if rows is None else rows
+        self._is_checked_whole = len(rows) == self.log.size
         waiting = deque(self.events)
-        for result in self._results():
-            result.setdefault("config", config)
+        for result in self.log.results(rows):
+            result.setdefault("config", self._config)
             logged = result.pop(LOGGED_SAMPLING, None)
-            record = Record(result)
-            with self.faults.guard("A result is not normalized"):
-                record = self._processed(result)
+            record = self._checked(result)
             if logged is not None:
                 record.result = with_value(record.result, ("rl", "sampling"), logged)
             step = count(mapping_at(record.result, "rl").get("step")) or 0
@@ -147,6 +145,27 @@ class TrialReader:
                 record.events.append(waiting.popleft())
             yield record
         self._audit_findings(math.inf)  # The run may have failed before its next result.
+
+    def findings(self, table: Table) -> list[HealthFinding]:
+        """Return the run's findings, once its `records` have been gone through."""
+        found = self.health.log.findings
+        if self._recorded is not None:
+            patience = {
+                check.name: check.patience
+                for check in self.checks
+                if check.name not in self._own_checks
+            }
+            is_whole = self._is_checked_whole
+            found = with_recorded(found, self._recorded, patience, table, is_whole=is_whole)
+        stray = self.log.stray_value
+        is_wanted = any(check.name == NanOrInf.name for check in self.checks)
+        if stray and is_wanted and all(each.check != NanOrInf.name for each in found):
+            step = int(table.steps[stray.row]) if self.log.size else 0
+            seen = (
+                f"The metric {stray.tag} is {stray.value}, at {stray.own_step:,} on its own axis."
+            )
+            found = [*found, HealthFinding(NanOrInf.name, None, step, seen, "", "error", step)]
+        return found
 
     def _audit_findings(self, step: float) -> list[Event]:
         events = []
@@ -158,9 +177,7 @@ class TrialReader:
             events += self.health.add_finding(finding)
         return events
 
-    def _processed(self, stored: dict[str, Any]) -> Record:
-        result = upgrade_result(stored)
-        result.update(self._normalizer.added_keys(result))
+    def _checked(self, result: dict[str, Any]) -> Record:
         if not (self.checks and is_normalized(result)):
             return Record(result)
 
@@ -183,134 +200,6 @@ class TrialReader:
         self._latest_rl = result["rl"]
         return Record(result, events)
 
-    def _results(self) -> Iterator[dict[str, Any]]:
-        """Return the results that count, from all of the trial's files."""
-        chosen = merged(self._positions()) if self._sources else []
-        self.has_steps = any(position.step for _, position in chosen)
-        if gaps := describe_gaps(chosen):
-            self._remarks.append(f"{self.trial.folder}: {gaps}")
-        seen = {tag for source in self._sources for tag in source.seen_tags}
-        if unused := [row.tag for row in self._own_tags if row.tag not in seen]:
-            self._remarks.append(
-                f"{self.trial.folder}: --map has no effect on {', '.join(unused)}. Either the run"
-                " has no such tag, or it is from RLlib or this package and needs no map."
-            )
-        rows = {number: _rows(self._sources[number]) for number in {n for n, _ in chosen}}
-        if rows:  # What is wrong with a file that adds nothing is of no concern.
-            self._sources = [self._sources[number] for number in sorted(rows)]
-        for number, position in chosen:
-            yield next(result for line, result in rows[number] if line == position.line)
-
-    def _positions(self) -> list[list[Position]]:
-        """Find the results in each file. One that cannot be read is an error unless another can."""
-        positions = []
-        errors = []
-        for source in self._sources:
-            try:
-                positions.append(kept_positions(_rows(source), source))
-            except StoredError as error:
-                positions.append([])
-                errors.append(error)
-        if errors and not any(positions):
-            raise errors[0]
-        self._remarks += [f"{error} The trial's other file is used." for error in errors]
-        return positions
-
 
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
-
-
-def _rows(source: ResultFile) -> Rows:
-    if source.parts:
-        return translated(read_event_files(source), source)
-    read = read_json_lines if source.is_json else read_spreadsheet
-    return translated(read(source), source)
-
-
-def kept_positions(rows: Rows, source: ResultFile) -> list[Position]:
-    """Return the positions of the results that count, in order.
-
-    Where two results cover the same part of the run, the later one counts.
-    """
-    kept: list[Position] = []
-    for line, result in rows:
-        step = count(mapping_at(result, "rl").get("step"))
-        step = first_count(result, STEPS) if step is None else step
-        iteration = count(result.get("training_iteration"))
-        time = count(result.get("timestamp"))
-        place = Position(line, iteration, step, time or 0)
-        if replaced := _count_replaced(kept, place):
-            if step is None and kept[-1].step is not None:  # This result only marks the end.
-                continue
-            if not source.is_json and not _may_be_restore(kept[-replaced:], place):
-                text = "the rows are out of order. Sort them by timestamp, or else by iteration"
-                raise source.error(line, text)
-            text = f"the run goes back, as after a restore. Results replaced: {replaced:,}"
-            source.remark(line, text)
-            del kept[-replaced:]
-        kept.append(place)
-    return kept
-
-
-def _may_be_restore(replaced: list[Position], new: Position) -> bool:
-    """Tell a restore from sorted rows: its time goes on, or else it repeats an iteration."""
-    if new.time and replaced[-1].time and new.time != replaced[-1].time:
-        return new.time > replaced[-1].time
-    return new.iteration is None or any(old.iteration == new.iteration for old in replaced)
-
-
-def _count_replaced(kept: list[Position], new: Position) -> int:
-    """Return how many results at the end of `kept` are replaced by `new`."""
-    # A function trainable may restart its iteration count while its step count continues.
-    counts_anew = new.iteration == 1 and all((new.step or 0) > (p.step or 0) for p in kept[:2])
-
-    def is_replaced(old: Position) -> bool:
-        if new.iteration is not None and old.iteration is not None and not counts_anew:
-            return old.iteration >= new.iteration
-        if new.step is None or old.step is None:
-            return False
-        return old.step > new.step or (counts_anew and old.step == new.step)
-
-    return next((n for n, old in enumerate(reversed(kept)) if not is_replaced(old)), len(kept))
-
-
-Chosen = list[tuple[int, Position]]  # Each result's file, by its number, and its position there.
-
-
-def merged(files: Sequence[Sequence[Position]]) -> Chosen:
-    """Return each iteration once, from the first file that has its latest result."""
-    if not all(map(_is_numbered, files)):
-        longest = max(range(len(files)), key=lambda number: len(files[number]))
-        return [(longest, position) for position in files[longest]]
-    latest: dict[int, tuple[int, Position]] = {}
-    for number, positions in enumerate(files):
-        for new in positions:
-            _, old = latest.setdefault(new.iteration or 0, (number, new))
-            if 0 < old.time < new.time and old.step != new.step:
-                latest[new.iteration or 0] = number, new
-    chosen: Chosen = []
-    for _, (number, position) in sorted(latest.items()):
-        # A file that missed a restore still has the later iterations of the attempt before it.
-        if not (chosen and chosen[-1][0] != number and 0 < position.time < chosen[-1][1].time):
-            chosen.append((number, position))
-    return chosen
-
-
-def _is_numbered(positions: Sequence[Position]) -> bool:
-    iterations = [position.iteration for position in positions]
-    return None not in iterations and all((a or 0) < (b or 0) for a, b in pairwise(iterations))
-
-
-def describe_gaps(chosen: Chosen) -> str | None:
-    """Name the iterations that are missing between those that were found."""
-    iterations = [position.iteration for _, position in chosen if position.iteration is not None]
-    gaps = [(a + 1, b - 1) for a, b in pairwise(iterations) if b > a + 1]
-    if not gaps:
-        return None
-    spans = [f"{first:,}" + (f" to {last:,}" if last > first else "") for first, last in gaps[:5]]
-    more = f", and {len(gaps) - 5:,} more gaps" if len(gaps) > 5 else ""
-    return (
-        f"no result was found for iterations {', '.join(spans)}{more}. Either they were lost, or"
-        " the trial skipped them when PBT gave it another trial's checkpoint."
-    )

@@ -80,9 +80,9 @@ def test_the_greedy_policy_is_played_in_the_runs_own_environment(dial):
     expected = stats.ttest_1samp(random["returns"], 0).confidence_interval()
     assert random["interval"] == pytest.approx(list(expected))
     assert expected.low < 5 < expected.high
-    assert (
-        "Greedy policy: mean return 10.00 (95% interval" in command("evaluate", dial, ALLOW).stdout
-    )
+    text = command("evaluate", dial, ALLOW).stdout
+    assert "Greedy policy: mean return 10.00 in 100 episodes" in text  # They are all the same.
+    assert (text.count("(95% interval"), changed["random"]["interval"]) == (1, None)
 
 
 def test_exploring_follows_the_seed(tmp_path):

@@ -328,6 +328,24 @@ def test_an_allowed_action_is_not_punished_as_a_forbidden_one_is(options, expect
     assert [each.check for each in warnings_of(Corridor, env_config=options)] == expected
 
 
+@pytest.mark.parametrize(("hand_out", "expected"), [(np.copy, []), (np.asarray, ["reused_buffer"])])
+def test_a_mask_in_info_stays_as_it_was_returned(hand_out, expected):
+    class MaskInInfo(gym.Wrapper):
+        mask = None
+
+        def reset(self, **options):
+            observation, _ = self.env.reset(**options)
+            self.mask = self.env.action_masks()
+            return observation, {"action_mask": hand_out(self.mask)}
+
+        def step(self, action):
+            *outcome, _ = self.env.step(action)
+            self.mask[:] = self.env.action_masks()
+            return *outcome, {"action_mask": hand_out(self.mask)}
+
+    assert [each.check for each in warnings_of(lambda: MaskInInfo(Corridor()))] == expected
+
+
 RIGHT = {
     "walk": Walk,
     "a built one": Walk(),

@@ -3,9 +3,12 @@
 import json
 
 from ray.air._internal.json import SafeFallbackEncoder
+from tensorboardX import summary
+from tensorboardX.proto.event_pb2 import Event
 from typer.testing import CliRunner
 
 from rl_metrics_plugin.cli.main import app
+from rl_metrics_plugin.loggers.tensorboard.event_file import EventFile
 from tests.board import Run
 
 RETURN = "sampling/return_mean"
@@ -54,3 +57,19 @@ def reported(path):
     assert done.exit_code == 0, done.output
     (trial,) = json.loads(done.stdout)["trials"]
     return trial
+
+
+def write_events(folder, points, text=None, start=1_700_000_000, times=None):
+    """`points` are (tag, step, value), one second apart. `text` is a tag with its text."""
+    records = [Event(wall_time=start, summary=summary.text(*text))] if text else []
+    for number, (tag, step, value) in enumerate(points):
+        event = Event(step=step, wall_time=start + (times[number] if times else number))
+        event.summary.value.add(tag=tag, simple_value=value)
+        records.append(event)
+    EventFile(folder, clock=lambda: start).append(records)
+    return folder
+
+
+def curve(tag, last, steps=range(100, 1001, 100)):
+    """Points that rise in a straight line."""
+    return [(tag, step, last * step / steps[-1]) for step in steps]

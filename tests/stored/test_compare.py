@@ -13,12 +13,11 @@ from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
 
 from rl_metrics_plugin import load_runs
-from rl_metrics_plugin.stored.compare import corrected_confidence, seeds_to_settle, welch_interval
 from rl_metrics_plugin.stored.page import thinned
 from tests.browser import chromium
 from tests.stored.files import command, line, store
 
-SLOW, FAST = (10.0, 12.0, 14.0), (50.0, 47.0, 56.0)
+SLOW, FAST = (10.0, 12.0, 14.0, 12.0), (50.0, 47.0, 56.0, 51.0)
 
 
 def trial(folder, final, steps=range(100, 1001, 100), **config):
@@ -41,36 +40,137 @@ def compared(*arguments):
     return json.loads(done.stdout)
 
 
-def test_seeds_are_grouped_and_the_intervals_are_scipys(tmp_path):
+def test_seeds_are_grouped_and_the_p_value_is_mann_and_whitneys(tmp_path):
     found = compared(sweep(tmp_path), "--target", 30)
     best, other = found["groups"]
     assert (best["config"], other["name"], best["mean"]) == ({"lr": 0.01}, "lr=0.1", 51)
     assert [each["value"] for each in best["trials"]] == list(FAST)
-    assert best["interval"] == pytest.approx(stats.ttest_1samp(FAST, 0).confidence_interval())
     (difference,) = found["differences"]
-    welch = stats.ttest_ind(FAST, SLOW, equal_var=False).confidence_interval()
-    assert difference["interval"] == pytest.approx(welch)
-    assert (difference["a"], difference["difference"], difference["verdict"]) == (
-        "lr=0.01",
-        39,
-        "better",
-    )
+    assert difference["p_value"] == pytest.approx(2 / 70)
+    assert (difference["a"], difference["difference"]) == ("lr=0.01", 39)
+    assert difference["verdict"] == "better"
     reached = [(each["steps_to_target"], each["seconds_to_target"]) for each in best["trials"]]
-    assert reached == [(600, 60), (700, 70), (600, 60)]
+    assert reached == [(600, 60), (700, 70), (600, 60), (600, 60)]
     text = command("compare", tmp_path, "--target", 30).stdout
     assert "lr=0.01 is better than lr=0.1" in text
-    assert "600 (3 of 3 seeds)" in text
+    assert "600 (4 of 4 seeds)" in text
     assert compared(tmp_path, "--mode", "min")["groups"][0]["name"] == "lr=0.1"
 
 
-def test_runs_of_other_lengths_and_intervals_meet_at_one_step(tmp_path):
-    trial(tmp_path / "a", 10, steps=range(70, 2000, 70), lr=1)
-    trial(tmp_path / "b", 20, steps=[250, 500], lr=2)
+def test_the_documented_keys_stay_and_no_interval_is_claimed_for_a_mean(tmp_path):
+    found = compared(sweep(tmp_path))
+    assert found["groups"][0].keys() >= {"name", "config", "step", "trials", "mean", "interval"}
+    (difference,) = found["differences"]
+    assert difference.keys() >= {"a", "b", "difference", "interval", "verdict", "seeds_needed"}
+    assert (found["groups"][0]["interval"], difference["interval"]) == (None, None)
+    assert "95%" not in command("compare", tmp_path).stdout
+
+
+def test_three_seeds_against_three_say_which_is_ahead_and_no_more(tmp_path):
+    for seed in range(3):
+        trial(tmp_path / f"a{seed}", 500 + seed, lr=1, seed=seed)
+        trial(tmp_path / f"b{seed}", seed, lr=2, seed=seed)
+    assert compared(tmp_path)["differences"][0]["verdict"] == "cannot tell"
+    text = command("compare", tmp_path).stdout
+    assert "lr=1 is ahead, by 500.0 in the mean. About 6 seeds each would settle it." in text
+
+
+def test_runs_with_other_intervals_meet_at_one_step(tmp_path):
+    trial(tmp_path / "a", 10, steps=range(70, 1060, 70), lr=1)
+    trial(tmp_path / "b", 20, steps=[250, 500, 750, 1000], lr=2)
     found = compared(tmp_path)
-    assert [(g["step"], g["mean"]) for g in found["groups"]] == [(500, 10), (500, pytest.approx(5))]
-    assert found["groups"][0]["trials"][0]["status"] == "stopped early"
+    assert [(g["step"], g["mean"]) for g in found["groups"]] == [
+        (1000, 20),
+        (1000, pytest.approx(10)),
+    ]
+    assert "Run at least 4 seeds" in command("compare", tmp_path).stdout
+
+
+def test_pruned_trials_rank_behind_those_that_outlived_them_and_set_no_step(tmp_path):
+    trial(tmp_path / "quick start", 900, steps=[100], lr=1)
+    trial(tmp_path / "winner", 100, lr=2)
+    trial(tmp_path / "second rung", 50, steps=[100, 200, 300, 400], lr=3)
+    trial(tmp_path / "second rung, later", 40, steps=[101, 202, 303, 404], lr=4)
+    found = compared(tmp_path)["groups"]
+    assert [group["name"] for group in found] == ["lr=2", "lr=3", "lr=4", "lr=1"]
+    assert {group["step"] for group in found} == {1000}
+    assert compared(tmp_path, "--step", 100)["groups"][0]["name"] == "lr=1"
+
+
+@pytest.mark.parametrize(("final", "verdict"), [(900, "cannot tell"), (10, "better")])
+def test_a_shorter_config_is_beaten_only_if_it_was_behind_when_it_stopped(tmp_path, final, verdict):
+    for seed in range(5):
+        trial(tmp_path / f"long{seed}", 100 + seed, lr=1, seed=seed)
+        trial(tmp_path / f"short{seed}", final + seed, steps=[100, 200], lr=2, seed=seed)
+    assert compared(tmp_path)["differences"][0]["verdict"] == verdict
+
+
+def test_one_seed_that_was_trained_on_does_not_cut_the_others_short(tmp_path):
+    trial(sweep(tmp_path) / "long", 50, steps=range(100, 5001, 100), lr=0.01, seed=9)
+    assert {each["status"] for g in compared(tmp_path)["groups"] for each in g["trials"]} == {"ok"}
+
+
+@pytest.mark.parametrize("told", [[], ["--target", 100]])
+def test_runs_that_stop_at_a_target_are_ranked_by_their_steps_to_it(tmp_path, told):
+    for seed in range(4):
+        for name, results, excess in (("fast", 4 + seed, 1), ("slow", 12 + seed, 9)):
+            returns = [*np.linspace(0, 90, results - 1), 100 + excess]
+            rows = "".join(line(n, 100 * n, value) for n, value in enumerate(returns, 1))
+            store(tmp_path / f"{name}{seed}", "result.json", rows)
+            store(tmp_path / f"{name}{seed}", "params.json", json.dumps({"x": name, "seed": seed}))
+    found = compared(tmp_path, *told)
+    assert [each["steps_to_target"] for each in found["groups"][0]["trials"]] == [
+        400,
+        500,
+        600,
+        700,
+    ]
+    assert [(each["a"], each["verdict"]) for each in found["differences"]] == [("x=fast", "better")]
+
+
+def test_one_seed_that_is_run_again_and_again_counts_once(tmp_path):
+    for repeat in range(6):
+        trial(tmp_path / f"a{repeat}", 201 + repeat / 10, lr=1, seed=0)
+        trial(tmp_path / f"b{repeat}", 200, lr=2)  # It has no seed, but always the same curve.
+    found = compared(tmp_path)
+    assert [[each["status"] for each in g["trials"]].count("ok") for g in found["groups"]] == [1, 1]
     assert found["differences"][0]["verdict"] == "cannot tell"
-    assert "Run at least 3 seeds" in command("compare", tmp_path).stdout
+
+
+def test_a_seed_that_has_crashed_and_was_run_again_is_no_failure(tmp_path):
+    store(trial(sweep(tmp_path) / "x", 1, steps=[100], lr=0.01, seed=0), "error.txt", "OSError")
+    found = compared(tmp_path)
+    assert (found["groups"][0]["failures"], found["differences"][0]["verdict"]) == (0, "better")
+
+
+def test_a_config_whose_seeds_mostly_crash_does_not_win(tmp_path):
+    for seed in range(5):
+        trial(tmp_path / f"steady{seed}", 250 + seed, lr=1, seed=seed)
+        folder = trial(tmp_path / f"wild{seed}", 300 + seed, lr=2, seed=seed)
+        if seed > 1:
+            store(folder, "error.txt", "ValueError: nan")
+    found = compared(tmp_path)
+    assert [(g["name"], g["failures"]) for g in found["groups"]] == [("lr=1", 0), ("lr=2", 3)]
+    assert found["differences"][0]["verdict"] == "cannot tell"
+    assert "300.5 (3 of 5 failed)" in command("compare", tmp_path).stdout
+    assert command("report", tmp_path, "--html", tmp_path / "a.html").exit_code == 0
+    assert "<strong>Cannot tell yet</strong>" in (tmp_path / "a.html").read_text()
+
+
+def test_a_search_gets_one_leaderboard_and_the_settings_that_mattered(tmp_path):
+    rng = np.random.default_rng(0)
+    for number, (lr, gamma) in enumerate(rng.random((20, 2)).tolist()):
+        final = 100 - 300 * (lr - 0.6) ** 2 + rng.normal()
+        trial(tmp_path / str(number), final, steps=[500, 1000], lr=lr, gamma=gamma)
+    found = {each["setting"]: each for each in compared(tmp_path)["settings"]}
+    assert (found["lr"]["mattered"], found["gamma"]["mattered"]) == (True, False)
+    assert 0.45 < found["lr"]["best"][0] <= 0.6 <= found["lr"]["best"][1] < 0.75
+    text = command("compare", tmp_path).stdout
+    assert ("lr mattered" in text, "Cannot tell" in text, text.count("\n") < 32) == (
+        True,
+        False,
+        True,
+    )
 
 
 def test_a_run_that_ends_before_the_others_begin_sets_no_step(tmp_path):
@@ -89,32 +189,17 @@ def test_a_run_that_trains_on_from_a_sweep_does_not_push_the_sweep_out(tmp_path)
 def test_failed_runs_are_named_and_hold_no_other_back(tmp_path):
     sweep(tmp_path)
     store(
-        trial(tmp_path / "x", 50, steps=[100], lr=0.01, seed=3), "error.txt", "...\nOSError: full"
+        trial(tmp_path / "x", 50, steps=[100], lr=0.01, seed=6), "error.txt", "...\nOSError: full"
     )
     trial(tmp_path / "y", math.nan, lr=0.01, seed=4)
     trial(tmp_path / "z", 0, steps=[], lr=0.01, seed=5)
     best = compared(tmp_path)["groups"][0]
-    assert [each["status"] for each in best["trials"][3:]] == ["crashed", "NaN", "no value"]
+    assert [each["status"] for each in best["trials"][4:]] == ["crashed", "NaN", "no value"]
     assert (best["step"], best["mean"]) == (1000, 51)
     text = command("compare", tmp_path).stdout
-    assert "x: crashed, after 100 steps. It is left out of the mean." in text
-    assert "This leaves out 3 of the 6 runs of lr=0.01." in text
-
-
-@pytest.mark.parametrize(("groups", "seeds"), [(2, 2), (2, 3), (3, 3), (6, 3), (4, 8)])
-def test_equal_configs_are_called_different_at_most_1_time_in_20(groups, seeds):
-    rng, sweeps, wrong = np.random.default_rng(0), 1000, 0
-    confidence = corrected_confidence(groups)
-    for values in rng.normal(size=(sweeps, groups, seeds)):
-        best, *rivals = values[np.argsort(-values.mean(1))]
-        wrong += any(welch_interval(best, b, confidence)[0] > 0 for b in rivals)
-    assert wrong / sweeps <= 0.05
-
-
-def test_the_seeds_that_would_settle_it_are_those_of_a_power_analysis():
-    a = np.array([-1.0, 0, 1])  # The tables give 17 for a difference of one standard deviation.
-    assert seeds_to_settle(a + 1, a, 0.95) == 17
-    assert seeds_to_settle(a + 0.01, a, 0.95) is None
+    assert "x: crashed, after 100 steps. It is ranked last." in text
+    assert "z: no value. It does not count." in text
+    assert "51.00 (2 of 6 failed)" in text
 
 
 def test_several_environments_get_an_interquartile_mean(tmp_path):
@@ -123,22 +208,7 @@ def test_several_environments_get_an_interquartile_mean(tmp_path):
     assert (len(found["groups"]), len(found["differences"])) == (4, 2)
     best, other = found["overall"]
     assert best["mean"] == pytest.approx(stats.trim_mean([(x - 10) / 46 for x in FAST * 2], 0.25))
-    assert other["interval"][1] < best["interval"][0] <= best["mean"] <= best["interval"][1]
-
-
-@pytest.mark.parametrize(
-    ("folders", "groups"),
-    [
-        (["PPO_1", "PPO_2", "A2C_1"], [1, 2]),
-        (["batch_64", "batch_128"], [1, 1]),
-        (["big/seed1", "big/seed2", "small/0", "small/1"], [2, 2]),
-        (["Task-v0__ppo__1__1700000001", "Task-v0__ppo__2__1700000002"], [2]),
-    ],
-)
-def test_runs_without_a_config_are_grouped_by_their_folders(tmp_path, folders, groups):
-    for name in folders:
-        store(tmp_path / name, "progress.csv", "time/total_timesteps,rollout/ep_rew_mean\n64,5\n")
-    assert sorted(len(group["trials"]) for group in compared(tmp_path)["groups"]) == groups
+    assert (best["interval"], best["runs"], other["name"]) == (None, 8, "lr=0.1")
 
 
 def test_two_algorithms_with_one_config_are_two_groups(tmp_path):
@@ -161,7 +231,7 @@ def test_the_table_has_a_row_for_each_result_and_tells_absent_from_nan(tmp_path)
     final = table[(table["step"] == 1000) & (table["config/lr"] == 0.01)]
     assert final["rl/sampling/return_mean"].tolist() == list(FAST)
     odd = table[table["trial"].str.endswith("odd")]
-    assert (len(table), odd["mine"].tolist()) == (62, [2, pd.NA])
+    assert (len(table), odd["mine"].tolist()) == (82, [2, pd.NA])
     assert math.isnan(odd["rl/sampling/return_mean"].iloc[0])
 
 

@@ -45,7 +45,17 @@ def as_logged(folder, returns, length, every=4):
 def test_one_lucky_episode_is_no_gain_and_its_end_no_fall(tmp_path):
     returns = np.full(4000, -50.0)
     returns[2600] = 0
-    assert found(as_logged(tmp_path, returns, 50)) == [("no_better_than_random", 100_000)]
+    assert found(as_logged(tmp_path, returns, 50, every=20)) == [("no_better_than_random", 100_000)]
+    ((check, step),) = found(as_logged(tmp_path, returns, 50))  # This one is checked in windows.
+    assert (check, step) == ("no_better_than_random", pytest.approx(101_700, abs=1700))
+
+
+def test_a_first_return_of_unknown_episodes_is_no_baseline_to_fall_from(tmp_path):
+    returns = np.where(np.arange(2000) < 1200, 0, np.linspace(-1.5, 1, 2000))
+    returns[0] = 0.5
+    means = [returns[max(end - 100, 0) : end].mean() for end in range(1, 2000, 2)]
+    write(tmp_path, time__total_timesteps=np.arange(1, 1001) * 80, rollout__ep_rew_mean=means)
+    assert found(tmp_path) == []
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -197,6 +197,8 @@ class WorseThanRandom(BuiltInCheck):
     def evaluate(self, result: ResultView) -> str | None:
         standing = ReturnVsBaseline.of(result.history)
         run = standing.run
+        if run.has_unsure_baseline:
+            raise CannotEvaluateError(reason="the first return may be that of a single episode")
         learners = [mapping_at(each) for each in result.get("rl/learner", {}).values()]
         self.has_jumped |= any(number(each, kl_name(each)) > RUINOUS_KL for each in learners)
         entropy = min((number(each, "entropy") for each in learners), default=math.nan)

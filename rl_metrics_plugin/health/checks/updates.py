@@ -129,6 +129,7 @@ class LearnerSilent(ThresholdCheck):
 
     def evaluate(self, result: ResultView) -> str | None:
         run = result.history
+        run.require_steps()
         learner = result.get("rl/learner", {})
         before = self.trained_steps
         self.trained_steps = max(count(result.get(key)) or 0 for key in _TRAINED_STEPS)

@@ -1,11 +1,10 @@
 """Builds normalized results from numbers with names, and maps other libraries' tags to ours.
 
-A PyTorch loop, Stable-Baselines3 and the logs that they have stored all go through here. To read a
-further library's logs, add its rows to the tables. The manual prints them.
+A PyTorch loop, Stable-Baselines3 and the stored logs of all other libraries go through here.
 """
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from rl_metrics_plugin.common.nested import count
@@ -27,13 +26,15 @@ Q_MEAN = "train/q_mean"  # Stable-Baselines3 has no such tag. `attach` measures 
 # One point for each episode.
 EPISODE_RETURN = "episode_return"
 EPISODE_LENGTH = "episode_length"
+EPISODE_SUCCESS = "episode_success"
+BY_EPISODE = (EPISODE_RETURN, EPISODE_LENGTH, EPISODE_SUCCESS)
 
 _EPISODE_NAMES = [metric.name for metric in schema.EPISODES if "<" not in metric.name]
 LEARNER_NAMES = frozenset(metric.name for metric in schema.LEARNER)
 SAMPLING_NAMES = frozenset(_EPISODE_NAMES)
 EVALUATION_NAMES = frozenset(f"evaluation/{name}" for name in _EPISODE_NAMES)
 VOCABULARY = LEARNER_NAMES | SAMPLING_NAMES | EVALUATION_NAMES
-_NAMES = VOCABULARY | {STEP, SECONDS, EPISODE_RETURN, EPISODE_LENGTH}
+_NAMES = VOCABULARY | {STEP, SECONDS, *BY_EPISODE}
 
 SHORT_NAMES = {"kl": "behaviour_kl"}  # What a user may write in the place of a name of ours.
 RECENT_EPISODES = 100
@@ -49,13 +50,14 @@ class Tag(NamedTuple):
     only_with: str = ""  # Another tag, without which this one may mean something else.
     only_without: str = ""  # Another tag, with which it does.
 
-    def applies_to(self, logged: Mapping[str, float]) -> bool:
+    def applies_to(self, logged: Container[str]) -> bool:
         is_logged = self.tag in logged and (self.only_with or self.tag) in logged
         return is_logged and self.only_without not in logged
 
 
 STABLE_BASELINES3 = (
     Tag("time/total_timesteps", STEP),
+    Tag("time/total timesteps", STEP),
     Tag("time/time_elapsed", SECONDS),
     Tag("time/episodes", "episodes"),
     Tag("rollout/ep_rew_mean", "return_mean"),
@@ -83,27 +85,6 @@ STABLE_BASELINES3 = (
     Tag("train/learning_rate", "learning_rate"),
     Tag(Q_MEAN, "q_mean"),
 )
-CLEANRL = (
-    Tag("charts/episodic_return", EPISODE_RETURN),
-    Tag("charts/episodic_length", EPISODE_LENGTH),
-    Tag("charts/learning_rate", "learning_rate"),
-    Tag("losses/policy_loss", "policy_loss"),
-    Tag("losses/actor_loss", "policy_loss"),
-    Tag("losses/value_loss", "value_loss"),
-    Tag("losses/td_loss", "q_loss"),
-    Tag("losses/qf1_loss", "q_loss"),
-    Tag("losses/qf2_loss", "twin_q_loss"),
-    Tag("losses/qf_loss", "critic_loss"),
-    Tag("losses/q_values", "q_mean"),
-    Tag("losses/qf1_values", "q_mean"),
-    Tag("losses/entropy", "entropy"),
-    Tag("losses/approx_kl", "behaviour_kl"),
-    Tag("losses/clipfrac", "surrogate_clipped_fraction"),
-    Tag("losses/explained_variance", "explained_variance"),
-    Tag("losses/alpha", "alpha"),
-    Tag("losses/alpha_loss", "alpha_loss"),
-)
-KNOWN_TAGS = (*STABLE_BASELINES3, *CLEANRL)
 
 
 def parse_tag(text: str) -> Tag:
@@ -117,12 +98,6 @@ def parse_tag(text: str) -> Tag:
     if name not in _NAMES:
         raise ValueError(f"there is no metric {name!r}.{spelling_hint(name, _NAMES)}")
     return Tag(tag, name, is_negated=target.startswith("-"))
-
-
-def with_known(own: Iterable[Tag]) -> tuple[Tag, ...]:
-    """Return the user's rows, followed by the known ones for all other tags."""
-    own = tuple(own)
-    return (*own, *(row for row in KNOWN_TAGS if all(row.tag != other.tag for other in own)))
 
 
 def translate_tags(

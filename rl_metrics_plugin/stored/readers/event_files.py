@@ -1,7 +1,9 @@
-"""Reads the scalars in a folder's TensorBoard event files, as one row for each step."""
+"""Reads the scalars of TensorBoard event files, and works out which files are of one run."""
 
+import re
+from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,109 +11,159 @@ from google.protobuf.message import DecodeError
 from tensorboardX.proto.event_pb2 import SessionLog
 from tensorboardX.proto.types_pb2 import DT_DOUBLE, DT_FLOAT
 
-from rl_metrics_plugin.common.nested import unflatten
-from rl_metrics_plugin.loggers.tensorboard.encoder import STOCK_PREFIX
+from rl_metrics_plugin.common.nested import Array
+from rl_metrics_plugin.common.storage import StoragePath
 from rl_metrics_plugin.loggers.tensorboard.event_file import DamagedRecordError, read_records
-from rl_metrics_plugin.metrics.schema import knows
-from rl_metrics_plugin.metrics.sources.named import EPISODE_LENGTH, EPISODE_RETURN
-from rl_metrics_plugin.metrics.sources.rllib_layouts import STEPS
-from rl_metrics_plugin.stored.readers.text_files import ResultFile, Rows, StoredError
+from rl_metrics_plugin.metrics.sources.libraries import library_of
+from rl_metrics_plugin.stored.readers.text_files import ResultFile, StoredError
 
-EVENT_STEP = "event_step"  # The key under which a row of tags holds the step of its events.
+OUR_TAGS = {"sampling/episodes", "at_a_glance/1_return"}  # Each event file of ours has one.
 
-_OUR_TAGS = {"sampling/episodes", "at_a_glance/1_return"}  # Each event file of ours has one.
 _DTYPES = {DT_FLOAT: "<f4", DT_DOUBLE: "<f8"}
+_START = 1 / 20  # Of a run's points. Two runs seldom end their first episodes at the same step.
+_FIRST_POINTS = 3
 
 
-class _Point(NamedTuple):
-    step: int
-    value: float
-    time: float
+class Points(NamedTuple):
+    """One tag's points, with their wall times."""
+
+    steps: Array
+    values: Array
+    times: Array
+
+    def where(self, keep: Array) -> "Points":
+        return Points(*(column[keep] for column in self))
+
+    def then(self, later: "Points") -> "Points":
+        return Points(*map(np.concatenate, zip(self, later, strict=True)))
 
 
-def read_event_files(source: ResultFile) -> Rows:
-    """Yield (number, row) in the order of steps. Our tags and Tune's become results again."""
-    curves = _curves(source)
-    if is_ours := not _OUR_TAGS.isdisjoint(curves):
-        curves = {tag: points for tag, points in curves.items() if knows(tag)}
-    elif is_tunes := any(tag.startswith(STOCK_PREFIX) for tag in curves):
-        stock = (tag for tag in curves if tag.startswith(STOCK_PREFIX))
-        curves = {tag.removeprefix(STOCK_PREFIX): curves[tag] for tag in stock}
-    by_episode = {row.tag for row in source.tags if row.name in (EPISODE_RETURN, EPISODE_LENGTH)}
-    rows: dict[int, dict[str, Any]] = defaultdict(dict)
-    for tag, points in curves.items():
-        for step, value, time in points:
-            row = rows[step]
-            row[tag] = [*row.get(tag, ()), value] if tag in by_episode else value
-            row["timestamp"] = max(time, row.get("timestamp", 0))
-    start = min((row["timestamp"] for row in rows.values()), default=0)
-    ordered = [
-        (step, {"time_total_s": row["timestamp"] - start, **row})
-        for step, row in sorted(rows.items())
-    ]
-    results: Iterator[dict[str, Any]]
-    if is_ours:
-        results = _our_results(ordered)
-    elif is_tunes:
-        results = (_tunes_result(*each, number) for number, each in enumerate(ordered, 1))
-    else:
-        results = ({**row, EVENT_STEP: step} for step, row in ordered)
-    yield from enumerate(results, 1)
+Curves = dict[str, Points]
+
+_NO_POINTS = Points(np.empty(0, np.int64), np.empty(0), np.empty(0))
 
 
-def _curves(source: ResultFile) -> dict[str, list[_Point]]:
-    """Return each tag's points. As in TensorBoard, an earlier step erases the points after it."""
-    curves: dict[str, list[_Point]] = defaultdict(list)
+def read_curves(paths: Sequence[StoragePath], source: ResultFile) -> Curves:
+    """Return each tag's points in the latest run that these files hold. They are oldest first."""
+    files = {path: curves for path in paths if (curves := _read_file(path, source))}
+    if not files and len(source.remarks) == len(paths):
+        raise StoredError(f"{source.path} is damaged, or is no TensorBoard event file.")
+    tags = {tag for curves in files.values() for tag in curves}
+    other_axes = re.compile(library_of(tags).other_axes)
+
+    run: Curves = {}
     replaced = 0
-    for event in _events(source):
-        if event.session_log.status == SessionLog.START:
-            for points in curves.values():
-                _erase(points, event.step - 1)
-        for value in event.summary.value:
-            number = _number(value)
-            if number is not None:
-                replaced += _erase(curves[value.tag], event.step)
-                curves[value.tag].append(_Point(event.step, number, event.wall_time))
+    for path, later in files.items():
+        shared = [tag for tag in later if tag in run and not other_axes.fullmatch(tag)]
+        main = max(shared, key=lambda tag: len(later[tag].steps), default=None)
+        if main is None or not OUR_TAGS.isdisjoint(tags):  # Ours take back their points themselves.
+            run = _appended(run, later)
+        elif _are_interleaved(run[main], later[main]):
+            run = {tag: _by_step(points) for tag, points in _appended(run, later).items()}
+        elif _starts_anew(run[main], later[main]):
+            source.remarks[
+                f"{path} begins a new run, so the files before it are left out. To read one of"
+                " those, give its path."
+            ] = None
+            run = later
+        else:
+            start = later[main].steps[0]
+            kept = {
+                tag: points if other_axes.fullmatch(tag) else points.where(points.steps < start)
+                for tag, points in run.items()
+            }
+            has_gone_back = start <= run[main].steps[-1]
+            replaced += _size(run) - _size(kept) if has_gone_back else 0
+            run = _appended(kept if has_gone_back else run, later)
+
+    kept = {tag: _not_taken_back(points) for tag, points in run.items()}
+    on_axis = [tag for tag in run if not other_axes.fullmatch(tag)]
+    replaced += sum(len(run[tag].steps) - len(kept[tag].steps) for tag in on_axis)
     if replaced:
         text = f"the steps go back, as after a restore. Points replaced: {replaced:,}"
         source.remarks[f"{source.path.parent}: {text}."] = None
-    return {tag: points for tag, points in curves.items() if points}
+    return {tag: points for tag, points in kept.items() if len(points.steps)}
 
 
-def _erase(points: list[_Point], after: int) -> int:
-    before = len(points)
-    while points and points[-1].step > after:
-        points.pop()
-    return before - len(points)
+def _size(curves: Curves) -> int:
+    return sum(len(points.steps) for points in curves.values())
 
 
-def _events(source: ResultFile) -> Iterator[Any]:
-    events = 0
-    damage = None
-    for path in source.parts:
-        with path.open() as file:
-            try:
-                for event in read_records(file):
-                    events += 1
-                    yield event
-            except (DamagedRecordError, DecodeError):
-                damage = f"{path} has a torn or damaged record, and all from there on is left out."
-                source.remarks[damage] = None
-        source.advance(path.size())
-    if damage and not events:
-        raise StoredError(f"{source.path} is damaged, or is no TensorBoard event file.")
+def _appended(earlier: Curves, later: Curves) -> Curves:
+    return {
+        tag: earlier.get(tag, _NO_POINTS).then(later.get(tag, _NO_POINTS))
+        for tag in {**earlier, **later}
+    }
 
 
-def _number(value: Any) -> float | None:
-    """Return a scalar in either of its forms: a plain float, or a tensor of one number."""
-    if value.WhichOneof("value") == "simple_value":
-        return float(value.simple_value)
-    tensor = value.tensor
-    if (
-        value.WhichOneof("value") != "tensor"
-        or tensor.tensor_shape.dim
-        or tensor.dtype not in _DTYPES
-    ):
+def _by_step(points: Points) -> Points:
+    return points.where(np.argsort(points.steps, kind="stable"))
+
+
+def _are_interleaved(earlier: Points, later: Points) -> bool:
+    """Whether two writers of one run have had their files open at once, and taken turns."""
+    if not len(earlier.steps) or later.times[0] >= earlier.times.max():
+        return False
+    within = (earlier.steps >= later.steps.min()) & (earlier.steps <= later.steps.max())
+    both = _by_step(earlier.then(later))
+    # Two runs side by side also write at once, but they begin together and one gets ahead.
+    takes_turns = not _starts_anew(earlier, later) and (np.diff(both.times) >= 0).all()
+    return not within.any() or bool(takes_turns and not np.isin(later.steps, earlier.steps).any())
+
+
+def _starts_anew(earlier: Points, later: Points) -> bool:
+    points_before = np.count_nonzero(earlier.steps < later.steps[0])
+    is_before_second = (
+        later.steps[0] < 2 * earlier.steps[0] and len(earlier.steps) > 2 > points_before
+    )
+    return bool(
+        is_before_second or points_before <= min(_FIRST_POINTS, _START * len(earlier.steps))
+    )
+
+
+def _not_taken_back(points: Points) -> Points:
+    """As in TensorBoard, an earlier step erases the points after it."""
+    lowest_to_come = np.minimum.accumulate(points.steps[::-1])[::-1]
+    return points.where(points.steps <= lowest_to_come)
+
+
+def _read_file(path: StoragePath, source: ResultFile) -> Curves:
+    cells: dict[str, array[float]] = defaultdict(lambda: array("d"))  # Step, value and time.
+    for event in _events(path, source):
+        for value in event.summary.value:
+            number = value.simple_value
+            if not number and not value.HasField("simple_value"):
+                number = _number_in(value.tensor)
+            if number is not None:
+                cells[value.tag].extend((event.step, number, event.wall_time))
+        if event.HasField("session_log") and event.session_log.status == SessionLog.START:
+            _purge(cells, event.step)
+    tables = {tag: np.frombuffer(each).reshape(-1, 3).T for tag, each in cells.items() if each}
+    return {
+        tag: Points(steps.astype(np.int64), values, times)
+        for tag, (steps, values, times) in tables.items()
+    }
+
+
+def _purge(cells: Mapping[str, "array[float]"], step: int) -> None:
+    for numbers in cells.values():
+        while numbers and numbers[-3] >= step:
+            del numbers[-3:]
+
+
+def _events(path: StoragePath, source: ResultFile) -> Iterator[Any]:
+    with path.open() as file:
+        try:
+            yield from read_records(file)
+        except (DamagedRecordError, DecodeError):
+            damage = f"{path} has a torn or damaged record, and all from there on is left out."
+            source.remarks[damage] = None
+    source.advance(path.size())
+
+
+def _number_in(tensor: Any) -> float | None:
+    """Return the newer form of a scalar, which is a tensor of one number."""
+    if tensor.tensor_shape.dim or tensor.dtype not in _DTYPES:
         return None
     dtype = np.dtype(_DTYPES[tensor.dtype])
     is_packed = len(tensor.tensor_content) == dtype.itemsize
@@ -121,23 +173,3 @@ def _number(value: Any) -> float | None:
         else tensor.float_val or tensor.double_val
     )
     return float(numbers[0]) if len(numbers) else None
-
-
-def _our_results(rows: Sequence[tuple[int, dict[str, Any]]]) -> Iterator[dict[str, Any]]:
-    """The point at step 0 is no result. It holds the baselines, which every result has."""
-    carried: dict[str, Any] = {}
-    for step, row in rows:
-        times = {name: row.pop(name) for name in ("timestamp", "time_total_s")}
-        rl = unflatten(row)
-        carried |= {name: rl[name] for name in ("step_zero", "evaluation") if name in rl}
-        if step > 0 and "sampling" in rl:
-            yield {**times, "rl": {**carried, **rl, "step": step}}
-
-
-def _tunes_result(step: int, row: dict[str, Any], number: int) -> dict[str, Any]:
-    """Tune plots against `timesteps_total`, or else the iteration, which it does not log."""
-    has_steps = bool(row.get("timesteps_total"))
-    if has_steps:  # An event's step is exact, whereas a value has 32 bits.
-        counts = ("/".join(path) for path in STEPS)
-        row |= {key: step for key in counts if row.get(key) == row["timesteps_total"]}
-    return {**unflatten(row), "training_iteration": number if has_steps else step}

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from rl_metrics_plugin.common.display import unescape_formula
-from rl_metrics_plugin.common.nested import unflatten
 from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY, STATS
 from rl_metrics_plugin.metrics.sources.rllib_layouts import (
     EPISODE_BLOCKS,
@@ -60,7 +59,7 @@ Cells = dict[str, str]  # One row's text by column, without the empty cells.
 
 
 def read_spreadsheet(source: ResultFile) -> Rows:
-    """Yield (line number, result) for each usable row, and add a remark for what is left out."""
+    """Yield (line number, cells) for each usable row, and add a remark for what is left out."""
     with _allow_long_cells(source):
         header = _find_header(source)
         if header is None:
@@ -72,9 +71,7 @@ def read_spreadsheet(source: ResultFile) -> Rows:
             column
             for _, flat in _values(source, first, mark)
             for column, value in flat.items()
-            if type(value) in (int, float)
-            or column.rpartition("/")[2] in _METRIC_KEYS
-            or any(row.tag == column for row in source.tags)
+            if type(value) in (int, float) or must_be_number(column, source)
         }
         places = _KNOWN_COLUMNS | source.step_tags
         for line, flat in _values(source, itertools.chain(first, rows), mark):
@@ -89,13 +86,28 @@ def read_spreadsheet(source: ResultFile) -> Rows:
             if places.isdisjoint(flat):
                 source.remark(line, "it has no iteration and no step, and is left out")
             else:
-                yield line, unflatten(flat)
+                yield line, flat
+
+
+def is_plain_header(names: list[str], source: ResultFile) -> bool:
+    """Whether this is a header, with all names as they were logged."""
+    are_distinct = all(names) and len(set(names)) == len(names)
+    is_as_logged = _is_header(names, source) and _column_names(names, source) == names
+    return are_distinct and is_as_logged and all(name == name.strip() for name in names)
+
+
+def must_be_number(column: str, source: ResultFile) -> bool:
+    return (
+        column in _KNOWN_COLUMNS
+        or column.rpartition("/")[2] in _METRIC_KEYS
+        or any(row.tag == column for row in source.tags)
+    )
 
 
 def _values(source: ResultFile, rows: Iterable[tuple[int, Cells]], mark: str | None) -> Rows:
     """Yield each row with its cells parsed, using `mark` as the decimal mark."""
     for line, cells in rows:
-        yield line, {c: _value(source, line, c, text, mark) for c, text in cells.items()}
+        yield line, {c: value_of(source, line, c, text, mark) for c, text in cells.items()}
 
 
 @contextmanager
@@ -137,7 +149,7 @@ def _column_names(header: list[str], source: ResultFile) -> list[str]:
     """Return the columns' names as they were logged, if their letter case has been changed."""
     # Then no name is in the user's own case.
     is_recased = (_KNOWN_COLUMNS | source.step_tags).isdisjoint(header)
-    tags = {row.tag.lower(): row.tag for row in source.tags}
+    tags = {row.tag.lower(): row.tag for row in reversed(source.tags)}
 
     def spelled(name: str) -> str:
         tag = tags.get(name.lower())
@@ -202,7 +214,7 @@ def _decimal_mark(rows: list[Cells], delimiter: str) -> str | None:
     return marks.pop() if len(marks) == 1 else None
 
 
-def _value(source: ResultFile, line: int, column: str, text: str, mark: str | None) -> Any:
+def value_of(source: ResultFile, line: int, column: str, text: str, mark: str | None) -> Any:
     """Parse one cell. Raise if its number is ambiguous and the file has no single decimal mark."""
     if column in TEXT_KEYS or (text != unescape_formula(text) and not _readings(text[1:])):
         return unescape_formula(text)

@@ -1,21 +1,26 @@
 """Reads the lines of a file of stored results, the values in them, and `result.json`."""
 
 import ast
+import functools
 import io
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from pydantic_core import from_json
+
 from rl_metrics_plugin.common.storage import StoragePath
-from rl_metrics_plugin.metrics.sources.named import KNOWN_TAGS, STEP, Tag
+from rl_metrics_plugin.metrics.sources.libraries import STEP_TAGS, UNKNOWN
+from rl_metrics_plugin.metrics.sources.named import STEP, Tag
 from rl_metrics_plugin.metrics.sources.rllib_layouts import TUNES_TEXTS
 
 MAX_LINE = 2**24  # Characters. Parsed, a line of numbers takes about 14 times as many bytes.
 MAX_REMARKS = 20
+_PROGRESS = 2**16  # Characters between two updates of a progress bar.
 
 Rows = Iterator[tuple[int, dict[str, Any]]]  # Each result, with its line number.
 
@@ -46,36 +51,45 @@ class StoredError(ValueError):
 
 @dataclass
 class ResultFile:
-    """Reads one file of results. `advance` gets the length of each line, to show progress."""
+    """Reads one file of results. `advance` is told how far it has got, to show progress."""
 
     path: StoragePath
     advance: Callable[[int], None] = lambda characters: None
-    tags: Sequence[Tag] = KNOWN_TAGS  # For a file that is not from Ray.
-    parts: Sequence[StoragePath] = ()  # Of a run in event files: all of them, oldest first.
-    seen_tags: set[str] = field(default_factory=set)  # Those that were read through `tags`.
+    own_tags: Sequence[Tag] = ()  # The user's, for a file that is not from Ray.
     remarks: dict[str, None] = field(default_factory=dict)  # Ordered set: a reread adds nothing.
     line: int = 0  # The number of the last line read.
     has_line_break: bool = True  # Whether that line ended in a line break.
+    characters: int = 0  # How many have been read.
 
     @property
     def is_json(self) -> bool:
         return self.path.name.lower().endswith((".json", ".jsonl"))
 
-    @property
+    @functools.cached_property
+    def tags(self) -> Sequence[Tag]:
+        """Those that can be told before it is known which library has written the file."""
+        return (*self.own_tags, *UNKNOWN.tags, *STEP_TAGS)
+
+    @functools.cached_property
     def step_tags(self) -> set[str]:
         return {row.tag for row in self.tags if row.name == STEP}
 
     def lines(self) -> Iterator[str]:
         """Yield the file's lines. Raise `StoredError` for overlong lines or text such as UTF-16."""
+        self.characters = 0
+        shown = 0
         with io.TextIOWrapper(self.path.open(), "utf-8-sig", "replace", newline="") as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
+            for number, line in enumerate(iter(functools.partial(file.readline, MAX_LINE), ""), 1):
                 if len(line) == MAX_LINE:
                     raise self.error(number, f"it is longer than {MAX_LINE:,} characters")
                 if number == 1 and "\0" in line.strip("\0"):
                     raise self.error(number, "it is not UTF-8 text. Save the file as UTF-8")
                 self.line = number
-                self.has_line_break = line.endswith(("\n", "\r"))
-                self.advance(len(line))
+                self.has_line_break = line[-1] in "\n\r"
+                self.characters += len(line)
+                if self.characters > shown + _PROGRESS:
+                    self.advance(self.characters - shown)
+                    shown = self.characters
                 yield line.replace("\0", "")  # A crash can leave a run of NUL characters.
 
     def error(self, line: int, cause: str) -> StoredError:
@@ -133,8 +147,12 @@ def from_printed_dict(text: str) -> dict[str, Any] | None:
     return found if isinstance(found, dict) else None
 
 
-def read_json_lines(source: ResultFile) -> Rows:
-    """Yield (line number, result) for each readable line, and add a remark for each other line."""
+def read_json_lines(source: ResultFile, only: Container[int] | None = None) -> Rows:
+    """Yield (line number, result) for each readable line, and add a remark for each other line.
+
+    Numbers that were stored as text are not yet `revived`. Lines that are not in `only` may be
+    passed over.
+    """
     if next(filter(None, map(str.strip, source.lines())), "").startswith("["):
         yield from _read_array(source)
         return
@@ -142,7 +160,7 @@ def read_json_lines(source: ResultFile) -> Rows:
     damaged = 0
     first_error = None
     for number, line in enumerate(source.lines(), 1):
-        if not line.strip():
+        if (only is not None and number not in only) or line.isspace() or not line:
             continue
         try:
             result = _parse_result(line)
@@ -169,7 +187,7 @@ def _read_array(source: ResultFile) -> Rows:
             1, f"it is one array of over {MAX_LINE:,} bytes. Save one result per line"
         )
     try:
-        results = revived(json.loads("".join(source.lines())))
+        results = json.loads("".join(source.lines()))
     except (ValueError, RecursionError) as error:
         cause = f"it begins as one JSON array, which is damaged ({getattr(error, 'msg', error)})"
         raise source.error(getattr(error, "lineno", 1), cause) from None
@@ -179,7 +197,10 @@ def _read_array(source: ResultFile) -> Rows:
 
 
 def _parse_result(line: str) -> dict[str, Any]:
-    result = revived(json.loads(line))
+    try:
+        result = from_json(line)
+    except (ValueError, TypeError):  # It is twice as fast, but refuses half a surrogate pair.
+        result = json.loads(line)
     if not isinstance(result, dict):
         raise ValueError(f"found a {type(result).__name__}")
     return result

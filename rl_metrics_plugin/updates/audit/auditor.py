@@ -190,7 +190,8 @@ class Auditor:
                 rows, is_lag_known=is_first or not self.is_users_loop, is_low_precision=is_rounded
             )
         self._policies[update.policy].see(rows)
-        self._policies[update.policy].check_climbs_critic(rows, update.live_weights.values())
+        if "rewards" in self._given:  # Else it may be no critic, but a discriminator.
+            self._policies[update.policy].check_climbs_critic(rows, update.live_weights.values())
         alignment.check_trained_actions(rows, self.verdicts)
         alignment.check_against_record(rows, record, self.verdicts)
         episode_ends.check_terminations(rows, self.verdicts)

@@ -86,7 +86,7 @@ class PolicyAudit:
 
     def check_climbs_critic(self, rows: Rows, trained: Iterable[Tensor]) -> None:
         """An actor's loss is the mean of a value that another optimizer's network gives."""
-        if not rows.output_gradients or "rewards" not in rows.numbers:
+        if not rows.output_gradients:
             return
         own = set(map(id, trained))
         critics = {

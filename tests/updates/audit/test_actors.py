@@ -63,7 +63,7 @@ def test_an_actor_that_climbs_one_of_two_critics(tmp_path, bug, expected):
             policy = Normal(mean, log_std.exp())
             drawn = policy.sample() if bug == "sample" else policy.rsample()
             value = critics[0](torch.cat([obs, drawn], 1))
-            update("actor", (0.2 * policy.log_prob(drawn) - value).mean(), batch)
+            update("actor", (0.2 * policy.log_prob(drawn) - value).mean(), {"obs": obs})
             run.report(step)
     assert named(tmp_path) == expected
 

@@ -1,0 +1,1 @@
+"""Ranks configs over their seeds. The unit is the run, never the episode."""

@@ -1,0 +1,1 @@
+"""Gives the results in a trial's files, both as columns and one by one."""
