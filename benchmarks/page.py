@@ -41,7 +41,7 @@ def main() -> None:
             process = subprocess.Popen([*command, "--html", page], stderr=subprocess.DEVNULL)
             usage = os.wait4(process.pid, 0)[2]
             size, seconds = page.stat().st_size / 1e6, usage.ru_utime + usage.ru_stime
-            print(f"| {trials} | {size:.1f} | {seconds:.0f} | {usage.ru_maxrss / 1e3:.0f} |")
+            print(f"| {trials} | {size:.1f} | {seconds:.1f} | {usage.ru_maxrss / 1e3:.0f} |")
 
 
 if __name__ == "__main__":

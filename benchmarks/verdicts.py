@@ -22,7 +22,8 @@ def beaten_by_leader(returns):
     """Return the config with the best mean, and those than which it is called better."""
     leader, *rivals = sorted(range(len(returns)), key=lambda config: -returns[config].mean())
     losses = [np.sign(returns[each] - returns[leader][:, None]) / 2 + 0.5 for each in rivals]
-    return leader, [each for each, p in zip(rivals, p_values(losses), strict=True) if p <= LEVEL]
+    found = p_values([returns[each].tolist() for each in (leader, *rivals)], losses)
+    return leader, [each for each, p in zip(rivals, found, strict=True) if p <= LEVEL]
 
 
 def sweeps_of(shape, design, gains, sweeps):

@@ -439,13 +439,14 @@ def _permissions(allow_import: bool, env_config: str | None) -> "Permissions":
 
 
 def _import_tensorboardx_alone() -> None:
-    """Import tensorboardX without PyTorch, which it would load for one type annotation."""
-    if "torch" not in sys.modules:
-        sys.modules["torch"] = None  # type: ignore[assignment]
-        try:
-            import tensorboardX  # noqa: F401
-        finally:
-            del sys.modules["torch"]
+    """Import tensorboardX without PyTorch and boto3, which only its own writer has a use for."""
+    absent = [name for name in ("torch", "boto3") if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(absent))  # type: ignore[arg-type]
+    try:
+        import tensorboardX  # noqa: F401
+    finally:
+        for name in absent:
+            del sys.modules[name]
 
 
 @contextmanager

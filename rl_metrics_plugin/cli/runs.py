@@ -205,7 +205,7 @@ def compare_all(
     if asked.metric == "return_mean":  # Runs may have logged only evaluations.
         spellings.insert(0, EVALUATION_RETURN)
     runs = read_all(trials_at(paths), options, spellings.__contains__)
-    held = {name for run in runs for name in run.curve_names}
+    held = {name for run in runs for name in run.columns}
     metric = next(
         (name for name in reversed(spellings or [usual_metric(runs)]) if name in held), None
     )

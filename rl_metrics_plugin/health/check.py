@@ -1,12 +1,13 @@
 """The base class of health checks, what a check reads, and what it finds."""
 
+import functools
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from rl_metrics_plugin.common.extension import Extension, public
-from rl_metrics_plugin.common.nested import is_nan, mapping_at
+from rl_metrics_plugin.common.nested import KeyPath, is_nan, mapping_at
 from rl_metrics_plugin.common.validation import FLAG, TEXT, check_arguments, one_of, whole
 from rl_metrics_plugin.health.history import CannotEvaluateError, RunHistory
 from rl_metrics_plugin.metrics.episodes import is_placeholder
@@ -43,7 +44,7 @@ class ResultView:
 
     def get(self, key: str, default: Any = None) -> Any:
         """Return the value at `key`, or `default` if it is absent or no episode has ended yet."""
-        *parents, name = (self.policy if part == "<policy>" else part for part in key.split("/"))
+        parents, name = _path_of(key, self.policy)
         holder = mapping_at(self._result, *parents)
         value = holder.get(name, self._result.get(key))
         return default if value is None or (is_nan(value) and is_placeholder(holder)) else value
@@ -59,6 +60,12 @@ class ResultView:
 
     def __contains__(self, key: str) -> bool:
         return self.get(key) is not None
+
+
+@functools.lru_cache(maxsize=4096)
+def _path_of(key: str, policy: str | None) -> tuple[KeyPath, str | None]:
+    *parents, name = (policy if part == "<policy>" else part for part in key.split("/"))
+    return tuple(parents), name
 
 
 @public

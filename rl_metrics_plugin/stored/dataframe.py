@@ -58,13 +58,11 @@ def _points_of(run: RunTable) -> pd.DataFrame:
     """Return a row for each step at which the run has a result. Of several, the last counts."""
     steps, rows = np.unique(run.steps, return_inverse=True)
     columns = {}
-    for name, column in zip(run.curve_names, run.columns.columns[2:], strict=True):
-        is_given = np.asarray(column.is_valid())
-        values = np.zeros(len(steps))
+    for name, series in run.columns.items():
+        at_steps = series.moved(rows)
         is_absent = np.ones(len(steps), bool)
-        values[rows[is_given]] = np.asarray(column)[is_given]
-        is_absent[rows[is_given]] = False
-        columns[name] = pd.arrays.FloatingArray(values, is_absent)
+        is_absent[at_steps.rows] = False
+        columns[name] = pd.arrays.FloatingArray(at_steps.filled(len(steps), 0), is_absent)
     seconds = np.full(len(steps), np.nan)
-    seconds[rows] = run.columns[1]
+    seconds[rows] = run.seconds
     return pd.DataFrame({**columns, "step": steps.astype(np.int64), "seconds": seconds})

@@ -300,7 +300,7 @@ def run_charts(run: RunTable) -> list[Chart]:
         prefix, _, name = judged.rpartition("/")
         patterns = {noun_for(judged): f"{re.escape(prefix)}/?()({re.escape(name)})", **patterns}
     for title, pattern in patterns.items():
-        matches = [match for name in run.curve_names if (match := re.fullmatch(pattern, name))]
+        matches = [match for name in run.columns if (match := re.fullmatch(pattern, name))]
         traces: list[Any] = []
         marks = _findings(run, is_labelled=not charts)
         marks += [

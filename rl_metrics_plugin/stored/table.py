@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from rl_metrics_plugin.common.nested import Array, flatten
 from rl_metrics_plugin.common.storage import StoragePath
@@ -23,9 +22,6 @@ from rl_metrics_plugin.stored.readers.text_files import StoredError
 from rl_metrics_plugin.stored.recorded import COUNTS
 from rl_metrics_plugin.stored.report import MARKED_STAGES, TrialReport
 from rl_metrics_plugin.stored.trial_reader import ReadOptions, TrialReader
-
-STEP = "step"
-SECONDS = "seconds"
 
 _UNTRAINED = "rl/step_zero/untrained/return_mean"
 # The settings that a log may show, by the ends of their tags.
@@ -55,11 +51,13 @@ class Curve(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class RunTable:
-    """A stored run. `columns` has a row for each result, and is null where one lacks a metric."""
+    """A stored run, with a row for each result. A column has only the rows that have logged it."""
 
     trial: StoredTrial
     stored_config: StoredConfig
-    columns: pa.Table  # The step, the seconds, and the metrics that were asked for.
+    steps: Array
+    seconds: Array
+    columns: Columns  # The metrics that were asked for.
     axis: Axis  # What the step counts.
     report: TrialReport  # It has the run's findings and its recorded events.
     names: Collection[str] = ()  # Of all the metrics that the run has.
@@ -71,24 +69,13 @@ class RunTable:
         """The config with flat keys."""
         return flatten(self.stored_config.settings)
 
-    @functools.cached_property
-    def steps(self) -> Array:
-        return np.asarray(self.columns[0])
-
     @property
     def name(self) -> str:
         return self.trial.name
 
-    @property
-    def curve_names(self) -> list[str]:
-        return list(self.columns.column_names[2:])
-
     def curve(self, name: str) -> Curve:
-        if name not in self.curve_names:
-            return Curve(np.empty(0), np.empty(0), np.empty(0))
-        index = 2 + self.curve_names.index(name)  # A user's metric may be called "step" too.
-        rows = np.flatnonzero(self.columns[index].is_valid())
-        return Curve(*(np.asarray(self.columns[n], float)[rows] for n in (0, 1, index)))
+        rows, values = self.columns.get(name, NOTHING)
+        return Curve(self.steps[rows].astype(float), self.seconds[rows], values)
 
 
 def trials_at(paths: Iterable[StoragePath]) -> list[StoredTrial]:
@@ -131,41 +118,36 @@ def read_run(
             report.read(reader, table)
         report.remarks = reader.remarks
     except (StoredError, OSError) as error:
-        no_columns = _as_arrow(Table(NOTHING.rows, {}, frozenset()), lambda name: False)
-        return RunTable(
-            trial, config, no_columns, "steps", TrialReport(trial.name, error=str(error))
-        )
+        unread = TrialReport(trial.name, error=str(error))
+        return RunTable(trial, config, NOTHING.rows, NOTHING.values, {}, "steps", unread)
     log = reader.log
-    columns = _as_arrow(table, lambda name: name in always or wants(name))
-    settings = _settings_in(log.logged)
     return RunTable(
-        trial, config, columns, log.axis, report, table.names, log.library.name, settings
+        trial,
+        config,
+        *_from_step_zero(table, lambda name: name in always or wants(name)),
+        log.axis,
+        report,
+        table.names,
+        log.library.name,
+        _settings_in(log.logged),
     )
 
 
-def _as_arrow(table: Table, wants: Wants) -> pa.Table:
-    """The untrained policy's return gets a row of its own, at step 0."""
+def _from_step_zero(table: Table, wants: Wants) -> tuple[Array, Array, Columns]:
+    """Return steps, seconds and columns. The untrained policy's return gets a row of its own."""
     untrained = table.columns.get(_UNTRAINED, NOTHING).within(np.zeros(1))
     untrained = untrained.where(np.isfinite(untrained.values) & table.steps[:1].any())
     shift = len(untrained.rows)
-    size = len(table.steps) + shift
     columns = {
-        name: Series(rows + shift, values)
+        name.encode(errors="backslashreplace").decode(): Series(rows + shift, values)
         for name, (rows, values) in table.columns.items()
-        if wants(name) and name != "rl/step" and not name.startswith("rl/step_zero/")
+        if len(rows) and wants(name) and name != "rl/step" and not name.startswith("rl/step_zero/")
     }
     if shift:
         columns[RETURN] = joined([untrained, columns.get(RETURN, NOTHING)])
 
     seconds = table.columns.get("time_total_s", NOTHING).filled(len(table.steps))
-    arrays = [pa.array(np.pad(each, (shift, 0))) for each in (table.steps, seconds)]
-    columns = {name: series for name, series in columns.items() if len(series.rows)}
-    for series in columns.values():
-        is_absent = np.ones(size, bool)
-        is_absent[series.rows] = False
-        arrays.append(pa.array(series.filled(size), mask=is_absent))
-    names = [name.encode(errors="backslashreplace").decode() for name in columns]
-    return pa.Table.from_arrays(arrays, [STEP, SECONDS, *names])
+    return np.pad(table.steps, (shift, 0)), np.pad(seconds, (shift, 0)), columns
 
 
 def _settings_in(logged: Columns) -> dict[str, float]:

@@ -10,7 +10,7 @@ from rl_metrics_plugin.stored.columns import NOTHING, Columns, Series
 
 MOST_CHECKED_WHOLE = 250
 
-_WINDOWS = 60
+_WINDOWS = 50
 _IN_A_ROW = 10  # No built-in check waits for more.
 _TO_RECOVER = 3
 _MOST_CHANGES = 25

@@ -16,7 +16,17 @@ def test_two_configs_get_the_exact_p_value(seeds, rivals, seed):
     rng = np.random.default_rng(seed)
     ours, theirs = rng.normal(1.5, size=seeds), rng.normal(size=rivals)
     one_sided = stats.mannwhitneyu(ours, theirs, alternative="greater", method="exact").pvalue
-    assert p_values([theirs > ours[:, None]]) == pytest.approx([min(2 * one_sided, 1)])
+    found = p_values([ours, theirs], [theirs > ours[:, None]])
+    assert found == pytest.approx([min(2 * one_sided, 1)])
+
+
+@pytest.mark.parametrize(("solved", "rivals_solved"), [(10, 5), (9, 3), (10, 0)])
+def test_seeds_that_solve_a_task_or_fail_get_fishers_exact_p_value(solved, rivals_solved):
+    ours, theirs = (np.arange(10) < count for count in (solved, rivals_solved))
+    table = [[solved, 10 - solved], [rivals_solved, 10 - rivals_solved]]
+    losses = (theirs * 1.0 - ours[:, None]) / 2 + 0.5
+    expected = 2 * stats.fisher_exact(table, "greater").pvalue
+    assert p_values([ours, theirs], [losses]) == pytest.approx([expected])
 
 
 @pytest.mark.parametrize("shape", SHAPES)

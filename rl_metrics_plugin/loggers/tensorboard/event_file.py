@@ -4,6 +4,7 @@ tensorboardX's own writer costs two threads and a descriptor per run, loses queu
 kill, and hangs on a full disk. Here each append is open, write, close, in the caller's thread.
 """
 
+import functools
 import os
 import re
 import socket
@@ -94,12 +95,17 @@ def read_file(path: Path) -> Iterator[Event]:
 def read_records(file: IO[bytes]) -> Iterator[Event]:
     """Yield the events of one file, and raise `DamagedRecordError` where they break off."""
     while header := file.read(_HEADER.size):
-        if header[8:] != _CHECKSUM.pack(_checksum(header[:8])):
-            raise DamagedRecordError
-        data = file.read(min(_HEADER.unpack(header)[0], _LARGEST_RECORD))
+        data = file.read(_length_in(header))
         if file.read(_CHECKSUM.size) != _CHECKSUM.pack(_checksum(data)):
             raise DamagedRecordError
         yield Event.FromString(data)
+
+
+@functools.lru_cache(maxsize=1024)  # Most records have one of a few lengths.
+def _length_in(header: bytes) -> int:
+    if header[8:] != _CHECKSUM.pack(_checksum(header[:8])):
+        raise DamagedRecordError
+    return int(min(_HEADER.unpack(header)[0], _LARGEST_RECORD))
 
 
 def event_files(folder: Path) -> list[tuple[int, Path]]:

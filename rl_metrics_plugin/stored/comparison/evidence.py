@@ -10,8 +10,10 @@ config wrongly beats an equal in at most 5% / k of all sweeps, and any of them i
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 
@@ -23,35 +25,60 @@ MOST_SEEDS = 100
 Interval = tuple[float, float]
 
 _POWER = 0.8
+_FAR_FROM_SETTLED = 0.5  # Above this p-value, it is not worth working out what ties do to it.
 _MOST_EXACT = 20  # Seeds of the smaller side. Beyond that, the normal curve fits well.
 
 
-def p_values(losses: Sequence[Array]) -> list[float]:
+def p_values(standings: Sequence[Sequence[Any]], losses: Sequence[Array]) -> list[float]:
     """Return the leader's p-value against each rival, allowing for the number of configs.
 
     Args:
+        standings: For the leader and then each rival, a value for each seed. Higher is better.
         losses: For each rival, an array of [leader's seeds, rival's seeds]. It is 1 where the
             leader's seed loses, 0.5 for a tie, and 0 where it wins.
     """
-    configs = len(losses) + 1
-    closest_first = sorted(range(len(losses)), key=lambda rival: -losses[rival].mean())
-    totals = [(float(each.sum()), each.shape[1]) for each in losses]
+    leader, *rivals = standings
+    closest_first = sorted(range(len(rivals)), key=lambda rival: -losses[rival].mean())
     found = []
-    for rival, own in enumerate(losses):
-        lost, pooled = totals[rival]
-        highest = _chance_of_so_few(lost, len(own), pooled)
-        for other in (each for each in closest_first if each != rival):
-            if highest * configs >= 1:
+    for rival in range(len(rivals)):
+        lost = 0.0
+        pool = Counter(leader)
+        highest = 0.0
+        for other in [rival, *(each for each in closest_first if each != rival)]:
+            lost += float(losses[other].sum())
+            pool.update(rivals[other])
+            chance = _chance_of_so_few(lost, len(leader), pool.total() - len(leader))
+            has_ties = len(pool) < pool.total() and len(leader) <= _MOST_EXACT
+            if has_ties and chance * len(standings) < _FAR_FROM_SETTLED:
+                ties = tuple(pool[each] for each in sorted(pool, reverse=True))
+                chance = _chance_with_ties(round(2 * lost), len(leader), ties)
+            highest = max(highest, chance * len(standings))
+            if highest >= 1:
                 break
-            lost += totals[other][0]
-            pooled += totals[other][1]
-            highest = max(highest, _chance_of_so_few(lost, len(own), pooled))
-        found.append(min(highest * configs, 1.0))
+        found.append(min(highest, 1.0))
     return found
 
 
+@functools.lru_cache(maxsize=1024)
+def _chance_with_ties(half_losses: int, seeds: int, ties: tuple[int, ...]) -> float:
+    """Count the ways to deal out the places, of which `ties` are shared, from the top down."""
+    ways = np.zeros((seeds + 1, half_losses + 1))  # By the leader's places, and their half losses.
+    ways[0, 0] = 1
+    above = 0
+    for size in ties:
+        after = np.zeros_like(ways)
+        for placed in np.flatnonzero(ways.any(1)).tolist():
+            for own in range(min(size, seeds - placed) + 1):
+                cost = own * (2 * (above - placed) + size - own)
+                kept = ways[placed, : max(half_losses + 1 - cost, 0)]
+                after[placed + own, cost:] += float(math.comb(size, own)) * kept
+        ways = after
+        above += size
+    return float(ways[seeds].sum() / math.comb(above, seeds))
+
+
 def _chance_of_so_few(losses: float, seeds: int, rivals: int) -> float:
-    """Return the chance that equal seeds lose at most so many of their pairings."""
+    """Return the chance that equal seeds lose at most so many pairings, if none are tied."""
     fewer, more = sorted((seeds, rivals))
     if fewer > _MOST_EXACT:
         deviation = math.sqrt(fewer * more * (fewer + more + 1) / 12)

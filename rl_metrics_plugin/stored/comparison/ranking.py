@@ -105,7 +105,7 @@ def usual_metric(runs: Sequence[RunTable]) -> str:
     """Return what all runs are judged by, or else the return that more of them have."""
 
     def having(metric: str) -> int:
-        return sum(metric in run.curve_names for run in runs)
+        return sum(metric in run.columns for run in runs)
 
     judged = {run.report.judged_by for run in runs if run.report.results}
     if len(judged) == 1 and judged != {RETURN} and having(*judged):
@@ -168,8 +168,11 @@ def _differences(ranked: Sequence[Ranked], sign: int) -> list[Difference]:
         np.array([[loss_of(own, other, sign) for other in rival.counted] for own in leader.counted])
         for rival in rivals
     ]
+    standings = [[seed.standing for seed in each.counted] for each in ranked]
     differences = []
-    for rival, lost, p_value in zip(rivals, losses, evidence.p_values(losses), strict=True):
+    for rival, lost, p_value in zip(
+        rivals, losses, evidence.p_values(standings, losses), strict=True
+    ):
         won = 1 - float(lost.mean())
         seeds = min(lost.shape)
         is_clear = p_value <= evidence.LEVEL and seeds > 1
