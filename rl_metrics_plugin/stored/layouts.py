@@ -16,12 +16,15 @@ TRAINER_STATE = "trainer_state.json"
 MONITOR = re.compile(r"(?:(?P<prefix>.*?)[-_.]?\d*\.)?monitor\.csv")
 ZOOS_ARGUMENTS = "args.yml"
 
-# Of Tune, of Stable-Baselines3 and of Spinning Up, in the order of preference.
-_TABLES = ("result.json", PROGRESS_CSV, "progress.json", "progress.txt")
+_TABLES = ("result.json", PROGRESS_CSV, "progress.json")  # The last is Stable-Baselines3's.
+_SPINNING_UPS = "progress.txt"
 _TRLS_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _SAMPLE_FACTORYS = ".summary"
-_WANDBS_HEADER = re.compile(rb"""(^|[,;\t{"'\s\xbf])%b["']?[,;:\t\r\n]""" % WANDB_STEP.encode())
-_LONGEST_HEADER = 2**20
+# Files with such common names count only if their first lines have one of these columns.
+_WANDBS_HEADER = re.compile(rb"""(?i)(^|[,;{"'\s\xbf])%b["']? *[,;:\t\r\n]""" % WANDB_STEP.encode())
+_SPINNING_UPS_HEADER = re.compile(rb"(?i)EpRet|TotalEnvInteracts")
+_FIRST_LINES = 20
+_LONGEST_HEADER = 2**18
 
 Tree = Mapping[StoragePath, Sequence[str]]  # The names of the files in each folder.
 
@@ -41,7 +44,7 @@ def is_event_file(name: str) -> bool:
 
 def is_whole_log(name: str) -> bool:
     """Whether a file has all that its run has logged, so that other files only repeat it."""
-    return name in (*_TABLES, TRAINER_STATE)
+    return name in (*_TABLES, _SPINNING_UPS, TRAINER_STATE)
 
 
 def runs_in(tree: Tree) -> list[RunFiles]:
@@ -75,6 +78,7 @@ def _runs_in_folder(folder: StoragePath, names: Sequence[str]) -> Iterator[RunFi
     evaluations = folder / EVALUATIONS if EVALUATIONS in names else None
     for files in (
         [name for name in _TABLES if name in names and (folder / name).is_file()],
+        [n for n in names if n == _SPINNING_UPS and _begins_with(folder / n, _SPINNING_UPS_HEADER)],
         [name for name in names if name == TRAINER_STATE],
         sorted(filter(is_event_file, names)),
     ):
@@ -86,7 +90,8 @@ def _runs_in_folder(folder: StoragePath, names: Sequence[str]) -> Iterator[RunFi
     for match in filter(None, map(MONITOR.fullmatch, names)):
         if "eval" not in match.string.lower():  # Those episodes are not of training.
             monitors.setdefault(match["prefix"] or "", []).append(folder / match.string)
-    histories = [name for name in names if _is_wandbs(folder / name)]
+    tables = [name for name in names if name.endswith((".csv", ".jsonl"))]
+    histories = [name for name in tables if _begins_with(folder / name, _WANDBS_HEADER)]
     is_alone = len(monitors) + len(histories) == 1
     for prefix, paths in monitors.items():
         own = evaluations if is_alone else None
@@ -97,11 +102,11 @@ def _runs_in_folder(folder: StoragePath, names: Sequence[str]) -> Iterator[RunFi
         yield RunFiles(folder, (), evaluations)
 
 
-def _is_wandbs(file: StoragePath) -> bool:
-    if file.name.endswith((".csv", ".jsonl")) and file.is_file():
+def _begins_with(file: StoragePath, header: re.Pattern[bytes]) -> bool:
+    if file.is_file():
         with suppress(OSError), file.open() as opened:
-            header = opened.read(_LONGEST_HEADER).partition(b"\n")[0]
-            return _WANDBS_HEADER.search(header + b"\n") is not None
+            lines = opened.read(_LONGEST_HEADER).splitlines(keepends=True)[:_FIRST_LINES]
+            return any(map(header.search, lines))
     return False
 
 

@@ -193,3 +193,20 @@ def test_several_runs_in_one_file_of_tianshous_are_refused(tmp_path):
     rows = [{"env_step": step, "rew": 1, "Agent": name} for name in "AB" for step in (0, 9)]
     done = command("report", store(tmp_path, "result.json", json.dumps(rows)))
     assert (done.exit_code, "it holds several runs" in done.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("spelled", [str, str.lower, str.upper])
+def test_spinning_ups_table_in_any_letter_case(tmp_path, spelled):
+    header = spelled("Epoch\tAverageEpRet\tTotalEnvInteracts\n")
+    report = reported(store(tmp_path, "progress.txt", f"{header}0\t10\t4000\n"))
+    assert (report["steps"], report["returns"]["last"]) == (4000, 10)
+
+
+def test_notes_that_are_called_progress_txt_hide_no_run(tmp_path):
+    write_events(store(tmp_path, "progress.txt", "Tried a lower rate.\n") / "PPO_1", curve(SB3, 1))
+    assert reported(tmp_path)["trial"] == "PPO_1"
+
+
+def test_the_steps_of_an_episode_count_although_its_return_is_lost(tmp_path):
+    report = reported(store(tmp_path, "monitor.csv", MONITOR + "#NUM!,10,1\n2,10,2\n"))
+    assert (report["steps"], report["returns"]["first"]) == (20, 2)

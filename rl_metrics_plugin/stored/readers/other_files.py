@@ -55,7 +55,11 @@ def read_monitors(
     order = np.argsort(merged["t"], kind="stable")
     steps = merged["l"][order].cumsum().astype(np.int64)
     times = merged.pop("t")[order]
-    return {f"monitor/{name}": Points(steps, each[order], times) for name, each in merged.items()}
+    has_return = merged.pop("has_return")[order]
+    return {
+        f"monitor/{name}": Points(steps, values[order], times).where(has_return)
+        for name, values in merged.items()
+    }
 
 
 def _episodes_in(source: ResultFile) -> _Episodes:
@@ -65,11 +69,15 @@ def _episodes_in(source: ResultFile) -> _Episodes:
     columns = scan(source).columns if sum(map(bool, first_lines)) > 1 else {}
     if columns and not columns.keys() >= {"r", "l"}:
         raise StoredError(f"{source.path} lacks the columns r and l of a Monitor's file.")
-    rows = np.intersect1d(counts(columns.get("l", NOTHING)).rows, columns.get("r", NOTHING).rows)
+    rows = counts(columns.get("l", NOTHING)).rows
     whole = {name: series.within(rows) for name, series in columns.items()}
     table = {name: series.values for name, series in whole.items() if len(series.rows) == len(rows)}
-    if "l" in columns and len(columns["l"].rows) > len(rows):
-        source.remarks[f"{source.path}: an episode without its return is left out."] = None
+    returns = whole.get("r", NOTHING)
+    table["has_return"] = np.isin(
+        rows, returns.rows
+    )  # Without one, an episode's steps still count.
+    table["r"] = np.zeros(len(rows))
+    table["r"][table["has_return"]] = returns.values
     times = start + table.get("t", np.full(len(rows), np.nan))
     return _Episodes(source.path, start, {"l": np.empty(0), **table, "t": times})
 

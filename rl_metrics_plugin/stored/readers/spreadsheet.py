@@ -10,6 +10,7 @@ from typing import Any
 
 from rl_metrics_plugin.common.display import unescape_formula
 from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY, STATS
+from rl_metrics_plugin.metrics.sources.libraries import LIBRARIES, library_of
 from rl_metrics_plugin.metrics.sources.rllib_layouts import (
     EPISODE_BLOCKS,
     EPISODES,
@@ -149,7 +150,9 @@ def _column_names(header: list[str], source: ResultFile) -> list[str]:
     """Return the columns' names as they were logged, if their letter case has been changed."""
     # Then no name is in the user's own case.
     is_recased = (_KNOWN_COLUMNS | source.step_tags).isdisjoint(header)
-    tags = {row.tag.lower(): row.tag for row in reversed(source.tags)}
+    all_tags = {row.tag.lower(): row.tag for library in LIBRARIES for row in library.tags}
+    library = library_of({all_tags.get(name.lower(), name) for name in header})
+    tags = {row.tag.lower(): row.tag for row in (*library.tags, *reversed(source.tags))}
 
     def spelled(name: str) -> str:
         tag = tags.get(name.lower())
