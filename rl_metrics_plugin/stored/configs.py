@@ -39,6 +39,8 @@ _TUNES_FOLDER = re.compile(
 _TUNES_TRAINABLE = re.compile(rf"(rl_metrics_)?([^_]+)_(.*_)?([0-9a-f]{{5,8}}_\d+_.*|{_DATE}.*)")
 _CLEANRLS_FOLDER = re.compile(r"(?P<env>.+)__(?P<algorithm>.+)__(?P<seed>\d+)__\d{9,}")
 _TIANSHOUS_FOLDER = re.compile(r".*/(?P<env>[^/]+)/(?P<algorithm>[^/]+)/(?P<seed>\d+)/\d{6}-\d{6}")
+_ENV_ID = re.compile(r"(?<![A-Za-z0-9-])[A-Z][A-Za-z0-9-]*-v\d+")
+_TIME_IN_NAME = re.compile(r"[-_/]?(20\d\d-?\d\d-?\d\d[-_T][-_:\d]{4,}|\b\d{6}-\d{6}|1\d{9})")
 _SEED_IN_NAME = re.compile(r"(?:^|[-_,./])(?:seed[-_=]?|(?<=_)s)(\d+)(?![^-_,./])", re.IGNORECASE)
 
 
@@ -70,9 +72,9 @@ def read_config(trial: StoredTrial) -> StoredConfig:
     if settings := read(folder / PARAMS) or read(folder / CONFIG):
         return StoredConfig(masked(settings), "results", tuple(remarks))
     settings = _from_events(trial) or next(filter(None, _from_files(folder, read)), {})
+    env = _env_from_elsewhere(trial)
     if settings and not remarks:
-        return StoredConfig(masked(_with_usual_names(settings)), "file")
-    env = _env_of_monitor(trial)
+        return StoredConfig(masked({**env, **_with_usual_names(settings)}), "file")
     if (named := _from_name(trial, is_empty=(folder / PARAMS).is_file())) and not remarks:
         return StoredConfig(masked({**env, **named}), "name")
     return StoredConfig(env, "nothing", tuple(remarks))
@@ -165,7 +167,8 @@ def _from_files(folder: StoragePath, read: Callable[[StoragePath], Settings]) ->
         yield {**others, **behaviour, ENV: folder.name}
 
     if agent := read(folder / "params/agent.yaml"):  # Isaac Lab's.
-        yield {**agent, "env_config": read(folder / "params/env.yaml")}
+        task = folder.parent.name  # Its runs lie in a folder for each task.
+        yield {ENV: task, **agent, "env_config": read(folder / "params/env.yaml")}
 
     # Sample Factory's with several policies lies two folders up. The others are beside the log.
     is_of_policy = folder.parent.name == ".summary"
@@ -208,11 +211,15 @@ def _from_namespace(text: str) -> Settings:
 _TEXTS = {"hyperparameters": _from_markdown, "args": _from_namespace}
 
 
-def _env_of_monitor(trial: StoredTrial) -> Settings:
+def _env_from_elsewhere(trial: StoredTrial) -> Settings:
+    """Return the environment that a Monitor has recorded, or whose id is in the run's name."""
     with suppress(OSError, StoredError):
-        if trial.files and MONITOR.fullmatch(trial.files[0].name):
-            return {ENV: env} if (env := monitored_env(trial.files[0])) else {}
-    return {}
+        beside = (trial.folder / name for name in trial.folder.entries())
+        for file in (each for each in (*trial.files, *beside) if MONITOR.fullmatch(each.name)):
+            if env := monitored_env(file):
+                return {ENV: env}
+    ids = set(_ENV_ID.findall(trial.name))
+    return {ENV: ids.pop()} if len(ids) == 1 else {}
 
 
 def _from_name(trial: StoredTrial, *, is_empty: bool) -> Settings:
@@ -233,6 +240,6 @@ def _from_name(trial: StoredTrial, *, is_empty: bool) -> Settings:
     if match := _CLEANRLS_FOLDER.fullmatch(folder.name) or _TIANSHOUS_FOLDER.fullmatch(folder.path):
         return {**match.groupdict(), "seed": int(match["seed"])}
     if match := _SEED_IN_NAME.search(trial.name):
-        rest = _SEED_IN_NAME.sub("", trial.name, count=1).strip("-_,./")
+        rest = _TIME_IN_NAME.sub("", _SEED_IN_NAME.sub("", trial.name, count=1)).strip("-_,./")
         return {"run": rest or "runs", "seed": int(match[1])}
     return {}

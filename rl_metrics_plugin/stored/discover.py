@@ -22,6 +22,7 @@ from rl_metrics_plugin.stored.layouts import (
     CONVERTED,
     RunFiles,
     is_whole_log,
+    own_name,
     runs_in,
 )
 from rl_metrics_plugin.stored.readers.text_files import StoredError
@@ -85,7 +86,7 @@ class StoredTrial:
 def find_trials(root: StoragePath) -> list[StoredTrial]:
     """Return the trials in a file, a trial, an experiment or any folder above. Raise if none."""
     if root.is_file():
-        name = root.resolve().parent.name or root.name
+        name = own_name(root.name) or root.resolve().parent.name or root.name
         if root.name.endswith(".npz"):
             return [StoredTrial(name, root.parent, (), root)]
         return [StoredTrial(name, root.parent, (root,))]

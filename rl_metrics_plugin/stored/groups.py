@@ -29,7 +29,7 @@ _INCIDENTAL = re.compile(
 )
 _INCIDENTAL_ELSEWHERE = re.compile(
     r"(.*/)?(wandb_\w+|hf_entity|track|capture_video|(save|upload)_model|verbose|uuid|device|"
-    r"base_port|force|command_line|git_\w+|experiment|directory)|(cli_args|logger\w*)(/.*)?"
+    r"cuda|resume|load_(run|checkpoint)|base_port|force|command_line|git_\w+|experiment|directory)|(cli_args|logger\w*)(/.*)?"
 )
 _COUNT = re.compile(r"[-_]?\d+$")
 _MOST_SETTINGS = 4  # In a name.

@@ -1,7 +1,7 @@
 """Knows where each library puts a run's files, and which of them are read."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -13,11 +13,17 @@ from rl_metrics_plugin.metrics.sources.libraries import WANDB_STEP
 CONVERTED = "converted"  # Ends the name of an event file from `convert`, where others have a host.
 EVALUATIONS = "evaluations.npz"
 TRAINER_STATE = "trainer_state.json"
-MONITOR = re.compile(r"(?:(?P<prefix>.*?)[-_.]?\d*\.)?monitor\.csv")
+# The files of one run's environments differ only in a number that is marked as an index.
+MONITOR = re.compile(
+    r"(?:(?P<prefix>.*?)(?:(?:^|\.|[-_]?(?:env|rank|worker)[-_]?)\d+)?\.)?monitor\.csv"
+)
 ZOOS_ARGUMENTS = "args.yml"
 
 _TABLES = ("result.json", PROGRESS_CSV, "progress.json")  # The last is Stable-Baselines3's.
 _SPINNING_UPS = "progress.txt"
+_OF_EVALUATION = re.compile(r"(^|[^a-z])(eval|test)", re.IGNORECASE)
+# Folders in which a run keeps the files of its `Monitor` and its `EvalCallback`.
+_SIDE_FOLDER = re.compile(r"((train|eval|test)[a-z]*|monitors?|best_model)(_(monitor|log)s?)?")
 _TRLS_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _SAMPLE_FACTORYS = ".summary"
 # Files with such common names count only if their first lines have one of these columns.
@@ -48,34 +54,33 @@ def is_whole_log(name: str) -> bool:
 
 
 def runs_in(tree: Tree) -> list[RunFiles]:
-    """Return the runs in the order of their folders."""
-    found = [run for folder, names in tree.items() for run in _runs_in_folder(folder, names)]
-    logs = [run for run in found if run.files and not MONITOR.fullmatch(run.files[0].name)]
     by_folder: dict[StoragePath, list[RunFiles]] = {}
-    for run in logs:
-        by_folder.setdefault(_own_folder(run.folder, tree), []).append(run)
+    side_files: dict[StoragePath, list[StoragePath]] = {}
+    for folder, names in tree.items():
+        for run in _logs_in(folder, names):
+            by_folder.setdefault(_own_folder(folder, tree), []).append(run)
+        is_inside = _SIDE_FOLDER.fullmatch(folder.name) and folder / ".." in tree
+        for name in names:
+            is_of_evaluation = _OF_EVALUATION.search(f"{folder.name}/{name}" if is_inside else name)
+            if name == EVALUATIONS or (MONITOR.fullmatch(name) and not is_of_evaluation):
+                side_files.setdefault(folder / ".." if is_inside else folder, []).append(
+                    folder / name
+                )
 
-    moved = {}
+    logs = []
     for folder, runs in by_folder.items():
         if all(run.files[0].name == TRAINER_STATE for run in runs):
             # Each checkpoint has the whole history up to then.
-            newest = max(runs, key=lambda run: _checkpoint_number(run.folder))
-            moved[newest] = newest._replace(folder=folder)
-        elif len(runs) == 1 and runs[0].folder != folder:
-            evaluations = folder / EVALUATIONS if EVALUATIONS in tree.get(folder, ()) else None
-            moved[runs[0]] = RunFiles(folder, runs[0].files, evaluations)
-        else:
-            moved |= {run: run for run in runs}
-    logged = {run.folder for run in moved.values()}
-    return [
-        moved.get(run, run)
-        for run in found
-        if run in moved or (run not in logs and not _repeats_a_log(run, logged))
-    ]
+            runs = [max(runs, key=lambda run: _checkpoint_number(run.folder))]
+        if len(runs) == 1:
+            evaluations = (each for each in side_files.get(folder, ()) if each.name == EVALUATIONS)
+            runs = [runs[0]._replace(folder=folder, evaluations=next(evaluations, None))]
+        logs += runs
+    others = (_runs_of_side_files(folder, files) for folder, files in side_files.items())
+    return logs + [run for runs in others if not _repeat_a_log(runs, logs) for run in runs]
 
 
-def _runs_in_folder(folder: StoragePath, names: Sequence[str]) -> Iterator[RunFiles]:
-    evaluations = folder / EVALUATIONS if EVALUATIONS in names else None
+def _logs_in(folder: StoragePath, names: Sequence[str]) -> list[RunFiles]:
     for files in (
         [name for name in _TABLES if name in names and (folder / name).is_file()],
         [n for n in names if n == _SPINNING_UPS and _begins_with(folder / n, _SPINNING_UPS_HEADER)],
@@ -83,23 +88,32 @@ def _runs_in_folder(folder: StoragePath, names: Sequence[str]) -> Iterator[RunFi
         sorted(filter(is_event_file, names)),
     ):
         if files:
-            yield RunFiles(folder, tuple(folder / name for name in files), evaluations)
-            return
-
-    monitors: dict[str, list[StoragePath]] = {}
-    for match in filter(None, map(MONITOR.fullmatch, names)):
-        if "eval" not in match.string.lower():  # Those episodes are not of training.
-            monitors.setdefault(match["prefix"] or "", []).append(folder / match.string)
+            return [RunFiles(folder, tuple(folder / name for name in files))]
     tables = [name for name in names if name.endswith((".csv", ".jsonl"))]
     histories = [name for name in tables if _begins_with(folder / name, _WANDBS_HEADER)]
-    is_alone = len(monitors) + len(histories) == 1
-    for prefix, paths in monitors.items():
-        own = evaluations if is_alone else None
-        yield RunFiles(folder, tuple(paths), own, suffix="" if is_alone else prefix)
-    for name in histories:
-        yield RunFiles(folder, (folder / name,), suffix="" if is_alone else name.rpartition(".")[0])
-    if evaluations and not (monitors and is_alone):
-        yield RunFiles(folder, (), evaluations)
+    return [
+        RunFiles(folder, (folder / name,), suffix=own_name(name) if histories[1:] else "")
+        for name in histories
+    ]
+
+
+def own_name(file_name: str) -> str:
+    """Return the name that a user has given to a run's file, or nothing for a library's own."""
+    if match := MONITOR.fullmatch(file_name):
+        return match["prefix"] or ""
+    is_usual = is_whole_log(file_name) or is_event_file(file_name) or file_name == EVALUATIONS
+    return "" if is_usual else file_name.rpartition(".")[0]
+
+
+def _runs_of_side_files(folder: StoragePath, files: Sequence[StoragePath]) -> list[RunFiles]:
+    monitors: dict[str, list[StoragePath]] = {}
+    for file in (each for each in files if each.name != EVALUATIONS):
+        monitors.setdefault(own_name(file.name), []).append(file)
+    evaluations = next((each for each in files if each.name == EVALUATIONS), None)
+    if len(monitors) <= 1:
+        return [RunFiles(folder, tuple(next(iter(monitors.values()), ())), evaluations)]
+    runs = [RunFiles(folder, tuple(paths), suffix=name) for name, paths in monitors.items()]
+    return runs + ([RunFiles(folder, (), evaluations)] if evaluations else [])
 
 
 def _begins_with(file: StoragePath, header: re.Pattern[bytes]) -> bool:
@@ -125,8 +139,10 @@ def _checkpoint_number(folder: StoragePath) -> float:
     return int(match[1]) if match else float("inf")
 
 
-def _repeats_a_log(run: RunFiles, logged: set[StoragePath]) -> bool:
+def _repeat_a_log(runs: Sequence[RunFiles], logs: Sequence[RunFiles]) -> bool:
     """A model that has a logger also logs the episodes of its Monitor, and its evaluations."""
-    below = [folder for folder in logged if folder.parent == run.folder]
-    is_named_by_sb3 = any(re.fullmatch(r"[A-Za-z0-9]+_\d+", folder.name) for folder in below)
-    return run.folder in logged or is_named_by_sb3
+    folder = runs[0].folder
+    inside = "" if folder.path == "." else f"{folder.path}/"
+    below = [log.folder for log in logs if log.folder.path.startswith(inside)]
+    is_of_sb3 = any(re.fullmatch(r"[A-Za-z0-9]+_\d+", each.name) for each in below)
+    return len(runs) == 1 and (is_of_sb3 or any(log.folder == folder for log in logs))

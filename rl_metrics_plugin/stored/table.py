@@ -18,6 +18,7 @@ from rl_metrics_plugin.stored.columns import NOTHING, Columns, Series, joined
 from rl_metrics_plugin.stored.configs import StoredConfig, read_config
 from rl_metrics_plugin.stored.discover import StoredTrial, find_trials, stored_trials
 from rl_metrics_plugin.stored.logs.base import Table, Wants
+from rl_metrics_plugin.stored.logs.ray_columns import EPISODES
 from rl_metrics_plugin.stored.readers.text_files import StoredError
 from rl_metrics_plugin.stored.recorded import COUNTS
 from rl_metrics_plugin.stored.report import MARKED_STAGES, TrialReport
@@ -89,8 +90,13 @@ def trials_at(paths: Iterable[StoragePath]) -> list[StoredTrial]:
             by_identity[trial.identity] = trial
     trials = list(by_identity.values())
     counts = Counter(trial.name for trial in trials)
+    folders = Counter(trial.folder for trial in trials)
+
+    def path_of(trial: StoredTrial) -> str:
+        return str(trial.folder if folders[trial.folder] == 1 else trial.identity)
+
     return [
-        dataclasses.replace(each, name=str(each.folder)) if counts[each.name] > 1 else each
+        dataclasses.replace(each, name=path_of(each)) if counts[each.name] > 1 else each
         for each in trials
     ]
 
@@ -109,7 +115,7 @@ def read_run(
     report = TrialReport(trial.name)
     try:
         reader = TrialReader(trial, config, options, advance)
-        always = {RETURN, EVALUATION_RETURN, reader.goal.metric}
+        always = {RETURN, EPISODES, EVALUATION_RETURN, reader.goal.metric}
         for_report = {*always, _UNTRAINED, MARKED_STAGES, reader.goal.stage}
         table = reader.log.table(
             lambda name: name in for_report or name.startswith(COUNTS) or wants(name)

@@ -1,5 +1,6 @@
 """`compare`, `load_runs` and the page, on stored sweeps whose right answers are known."""
 
+import itertools
 import json
 import math
 
@@ -15,7 +16,7 @@ from selenium.webdriver.support.wait import WebDriverWait
 from rl_metrics_plugin import load_runs
 from rl_metrics_plugin.stored.page import thinned
 from tests.browser import chromium
-from tests.stored.files import command, line, store
+from tests.stored.files import command, line, store, write_events
 
 SLOW, FAST = (10.0, 12.0, 14.0, 12.0), (50.0, 47.0, 56.0, 51.0)
 
@@ -126,6 +127,31 @@ def test_runs_that_stop_at_a_target_are_ranked_by_their_steps_to_it(tmp_path, to
         700,
     ]
     assert [(each["a"], each["verdict"]) for each in found["differences"]] == [("x=fast", "better")]
+
+
+def test_runs_under_a_limit_on_time_all_count(tmp_path):
+    for seed, (lr, final) in itertools.product(range(5), [(1, 400), (2, 200)]):
+        steps = range(10, 940 + 20 * seed + 10 * lr, 10)
+        trial(tmp_path / f"{lr}-{seed}", final + seed, steps=steps, lr=lr, seed=seed)
+    found = compared(tmp_path)
+    assert (found["groups"][0]["step"], found["differences"][0]["verdict"]) == (940, "better")
+
+
+def test_no_verdict_is_given_at_a_step_that_no_run_has_reached(tmp_path):
+    assert compared(sweep(tmp_path), "--step", 5000)["differences"] == []
+
+
+def test_one_lucky_episode_has_not_reached_a_target(tmp_path):
+    write_events(tmp_path, [("charts/episodic_return", n + 1, n % 3 == 0) for n in range(60)])
+    assert compared(tmp_path, "--target", 0.9)["groups"][0]["trials"][0]["steps_to_target"] is None
+
+
+def test_a_resumed_seed_has_reached_a_target_when_its_first_part_did(tmp_path):
+    trial(tmp_path / "first", 100, steps=range(100, 501, 100), seed=0)
+    trial(tmp_path / "second", 100, steps=range(600, 1001, 100), seed=0)
+    trial(tmp_path / "other", 90, seed=1)
+    trials = compared(tmp_path, "--target", 20)["groups"][0]["trials"]
+    assert [each["steps_to_target"] for each in trials if each["status"] == "ok"] == [300, 200]
 
 
 def test_one_seed_that_is_run_again_and_again_counts_once(tmp_path):

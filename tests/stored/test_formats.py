@@ -210,3 +210,11 @@ def test_notes_that_are_called_progress_txt_hide_no_run(tmp_path):
 def test_the_steps_of_an_episode_count_although_its_return_is_lost(tmp_path):
     report = reported(store(tmp_path, "monitor.csv", MONITOR + "#NUM!,10,1\n2,10,2\n"))
     assert (report["steps"], report["returns"]["first"]) == (20, 2)
+
+
+def test_a_monitor_that_appends_keeps_the_order_of_its_episodes(tmp_path):
+    episodes = [f"{mean},10,{n}\n" for mean in (1, 9) for n in range(1, 101)]
+    assert (
+        reported(store(tmp_path, "monitor.csv", MONITOR + "".join(episodes)))["returns"]["last"]
+        == 9
+    )

@@ -1,6 +1,7 @@
 """Runs are seeds of one config only on evidence, which is read from wherever it lies."""
 
 import argparse
+import itertools
 import json
 
 import pytest
@@ -155,3 +156,39 @@ def test_a_config_of_another_kind_is_refused(tmp_path):
     model = torch.nn.Linear(1, 1)
     with pytest.raises(TypeError, match="config must be a dict"):
         attach(model, optimizer=torch.optim.SGD(model.parameters(), 1), logdir=tmp_path, config=3)
+
+
+def monitor(folder, name, mean, env="Toy-v0"):
+    episodes = "".join(f"{mean},10,{n}\n" for n in range(1, 21))
+    return store(folder, name, f'#{{"t_start": 1.0, "env_id": "{env}"}}\nr,l,t\n{episodes}')
+
+
+def test_monitor_files_with_names_of_their_own_are_runs_of_their_own(tmp_path):
+    names = ["ppo_seed0", "ppo_seed1", "retrieval"]
+    for mean, name in enumerate(names):
+        monitor(tmp_path, f"{name}.monitor.csv", mean)
+    for paths in ([tmp_path], list(tmp_path.iterdir())):
+        assert [group["mean"] for group in compared(*paths)["groups"]] == [2, 0.5]
+
+
+def test_the_side_folders_of_one_run_are_no_further_runs(tmp_path):
+    for seed in range(2):
+        write_events(tmp_path / f"seed{seed}/tb/PPO_1", curve(SB3, 5 + seed))
+        monitor(tmp_path / f"seed{seed}/monitor", "0.monitor.csv", 5)
+        monitor(tmp_path / f"seed{seed}/eval", "monitor.csv", 9)
+    assert sizes(tmp_path) == [2]
+
+
+def test_a_time_in_the_name_does_not_set_seeds_apart(tmp_path):
+    for seed in range(2):
+        write_events(tmp_path / f"ppo/seed_{seed}/2025-01-0{seed}_10-00-00", curve(SB3, seed))
+    assert sizes(tmp_path) == [2]
+
+
+@pytest.mark.parametrize("envs", [("Hopper-v5", "Ant-v5"), ("hopper", "ant")])
+def test_environments_that_no_config_names_are_ranked_apart_too(tmp_path, envs):
+    for seed, (mean, env) in itertools.product(range(4), enumerate(envs)):
+        folder = write_events(tmp_path / f"{env}/seed{seed}", curve(SB3, 9 * mean + seed))
+        if env.islower():
+            monitor(folder, "monitor.csv", 0, env)
+    assert compared(tmp_path)["differences"] == []

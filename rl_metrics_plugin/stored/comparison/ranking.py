@@ -161,7 +161,7 @@ def _rank(env: str | None, axis: Axis, groups: list[Group], options: CompareOpti
 
 
 def _differences(ranked: Sequence[Ranked], sign: int) -> list[Difference]:
-    if len(ranked) < 2:
+    if len(ranked) < 2 or not any(each.values for each in ranked):
         return []
     leader, *rivals = ranked
     losses = [

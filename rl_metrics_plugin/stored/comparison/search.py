@@ -9,6 +9,7 @@ import numpy as np
 from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.stored.comparison.evidence import LEVEL
 from rl_metrics_plugin.stored.configs import ALGORITHM, Settings
+from rl_metrics_plugin.stored.groups import RUN
 
 _SHUFFLES = 2000
 _MOST_LEVELS = 5  # Numbers with more values than this get a curve, and no mean for each.
@@ -28,7 +29,7 @@ class Effect(NamedTuple):
 def effects(configs: Sequence[Settings], ranks: Sequence[Sequence[float]]) -> list[Effect]:
     """`ranks` has those of each config's seeds, and the best configs come first."""
     keys = [key for key in configs[0] if len({repr(each.get(key)) for each in configs}) > 1]
-    if ALGORITHM in keys or any(each.keys() != configs[0].keys() for each in configs):
+    if {ALGORITHM, RUN} & {*keys} or any(each.keys() != configs[0].keys() for each in configs):
         return []  # One name may mean different things to two algorithms.
     levels = [len({repr(each[key]) for each in configs}) for key in keys]
     # In a grid, the other settings cancel out. Elsewhere, a config's seeds share their effects.

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.health.goal import RETURN
 from rl_metrics_plugin.metrics.sources.rllib_layouts import EPISODES
 from rl_metrics_plugin.stored.discover import ExperimentRecord, stored_trials
@@ -28,6 +29,7 @@ LEFT_OUT = (LATE, UNFINISHED, REPEAT, "unreadable", "no value")
 # Runs of one length end up to one result apart. That is taken to be within these shares of it.
 _LEAST_SLACK = 0.02
 _MOST_SLACK = 0.15
+_FEWEST_EPISODES = 10
 _OVERSHOOT = 0.25  # Of the gain up to a target.
 _FEWEST_IN_A_RACE = 4  # Fewer runs may all end on their best value by chance.
 
@@ -85,7 +87,7 @@ def seeds_of(groups: Sequence[Group], options: CompareOptions) -> tuple[Finish, 
     else:
         finish = Finish(_shared_step(sound) if options.step is None else options.step)
 
-    shown_target = options.target if target is None else target
+    shown_target = target if options.target is None else options.target
     rungs = _rungs(all_sound)
     placed = [
         [
@@ -139,7 +141,11 @@ def _shared_step(groups: Sequence[Sequence[Seed]]) -> int | None:
     longest = longest_first[0]
     if not any(list(seeds) == [longest] for seeds in groups):
         longest = longest_first[1]
-    ends = [int(each.curve.steps[-1]) for each in longest_first if _is_as_long(each, longest)]
+    full = [each for each in longest_first if _is_as_long(each, longest)]
+    near = [each for each in longest_first if _length(each) >= (1 - _MOST_SLACK) * _length(longest)]
+    if len(near) >= 2 * len(full) and len(set(map(_length, near))) > 2:
+        full = near  # They have no one length, as under a limit on their time.
+    ends = [int(each.curve.steps[-1]) for each in full]
     usual = min(max(ends), _length(longest))
     return min(end for end in ends if end >= usual / 2)  # A run may stop logging the metric.
 
@@ -217,6 +223,8 @@ def _recorded_targets(seeds: Sequence[Seed], metric: str) -> list[float]:
 def _timed(seed: Seed, target: float | None, sign: int) -> Seed:
     curve = seed.curve
     reached = np.flatnonzero(sign * (curve.values - (np.nan if target is None else target)) >= 0)
+    if len(reached):
+        reached = reached[~_is_matter_of_luck(seed)[reached]]
     if not len(reached):
         return seed
     seconds = float(curve.seconds[reached[0]])
@@ -225,6 +233,14 @@ def _timed(seed: Seed, target: float | None, sign: int) -> Seed:
         steps_to_target=float(curve.steps[reached[0]]),
         seconds_to_target=None if math.isnan(seconds) else seconds,
     )
+
+
+def _is_matter_of_luck(seed: Seed) -> Array:
+    """Mark the values from before a run's first few episodes, unless it has ended with them."""
+    episodes = seed.run.curve("rl/sampling/episodes")
+    few = episodes.steps[episodes.values < _FEWEST_EPISODES]
+    is_lucky: Array = np.isin(seed.curve.steps, few) & (seed.curve.steps < seed.curve.steps[-1])
+    return is_lucky
 
 
 def _placed(seed: Seed, finish: Finish, rungs: Mapping[RunTable, int], sign: int) -> Seed:
@@ -236,8 +252,8 @@ def _placed(seed: Seed, finish: Finish, rungs: Mapping[RunTable, int], sign: int
     if seed.status != SOUND:
         return placed(seed.status, 0)
     last = float(seed.curve.values[-1])
-    if finish.target is not None and seed.steps_to_target is not None:
-        return placed(AT_TARGET, 3, -seed.steps_to_target, value=last)
+    if finish.target is not None and sign * (last - finish.target) >= 0:
+        return placed(AT_TARGET, 3, -seed.curve.steps[-1], value=last)
     if finish.step is not None and seed.curve.steps[0] > finish.step:
         return placed(LATE)
     value = None if finish.step is None else seed.curve.at(finish.step)
@@ -264,12 +280,17 @@ def _each_seed_once(seeds: list[Seed]) -> list[Seed]:
         has_shape = len(np.unique(seed.curve.values)) > 2
         curve = (seed.curve.steps.tobytes(), seed.curve.values.tobytes()) if has_shape else seed
         by_seed.setdefault(repeat_key(seed.run) or curve, []).append(seed)
-    repeats = set()
+    changed: dict[Seed, Seed] = {}
     for alike in by_seed.values():
         furthest = max(each.standing[0] for each in alike)
         best = sorted((e for e in alike if e.standing[0] == furthest), key=lambda e: e.standing)
-        repeats |= set(alike) - {best[(len(best) - 1) // 2]}
-    return [
-        dataclasses.replace(each, status=REPEAT, value=None) if each in repeats else each
-        for each in seeds
-    ]
+        kept = best[(len(best) - 1) // 2]
+        changed |= {each: dataclasses.replace(each, status=REPEAT, value=None) for each in alike}
+        # A run that was resumed into a new folder may have reached the target in the one before.
+        start = kept.curve.steps[:1].sum()
+        earlier = [each for each in alike if (each.steps_to_target or math.inf) < start]
+        first = min(earlier, key=lambda each: each.steps_to_target or 0, default=kept)
+        changed[kept] = dataclasses.replace(
+            kept, steps_to_target=first.steps_to_target, seconds_to_target=first.seconds_to_target
+        )
+    return [changed.get(each, each) for each in seeds]

@@ -26,7 +26,7 @@ from rl_metrics_plugin.stored.comparison.seeds import (
     CompareOptions,
     Seed,
 )
-from rl_metrics_plugin.stored.configs import ENV
+from rl_metrics_plugin.stored.configs import ENV, env_in
 from rl_metrics_plugin.stored.groups import seed_of
 
 Rows = list[Sequence[str]]
@@ -74,7 +74,7 @@ def rows(ranking: Ranking, options: CompareOptions) -> Rows:
     }
     if not any(each.median_interval for each in groups):
         del columns["95% interval of the median"]
-    target = options.target if ranking.finish.target is None else ranking.finish.target
+    target = ranking.finish.target if options.target is None else options.target
     if target is not None:
         steps, seconds = zip(*map(_to_target, groups), strict=True)
         columns |= {f"{ranking.axis} to {target:g}": list(steps), "seconds": list(seconds)}
@@ -130,7 +130,9 @@ def verdicts(ranking: Ranking) -> list[str]:
         closest = undecided[0]
         whom = _listed([each.b for each in undecided]) if beaten else "any of the others"
         lines.append(f"{closest.a} is first, but cannot be told from {whom}.")
-        lines.append(f"The closest is {closest.b}. {_advice(closest, by_name)}")
+        if ahead := [each.b for each in undecided if _was_not_behind(each, by_name)]:
+            lines.append(f"These were not behind it when they stopped: {_listed(ahead)}.")
+        lines.append(f"The next is {closest.b}. {_advice(closest, by_name)}")
     return lines + _what_mattered(ranking.effects)
 
 
@@ -153,9 +155,14 @@ def _verdict(difference: Difference, by_name: dict[str, Ranked]) -> str:
     lead = "Neither is ahead."
     if gap or difference.won > 0.5:
         lead = f"{difference.a} is ahead{gap}."
-    elif any(seed.status == EARLY for seed in b.counted):
+    elif _was_not_behind(difference, by_name):
         lead = f"{difference.b} was not behind when it stopped."
     return f"Cannot tell {difference.a} from {difference.b}. {lead} {_advice(difference, by_name)}"
+
+
+def _was_not_behind(difference: Difference, by_name: dict[str, Ranked]) -> bool:
+    rival = by_name[difference.b]
+    return difference.won <= 0.5 and all(seed.status == EARLY for seed in rival.counted)
 
 
 def _advice(difference: Difference, by_name: dict[str, Ranked]) -> str:
@@ -209,7 +216,8 @@ def exceptions(ranking: Ranking) -> list[str]:
             group.evidence for group in groups if group.runs[1:] or group.evidence == "nothing"
         }
         lines += [text for kind, text in _GROUPED_BY.items() if kind in kinds]
-    if ranking.env is None and len({ENV in group.settings for group in groups}) > 1:
+    foreign = [run for group in groups for run in group.runs if run.library]
+    if groups[1:] and not all(env_in(run.config) for run in foreign):
         lines.append("Some runs do not name their environment. Check that it is the same one.")
     return lines
 

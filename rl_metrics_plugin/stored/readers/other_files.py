@@ -45,8 +45,10 @@ def read_monitors(
     files = [_episodes_in(ResultFile(path, advance, _MONITORS_COLUMNS, remarks)) for path in paths]
     files = [file for file in files if len(file.columns["l"])]
     newest = max((file.start for file in files), default=0)
-    if earlier := [file for file in files if file.columns["t"].max() < newest]:
-        remarks[f"{earlier[0].path} is of an earlier run, and is left out."] = None
+    for file in (each for each in files if each.columns["t"].max() < newest):
+        remarks[f"{file.path} is of an earlier run, and is left out."] = None
+    if len(envs := sorted({monitored_env(file.path) or "" for file in files} - {""})) > 1:
+        remarks[f"{paths[0].parent}: its returns are over {' and '.join(envs)} together."] = None
     tables = [file.columns for file in files if not file.columns["t"].max() < newest]
     if not tables:
         return {}
@@ -78,7 +80,10 @@ def _episodes_in(source: ResultFile) -> _Episodes:
     )  # Without one, an episode's steps still count.
     table["r"] = np.zeros(len(rows))
     table["r"][table["has_return"]] = returns.values
-    times = start + table.get("t", np.full(len(rows), np.nan))
+    seconds = table.get("t", np.full(len(rows), np.nan))
+    # A Monitor that appends to a file starts its clock again.
+    earlier_seconds = np.where(np.diff(seconds) < 0, seconds[:-1], 0).cumsum()
+    times = start + seconds + np.append(0, earlier_seconds)[: len(rows)]
     return _Episodes(source.path, start, {"l": np.empty(0), **table, "t": times})
 
 
