@@ -49,6 +49,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
 
 @pytest.mark.parametrize("file", sorted(EXAMPLES.glob("*.yaml")), ids=lambda file: file.name)
 def test_every_example_is_valid(file):
+    if "pong" in file.name:
+        pytest.importorskip("ale_py")
     (experiment,) = read_experiments(Document.from_file(file))
     assert max(needed(config, "CPU") for config in experiment.configs) <= 2
 

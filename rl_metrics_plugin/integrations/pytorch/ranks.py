@@ -83,8 +83,9 @@ class Ranks:
         try:
             dist.all_reduce(numbers, how, self._step_group)
         except RuntimeError as error:
-            _destroy(self._step_group)
+            backend = _destroy(self._step_group)
             self._step_group = None
+            del backend
             raise ConnectionError(_OUT_OF_STEP) from error
         return numbers
 
@@ -156,16 +157,25 @@ class Ranks:
 
     def close(self) -> None:
         """End the connections, so that a rank which still waits for this one gets an error."""
-        _destroy(self._step_group)
-        _destroy(self._group)
+        backends = [_destroy(self._step_group), _destroy(self._group)]
         self._step_group = None
         self._group = None
+        backends.clear()
 
 
-def _destroy(group: Any) -> None:
+def _destroy(group: Any) -> object:
+    """Return the group's backend, which has to be let go of after the group itself.
+
+    Whichever goes last joins Gloo's threads, and those may need the GIL to free a tensor. In
+    PyTorch 2.6, only the backend gives up the GIL for that.
+    """
+    backend = None
     if group is not None and dist.is_initialized():
+        with suppress(RuntimeError, ValueError, AttributeError):
+            backend = group._get_backend(torch.device("cpu"))
         with suppress(RuntimeError, ValueError):  # The user may have destroyed all groups.
             dist.destroy_process_group(group)
+    return backend
 
 
 def _outcome_of(target: Any, method: str, arguments: tuple[Any, ...]) -> Any:
