@@ -20,7 +20,7 @@ test-all: .venv/installed
 	PYTHON=$(PYTHON) bash .ci/check-wheel clean
 
 # Every test, on the oldest release of each dependency that setup.cfg allows. The oldest RLlib pins a
-# gymnasium too old for Atari, so that extra is left out.
+# gymnasium too old for Atari, and the oldest PyTorch cannot export, so those two extras are left out.
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/pytest -n 2
 
@@ -64,10 +64,10 @@ benchmark: .venv/installed .venv-sample-factory/installed
 # pip backtracks without end under these pins, and uv does not.
 .venv-oldest/installed: setup.cfg
 	$(PYTHON) -m venv .venv-oldest
-	sed -nE '/^atari =/,/^[a-z]/d; s/^ +([[:alnum:]-]+)(\[.*\])?>=/\1==/p' setup.cfg > .venv-oldest/floors.txt
+	sed -nE '/^atari =/,/^pettingzoo =/d; s/^ +([[:alnum:]-]+)(\[.*\])?>=/\1==/p' setup.cfg > .venv-oldest/floors.txt
 	.venv-oldest/bin/pip install --quiet uv
 	.venv-oldest/bin/uv pip install --quiet --compile-bytecode --python .venv-oldest -c .venv-oldest/floors.txt \
-		-e ".[rllib,tensorboard,onnx,pettingzoo,report,sb3,video,dev]"
+		-e ".[rllib,tensorboard,pettingzoo,report,sb3,video,dev]"
 	touch $@
 
 # Sample Factory needs an older NumPy and gymnasium than this package.

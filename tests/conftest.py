@@ -1,6 +1,7 @@
 import logging
 import os
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "cluster" in item.fixturenames:
             item.add_marker(pytest.mark.ray)
+
+
+@pytest.fixture(autouse=True)
+def distributions_check_their_arguments():
+    """In early releases, one `torch.compile` turns that off for the rest of the process."""
+    if torch := sys.modules.get("torch"):
+        torch.distributions.Distribution.set_default_validate_args(True)
 
 
 @pytest.fixture

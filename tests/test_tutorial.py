@@ -59,6 +59,8 @@ def test_the_tutorial_does_what_it_says(tmp_path, monkeypatch):
     printed = []
     commands = [shlex.split(line)[1:] for line in "".join(blocks("sh")).splitlines()]
     for arguments in commands:
+        if "export" in arguments:
+            pytest.importorskip("onnxruntime")
         if "--seeds" in arguments:  # It starts Ray.
             status, text = train_with_an_interruption(arguments)
         else:

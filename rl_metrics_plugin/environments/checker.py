@@ -132,7 +132,10 @@ def _play(env: Any, twin: Any, notes: Notes, plays: list[Play], effort: Effort) 
         not_checked["state_survives_reset"] = "a wrapper lets the game go on through a reset"
     else:
         repeats.check()
-    found = [*signals.check_endings(plays, whole), *signals.check_observations(plays, whole)]
+    found = [
+        *signals.check_endings(plays, whole, is_quick=effort.is_quick),
+        *signals.check_observations(plays, whole),
+    ]
     if isinstance(whole.player, VectorPlayer):
         found += signals.check_copies(plays, whole)
     if not any(play.ending for play in plays):

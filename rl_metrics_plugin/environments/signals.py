@@ -119,7 +119,9 @@ def check_rewards(plays: Sequence[Play], referee: Referee, budget: Budget) -> It
     yield Violation("reward_never_comes", seen, location, is_certain=is_certain)
 
 
-def check_endings(plays: Sequence[Play], referee: Referee) -> Iterator[Violation]:
+def check_endings(
+    plays: Sequence[Play], referee: Referee, *, is_quick: bool
+) -> Iterator[Violation]:
     location = referee.location("step")
     endings = [play.ending for play in plays if play.ending]
     if not endings:
@@ -141,7 +143,8 @@ def check_endings(plays: Sequence[Play], referee: Referee) -> Iterator[Violation
     if all(ending.truncated for ending in at_limit):
         yield Violation("time_limit_terminates", f"{seen} They were truncated too.", location)
     elif not any(ending.truncated for ending in at_limit):
-        if may_be_the_task(plays, [each for each in plays if each.ending in at_limit[:1]]):
+        ended_there = [each for each in plays if each.ending in at_limit[:1]]
+        if is_quick or may_be_the_task(plays, ended_there):  # A few episodes show too little.
             advice = f"{seen} That is right only if the task really ends there."
             yield Violation("time_limit_terminates", advice, location, is_certain=False)
         else:

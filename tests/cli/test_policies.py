@@ -7,7 +7,6 @@ from pathlib import Path
 import gymnasium as gym
 import imageio.v3 as imageio
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 import tree
@@ -301,6 +300,7 @@ PARTS = spaces.Dict(
 def test_the_exported_model_and_the_module_act_as_the_policy_does(
     tmp_path, monkeypatch, env_config, model
 ):
+    onnxruntime = pytest.importorskip("onnxruntime")
     folder = saved(tmp_path / "saved", env=AnySpaces, env_config=env_config, model=model)
     monkeypatch.setattr(f"{__name__}.of_this_case", lambda: AnySpaces(**env_config), raising=False)
     options = "--env", f"{__name__}:of_this_case", ALLOW

@@ -4,7 +4,6 @@ import shutil
 
 import gymnasium as gym
 import numpy as np
-import onnxruntime
 import pytest
 from gymnasium import spaces
 
@@ -143,6 +142,8 @@ def test_export_never_writes_over_its_input(cartpole, tmp_path, name, flags):
     ],
 )
 def test_a_file_is_replaced_only_from_the_same_source(tmp_path, verb, option, name):
+    if verb == "export":
+        pytest.importorskip("onnxruntime")
     first, output = tmp_path / "a", tmp_path / name
     saved(first, env=Dial)
     store(first, "progress.csv", CLEAN)
@@ -173,6 +174,7 @@ class Stock(gym.Env):
 
 @pytest.mark.slow
 def test_an_export_takes_the_values_that_the_environment_really_gives(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
     wrappers = [{"gymnasium.wrappers.TimeLimit": {"max_episode_steps": 9}}, "gymnasium.Wrapper"]
     folder = saved(tmp_path / "a", 8, env=Stock, env_wrappers=wrappers, lr=0.003)
     done = command("export", folder, "-o", tmp_path / "p.onnx", ALLOW)
@@ -192,6 +194,7 @@ def test_a_policy_that_was_trained_behind_a_running_normalizer_is_not_exported(c
 
 @pytest.mark.slow
 def test_without_its_environment_an_export_says_that_it_was_not_checked_there(cartpole, tmp_path):
+    pytest.importorskip("onnxruntime")
     folder = tampered(cartpole, tmp_path, env=TRAP)
     done = command("export", folder, "-o", tmp_path / "p.onnx", "--without-env")
     assert (done.exit_code, "not in its environment" in done.stdout, CALLS) == (0, True, [])

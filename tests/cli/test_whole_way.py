@@ -4,7 +4,6 @@ import json
 import subprocess
 
 import gymnasium as gym
-import onnxruntime
 import pytest
 
 from rl_metrics_plugin.trainer import checkpoint
@@ -100,6 +99,7 @@ def test_train_go_on_evaluate_record_export_and_act(tmp_path):
     assert json.loads(printed[printed.index("{") :])["return_mean"] == 5
     assert (tmp_path / "dial.mp4").stat().st_size > 0
 
+    onnxruntime = pytest.importorskip("onnxruntime")
     run("export", "results/dial.2", "-o", "policy.onnx", ALLOW)
     observations = gym.vector.utils.batch_space(gym.spaces.Box(0, 4, (1,)), 7).sample()
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")

@@ -1,6 +1,7 @@
 import math
 
 import pytest
+import ray
 import torch
 from ray import tune
 
@@ -19,6 +20,8 @@ CASES = [pytest.param(name, marks=[pytest.mark.ray] * BROKEN[name].needs_ray) fo
 @pytest.mark.parametrize("name", CASES)
 def test_a_broken_run_fires_its_check_and_is_told_once(name, tmp_path, warned, request):
     case = BROKEN[name]
+    if name == "learner_silent" and ray.__version__.startswith("2.44."):
+        pytest.skip("This RLlib raises by itself if it has no policy to train.")
     if case.needs_ray:
         request.getfixturevalue("cluster")
     with watched(case.build(), tmp_path, default_callbacks()) as trainer:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import ray
 import tree
 from ray import tune
 
@@ -62,7 +63,9 @@ def test_towers_are_combined_as_declared(tmp_path, kind):
     trainer = config.build_algo() if kind == "new" else build(kind, num_gpus=2, _fake_gpus=True)
     step, found = diagnosed(trainer, tmp_path)
     assert found["highest_tower"] == 1
-    assert found["steps"] == step or (kind == "new" and step < found["steps"] < step + 64)
+    # On Ray 2.44, the masked row after each episode takes the place of a real one.
+    fewest = step - 16 if ray.__version__.startswith("2.44.") else step
+    assert found["steps"] == step or (kind == "new" and fewest < found["steps"] < step + 64)
 
 
 @pytest.mark.matrix

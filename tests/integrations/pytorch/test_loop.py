@@ -284,7 +284,10 @@ class Countdown(gym.Env):
         Countdown,
         Countdown(),
         gym.vector.SyncVectorEnv([Countdown] * 3),
-        lambda: gym.vector.SyncVectorEnv([Countdown] * 3, autoreset_mode="SameStep"),
+        pytest.param(
+            lambda: gym.vector.SyncVectorEnv([Countdown] * 3, autoreset_mode="SameStep"),
+            marks=pytest.mark.skipif(gym.__version__ == "1.0.0", reason="It has no such mode."),
+        ),
     ],
 )
 def test_step_zero_plays_any_form_of_environment(model, adam, tmp_path, env, warned):

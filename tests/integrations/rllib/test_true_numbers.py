@@ -23,7 +23,7 @@ SKIP = Rule("non_finite", lambda update: update.non_finite, ("dump", "skip"))
 def test_a_nan_return_is_written_and_its_dump_holds_the_row_and_its_origin(tmp_path):
     config = ppo("new", Faulty).environment(env_config={"at": 70, "reward": math.nan})
     config.env_runners(env_to_module_connector=lambda *_, **__: MeanStdFilter())
-    config.reporting(metrics_num_episodes_for_smoothing=3)
+    config.reporting(metrics_num_episodes_for_smoothing=8)  # More than end in one iteration.
     callbacks = [*default_callbacks(step_zero=False), DebugHooks([SKIP])]
     with watched(config.build_algo(), tmp_path, callbacks) as algorithm:
         for _ in range(12):
