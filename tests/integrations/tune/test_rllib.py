@@ -40,7 +40,8 @@ def checked_run(trial):
     run, rl = Run(trial.path), [result["rl"] for result in logged(trial)]
     check_train_results(trial.metrics)
     untrained = rl[0]["step_zero"]["untrained"]["return_mean"]
-    sampled = [each for each in rl if each["sampling"]["episodes"]]
+    # Ray 2.44 may report episodes before it counts their steps. Step 0 stays the untrained policy.
+    sampled = [each for each in rl if each["sampling"]["episodes"] and each["step"]]
     assert run.steps("sampling/return_mean") == [0, *(each["step"] for each in sampled)]
     returns = [untrained, *(each["sampling"]["return_mean"] for each in sampled)]
     assert run.values("sampling/return_mean") == pytest.approx(returns)
