@@ -128,7 +128,8 @@ def test_what_belongs_to_impalas_summed_loss_is_divided_by_the_batch():
 def test_a_config_object_gets_the_network_that_rllib_builds(theirs):
     config = theirs().environment("CartPole-v1").env_runners(num_env_runners=0)
     env = gym.make("CartPole-v1")
-    module = config.get_rl_module_spec(env=env).build()
+    spaces = {"default_policy": (env.observation_space, env.action_space)}
+    module = config.get_rl_module_spec(spaces=spaces, env=gym.make_vec("CartPole-v1")).build()
     sizes = [weights.shape for name, weights in module.named_parameters() if "weight" in name]
     with trainer(APPO if theirs is TheirAPPO else IMPALA, config.to_dict()) as built:
         network = built._loop.copy_of_models()["default_policy"].network
