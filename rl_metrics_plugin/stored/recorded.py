@@ -8,8 +8,8 @@ import numpy as np
 from rl_metrics_plugin.health.checks.values import NanOrInf
 from rl_metrics_plugin.health.findings import RESULTS_TO_RECOVER, HealthFinding
 from rl_metrics_plugin.metrics.record import Event
-from rl_metrics_plugin.stored.columns import NOTHING
 from rl_metrics_plugin.stored.logs.base import Table
+from rl_metrics_plugin.stored.readers.columns import NOTHING
 
 COUNTS = "rl/health/checks/"
 

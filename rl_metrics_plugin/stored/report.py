@@ -20,9 +20,9 @@ from rl_metrics_plugin.metrics.episodes import is_placeholder
 from rl_metrics_plugin.metrics.record import Event
 from rl_metrics_plugin.metrics.sources.libraries import Axis
 from rl_metrics_plugin.metrics.sources.rllib_layouts import is_normalized
-from rl_metrics_plugin.stored.columns import NOTHING, Series
 from rl_metrics_plugin.stored.discover import why_unfinished
 from rl_metrics_plugin.stored.logs.base import Table
+from rl_metrics_plugin.stored.readers.columns import NOTHING, Series
 from rl_metrics_plugin.stored.trial_reader import TrialReader
 from rl_metrics_plugin.stored.windows import rows_to_check
 

@@ -14,11 +14,11 @@ from rl_metrics_plugin.common.nested import Array, flatten
 from rl_metrics_plugin.common.storage import StoragePath
 from rl_metrics_plugin.health.goal import EVALUATION_RETURN, RETURN
 from rl_metrics_plugin.metrics.sources.libraries import Axis
-from rl_metrics_plugin.stored.columns import NOTHING, Columns, Series, joined
 from rl_metrics_plugin.stored.configs import StoredConfig, read_config
 from rl_metrics_plugin.stored.discover import StoredTrial, find_trials, stored_trials
 from rl_metrics_plugin.stored.logs.base import Table, Wants
 from rl_metrics_plugin.stored.logs.ray_columns import EPISODES
+from rl_metrics_plugin.stored.readers.columns import NOTHING, Columns, Series, joined
 from rl_metrics_plugin.stored.readers.text_files import StoredError
 from rl_metrics_plugin.stored.recorded import COUNTS
 from rl_metrics_plugin.stored.report import MARKED_STAGES, TrialReport

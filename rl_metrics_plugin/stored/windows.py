@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from rl_metrics_plugin.common.nested import Array
-from rl_metrics_plugin.stored.columns import NOTHING, Columns, Series
+from rl_metrics_plugin.stored.readers.columns import NOTHING, Columns, Series
 
 MOST_CHECKED_WHOLE = 250
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.metrics.sources.libraries import Axis
-from rl_metrics_plugin.stored.columns import NOTHING, Columns, Series, counts, joined, moved
 from rl_metrics_plugin.stored.logs.base import StrayValue
+from rl_metrics_plugin.stored.readers.columns import NOTHING, Columns, Series, counts, joined, moved
 from rl_metrics_plugin.stored.readers.event_files import Curves, Points
 from rl_metrics_plugin.stored.readers.scans import Scan
 

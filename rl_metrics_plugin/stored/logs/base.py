@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.metrics.sources.libraries import UNKNOWN, Axis, Library
-from rl_metrics_plugin.stored.columns import Columns
+from rl_metrics_plugin.stored.readers.columns import Columns
 
 Wants = Callable[[str], object]  # Picks metrics by their keys.
 

@@ -11,7 +11,6 @@ from rl_metrics_plugin.metrics.sources import libraries
 from rl_metrics_plugin.metrics.sources.libraries import SB3_FILES, WANDB, Axis, Library, library_of
 from rl_metrics_plugin.metrics.sources.named import BY_EPISODE, EPISODE_RETURN, SECONDS, STEP, Tag
 from rl_metrics_plugin.metrics.sources.rllib_layouts import is_rl
-from rl_metrics_plugin.stored.columns import NOTHING
 from rl_metrics_plugin.stored.discover import StoredTrial
 from rl_metrics_plugin.stored.layouts import MONITOR, TRAINER_STATE, is_event_file
 from rl_metrics_plugin.stored.logs import axes, positions
@@ -19,6 +18,7 @@ from rl_metrics_plugin.stored.logs.base import Log
 from rl_metrics_plugin.stored.logs.ray_log import RayLog
 from rl_metrics_plugin.stored.logs.tagged_log import TaggedLog
 from rl_metrics_plugin.stored.readers import other_files
+from rl_metrics_plugin.stored.readers.columns import NOTHING
 from rl_metrics_plugin.stored.readers.event_files import Curves, read_curves
 from rl_metrics_plugin.stored.readers.event_results import results_in
 from rl_metrics_plugin.stored.readers.scans import Scan, scan, scan_results

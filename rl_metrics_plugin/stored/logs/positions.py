@@ -8,7 +8,7 @@ import numpy as np
 
 from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.metrics.sources.rllib_layouts import STEPS
-from rl_metrics_plugin.stored.columns import NOTHING, Columns, counts
+from rl_metrics_plugin.stored.readers.columns import NOTHING, Columns, counts
 from rl_metrics_plugin.stored.readers.scans import Scan
 
 STEP_KEYS = ("rl/step", *("/".join(path) for path in STEPS))

@@ -18,9 +18,9 @@ from rl_metrics_plugin.metrics.episodes import is_placeholder
 from rl_metrics_plugin.metrics.sources import rllib_layouts as layouts
 from rl_metrics_plugin.metrics.sources.rllib import added_keys
 from rl_metrics_plugin.metrics.sources.rllib_episodes import evaluation_interval, has_bare_return
-from rl_metrics_plugin.stored.columns import NOTHING, ColumnBuilder, Columns, Series
 from rl_metrics_plugin.stored.logs.base import Wants
 from rl_metrics_plugin.stored.logs.positions import STEP_KEYS, first_counts
+from rl_metrics_plugin.stored.readers.columns import NOTHING, ColumnBuilder, Columns, Series
 from rl_metrics_plugin.stored.readers.scans import Result
 
 STEP = "rl/step"

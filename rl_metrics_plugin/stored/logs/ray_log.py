@@ -14,7 +14,10 @@ from rl_metrics_plugin.metrics.episodes import is_placeholder
 from rl_metrics_plugin.metrics.sources.rllib import RunNormalizer
 from rl_metrics_plugin.metrics.sources.rllib_episodes import has_bare_return, sampling_metrics
 from rl_metrics_plugin.metrics.sources.rllib_layouts import episode_block, is_normalized
-from rl_metrics_plugin.stored.columns import (
+from rl_metrics_plugin.stored.logs.base import Log, Table, Wants
+from rl_metrics_plugin.stored.logs.positions import STEP_KEYS, Chosen, first_counts
+from rl_metrics_plugin.stored.logs.ray_columns import EPISODES, EVALUATION, STEP, derived, is_new
+from rl_metrics_plugin.stored.readers.columns import (
     NOTHING,
     ColumnBuilder,
     Columns,
@@ -22,9 +25,6 @@ from rl_metrics_plugin.stored.columns import (
     joined,
     moved,
 )
-from rl_metrics_plugin.stored.logs.base import Log, Table, Wants
-from rl_metrics_plugin.stored.logs.positions import STEP_KEYS, Chosen, first_counts
-from rl_metrics_plugin.stored.logs.ray_columns import EPISODES, EVALUATION, STEP, derived, is_new
 from rl_metrics_plugin.stored.readers.scans import Result, Scan
 from rl_metrics_plugin.stored.windows import MOST_CHECKED_WHOLE
 

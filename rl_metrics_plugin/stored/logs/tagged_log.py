@@ -12,9 +12,9 @@ from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
 from rl_metrics_plugin.metrics.sources import named
 from rl_metrics_plugin.metrics.sources.libraries import Library
 from rl_metrics_plugin.metrics.sources.named import RECENT_EPISODES, ResultBuilder, Tag
-from rl_metrics_plugin.stored.columns import NOTHING, Columns, Series, joined
 from rl_metrics_plugin.stored.logs.axes import Rows
 from rl_metrics_plugin.stored.logs.base import LOGGED_SAMPLING, Log, Table, Wants
+from rl_metrics_plugin.stored.readers.columns import NOTHING, Columns, Series, joined
 
 _FAR_FROM_ZERO = 25  # Times the usual distance between two rows.
 _LATE_SHARE = 0.1  # Of its steps. Many environments in step end their first episodes late.

@@ -15,7 +15,7 @@ import numpy as np
 from rl_metrics_plugin.common.nested import Array, mapping_at
 from rl_metrics_plugin.common.storage import StoragePath
 from rl_metrics_plugin.metrics.sources.named import EPISODE_RETURN, SECONDS, STEP, Tag
-from rl_metrics_plugin.stored.columns import NOTHING, ColumnBuilder, counts
+from rl_metrics_plugin.stored.readers.columns import NOTHING, ColumnBuilder, counts
 from rl_metrics_plugin.stored.readers.event_files import Curves, Points
 from rl_metrics_plugin.stored.readers.scans import scan
 from rl_metrics_plugin.stored.readers.text_files import ResultFile, StoredError

@@ -8,8 +8,8 @@ import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
 from rl_metrics_plugin.common.nested import Array, unflatten
-from rl_metrics_plugin.stored.columns import ColumnBuilder, Columns, Series
 from rl_metrics_plugin.stored.readers import spreadsheet
+from rl_metrics_plugin.stored.readers.columns import ColumnBuilder, Columns, Series
 from rl_metrics_plugin.stored.readers.text_files import TEXT_KEYS, ResultFile
 
 _BLOCK = 2**22  # Arrow refuses a longer row.

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_metrics_plugin.common.nested import Array, unflatten
-from rl_metrics_plugin.stored.columns import ColumnBuilder, Columns
 from rl_metrics_plugin.stored.readers import spreadsheet
+from rl_metrics_plugin.stored.readers.columns import ColumnBuilder, Columns
 from rl_metrics_plugin.stored.readers.text_files import (
     ResultFile,
     Rows,
