@@ -35,8 +35,8 @@ from rl_metrics_plugin.trainer.models.model import Model
 from rl_metrics_plugin.trainer.policy import Evaluation, load_model
 from rl_metrics_plugin.trainer.sampling.rollout import Camera, CannotRenderError, thinned
 
-# A GIF is built in memory.
 _FEWEST_EPISODES = 30  # For an interval.
+# A GIF is built in memory.
 _GIF_FRAMES = 600
 _GIF_SIDE = 640
 

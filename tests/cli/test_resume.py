@@ -132,7 +132,7 @@ def to_every_process(process):
     ("send", "name"),
     [
         (to_the_terminals_processes, "SIGINT"),
-        pytest.param(to_every_process, "SIGTERM", marks=pytest.mark.matrix),
+        (to_every_process, "SIGTERM"),
         pytest.param(to_the_command, "SIGTERM", marks=pytest.mark.matrix),
     ],
 )

@@ -24,7 +24,11 @@ WANDB_STEP = "_step"
 
 
 class Library(NamedTuple):
-    """`marks` are the tags by which its logs are known. A ` + ` joins those that must all be."""
+    """Describes the logs of one library.
+
+    A log counts as this library's if it matches one of `marks`. A mark is one tag, or several
+    tags joined by ` + `, all of which the log must contain.
+    """
 
     name: str
     marks: tuple[str, ...]

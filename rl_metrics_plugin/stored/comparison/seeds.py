@@ -184,13 +184,14 @@ def _target_of_race(seeds: Sequence[Seed], options: CompareOptions) -> float | N
     Without a record of it, the runs have to show it: several end at different steps with a value
     that no run has had before its own end.
     """
-    if len(set(_rungs(seeds).values())) < 2 and not any(_recorded_targets(seeds, options.metric)):
+    recorded = _recorded_targets(seeds, options.metric)
+    if len(set(_rungs(seeds).values())) < 2 and not recorded:
         return None
     sign = options.sign
     before_end = max(np.nanmax(sign * each.curve.values[:-1], initial=-np.inf) for each in seeds)
     beyond = [each for each in seeds if sign * each.curve.values[-1] > before_end]
     ends = [sign * each.curve.values[-1] for each in beyond]
-    told = [*_recorded_targets(seeds, options.metric), options.target]
+    told = [*recorded, options.target]
     for target in (each for each in told if each is not None):
         if before_end < sign * target <= max(ends, default=-np.inf):
             return target
