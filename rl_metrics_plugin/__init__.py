@@ -23,9 +23,11 @@ if TYPE_CHECKING:
     from rl_metrics_plugin.integrations.tune.callbacks import JudgeBy as JudgeBy
     from rl_metrics_plugin.integrations.tune.callbacks import NormalizeStats as NormalizeStats
     from rl_metrics_plugin.integrations.tune.callbacks import Rollback as Rollback
+    from rl_metrics_plugin.integrations.tune.callbacks import StallWatchdog as StallWatchdog
     from rl_metrics_plugin.integrations.tune.callbacks import StepZero as StepZero
     from rl_metrics_plugin.integrations.tune.callbacks import TensorBoardLogger as TensorBoardLogger
     from rl_metrics_plugin.integrations.tune.callbacks import default_callbacks as default_callbacks
+    from rl_metrics_plugin.loggers.alerts.logger import Alerts as Alerts
     from rl_metrics_plugin.loggers.base import Logger as Logger
     from rl_metrics_plugin.metrics.record import Event as Event
     from rl_metrics_plugin.metrics.reduce import LearnerInfoBuilder as LearnerInfoBuilder
@@ -50,6 +52,7 @@ __version__ = "0.2.0"
 
 _HOMES = {
     "APPO": "trainer.trainable",
+    "Alerts": "loggers.alerts.logger",
     "Audit": "integrations.tune.callbacks",
     "CSVLogger": "integrations.tune.callbacks",
     "ConsoleLogger": "integrations.tune.callbacks",
@@ -70,6 +73,7 @@ _HOMES = {
     "Plasticity": "updates.plasticity",
     "Rollback": "integrations.tune.callbacks",
     "Rule": "updates.rules",
+    "StallWatchdog": "integrations.tune.callbacks",
     "StepZero": "integrations.tune.callbacks",
     "TensorBoardLogger": "integrations.tune.callbacks",
     "Update": "updates.update",

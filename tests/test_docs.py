@@ -115,3 +115,7 @@ def test_the_guide_to_silent_bugs_runs_and_finds_its_bug(run_guide, warned):
 def test_the_guide_to_goals_runs(run_guide):
     goal = run_guide("judge-by.md")["callbacks"][-1].requested_options.judged_by
     assert (goal.metric, goal.stage) == ("rl/sampling/success_rate", "rl/sampling/info/level")
+
+
+def test_the_guide_to_alerts_runs(run_guide):
+    assert [event.kind for event in run_guide("know-while-it-runs.md")["heard"]] == ["end"]

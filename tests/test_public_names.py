@@ -12,6 +12,7 @@ from tests import recorded
 
 PUBLIC_NAMES = [
     "APPO",
+    "Alerts",
     "Audit",
     "CSVLogger",
     "ConsoleLogger",
@@ -32,6 +33,7 @@ PUBLIC_NAMES = [
     "Plasticity",
     "Rollback",
     "Rule",
+    "StallWatchdog",
     "StepZero",
     "TensorBoardLogger",
     "Update",

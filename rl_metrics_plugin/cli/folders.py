@@ -18,6 +18,7 @@ from rl_metrics_plugin.common.secrets import masked, masked_text
 from rl_metrics_plugin.common.storage import LOCK, FolderInUseError, StoragePath, discard, lock
 from rl_metrics_plugin.integrations.tune.trial import STATE
 from rl_metrics_plugin.loggers.csv import ProgressWriter, discard_end
+from rl_metrics_plugin.loggers.endings import cause_in
 from rl_metrics_plugin.loggers.run_folder import RunStatus, State
 from rl_metrics_plugin.metrics.episodes import best_return, no_episodes
 from rl_metrics_plugin.run.monitor import BEST_RETURN
@@ -218,7 +219,7 @@ class TrialFolder:
 
     def fail(self, traceback: str) -> None:
         self._write_params()
-        self.end(RunStatus("failed", _cause_in(traceback)))
+        self.end(RunStatus("failed", cause_in(traceback)))
         (self.place / ERROR).write_bytes(masked_text(traceback).encode(errors="backslashreplace"))
 
     def _set_status(self, status: RunStatus) -> None:
@@ -337,8 +338,3 @@ def _as_json(value: Any, indent: int | None = None) -> bytes:
 
 def _end_of(last_result: Mapping[str, Any]) -> State:
     return "diverged" if "stop_reason" in last_result else "done"
-
-
-def _cause_in(traceback: str) -> str:
-    """Return the last lines of the original traceback, which Ray prints as part of its error."""
-    return re.split(r"^ .*\n", traceback.strip(), flags=re.MULTILINE)[-1]

@@ -4,7 +4,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -17,6 +17,7 @@ from rl_metrics_plugin.common.storage import StoragePath
 
 if TYPE_CHECKING:
     from rl_metrics_plugin.cli.stored_settings import Permissions
+    from rl_metrics_plugin.loggers.alerts.logger import Alerts
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -57,6 +58,10 @@ _JudgeBy = Annotated[
 _Stage = Annotated[
     str | None,
     typer.Option(help="A metric that changes with each stage of a curriculum, such as info/level."),
+]
+_Alert = Annotated[
+    str | None,
+    typer.Option(metavar="URL", help="Send alerts to this URL of Apprise, such as slack://..."),
 ]
 _Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
@@ -138,11 +143,13 @@ def train(
     allow_import: _AllowImport = False,
     judge_by: _JudgeBy = None,
     stage: _Stage = None,
+    alert: _Alert = None,
 ) -> None:
     """Train with the bundled IMPALA or APPO, and write TensorBoard curves."""
     with Signals() as signals, _refusing(InputError):
         permissions = _permissions(allow_import, env_config)
         goal = _goal(judge_by, stage)
+        alerts = _alerts(alert)
         if own := [key for key in goal.values() if not key.startswith("rl/")]:
             raise InputError(
                 f"The trainer reports no metric {own[0]!r}. For one in info, write info/{own[0]}"
@@ -178,7 +185,7 @@ def train(
             say("\n\n".join(map(describe, experiments)))
             raise typer.Exit
         status = train_all(
-            experiments, TrainOptions(output, resume, rollback, permissions, goal), signals
+            experiments, TrainOptions(output, resume, rollback, permissions, goal, alerts), signals
         )
     raise typer.Exit(status)
 
@@ -377,6 +384,34 @@ def report(
 
 
 @app.command()
+def watch(
+    path: _SeveralStored,
+    once: Annotated[bool, typer.Option("--once", help="Print the table, and end.")] = False,
+    alert: _Alert = None,
+    ignore: _Ignored = None,
+    check: _Checks = None,
+    maps: _Maps = None,
+    judge_by: _JudgeBy = None,
+    stage: _Stage = None,
+) -> None:
+    """Show a live table of runs: their progress, return, speed and worst finding."""
+    _import_tensorboardx_alone()
+    from rl_metrics_plugin.cli.runs import read_options_from
+    from rl_metrics_plugin.cli.watch import watch
+    from rl_metrics_plugin.stored.readers.text_files import StoredError
+
+    with _refusing(InputError, StoredError, OSError):
+        reading = read_options_from(ignore or [], check or [], maps or [], _goal(judge_by, stage))
+        alerts = _alerts(alert)
+        status = 0
+        with suppress(KeyboardInterrupt):  # That is how it is meant to end.
+            status = watch(list(map(StoragePath.of, path)), reading, alerts, once=once)
+        if alerts:
+            alerts.flush()
+    raise typer.Exit(status)
+
+
+@app.command()
 def compare(
     path: _SeveralStored,
     metric: Annotated[
@@ -428,6 +463,17 @@ def _goal(metric: str | None, stage: str | None) -> dict[str, str]:
         return {name: full_key(key) for name, key in given.items() if key is not None}
     except ValueError as error:
         raise InputError(f"--judge-by or --stage: {error}") from None
+
+
+def _alerts(url: str | None) -> "Alerts | None":
+    if url is None:
+        return None
+    from rl_metrics_plugin.loggers.alerts.logger import Alerts
+
+    try:
+        return Alerts(url)
+    except (ImportError, ValueError) as error:
+        raise InputError(f"--alert: {error}") from None
 
 
 def _permissions(allow_import: bool, env_config: str | None) -> "Permissions":

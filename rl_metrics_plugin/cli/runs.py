@@ -20,7 +20,7 @@ from rl_metrics_plugin.health.check import HealthCheck, validate_check
 from rl_metrics_plugin.health.checks import built_in_checks
 from rl_metrics_plugin.health.goal import EVALUATION_RETURN, RETURN
 from rl_metrics_plugin.loggers.tensorboard.encoder import STOCK_PREFIX
-from rl_metrics_plugin.metrics.record import SEVERITIES, Severity
+from rl_metrics_plugin.metrics.record import Severity, is_at_least
 from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
 from rl_metrics_plugin.metrics.sources.named import Tag, parse_tag
 from rl_metrics_plugin.stored.comparison import wording
@@ -135,8 +135,8 @@ def report_all(
         say(json.dumps({"trials": [report.plain() for report in reports]}, indent=2))
     elif page is None:
         say("\n\n".join(map(str, reports)))
-    failing = SEVERITIES[SEVERITIES.index(fail_on) :] if fail_on else ()
-    if any(report.severities.intersection(failing) for report in reports):
+    severities = {severity for report in reports for severity in report.severities}
+    if fail_on and any(is_at_least(severity, fail_on) for severity in severities):
         return _UNHEALTHY
     return exit_status(reports)
 
@@ -149,7 +149,8 @@ def _write_page(
     *,
     overwrite: bool,
 ) -> list[TrialReport]:
-    from rl_metrics_plugin.stored.page import check_installed, is_charted, render
+    from rl_metrics_plugin.stored.page.curves import is_charted
+    from rl_metrics_plugin.stored.page.render import check_installed, render
 
     check_installed()
     if not file.name.lower().endswith((".html", ".htm")):

@@ -8,7 +8,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from rl_metrics_plugin.cli.document import InputError
 from rl_metrics_plugin.cli.environments import check_before_training
 from rl_metrics_plugin.cli.experiment_file import Experiment
 from rl_metrics_plugin.cli.folders import ERROR, RunFolder, TrialFolder
+from rl_metrics_plugin.cli.live_table import LiveTable
 from rl_metrics_plugin.cli.resume import as_recorded, find_run, record_of, train_on_hint
 from rl_metrics_plugin.cli.stored_settings import Permissions
 from rl_metrics_plugin.cli.terminal import Signals, exit_now, say
@@ -25,7 +26,12 @@ from rl_metrics_plugin.cli.tune_run import TuneRun
 from rl_metrics_plugin.common.display import as_number, as_table
 from rl_metrics_plugin.common.storage import FolderInUseError, StoragePath
 from rl_metrics_plugin.health.goal import RETURN, Goal, at_step_zero, noun_for
-from rl_metrics_plugin.loggers.run_folder import RunStatus
+from rl_metrics_plugin.loggers.alerts.logger import Alerts
+from rl_metrics_plugin.loggers.base import Logger
+from rl_metrics_plugin.loggers.console import ConsoleOutput
+from rl_metrics_plugin.loggers.endings import experiment_end_event
+from rl_metrics_plugin.loggers.run_folder import RunStatus, State
+from rl_metrics_plugin.metrics.record import Event
 from rl_metrics_plugin.metrics.typed import Metrics
 from rl_metrics_plugin.stored.discover import ExperimentRecord
 from rl_metrics_plugin.stored.readers.text_files import StoredError
@@ -84,11 +90,14 @@ class TrainOptions:
     rollback: bool
     permissions: Permissions
     goal: dict[str, str]  # The arguments of `JudgeBy`.
+    alerts: Alerts | None = None
 
 
 def train_all(experiments: list[Experiment], options: TrainOptions, signals: Signals) -> int:
     """Run the experiments in turn, and return the exit status."""
     with ExitStack() as held:
+        if options.alerts:
+            held.callback(options.alerts.flush)
         with _naming_the_output(options.output):
             runs = _open_runs(experiments, options, held)
         if unfinished := [run for run in runs if not run.is_finished]:
@@ -99,7 +108,7 @@ def train_all(experiments: list[Experiment], options: TrainOptions, signals: Sig
         for run in runs:
             scratch = tempfile.mkdtemp(prefix="rl_metrics_")
             held.callback(shutil.rmtree, scratch, ignore_errors=True)
-            if not _train(run, Path(scratch), signals):
+            if not _train(run, Path(scratch), signals, options.alerts):
                 _end_early(run, runs, signals, held)
             _print_summary(run)
             if len({repr(each.get("seed")) for each in run.experiment.variants}) > 1:
@@ -194,17 +203,19 @@ def _missing_resources(experiment: Experiment) -> str | None:
     return None
 
 
-def _train(run: _Run, scratch: Path, signals: Signals) -> bool:
+def _train(run: _Run, scratch: Path, signals: Signals, alerts: Alerts | None) -> bool:
     """Train until each trial has ended. Return False if the whole command has to end sooner."""
     say(_plan(run))
     if run.is_finished:
         return True
     run.folder.use_scratch(scratch)
-    tune_run = TuneRun(run.experiment, run.trials, scratch, run.record)
-    is_over = False
-    while not (is_over or signals.received):
-        is_over = tune_run.is_over(wait_s=_SIGNAL_POLL_S)
-    tune_run.halt()
+    with _console_for(run) as console:
+        loggers = [console, alerts] if alerts else [console]
+        tune_run = TuneRun(run.experiment, run.trials, scratch, run.record, loggers)
+        is_over = False
+        while not (is_over or signals.received):
+            is_over = tune_run.is_over(wait_s=_SIGNAL_POLL_S)
+        tune_run.halt()
     if signals.received:
         _save_running_trials(run, RunStatus("interrupted", signals.received.name))
     elif error := tune_run.error:
@@ -212,7 +223,23 @@ def _train(run: _Run, scratch: Path, signals: Signals) -> bool:
         say(f"Error: {run.folder.place} cannot go on. {_described(error)}", err=True)
     with suppress(OSError):
         run.folder.upload_logs()
+    if alerts:
+        alerts.on_finish(_end_of(run))
     return not (signals.received or tune_run.error)
+
+
+def _console_for(run: _Run) -> AbstractContextManager[Logger]:
+    if not sys.stdout.isatty():
+        return nullcontext(ConsoleOutput())
+    return LiveTable({each.name: "done" if each.is_finished else "waiting" for each in run.trials})
+
+
+def _end_of(run: _Run) -> Event:
+    states: dict[str, State] = {
+        trial.name: trial.status.state if trial.status else "interrupted" for trial in run.trials
+    }
+    steps = (Metrics.from_result(trial.last_result).step or 0 for trial in run.trials)
+    return experiment_end_event(run.folder.place, states, max(steps))
 
 
 def _save_running_trials(run: _Run, status: RunStatus) -> None:

@@ -4,6 +4,7 @@ Tune only schedules them, and its own files go to a scratch folder. It would cop
 stored ones, which a full disk turns into empty files, and its pickles would hold the secrets.
 """
 
+import logging
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,7 +21,6 @@ from rl_metrics_plugin.cli.experiment_file import Experiment, varying_settings
 from rl_metrics_plugin.cli.folders import Snapshot, TrialFolder
 from rl_metrics_plugin.integrations.tune import internals
 from rl_metrics_plugin.integrations.tune.callbacks import (
-    ConsoleLogger,
     DebugHooks,
     JudgeBy,
     Rollback,
@@ -29,6 +29,7 @@ from rl_metrics_plugin.integrations.tune.callbacks import (
 )
 from rl_metrics_plugin.integrations.tune.driver import logs_of
 from rl_metrics_plugin.integrations.tune.trial import STATE
+from rl_metrics_plugin.loggers.base import Logger
 from rl_metrics_plugin.stored.discover import ExperimentRecord
 from rl_metrics_plugin.trainer import checkpoint
 from rl_metrics_plugin.trainer.trainable import Trainer
@@ -47,6 +48,7 @@ class TuneRun:
         trials: Sequence[TrialFolder],
         scratch: Path,
         record: ExperimentRecord,
+        loggers: Sequence[Logger],
     ) -> None:
         self._experiment = experiment
         self._scratch = scratch
@@ -55,7 +57,7 @@ class TuneRun:
         self._recorder = _Recorder(
             {trial.name: trial for trial in trials},
             {trial.name: settings for trial, settings in zip(trials, searched, strict=True)},
-            _callbacks(record),
+            [*_callbacks(record), *loggers],
         )
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -104,7 +106,6 @@ def _callbacks(record: ExperimentRecord) -> list[tune.Callback]:
         *default_callbacks(),
         Rollback() if record.rollback else DebugHooks([stop]),
         JudgeBy(**record.goal),
-        ConsoleLogger(),
         TensorBoardLogger(baseline_run=True),
     ]
 
@@ -114,6 +115,10 @@ class _SendsSnapshots(Trainer):
 
     _tells_translation = False  # The command prints a note of its own.
     _stop: ClassVar[Mapping[str, float]]
+
+    def setup(self, config: dict[str, Any]) -> None:
+        logging.disable(logging.INFO)  # Ray would note each restore.
+        super().setup(config)
 
     @property
     def _keeps_best(self) -> bool:
@@ -171,7 +176,7 @@ class _Recorder(tune.Callback):
         self,
         folders: Mapping[str, TrialFolder],
         searched: Mapping[str, dict[str, Any]],
-        callbacks: list[tune.Callback],
+        callbacks: list[Any],
     ) -> None:
         self.error: BaseException | None = None
         self._folders = folders
@@ -232,7 +237,13 @@ class _Recorder(tune.Callback):
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
         with self._writing(trial) as folder:
-            folder.fail(_traceback_of(trial))
+            self._callbacks.on_trial_recover(iteration=iteration, trials=trials, trial=trial)
+            folder.fail(internals.traceback_of(trial))
+
+    def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
+        with self._turn:
+            if not self._is_halted:
+                self._callbacks.on_step_end(iteration=iteration, trials=trials)
 
     def on_trial_error(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
@@ -240,8 +251,4 @@ class _Recorder(tune.Callback):
         with self._writing(trial) as folder:
             self._callbacks.on_trial_error(iteration=iteration, trials=trials, trial=trial)
             if not folder.is_finished:
-                folder.fail(_traceback_of(trial))
-
-
-def _traceback_of(trial: Trial) -> str:
-    return Path(trial.error_file).read_text(errors="replace") if trial.error_file else ""
+                folder.fail(internals.traceback_of(trial))

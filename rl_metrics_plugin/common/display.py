@@ -73,3 +73,16 @@ def as_table(rows: Sequence[Sequence[str]]) -> str:
 def counted(count: int, noun: str) -> str:
     """Return `1 trial` or `1,200 trials`."""
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    """Return `a; b; c and 5 more`. Semicolons part the names, since those may hold commas."""
+    more = len(names) - most
+    return "; ".join(names[:most]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def as_duration(seconds: float) -> str:
+    """Return `40 s`, `12 min` or `3.5 h`."""
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

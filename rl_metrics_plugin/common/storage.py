@@ -103,6 +103,12 @@ class StoragePath:
     def size(self) -> int:
         return int(self._info().size) if self.filesystem else os.path.getsize(self.path)
 
+    def modified_at(self) -> float:
+        """Return the time of the last write, by the clock of whoever has made it."""
+        if self.filesystem:
+            return float(self._info().mtime_ns or 0) / 1e9
+        return os.path.getmtime(self.path)
+
     def _info(self) -> Any:
         return self.filesystem.get_file_info(self.path)
 

@@ -57,9 +57,16 @@ class HealthFinding:
         return f"{seen}\n{' '.join(cause + advice)}".rstrip()
 
     def as_event(self) -> Event:
-        texts = {"seen": self.seen, "advice": self.advice}
         return Event(
-            "finding", self.check, self.step, str(self), self.severity, self.policy, **texts
+            "finding",
+            self.check,
+            self.step,
+            str(self),
+            self.severity,
+            self.policy,
+            seen=self.seen,
+            advice=self.advice,
+            follows_from=self.follows_from,
         )
 
     def course(self) -> str:
@@ -237,8 +244,10 @@ class HealthCheckRunner:
         self._copies: dict[str, RunningCopy[HealthCheck]] = {}
 
     @property
-    def _is_blown_up(self) -> bool:
-        return self._streaks.get(f"{NanOrInf.name}/", Streak()).is_bad
+    def results_with_nan(self) -> int:
+        """How many results in a row, up to the latest, have had a value that is not finite."""
+        streak = self._streaks.get(f"{NanOrInf.name}/", Streak())
+        return streak.results if streak.is_bad else 0
 
     def state_dict(self) -> dict[str, Any]:
         states = self._saved | {key: copy.changed_state() for key, copy in self._copies.items()}
@@ -340,7 +349,7 @@ class HealthCheckRunner:
             self.not_checked[check.name] = missing.reason
             return False
         streak = self._streaks.get(key)
-        if not seen and streak and self._is_blown_up and check.name != NanOrInf.name:
+        if not seen and streak and self.results_with_nan and check.name != NanOrInf.name:
             return False  # A NaN makes every comparison false, and is no recovery.
         if streak is None or streak.is_bad != bool(seen):
             streak = Streak(bool(seen), 0, step, streak.last_fine_step if streak else -1)

@@ -97,7 +97,12 @@ def noun_for(metric: str) -> str:
 
 
 def at_step_zero(result: Mapping[str, Any], baseline: str, metric: str) -> float | None:
-    """Return what the `"random"` or the `"untrained"` policy has got in a metric."""
+    """Return what the `"random"` or the `"untrained"` policy has got in a metric.
+
+    Where the random policy has played on for a more exact return, that one counts.
+    """
     episodes = mapping_at(result, "rl", "step_zero", baseline)
     path = within_episodes(metric)
+    if path in mapping_at(episodes, "extended"):
+        episodes = episodes["extended"]
     return None if path is None or is_placeholder(episodes) else scalar(value_at(episodes, path))

@@ -1,16 +1,20 @@
 """The handles that `attach` returns."""
 
+import functools
 import sys
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from rl_metrics_plugin.common.nested import count, is_mapping, mapping_at
+from rl_metrics_plugin.integrations.attached_watchdog import AttachedWatchdog
 from rl_metrics_plugin.integrations.destination import Destination
 from rl_metrics_plugin.integrations.patches import Call, Patches, kept
 from rl_metrics_plugin.metrics.episodes import Episode
+from rl_metrics_plugin.metrics.record import Event
 from rl_metrics_plugin.metrics.sources.named import RECENT_EPISODES, ResultBuilder
 from rl_metrics_plugin.run.integration import Integration
 from rl_metrics_plugin.run.monitor import RunMonitor, RunState
@@ -19,6 +23,7 @@ Self = TypeVar("Self", bound="Attachment")
 OpenDestination = Callable[[Integration | None, RunState], Destination]
 
 NOT_RESUMED = "A restored run goes on without its step zero and counts"
+ACTORS_UNSEEN = "A stall's event will not say where the run's actors wait"
 
 _ATTRIBUTE = "_rl_metrics_monitor"
 
@@ -41,6 +46,12 @@ class Attachment:
         self._patches = Patches()
         self._is_closed = False
         self._error: BaseException | None = None  # What has ended the `with` block.
+        self._watchdog: AttachedWatchdog | None = None
+        if options := destination.watchdog_options:
+            # Its thread must not keep alive an attachment that nobody closes.
+            tell = weakref.WeakMethod(destination.tell)
+            self._watchdog = AttachedWatchdog(options.timeout_s, functools.partial(_tell, tell))
+            weakref.finalize(destination, self._watchdog.stop).atexit = False
 
     def new_stage(self) -> None:
         """Say that a new stage of a curriculum begins, which is not compared with earlier ones."""
@@ -49,12 +60,29 @@ class Attachment:
     def _refuse_if_stopped(self) -> None:
         reason = self._monitor.stop_reason
         if reason is not None:
-            by = "A rule" if self._monitor.state.learners.stop_reason else "Rollback"
+            by = self._monitor.stopped_by
             raise RuntimeError(f'{by} has stopped this run, and set result["done"].\n{reason}')
 
     def _publish(self, result: dict[str, Any], checkpoint: Any = None) -> None:
         self.result = result
+        if self._watchdog:
+            self._watchdog.note_result(count(mapping_at(result, "rl").get("step")))
         self._destination.deliver(result, checkpoint)
+
+    @contextmanager
+    def _watched_for_stalls(self) -> Iterator[None]:
+        """Have the watchdog follow one call of `train` or `learn`."""
+        if self._watchdog is None:
+            yield
+            return
+        with self._monitor.faults.guard(ACTORS_UNSEEN):
+            if self._monitor.integration:
+                self._watchdog.enrol(self._monitor.integration.actors())
+        self._watchdog.start()
+        try:
+            yield
+        finally:
+            self._watchdog.pause()
 
     def close(self) -> None:
         """Leave all as it was before `attach`. The results so far are on disk already."""
@@ -63,6 +91,9 @@ class Attachment:
             self._release()
 
     def _release(self) -> None:
+        if self._watchdog:
+            with self._monitor.faults.guard("The watchdog's threads go on"):
+                self._watchdog.stop()
         self._destination.close(self._error)
         self._patches.close()
 
@@ -72,6 +103,11 @@ class Attachment:
     def __exit__(self, *exception: Any) -> None:
         self._error = exception[1]
         self.close()
+
+
+def _tell(method: "weakref.WeakMethod[Any]", event: Event) -> None:
+    if tell := method():
+        tell(event)
 
 
 class AlgorithmAttachment(Attachment):
@@ -100,8 +136,9 @@ class AlgorithmAttachment(Attachment):
             elif self.result is None and not getattr(self._algorithm, "iteration", 0):
                 self._destination.start_over()
         self._refuse_if_stopped()
-        monitor.before_iteration()
-        result = monitor.run_iteration(call.run)
+        with self._watched_for_stalls():
+            monitor.before_iteration()
+            result = monitor.run_iteration(call.run)
         if is_mapping(result):
             self._publish(result)
         else:

@@ -52,6 +52,9 @@ class BundledIntegration(Integration):
     def new_env(self) -> Any:
         return self.trainer._loop.env.build_one()
 
+    def actors(self) -> dict[str, Any]:
+        return self.trainer._loop.actors()
+
     def normalizers(self) -> dict[str, Moments]:
         return self.trainer._loop.towers.first(_moments)
 

@@ -1,6 +1,10 @@
 """Where `attach` sends a run's results: to a local folder, or to the Tune trial that it runs in."""
 
+import atexit
+import functools
 import os
+import sys
+import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -9,20 +13,23 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from rl_metrics_plugin.common.nested import mapping_at, with_value
+from rl_metrics_plugin.common.nested import count, mapping_at, with_value
 from rl_metrics_plugin.common.storage import STATUS, FolderInUseError, Lock, StoragePath, lock
-from rl_metrics_plugin.loggers.base import LoggedRun, LoggerRunner
+from rl_metrics_plugin.loggers.base import LoggedRun, LoggerRunner, finish
 from rl_metrics_plugin.loggers.diagnosis import RepeatedDiagnosis
+from rl_metrics_plugin.loggers.endings import crash_event, run_end_event
 from rl_metrics_plugin.loggers.events import EventLog
 from rl_metrics_plugin.loggers.run_folder import RunStatus, StateLog, dumps_in, move_aside
 from rl_metrics_plugin.loggers.tensorboard.writer import plotted_metrics
+from rl_metrics_plugin.metrics.record import Event
 from rl_metrics_plugin.run.integration import Integration
 from rl_metrics_plugin.run.monitor import RunMonitor, RunState
-from rl_metrics_plugin.run.options import Options, merged
+from rl_metrics_plugin.run.options import Options, WatchdogOptions, merged
 
 _FINGERPRINT = "weights_fingerprint"
 _RANK = ".rl_metrics_rank"
 _TRIALS_RESULTS = "result.json"
+_LOGGER_WAIT_S = 5
 
 
 class Destination(ABC):
@@ -32,8 +39,19 @@ class Destination(ABC):
     config: Mapping[str, Any] = {}  # The run's settings, as far as the destination knows them.
     fingerprint: float | None = None  # Of the weights at the next result, once a loop has trained.
 
+    stop: Mapping[str, Any] = {}  # Where the run is going to end, if that is known.
+
+    @property
+    def watchdog_options(self) -> WatchdogOptions | None:
+        """Those of the watchdog that the attachment has to run."""
+        return self.monitor.options.watchdog
+
     @abstractmethod
     def deliver(self, result: dict[str, Any], checkpoint: Any = None) -> None: ...
+
+    def tell(self, event: Event) -> None:
+        """Pass on an event that cannot wait for a result. Any thread may call this."""
+        self.monitor.faults.warn(event.text)
 
     def step_of_weights(self, fingerprint: float, before: float) -> int | None:
         """Return the last step below `before` at which the logged run had these weights."""
@@ -90,10 +108,13 @@ class Folder(Destination):
         self.monitor = RunMonitor(options, integration, state=state, folder=dump_folder)
         self._diagnosis = RepeatedDiagnosis()
         self._loggers = (EventLog(), self._diagnosis, *options.loggers)
+        self._logging = threading.RLock()
         self._runner = self._new_runner(restored={})
         self._states = StateLog(self._folder)
         self._earlier_dumps = dumps_in(self._folder)
         self._on_exit: weakref.finalize[Any, Any] | None = None  # Set once the folder is ours.
+        self._announce_at_exit = functools.partial(_announce_exit, weakref.ref(self))
+        atexit.register(self._announce_at_exit)
 
     def _new_runner(self, restored: Mapping[str, Any]) -> LoggerRunner:
         monitor = self.monitor
@@ -103,6 +124,7 @@ class Folder(Destination):
             faults=monitor.faults,
             options=monitor.options.plain(),
             declared=monitor.options.declared,
+            stop=self.stop,
             restored=restored,
             best_return=monitor.state.best_return,
         )
@@ -114,14 +136,30 @@ class Folder(Destination):
         if checkpoint is not None:
             monitor.faults.report("The checkpoint of a report is kept only under Tune.")
         self._mark_running()
-        for logger in self._loggers:
-            self._runner.write(logger, record)
+        with self._logging:
+            for logger in self._loggers:
+                self._runner.write(logger, record)
         if "rl" in result:
             with monitor.faults.guard("If this run is restored, it will go on without its history"):
                 state = {**monitor.state.saved(), _FINGERPRINT: self.fingerprint}
                 self._states.append(
                     state, {**self.config, **mapping_at(result, "config"), **self._settings}
                 )
+
+    def tell(self, event: Event) -> None:
+        super().tell(event)
+        self._write_events([event])
+
+    def _write_events(self, events: Sequence[Event]) -> None:
+        """Before its first result, it is not known whether the folder's files are this run's."""
+        is_locked = self._logging.acquire(timeout=_LOGGER_WAIT_S)  # A logger may be what hangs.
+        try:
+            for logger in self._loggers:
+                if events and (self._on_exit or not logger.files):
+                    self._runner.write_events(logger, events)
+        finally:
+            if is_locked:
+                self._logging.release()
 
     def step_of_weights(self, fingerprint: float, before: float) -> int | None:
         states = list(self._states)
@@ -166,19 +204,36 @@ class Folder(Destination):
         self._on_exit = None
 
     def close(self, error: BaseException | None = None) -> None:
-        status = _status_after(error)
-        if events := self.monitor.last_events():
-            # Before its first result, it is not known whether the folder's logs are this run's.
-            for logger in self._loggers if self._on_exit else [self._diagnosis]:
-                self._runner.write_events(logger, events)
-        self._runner.end_started(failed=status.state == "failed")
+        atexit.unregister(self._announce_at_exit)
+        self._write_events(self.monitor.last_events())
+        self.announce_end(error)
         super().close()
-        if self._on_exit:
-            self._forget_status()
-            _record_end(self._folder, status)
         if self._lock:
             self._lock.release()
         self._diagnosis.repeat(error)
+
+    def announce_end(self, error: BaseException | None) -> None:
+        """Tell the loggers and the folder how the run has ended."""
+        status = _status_after(error)
+        has_failed = status.state == "failed"
+        step = count(self.monitor.state.latest.get("step")) or 0
+        if has_failed:
+            self._write_events([crash_event(status.cause, step, StoragePath.of(self._folder))])
+        self._runner.end_started(failed=has_failed)
+        if self._on_exit:
+            self._forget_status()
+            _record_end(self._folder, status)
+        is_stopped = status.state == "done" and self.monitor.stop_reason
+        end = run_end_event(self._folder.name, "diverged" if is_stopped else status.state, step)
+        for logger in self._loggers:
+            finish(logger, end, self.monitor.faults)
+
+
+def _announce_exit(reference: "weakref.ref[Folder]") -> None:
+    """A script need not close its attachment. Python keeps the error that has ended it."""
+    is_interactive = hasattr(sys, "ps1")
+    if folder := reference():
+        folder.announce_end(None if is_interactive else getattr(sys, "last_value", None))
 
 
 def _first_free_to_use(wanted: Path, rank: int | None) -> tuple[Path, Lock]:

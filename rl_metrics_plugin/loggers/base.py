@@ -73,10 +73,18 @@ class Logger(Listable):
     def on_end(self, run: LoggedRun, failed: bool) -> None:
         """Run once the run has ended. `failed` says that an error has ended it."""
 
+    def on_finish(self, event: Event) -> None:
+        """Run once the whole experiment has ended, with an `"end"` event that sums it up."""
+
 
 def validate_logger(logger: Logger) -> None:
     """Raise if a logger could never work, so that the mistake shows before training starts."""
     check_hooks(logger, Logger, ("on_",))
+
+
+def finish(logger: Logger, event: Event, faults: Faults) -> None:
+    with faults.guard(f"The end is missing from {_label(logger)}", is_users=True):
+        logger.on_finish(event)
 
 
 class LoggerRunner:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,15 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from rl_metrics_plugin.common.display import as_number, printable
-from rl_metrics_plugin.common.nested import flatten, scalar
+from rl_metrics_plugin.common.nested import flatten
 from rl_metrics_plugin.health.goal import RETURN, Goal, at_step_zero, noun_for
 from rl_metrics_plugin.loggers.base import LoggedRun, Logger
+from rl_metrics_plugin.metrics.budget import is_budget, used_share
 from rl_metrics_plugin.metrics.record import Record
 from rl_metrics_plugin.metrics.typed import Metrics
 
 _SECONDS_BETWEEN_LINES = 2
-# The stop keys that count up from 0, so that progress towards them is a share.
-_BUDGET = re.compile(r"(step|_total|_total_s|_lifetime|_iteration|/episodes|_sampled)$")
 
 
 @dataclass
@@ -85,12 +83,9 @@ def _line(run: LoggedRun, result: Mapping[str, Any], progress: _Progress) -> str
 
 def _distance_to_stop(stop: Mapping[str, Any], flat: Mapping[str, Any]) -> str:
     """Give the share of the nearest budget that is used up, and each other stop's goal."""
-    shares = []
-    goals = []
+    share = used_share(stop, flat)
+    parts = [] if share is None else [f"{share:.0%} of the budget"]
     for key, goal in stop.items():
-        if _BUDGET.search(key) and goal > 0:
-            shares.append((scalar(flat.get(key)) or 0) / goal)
-        else:
-            goals.append(f"{'return' if key == RETURN else key} {goal:g}")
-    budget = [f"{min(max(shares), 1):.0%} of the budget"] if shares else []
-    return ", ".join([*budget, *(f"stops at {goal}" for goal in goals)])
+        if not (is_budget(key) and goal > 0):
+            parts.append(f"stops at {'return' if key == RETURN else key} {goal:g}")
+    return ", ".join(parts)

@@ -31,17 +31,20 @@ class EventLog(Logger):
     def on_start(self, run: LoggedRun) -> None:
         step = count(mapping_at(run.restored, "rl").get("step"))
         _discard_after(run.folder / EVENTS, -1 if step is None else step)
-        _append(run.folder, {"kind": _START, "step": step or 0, "options": run.options})
+        start = {"kind": _START, "step": step or 0, "options": run.options, "stop": run.stop}
+        _append(run.folder, start)
 
     def on_event(self, run: LoggedRun, event: Event) -> None:
         texts = {name: masked_text(getattr(event, name)) for name in ("text", "seen", "advice")}
-        _append(run.folder, {**vars(event), **texts})
+        fields = {**vars(event), **texts}
+        del fields["run"]
+        _append(run.folder, fields)
 
 
 def _append(folder: Path, fields: Mapping[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / EVENTS).open("a") as file:
-        file.write(json.dumps(json_ready(fields)) + "\n")
+        file.write(json.dumps(json_ready(fields), default=str) + "\n")
 
 
 def _discard_after(file: Path, step: int) -> None:
@@ -67,10 +70,11 @@ def _parsed(line: bytes) -> Mapping[str, Any]:
 
 
 class Start(NamedTuple):
-    """A run has started or been restored at `step`, with these options."""
+    """A run has started or been restored at `step`, with these options and stop conditions."""
 
     step: int
     options: Mapping[str, Any]
+    stop: Mapping[str, Any]
 
 
 class StoredEvents(NamedTuple):
@@ -90,7 +94,8 @@ class StoredEvents(NamedTuple):
         for number, line in enumerate((folder / EVENTS).read_bytes().splitlines(), 1):
             fields = _parsed(line)
             if fields.get("kind") == _START:
-                starts.append(Start(fields["step"], mapping_at(fields, "options")))
+                options, stop = (mapping_at(fields, name) for name in ("options", "stop"))
+                starts.append(Start(fields["step"], options, stop))
             elif line.strip():
                 try:
                     events.append(_EVENT.validate_python(fields))

@@ -93,6 +93,10 @@ class Integration(ABC):
         """Build or copy one environment with all of its wrappers, for the audit to play."""
         raise NotImplementedError
 
+    def actors(self) -> Mapping[str, Any]:
+        """Return the handles of the trainer's Ray actors, by the names that messages give them."""
+        return {}
+
     def normalizers(self) -> Mapping[str, Moments]:
         """Return the statistics of each running normalizer, by what it scales."""
         return {}

@@ -24,6 +24,7 @@ from rl_metrics_plugin.run.normalizers import NormalizerTracker
 from rl_metrics_plugin.run.options import Options, StepZeroOptions
 from rl_metrics_plugin.run.rollback import RollbackKeeper, RollbackState
 from rl_metrics_plugin.run.step_zero import measure_baselines
+from rl_metrics_plugin.run.stopping import fatal_finding
 from rl_metrics_plugin.updates.dumps.store import DumpStore
 from rl_metrics_plugin.updates.watcher import LearnerSetup
 
@@ -132,6 +133,7 @@ class RunMonitor:
         self._has_tried_to_watch = False
         self._is_watching = False
         self._rollbacks = self._new_rollback_keeper()
+        self._fatal_finding: str | None = None
 
     def _new_rollback_keeper(self) -> RollbackKeeper | None:
         if self.options.rollback is None or self.integration is None:
@@ -144,7 +146,19 @@ class RunMonitor:
 
     @property
     def stop_reason(self) -> str | None:
-        return self.state.learners.stop_reason or self.state.rollbacks.stop_reason
+        return next(filter(None, self._stop_reasons.values()), None)
+
+    @property
+    def stopped_by(self) -> str | None:
+        return next((who for who, reason in self._stop_reasons.items() if reason), None)
+
+    @property
+    def _stop_reasons(self) -> dict[str, str | None]:
+        return {
+            "A rule": self.state.learners.stop_reason,
+            "Rollback": self.state.rollbacks.stop_reason,
+            "HealthChecks": self._fatal_finding,
+        }
 
     @property
     def _follows_the_return(self) -> bool:
@@ -277,6 +291,8 @@ class RunMonitor:
             with self.faults.guard("The run is not rolled back"):
                 event = self._rollbacks.after_result(result["rl"], state.health.history, events)
                 self._announce([event] if event else [])
+        with self.faults.guard("A finding does not stop the run"):
+            self._stop_if_hopeless(result["rl"])
 
         counts = {"rollbacks": state.rollbacks.count} if self.options.rollback else {}
         counts[_PLUGIN_FAULTS] = state.earlier_faults + self.faults.count
@@ -286,6 +302,18 @@ class RunMonitor:
         state.best_return = best_return(state.best_return, state.latest)
         state.iteration = count(result.get("training_iteration")) or 0
         state.seconds = scalar(result.get("time_total_s")) or 0.0
+
+    def _stop_if_hopeless(self, rl: Mapping[str, Any]) -> None:
+        stop_on = self.options.health.stop_on if self.options.health else None
+        if stop_on is None or self.stop_reason:
+            return
+        results = self.state.latest, rl
+        rolls_back = self._rollbacks is not None
+        if finding := fatal_finding(self.state.health, stop_on, results, rolls_back=rolls_back):
+            self._fatal_finding = str(finding)
+            step = count(rl.get("step")) or 0
+            text = f"The run stops at step {step:,}, because of {finding.subject}."
+            self._announce([Event("stop", "stop", step, text, "info", follows_from=finding.check)])
 
     def _hear_learners(self, result: dict[str, Any]) -> list[Event]:
         """Add the learners' metrics to a result, and return the events that they warned of."""
@@ -336,6 +364,7 @@ class RunMonitor:
         self._has_tried_to_watch = False
         self._is_watching = False
         self.state.learners.stop_reason = None
+        self._fatal_finding = None
         if self.integration and was_watching:
             with self.faults.guard("The learners are still watched"):
                 self.integration.close()

@@ -7,7 +7,7 @@ Of two that the user gave, the later wins.
 import copy
 import functools
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, InstanceOf
 
@@ -37,6 +37,7 @@ _SECTIONS = (
     "goal",
     "limits",
     "rollback",
+    "watchdog",
     "tensorboard",
 )
 
@@ -61,6 +62,7 @@ class HealthOptions(Validated):
 
     ignore: tuple[str, ...] = ()
     thresholds: dict[str, float] = Field(default_factory=dict)
+    stop_on: Literal["warning", "error"] | None = None
 
 
 class AuditOptions(Validated):
@@ -84,6 +86,12 @@ class RollbackOptions(Validated):
     snapshots: Annotated[int, whole(2)] = 3
 
 
+class WatchdogOptions(Validated):
+    """The options of `StallWatchdog`."""
+
+    timeout_s: Annotated[float, seconds()] | None = None
+
+
 class TensorBoardOptions(Validated):
     """The options of `TensorBoardLogger`."""
 
@@ -101,6 +109,7 @@ class Options(Validated):
     goal: GoalOptions | None = None
     limits: RuleLimits = RuleLimits()
     rollback: RollbackOptions | None = None
+    watchdog: WatchdogOptions | None = None
     tensorboard: TensorBoardOptions = TensorBoardOptions()
     watches_trainer: bool = False  # False if only loggers are listed.
     rules: tuple[InstanceOf[Rule], ...] = ()
@@ -162,6 +171,7 @@ def default_options() -> Options:
         gradients=GradientOptions(),
         health=HealthOptions(),
         audit=AuditOptions(),
+        watchdog=WatchdogOptions(),
         watches_trainer=True,
         rules=DEFAULT_RULES,
         loggers=(TensorBoardOutput(), ProgressOutput()),
@@ -235,7 +245,9 @@ def merged(parts: Sequence[Options], faults: Faults | None = None) -> Options:
 def _merged_sections(earlier: BaseModel, later: BaseModel) -> BaseModel:
     if isinstance(earlier, HealthOptions) and isinstance(later, HealthOptions):
         ignore = tuple(dict.fromkeys(earlier.ignore + later.ignore))
-        return HealthOptions(ignore=ignore, thresholds=earlier.thresholds | later.thresholds)
+        thresholds = earlier.thresholds | later.thresholds
+        stop_on = later.stop_on or earlier.stop_on
+        return HealthOptions(ignore=ignore, thresholds=thresholds, stop_on=stop_on)
     if isinstance(earlier, AuditOptions) and isinstance(later, AuditOptions):
         return AuditOptions(ignore=tuple(dict.fromkeys(earlier.ignore + later.ignore)))
     return earlier.model_copy(update=later.model_dump(exclude_unset=True))

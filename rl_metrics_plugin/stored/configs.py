@@ -26,9 +26,10 @@ Settings = dict[str, Any]
 ALGORITHM = "algorithm"
 ENV = "env"
 
+_ENV_KEYS = ("env_id", "env_name", "environment")
 _ALIASES = {
     ALGORITHM: ("algo", "algo_name", "trainer_type", "train/params/algo/name", "exp_name"),
-    ENV: ("env_id", "env_name", "environment", "task", "task/name"),
+    ENV: (*_ENV_KEYS, "task", "task/name"),
 }
 _LARGEST_YAML = 2**20
 _FIRST_EVENTS = 50
@@ -93,7 +94,7 @@ def algorithm_of(trial: StoredTrial) -> str | None:
 
 def env_in(config: Mapping[str, Any]) -> str | None:
     """Return the key under which a flat config names its environment."""
-    return next((key for key in (ENV, *_ALIASES[ENV][:3]) if config.get(key) is not None), None)
+    return next((key for key in (ENV, *_ENV_KEYS) if config.get(key) is not None), None)
 
 
 def _with_usual_names(settings: Settings) -> Settings:
@@ -147,11 +148,8 @@ def _read_file(file: StoragePath) -> Settings:
 def _from_files(folder: StoragePath, read: Callable[[StoragePath], Settings]) -> Iterator[Settings]:
     """Yield what the files of each library hold, or {} where there are none."""
     inner = [folder / name for name, is_dir in folder.entries().items() if is_dir]
-    for place in (
-        *inner,
-        folder,
-        folder.parent,
-    ):  # The zoo's, in a folder named by the environment.
+    # The zoo's files lie in a folder that is named by the environment.
+    for place in (*inner, folder, folder.parent):
         if arguments := read(place / ZOOS_ARGUMENTS):
             settings = read(place / "config.yml")
             # `config.yml` has the overrides worked in.

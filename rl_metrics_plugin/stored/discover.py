@@ -6,11 +6,11 @@ import functools
 import json
 import posixpath
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -29,15 +29,27 @@ from rl_metrics_plugin.stored.readers.text_files import StoredError
 from rl_metrics_plugin.updates.dumps.names import CRASH, DUMP_FILE, DUMP_FOLDER
 
 PARAMS = "params.json"
-_ERROR = "error.txt"
+ERROR = "error.txt"
 _CHECKPOINT = re.compile(r"checkpoint_(-?\d+|tmp\w*)")
 
 EXPERIMENT_RECORD = "experiment.yaml"
 
-_STILL_GOING = "It is unfinished, and still running."
-_KILLED = "It is unfinished: it was killed, since it has recorded no end and no process holds it."
-_UNFINISHED = "It is unfinished: it is either still running, or was killed."
+_WHY_UNFINISHED = {
+    "running": "It is unfinished, and still running.",
+    "killed": (
+        "It is unfinished: it was killed, since it has recorded no end and no process holds it."
+    ),
+    "running or killed": "It is unfinished: it is either still running, or was killed.",
+    "unfinished": (
+        "It is unfinished by Tune's last record: it is still running, or was interrupted."
+    ),
+}
 
+_TUNES_STATES = {
+    **dict.fromkeys(("PENDING", "RUNNING", "PAUSED"), "unfinished"),
+    "TERMINATED": "done",
+    "ERROR": "failed",
+}
 _FIELDS = ("trainable_name", "status", "stopping_criterion")
 
 
@@ -64,7 +76,7 @@ class StoredTrial:
         status = RunStatus.read(self.folder)
         if status and status.state == "failed":
             return f"It has crashed: {printable(status.cause, keep=''):.300}"
-        error = self.folder / _ERROR
+        error = self.folder / ERROR
         if error.is_file():
             with error.open() as file:
                 file.seek(max(error.size() - 2000, 0))
@@ -83,8 +95,8 @@ class StoredTrial:
         return None
 
 
-def find_trials(root: StoragePath) -> list[StoredTrial]:
-    """Return the trials in a file, a trial, an experiment or any folder above. Raise if none."""
+def find_trials(root: StoragePath, *, allows_none: bool = False) -> list[StoredTrial]:
+    """Return the trials in a file, a trial, an experiment or any folder above."""
     if root.is_file():
         name = own_name(root.name) or root.resolve().parent.name or root.name
         if root.name.endswith(".npz"):
@@ -100,7 +112,7 @@ def find_trials(root: StoragePath) -> list[StoredTrial]:
         for folder, names in tree.items()
         if folder not in taken and (PARAMS in names or folder / DUMP_FOLDER in tree)
     ]
-    if not runs:
+    if not (runs or allows_none):
         raise StoredError(
             f"{root} has no result.json or progress.csv, no event files, and no other log that is"
             " known. Give the folder of a run, a Tune trial or an experiment."
@@ -174,36 +186,60 @@ def _is_name(name: object) -> bool:
 
 def why_unfinished(folder: StoragePath) -> str | None:
     """Return a sentence if the run has not reached its end. Return None if nothing says so."""
-    status = RunStatus.read(folder)
-    if status is None:
-        return _by_tunes_record(folder.resolve())
-    if status.state == "interrupted":
+    status = recorded_status(folder)
+    if status and status.state == "interrupted":
         return f"It is unfinished: {printable(status.cause):.100} has interrupted it."
+    return _WHY_UNFINISHED.get(status.state) if status else None
+
+
+class RecordedStatus(NamedTuple):
+    state: str  # A run's own `State`, or a key of `_WHY_UNFINISHED`.
+    cause: str = ""
+
+
+def recorded_status(folder: StoragePath) -> RecordedStatus | None:
+    """Return what the run itself, or else Tune, has recorded of how far it has got."""
+    status = RunStatus.read(folder)
+    real = folder.resolve()
+    if status is None:
+        by_tune = stored_trials(real.parent).get(real.name, {}).get("status")
+        state = _TUNES_STATES.get(str(by_tune))
+        return RecordedStatus(state) if state else None
     if status.state != "running":
-        return None
+        return RecordedStatus(*status)
     # `attach` locks a run's own folder, and the command that of the experiment.
-    locks = {is_locked(folder), is_locked(folder.resolve().parent)}
-    return _STILL_GOING if True in locks else _UNFINISHED if None in locks else _KILLED
-
-
-def _by_tunes_record(folder: StoragePath) -> str | None:
-    trial = stored_trials(folder.parent).get(folder.name, {})
-    if trial.get("status") in ("PENDING", "RUNNING", "PAUSED"):
-        return "It is unfinished by Tune's last record: it is still running, or was interrupted."
-    return None
+    locks = {is_locked(folder), is_locked(real.parent)}
+    if True in locks:
+        return RecordedStatus("running")
+    return RecordedStatus("running or killed" if None in locks else "killed")
 
 
 def trials_not_started(experiment: StoragePath) -> str | None:
     """Return a sentence if an experiment of the command lacks some of its trials."""
+    record = record_if_readable(experiment)
+    missing = len(set(record.trials) - experiment.entries().keys()) if record else 0
+    if not (record and missing):
+        return None
+    return (
+        f"{experiment} is unfinished: {missing} of its {len(record.trials)} trials have not"
+        " started, or their folders are gone."
+    )
+
+
+def record_if_readable(experiment: StoragePath) -> ExperimentRecord | None:
     with suppress(OSError, ValueError):
-        if record := ExperimentRecord.read(experiment):
-            missing = len(set(record.trials) - experiment.entries().keys())
-            if missing:
-                return (
-                    f"{experiment} is unfinished: {missing} of its {len(record.trials)} trials"
-                    " have not started, or their folders are gone."
-                )
+        return ExperimentRecord.read(experiment)
     return None
+
+
+def recorded_stops(folders: Iterable[StoragePath]) -> list[Mapping[str, Any]]:
+    """Return the stop conditions that Tune or the command has recorded for these trials."""
+    real = [folder.resolve() for folder in folders]
+    by_tune = (stored_trials(each.parent).get(each.name, {}) for each in real)
+    stops = [trial.get("stopping_criterion") for trial in by_tune]
+    records = map(record_if_readable, {each.parent for each in real})
+    stops += [record.stop for record in records if record]
+    return [stop for stop in stops if isinstance(stop, Mapping)]
 
 
 @functools.cache  # Each trial asks. Whoever starts to read runs anew has to clear this.

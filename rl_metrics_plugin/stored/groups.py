@@ -4,7 +4,6 @@ import functools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,7 +11,7 @@ from rl_metrics_plugin.common.display import as_settings, without_addresses
 from rl_metrics_plugin.common.storage import StoragePath
 from rl_metrics_plugin.common.validation import spelling_hint
 from rl_metrics_plugin.stored.configs import ALGORITHM, ENV, Settings, algorithm_of, env_in
-from rl_metrics_plugin.stored.discover import ExperimentRecord
+from rl_metrics_plugin.stored.discover import ExperimentRecord, record_if_readable
 from rl_metrics_plugin.stored.readers.text_files import StoredError
 from rl_metrics_plugin.stored.table import RunTable
 
@@ -64,7 +63,7 @@ def repeat_key(run: RunTable) -> Hashable | None:
 
 def group_runs(runs: Sequence[RunTable], by: Sequence[str] = ()) -> list[Group]:
     """`by` names the settings that make a group, if the user has. Environments always do."""
-    record_in = functools.cache(_record_in)
+    record_in = functools.cache(record_if_readable)
     settings = {
         run: _settings_of(run, record_in(run.trial.folder.resolve().parent)) for run in runs
     }
@@ -206,12 +205,6 @@ def _enough_to_tell_apart(groups: list[Group], differing: list[str]) -> list[str
     while kinds(chosen) < kinds(differing):
         chosen.append(max(differing, key=lambda key: kinds([*chosen, key])))
     return chosen
-
-
-def _record_in(experiment: StoragePath) -> ExperimentRecord | None:
-    with suppress(OSError, ValueError):
-        return ExperimentRecord.read(experiment)
-    return None
 
 
 def _settings_of(run: RunTable, record: ExperimentRecord | None) -> Settings:

@@ -1,5 +1,8 @@
 """Knows where each library puts a run's files, and which of them are read."""
 
+import functools
+import io
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -21,7 +24,11 @@ ZOOS_ARGUMENTS = "args.yml"
 
 _TABLES = ("result.json", PROGRESS_CSV, "progress.json")  # The last is Stable-Baselines3's.
 _SPINNING_UPS = "progress.txt"
-_OF_EVALUATION = re.compile(r"(^|[^a-z])(eval|test)", re.IGNORECASE)
+# As `eval.monitor.csv`, `ppo_test_env.0.monitor.csv` or `eval/monitor.csv`. `test_run` is a run.
+_OF_EVALUATION = re.compile(
+    r"(^|[^a-z])(eval[a-z]*([^a-z]|$)|test(ing|s)?([-_]?(envs?|logs?|monitors?))?[-_\d]*[./])",
+    re.IGNORECASE,
+)
 # Folders in which a run keeps the files of its `Monitor` and its `EvalCallback`.
 _SIDE_FOLDER = re.compile(r"((train|eval|test)[a-z]*|monitors?|best_model)(_(monitor|log)s?)?")
 _TRLS_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
@@ -119,8 +126,8 @@ def _runs_of_side_files(folder: StoragePath, files: Sequence[StoragePath]) -> li
 def _begins_with(file: StoragePath, header: re.Pattern[bytes]) -> bool:
     if file.is_file():
         with suppress(OSError), file.open() as opened:
-            lines = opened.read(_LONGEST_HEADER).splitlines(keepends=True)[:_FIRST_LINES]
-            return any(map(header.search, lines))
+            read_line = functools.partial(io.BufferedReader(opened).readline, _LONGEST_HEADER)  # type: ignore[type-var]
+            return any(map(header.search, itertools.islice(iter(read_line, b""), _FIRST_LINES)))
     return False
 
 

@@ -11,15 +11,17 @@ from typing import Any
 import numpy as np
 
 from rl_metrics_plugin.common.display import counted, json_ready, printable
-from rl_metrics_plugin.common.nested import count, mapping_at
+from rl_metrics_plugin.common.nested import Array, count, mapping_at
+from rl_metrics_plugin.health.checks import BUILT_IN
+from rl_metrics_plugin.health.checks.values import NON_FINITE_RULE, NanOrInf
 from rl_metrics_plugin.health.findings import HealthFinding, by_cause, describe
-from rl_metrics_plugin.health.goal import EVALUATION_RETURN, RETURN, noun_for
-from rl_metrics_plugin.health.history import CannotEvaluateError, ReturnVsBaseline, number
+from rl_metrics_plugin.health.goal import EVALUATION_RETURN, RETURN, at_step_zero, noun_for
+from rl_metrics_plugin.health.history import CannotEvaluateError, ReturnVsBaseline
 from rl_metrics_plugin.health.invariants import INVARIANTS, why_not_checked
-from rl_metrics_plugin.metrics.episodes import is_placeholder
-from rl_metrics_plugin.metrics.record import Event
+from rl_metrics_plugin.metrics.record import Event, Severity
 from rl_metrics_plugin.metrics.sources.libraries import Axis
 from rl_metrics_plugin.metrics.sources.rllib_layouts import is_normalized
+from rl_metrics_plugin.run.stalls.watchdog import STALL
 from rl_metrics_plugin.stored.discover import why_unfinished
 from rl_metrics_plugin.stored.logs.base import Table
 from rl_metrics_plugin.stored.readers.columns import NOTHING, Series
@@ -63,6 +65,10 @@ class TrialReport:
     axis: Axis = "steps"  # What the steps of its findings count.
     axis_end: int | None = None  # Where its last result stands on that axis.
     checked_results: int = 0
+    is_done: bool = False  # Whether its last result says that it is the last.
+    nan_step: int | None = None  # Where the NaN or the infinity began with which the run ends.
+    stall: str | None = None  # What the watchdog has said, if the run has not gone on since.
+    random: float | None = None  # What a random policy gets in the judged metric.
 
     def read(self, reader: TrialReader, table: Table) -> None:
         """Take the returns from all results, and check those that `rows_to_check` picks."""
@@ -80,15 +86,15 @@ class TrialReport:
         )
         self.checked_results = len(rows)
 
-        is_done = False
         last_health: Mapping[str, Any] = {}
         for record in reader.records(rows):
             result = record.result
-            is_done = result.get("done") is True
+            self.is_done = result.get("done") is True
             self.stop_reason = str(reason) if (reason := result.get("stop_reason")) else None
             if is_normalized(result):
                 self._add(result["rl"])
                 self.judged_by = reader.goal.metric_for(result)
+                self.random = at_step_zero(result, "random", self.judged_by)
                 self.stages += [event.step for event in record.events if event.kind == "stage"]
                 last_health = mapping_at(result, "rl", "health")
         if log.axis != "steps":
@@ -114,12 +120,55 @@ class TrialReport:
                 self.has_gained = bool(has_gained) and math.isfinite(self.judged.get("last", 0))
         for check in reader.checks:
             self.other_checks.pop(check.name, None)
-        if not is_done:
+        if not self.is_done:
             self.crash = reader.trial.crash(self.steps or 0, self.rules)
             self.unfinished = None if self.crash else why_unfinished(reader.trial.folder)
         for event in self.events:
             if event.kind == "rule":  # It may have fired after the last result.
                 self.rules.setdefault(event.name, 1)
+        self.nan_step = self._start_of_nan(table.steps)
+        stalls = [event for event in self.events if event.name == STALL]
+        if stalls and stalls[-1].kind == STALL and not (self.is_done or self.crash):
+            self.stall = stalls[-1].seen
+
+    def _start_of_nan(self, steps: Array) -> int | None:
+        """The rule names the very update, whereas the check sees the result that follows it."""
+        lasting = [f for f in self.findings if f.check == NanOrInf.name and f.recovered_at is None]
+        onset = min((finding.onset for finding in lasting), default=None)
+        if onset is None and not (self.crash or self.stop_reason):
+            return None
+        seen_at = (self.axis_end or 0) if onset is None else onset
+        last_fine = max(steps[steps < seen_at].tolist(), default=0)
+        fired = [e.step for e in self.events if e.name == NON_FINITE_RULE and e.step >= last_fine]
+        return min(fired if onset is None else [onset, *fired], default=None)
+
+    @property
+    def problems(self) -> list[str]:
+        """Name what is wrong with the run at its end: causes only, and the gravest first."""
+        ends = {
+            "unreadable": self.error,
+            "NaN": self.nan_step is not None,
+            "stalled": self.stall,
+            "crashed": self.crash,
+            "stopped": self.stop_reason,
+        }
+        lasting = [f for f in self.findings if f.recovered_at is None and f.severity != "info"]
+        lasting.sort(key=lambda finding: finding.severity != "error")
+        names = [name for name, holds in ends.items() if holds]
+        names += [finding.follows_from or finding.check for finding in lasting]
+        names += [*self.rules, *self.other_checks]
+        told_as_nan = (NanOrInf.name, NON_FINITE_RULE) if ends["NaN"] else ()
+        return [name for name in dict.fromkeys(names) if name not in told_as_nan]
+
+    @property
+    def has_error(self) -> bool:
+        """Whether one of its `problems` is an error."""
+        lasting = (f for f in self.findings if f.severity == "error" and f.recovered_at is None)
+        return any([self.error, self.stall, self.crash, self.stop_reason, *lasting])
+
+    @property
+    def is_mostly_unchecked(self) -> bool:
+        return sum(check.name in self.not_checked for check in BUILT_IN) > len(BUILT_IN) / 2
 
     def _add(self, rl: dict[str, Any]) -> None:
         self.steps = count(rl.get("step", self.steps))
@@ -133,19 +182,19 @@ class TrialReport:
             for kind in ("rules", "checks")
         )
         for name in ("random", "untrained"):
-            mean = _return_in(mapping_at(rl, "step_zero", name))
+            mean = at_step_zero({"rl": rl}, name, RETURN)
             if mean is not None:
                 self.returns[name] = mean
         self.has_no_episode = mapping_at(rl, "sampling").get("episodes") == 0
 
     @property
-    def severities(self) -> set[str]:
+    def severities(self) -> set[Severity]:
         """Those of its findings. A stop or a crash is an error.
 
         A check that is not run here has the severity that the run recorded, or else is a warning.
         """
-        severities: set[str] = {finding.severity for finding in self.findings}
-        if self.stop_reason or self.crash:
+        severities: set[Severity] = {finding.severity for finding in self.findings}
+        if self.stop_reason or self.crash or self.stall:
             severities.add("error")
         for check in self.other_checks:
             severities |= {each.severity for each in self._findings_of(check)} or {"warning"}
@@ -156,6 +205,7 @@ class TrialReport:
         return {
             **dataclasses.asdict(self),
             "returns": _plain(self.returns, _RETURNS),
+            "random": json_ready(self.random),
             "judged": _plain(self.judged, _RETURNS[2:]),
             "evaluation": _plain(self.evaluation, _RETURNS[2:]),
         }
@@ -165,7 +215,7 @@ class TrialReport:
             "\n".join(self.lines()), "  "
         )
 
-    def lines(self) -> list[str]:
+    def lines(self, *, with_findings: bool = True) -> list[str]:
         if self.error:
             return ["It cannot be read."]
         if not self.results:
@@ -200,7 +250,9 @@ class TrialReport:
             lines.append(f"Judged by {printable(noun_for(self.judged_by))}{stage}: {values}")
 
         unchecked = "" if self.has_baseline else " With no baseline, the return is not checked."
-        lines += self._health_lines() or [f"No check fires.{unchecked}"]
+        lines += self._health_lines(with_findings)
+        if not self._health_lines():
+            lines.append(f"No check fires.{unchecked}")
         if self.rollbacks:
             lines.append(f"Rollbacks: {self.rollbacks:,}")
         if self.stop_reason:
@@ -215,9 +267,9 @@ class TrialReport:
             lines.append(f"Checking has failed {self.faults:,} times. See the warnings.")
         return lines
 
-    def _health_lines(self) -> list[str]:
-        lines = [self.crash] if self.crash else []
-        lines += map(describe, self.findings)
+    def _health_lines(self, with_findings: bool = True) -> list[str]:
+        lines = list(filter(None, [self.crash, self.stall and printable(self.stall)]))
+        lines += map(describe, self.findings) if with_findings else ()
         for check, results in self.other_checks.items():
             lines.append(f"Check {check} fired in {results:,} results of the run.")
             lines += [
@@ -258,11 +310,6 @@ def _left_unchecked_by_the_run(health: Mapping[str, Any]) -> dict[str, str]:
         for name, value in mapping_at(health, "not_checked").items()
         if count(value)
     }
-
-
-def _return_in(metrics: Mapping[str, Any]) -> float | None:
-    has_one = "return_mean" in metrics and not is_placeholder(metrics)
-    return number(metrics, "return_mean") if has_one else None
 
 
 def _listed(returns: Mapping[str, float]) -> str:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -64,6 +64,7 @@ class RunTable:
     names: Collection[str] = ()  # Of all the metrics that the run has.
     library: str = ""  # Unless the results are Tune's or ours.
     logged_settings: dict[str, float] = dataclasses.field(default_factory=dict)
+    stop: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # As the run has recorded it.
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
@@ -74,15 +75,19 @@ class RunTable:
     def name(self) -> str:
         return self.trial.name
 
+    @property
+    def is_timed(self) -> bool:
+        return bool(np.isfinite(self.seconds).sum() > 1)
+
     def curve(self, name: str) -> Curve:
         rows, values = self.columns.get(name, NOTHING)
         return Curve(self.steps[rows].astype(float), self.seconds[rows], values)
 
 
-def trials_at(paths: Iterable[StoragePath]) -> list[StoredTrial]:
+def trials_at(paths: Iterable[StoragePath], *, allows_none: bool = False) -> list[StoredTrial]:
     """Return each trial once. Trials of one name get their whole paths as names."""
     stored_trials.cache_clear()
-    found = (trial for path in paths for trial in find_trials(path))
+    found = (trial for path in paths for trial in find_trials(path, allows_none=allows_none))
     by_identity: dict[StoragePath, StoredTrial] = {}
     for trial in found:  # W&B keeps links to a run's event files, beside the files themselves.
         is_real = trial.identity.parent == next(iter(trial.files), trial.folder).parent.resolve()
@@ -106,12 +111,13 @@ def read_run(
     options: ReadOptions,
     wants: Wants,
     advance: Callable[[int], None] = lambda size: None,
+    config: StoredConfig | None = None,
 ) -> RunTable:
     """Read a trial. If it cannot be read, the report of the run says why.
 
     `wants` picks the metrics that get a column, besides the returns and the judged metric.
     """
-    config = read_config(trial)
+    config = config or read_config(trial)
     report = TrialReport(trial.name)
     try:
         reader = TrialReader(trial, config, options, advance)
@@ -136,6 +142,7 @@ def read_run(
         table.names,
         log.library.name,
         _settings_in(log.logged),
+        reader.stop,
     )
 
 

@@ -23,6 +23,7 @@ from rl_metrics_plugin.stored.configs import StoredConfig
 from rl_metrics_plugin.stored.discover import StoredTrial
 from rl_metrics_plugin.stored.logs.base import LOGGED_SAMPLING, Table
 from rl_metrics_plugin.stored.logs.opening import LogOpener
+from rl_metrics_plugin.stored.readers.files import WholeFiles
 from rl_metrics_plugin.stored.recorded import with_recorded
 
 
@@ -35,6 +36,7 @@ class ReadOptions(NamedTuple):
     own_tags: Sequence[Tag] = ()
     metric: str | None = None  # These two take the place of what the run has recorded.
     stage: str | None = None
+    files: WholeFiles = WholeFiles()
 
 
 class TrialReader:
@@ -54,7 +56,7 @@ class TrialReader:
         self.faults = Faults(trial.name)
         self._config = config.for_checks
         self._remarks = list(config.remarks)
-        self._opener = LogOpener(trial, options.own_tags, advance, self.faults)
+        self._opener = LogOpener(trial, options.own_tags, advance, self.faults, options.files)
         self.log = self._opener.open(self._config)
         self.health = HealthCheckRunner(self.faults, {}, {})
         if self.log.axis != "steps":
@@ -64,6 +66,7 @@ class TrialReader:
         self._is_checked_whole = True
 
         recorded = StoredEvents.read(trial.folder)
+        self.stop = recorded.starts[-1].stop if recorded.starts else {}
         for line in recorded.damaged_lines[:1]:
             self._remarks.append(
                 f"{trial.folder / EVENTS}, line {line}: it is damaged, and left out."

@@ -105,6 +105,9 @@ class Aggregators:
             elif time.monotonic() - since > _TIMEOUT_S:
                 self._faults.report("An aggregator has not started. Is a CPU free for it?")
 
+    def actors(self) -> dict[str, Actor]:
+        return {f"aggregator {number}": actor for number, actor in enumerate(self._actors)}
+
     def close(self) -> None:
         ended = self._actors
         self._actors = []

@@ -123,6 +123,10 @@ class TrainingLoop:
         self.progress.sampler_restarts += self._samplers.take_replacements()
         return self.progress.result(iteration, list(self.models))
 
+    def actors(self) -> dict[str, Any]:
+        parts = self._parts
+        return {**parts.samplers.actors(), **parts.aggregators.actors(), **parts.towers.actors()}
+
     def enter_stage(self, name: str | None) -> None:
         if name is not None and name != self.stage.name:
             self.stage = Stage(name, self.progress.steps)

@@ -14,7 +14,7 @@ from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
 
 from rl_metrics_plugin import load_runs
-from rl_metrics_plugin.stored.page import thinned
+from rl_metrics_plugin.stored.page.curves import thinned
 from tests.browser import chromium
 from tests.stored.files import command, line, store, write_events
 

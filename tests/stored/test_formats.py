@@ -218,3 +218,10 @@ def test_a_monitor_that_appends_keeps_the_order_of_its_episodes(tmp_path):
         reported(store(tmp_path, "monitor.csv", MONITOR + "".join(episodes)))["returns"]["last"]
         == 9
     )
+
+
+@pytest.mark.parametrize("other", ["train/grad_norm", "train/kl", "train/epoch", "test/reward"])
+def test_common_tags_do_not_make_a_loop_of_ones_own_a_librarys(tmp_path, other):
+    report = reported(write_events(tmp_path, curve("train/reward", 5) + curve(other, 1)))
+    assert (report["axis"], report["judged_by"]) == ("steps", "rl/sampling/return_mean")
+    assert "--map" in report["remarks"][0]

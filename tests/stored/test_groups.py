@@ -33,7 +33,11 @@ def in_cleanrl(root, number, lr, seed, final):
 
 def in_tianshou(root, number, lr, seed, final):
     arguments = f"Namespace(task='Toy-v0', seed={seed}, lr={lr}, net=<Net at 0x{number}>)"
-    write_events(root / str(number), curve("test/reward", final), ("args", arguments))
+    write_events(
+        root / str(number),
+        curve("test/reward", final) + curve("test/length", 9),
+        ("args", arguments),
+    )
 
 
 def in_the_zoo(root, number, lr, seed, final):
@@ -192,3 +196,10 @@ def test_environments_that_no_config_names_are_ranked_apart_too(tmp_path, envs):
         if env.islower():
             monitor(folder, "monitor.csv", 0, env)
     assert compared(tmp_path)["differences"] == []
+
+
+def test_a_monitor_file_is_not_left_out_for_a_word_in_the_name_of_its_run(tmp_path):
+    for name in ("test_run", "contest", "ppo_eval", "test_env.0"):
+        monitor(tmp_path, f"{name}.monitor.csv", 5)
+    trials = json.loads(command("report", tmp_path, "--json").stdout)["trials"]
+    assert sorted(each["trial"].rpartition("/")[2] for each in trials) == ["contest", "test_run"]

@@ -11,6 +11,10 @@ from rl_metrics_plugin.health.checks.advice import BuiltInCheck, ThresholdCheck
 from rl_metrics_plugin.health.history import CannotEvaluateError, number
 from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
 
+NON_FINITE_RULE = (
+    "non_finite"  # The default rule that sees in an update what `NanOrInf` sees later.
+)
+
 # A mean of no episodes is NaN in a sound run, and so is a share of a variance of 0.
 _MAY_BE_NAN = re.compile(
     r"episod|(^|[^a-z])ep_|return|rew|len|success|score|eval|expl.*var", re.IGNORECASE

@@ -74,6 +74,9 @@ class LoopAttachment(Attachment):
         replica.diagnostics = self._monitor.options.diagnostics
         self._on_all_ranks(self._monitor.before_iteration)
         self._results = TimedResults(self._monitor.state)
+        if self._watchdog:
+            with self._monitor.faults.guard("A stall may go unnoticed"):
+                self._watchdog.start(ranks.store())
 
     def _refuse_what_ranks_must_agree_on(self) -> None:
         options = self._monitor.options

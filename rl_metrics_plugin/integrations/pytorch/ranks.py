@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.integrations.attached_watchdog import RankStore
 
 T = TypeVar("T")
 
@@ -68,6 +69,13 @@ class Ranks:
     def hears_all(self) -> bool:
         """Whether `each` reaches every rank now."""
         return self.size == 1 or (self._is_in_session and self._group is not None)
+
+    def store(self) -> RankStore | None:
+        """Return a store that a thread can use while the rank waits in a collective."""
+        if self._group is None:
+            return None
+        store = dist.distributed_c10d._get_process_group_store(self._group)
+        return RankStore(store, self.rank, self.size)
 
     def highest(self, n: int) -> int:
         if self.size == 1:

@@ -25,6 +25,7 @@ from rl_metrics_plugin.integrations.patches import kept
 from rl_metrics_plugin.integrations.rllib.new_stack_learner import LearnerWrappers
 from rl_metrics_plugin.integrations.rllib.shared import (
     WatchedEnvRunners,
+    actors_of,
     moments_of_filters,
     new_env_of,
     refuse_shared,
@@ -72,6 +73,9 @@ class NewStackIntegration(Integration):
         has_schedule = isinstance(trainer.config.lr, list | tuple)
         if not has_schedule:  # A schedule would set the rate again after the next update.
             self.capabilities |= {"lower_rate"}
+
+    def actors(self) -> dict[str, Any]:
+        return actors_of(self.trainer)
 
     def steps_sampled(self) -> int:
         key = ("env_runners", "num_env_steps_sampled_lifetime")

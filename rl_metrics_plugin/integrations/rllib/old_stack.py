@@ -19,6 +19,7 @@ from rl_metrics_plugin.integrations.debugger import offer_debugger
 from rl_metrics_plugin.integrations.patches import Call, Patches
 from rl_metrics_plugin.integrations.rllib.shared import (
     WatchedEnvRunners,
+    actors_of,
     coefficients_of,
     columns_of,
     forget_td_errors,
@@ -54,6 +55,9 @@ OLD_STACK = "rllib_old"
 
 class OldStackIntegration(Integration):
     capabilities = frozenset({"replay"})
+
+    def actors(self) -> dict[str, Any]:
+        return actors_of(self.trainer)
 
     def steps_sampled(self) -> int:
         return int(self.trainer._counters.get("num_env_steps_sampled", 0))

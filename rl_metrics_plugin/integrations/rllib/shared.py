@@ -321,3 +321,18 @@ def moments_of_filters(filters: Mapping[Any, Any] | None) -> dict[str, Moments]:
             words = ["observations", *([] if owner in (None, DEFAULT_POLICY) else [owner]), *path]
             moments[" ".join(map(str, words))] = Moments(stats.n, np.array(stats.var, np.float64))
     return moments
+
+
+def actors_of(algorithm: Any) -> dict[str, Any]:
+    """Return the handles of an algorithm's remote env runners and learners, by their names."""
+    groups = {
+        "env runner": "env_runner_group",
+        "evaluation env runner": "eval_env_runner_group",
+        "learner": "learner_group",
+    }
+    actors: dict[str, Any] = {}
+    for role, attribute in groups.items():
+        manager = getattr(getattr(algorithm, attribute, None), "_worker_manager", None)
+        if manager is not None:
+            actors |= {f"{role} {number}": actor for number, actor in manager.actors().items()}
+    return actors

@@ -10,7 +10,7 @@ from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from rl_metrics_plugin.common.codec import as_plain
-from rl_metrics_plugin.common.nested import NUMBERS
+from rl_metrics_plugin.common.nested import NUMBERS, count
 from rl_metrics_plugin.integrations.attachment import (
     NOT_RESUMED,
     Attachment,
@@ -82,8 +82,9 @@ class ModelAttachment(Attachment):
         self._refuse_if_stopped()
         arguments = inspect.signature(call.method).bind(*call.args, **call.kwargs)
         arguments.apply_defaults()
-        self._before_learning(arguments.arguments.get("reset_num_timesteps", True))
-        with closing(Patches()) as patches:
+        with self._watched_for_stalls(), closing(Patches()) as patches:
+            counts_anew = arguments.arguments.get("reset_num_timesteps", True)
+            self._before_learning(counts_anew, arguments.arguments.get("total_timesteps"))
             callback = _Callback(self, patches)
             theirs = _listed(arguments.arguments["callback"])
             arguments.arguments["callback"] = [*theirs, callback] if theirs else callback
@@ -109,11 +110,14 @@ class ModelAttachment(Attachment):
         if self._results and self._monitor.state.latest:
             self._results.recent.clear()
 
-    def _before_learning(self, counts_anew: bool) -> None:
+    def _before_learning(self, counts_anew: bool, new_steps: Any) -> None:
         """Place this call on the run's step axis, and play step zero if it is the first."""
         model = self._model
         monitor = self._monitor
         if self._results is None:
+            if steps := count(new_steps):
+                steps += 0 if counts_anew else model.num_timesteps
+                self._destination.stop = {"rl/step": steps}
             with monitor.faults.guard(NOT_RESUMED):
                 if counts_anew or not model.num_timesteps:
                     self._destination.start_over()

@@ -5,7 +5,7 @@ import inspect
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MappingProxyType
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 from ray.tune import Callback
 from ray.tune.experiment import Trial
@@ -13,7 +13,13 @@ from ray.tune.logger import CSVLoggerCallback, TBXLoggerCallback
 
 from rl_metrics_plugin.common.extension import public
 from rl_metrics_plugin.common.faults import Faults
-from rl_metrics_plugin.common.validation import TEXT, check_arguments, spelling_hint, validated
+from rl_metrics_plugin.common.validation import (
+    TEXT,
+    check_arguments,
+    one_of,
+    spelling_hint,
+    validated,
+)
 from rl_metrics_plugin.compat.pickles import callback_arguments
 from rl_metrics_plugin.health.checks import built_in_checks
 from rl_metrics_plugin.health.goal import STAGE, full_key
@@ -32,6 +38,7 @@ from rl_metrics_plugin.run.options import (
     RollbackOptions,
     StepZeroOptions,
     TensorBoardOptions,
+    WatchdogOptions,
 )
 from rl_metrics_plugin.updates.rules import DEFAULT_RULES, Rule, RuleLimits
 
@@ -195,6 +202,8 @@ class HealthChecks(_BuiltInCallback):
 
     Args:
         ignore: The names of the checks to leave out.
+        stop_on: With `"error"`, a finding of that severity ends the run. With `"warning"`, both
+            kinds do. A NaN has to last for three results, with no skip or rollback to heal it.
         **thresholds: Each keyword names a check, and sets its threshold.
 
     Example:
@@ -202,13 +211,22 @@ class HealthChecks(_BuiltInCallback):
     """
 
     @_records_arguments
-    def __init__(self, *, ignore: Iterable[str] = (), **thresholds: float) -> None: ...
+    def __init__(
+        self,
+        *,
+        ignore: Iterable[str] = (),
+        stop_on: Literal["warning", "error"] | None = None,
+        **thresholds: float,
+    ) -> None: ...
 
     def _options_for(self, given: dict[str, Any]) -> Options:
         ignore = _names_to_ignore("HealthChecks", given)
+        stop_on = given.pop("stop_on", None)
+        severities = one_of("warning", "error", None)
+        check_arguments("HealthChecks", {"stop_on": stop_on}, stop_on=severities)
         built_in_checks(ignore, given)  # It raises if a name or a threshold is not valid.
         thresholds = {name: float(value) for name, value in given.items()}
-        health = HealthOptions(ignore=ignore, thresholds=thresholds)
+        health = HealthOptions(ignore=ignore, thresholds=thresholds, stop_on=stop_on)
         return Options(watches_trainer=True, health=health)
 
 
@@ -304,6 +322,29 @@ class Rollback(_BuiltInCallback):
         return Options(watches_trainer=True, rollback=validated(RollbackOptions, "Rollback", given))
 
 
+@public
+class StallWatchdog(_BuiltInCallback):
+    """Notices that a run has stopped making progress, and says where its threads and actors wait.
+
+    Progress is a result, a step of an environment or a forward pass. An evaluation, a compilation
+    or a debugger is no stall. The watchdog ends nothing.
+
+    Args:
+        timeout_s: The seconds without progress that make a stall. By default that is five times
+            the longest pause that the run has come back from, and at least a minute.
+
+    Example:
+        >>> callbacks = [*default_callbacks(), StallWatchdog(timeout_s=600)]
+    """
+
+    @_records_arguments
+    def __init__(self, timeout_s: float | None = None) -> None: ...
+
+    def _options_for(self, given: dict[str, Any]) -> Options:
+        watchdog = validated(WatchdogOptions, "StallWatchdog", given)
+        return Options(watches_trainer=True, watchdog=watchdog)
+
+
 # Tune adds its own loggers to a list that has no instance of their classes.
 
 
@@ -373,6 +414,7 @@ def default_callbacks(
     health: bool = True,
     rules: Iterable[Rule] = DEFAULT_RULES,
     audit: bool | None = None,
+    watchdog: bool = True,
 ) -> list[Callback]:
     """Return the recommended callbacks, for `tune.RunConfig(callbacks=...)` or for `attach`.
 
@@ -385,6 +427,7 @@ def default_callbacks(
         health: Whether to include `HealthChecks`.
         rules: The rules of `DebugHooks`. With `()`, no rule runs.
         audit: Whether to include `Audit`. By default it goes with `health`.
+        watchdog: Whether to include `StallWatchdog`.
 
     Example:
         >>> callbacks = [*default_callbacks(gradients=False), StepZero(episodes=3)]
@@ -397,6 +440,7 @@ def default_callbacks(
         *([hooks] if hooks.requested_options.rules else []),
         *_if("health", health, HealthChecks),
         *_if("audit", health if audit is None else audit, Audit),
+        *_if("watchdog", watchdog, StallWatchdog),
         TensorBoardLogger(),
         CSVLogger(),
     ]

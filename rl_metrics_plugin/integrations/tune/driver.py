@@ -24,16 +24,20 @@ from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.nested import count, is_nan, mapping_at, unflatten, with_value
 from rl_metrics_plugin.common.storage import StoragePath
 from rl_metrics_plugin.integrations.patches import Call, Patches, kept
+from rl_metrics_plugin.integrations.ray_processes import RayProcesses
 from rl_metrics_plugin.integrations.tune import internals
 from rl_metrics_plugin.integrations.tune.trial import STATE, Start, receive, register
-from rl_metrics_plugin.loggers.base import LoggedRun, Logger, LoggerRunner
+from rl_metrics_plugin.loggers.base import LoggedRun, Logger, LoggerRunner, finish
 from rl_metrics_plugin.loggers.diagnosis import RepeatedDiagnosis
+from rl_metrics_plugin.loggers.endings import cause_in, crash_event, experiment_end_event
 from rl_metrics_plugin.loggers.events import EventLog
-from rl_metrics_plugin.metrics.record import Record
+from rl_metrics_plugin.loggers.run_folder import State
+from rl_metrics_plugin.metrics.record import Event, Record
 from rl_metrics_plugin.metrics.sources.rllib import normalize
 from rl_metrics_plugin.metrics.sources.rllib_layouts import is_normalized
 from rl_metrics_plugin.run.monitor import RunMonitor, RunState, is_processed
 from rl_metrics_plugin.run.options import Options, listed_options, merged, options_of
+from rl_metrics_plugin.run.stalls.watchdog import Watchdog
 
 _NOT_REACHED = (
     "The trial cannot be reached, so it has no step zero, and stop conditions and schedulers will"
@@ -81,7 +85,10 @@ class OptionsCallback(LoggerCallback):
             return
         with _faults.guard(_NOT_REACHED):
             state = state_at_checkpoint(trial)
-            start = Start(str(trial), socket.gethostname(), state, logs_of(trial).dump_folder)
+            logs = logs_of(trial)
+            start = Start(
+                str(trial), socket.gethostname(), state, logs.dump_folder, logs.processes.key
+            )
             call = functools.partial(register, start, options.model_copy(update={"loggers": ()}))
             # Waiting here would hold up every other trial.
             internals.call_in_trial(trial, call).future().add_done_callback(_check)
@@ -98,7 +105,23 @@ class OptionsCallback(LoggerCallback):
             for logger in options.loggers:
                 logs.write(logger, result)
 
+    def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
+        """Tune calls this several times a second, also while no trial reports."""
+        if self.requested_options.watchdog:
+            with _faults.guard("A stall may go unnoticed"):
+                for trial in trials:
+                    if trial.status == Trial.RUNNING and trial in _logs:
+                        _logs[trial].check_for_stall(trial)
+
+    def on_trial_recover(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
+        with _faults.guard("A trial's crash is not logged"):
+            logs_of(trial).note_end(trial, failed=True, is_retried=True)
+
     def log_trial_end(self, trial: Trial, failed: bool = False) -> None:
+        with _faults.guard("A trial's crash is not logged"):
+            logs_of(trial).note_end(trial, failed=failed)
         with _faults.guard("The end of a trial is not logged"):
             for logger in self.requested_options.loggers:
                 logs_of(trial).end(trial, logger, failed=failed)
@@ -108,6 +131,29 @@ class OptionsCallback(LoggerCallback):
             for trial in trials:
                 if trial in _logs:
                     _logs[trial].diagnosis.repeat()
+        with _faults.guard("The end of the experiment is not logged"):
+            for logger in self.requested_options.loggers if trials else ():
+                finish(logger, _end_of(trials), _faults)
+
+
+def _end_of(trials: list[Trial]) -> Event:
+    states = {_name_of(trial): _state_of(trial) for trial in trials}
+    folder = internals.storage_of_trial(trials[0]).parent
+    return experiment_end_event(folder, states, max(map(_last_step, trials)))
+
+
+def _state_of(trial: Trial) -> State:
+    if trial.status == Trial.TERMINATED:
+        return "diverged" if trial.last_result.get("stop_reason") else "done"
+    return "failed" if trial.status == Trial.ERROR else "interrupted"
+
+
+def _name_of(trial: Trial) -> str:
+    return str(getattr(trial, "custom_trial_name", None) or trial.experiment_tag or trial)
+
+
+def _last_step(trial: Trial) -> int:
+    return count(mapping_at(trial.last_result, "rl").get("step")) or 0
 
 
 def _check(registered: "Future[None]") -> None:
@@ -157,12 +203,18 @@ class TrialLogs:
         self._added: dict[str, Any] = {}
         self._served: list[Logger] = []  # Since that result. A logger may be listed twice.
 
+        self.processes = RayProcesses()
+        self._watchdog: Watchdog | None = None
+        self._noted_end: tuple[bool, bool] | None = None
+
     def add_options(self, trial: Trial, options: Options) -> None:
         """Take one callback's options as the trial starts, or starts again."""
         self._parts.append(options)
         if len(self._parts) > 1:
             return
         self._restored = {}
+        self._noted_end = None
+        self._forget_processes()
         with self._faults.guard("If this trial was restored, some steps may show twice"):
             self._restored = result_at_checkpoint(trial) or {}
             self._state.load(state_at_checkpoint(trial) or {})
@@ -172,8 +224,11 @@ class TrialLogs:
             options = merged(self._parts)
             self._parts = []
             self._monitor = RunMonitor(options, state=self._state)
+            if options.watchdog:
+                step = count(mapping_at(self._restored, "rl").get("step")) or 0
+                self._watchdog = Watchdog(options.watchdog.timeout_s, self.processes, step)
             run = LoggedRun(
-                name=getattr(trial, "custom_trial_name", None) or trial.experiment_tag,
+                name=_name_of(trial),
                 folder=self.log_folder or Path(str(trial.local_path)),
                 faults=self._faults,
                 options=options.plain(),
@@ -204,9 +259,43 @@ class TrialLogs:
                 key: record.result[key] for key in ("rl", "info") if key in record.result
             }
         self._record = record
+        if self._watchdog:
+            self._watchdog.note_result(count(mapping_at(record.result, "rl").get("step")))
         runner.write_events(_EVENT_LOG, record.events)
         runner.write_events(self.diagnosis, record.events)
         return self._added
+
+    def check_for_stall(self, trial: Trial) -> None:
+        self._runner_for(trial)
+        if self._watchdog and (event := self._watchdog.check()):
+            self._faults.warn(event.text)
+            self._tell(trial, event)
+
+    def note_end(self, trial: Trial, *, failed: bool, is_retried: bool = False) -> None:
+        """Tell of a crash once, however many callbacks pass it."""
+        if self._noted_end == (failed, is_retried):
+            return
+        self._noted_end = failed, is_retried
+        if failed:
+            cause = cause_in(internals.traceback_of(trial))
+            folder = self.dump_folder or internals.storage_of_trial(trial)
+            self._tell(trial, crash_event(cause, _last_step(trial), folder, is_retried=is_retried))
+        self._runner_for(trial)
+        self._forget_processes()
+
+    def _forget_processes(self) -> None:
+        """A trial that starts again has new processes, and its pause was no stall."""
+        if self._watchdog:
+            with self._faults.guard("The watchdog's records stay in Ray's store"):
+                self.processes.close()
+            self.processes = RayProcesses()
+        self._watchdog = None
+
+    def _tell(self, trial: Trial, event: Event) -> None:
+        """Pass on an event that has no result to come with."""
+        runner = self._runner_for(trial)
+        for logger in (_EVENT_LOG, *self._monitor.options.loggers):
+            runner.write_events(logger, [event])
 
     def _process_here(self, result: Mapping[str, Any]) -> Record:
         result = dict(result)

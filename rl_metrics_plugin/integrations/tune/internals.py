@@ -66,6 +66,16 @@ def storage_of(trainable: Any) -> StoragePath:
     return StoragePath.of(trainable._storage.trial_fs_path, trainable._storage.storage_filesystem)
 
 
+def storage_of_trial(trial: Any) -> StoragePath:
+    """Return a trial's storage, from the driver."""
+    return StoragePath.of(trial.storage.trial_fs_path, trial.storage.storage_filesystem)
+
+
+def traceback_of(trial: Any) -> str:
+    """Return what Tune has recorded of a trial's errors."""
+    return Path(trial.error_file).read_text(errors="replace") if trial.error_file else ""
+
+
 def is_in_function_trainable() -> bool:
     from ray.train._internal.session import get_session
 

@@ -20,16 +20,18 @@ from ray.tune import Trainable
 
 from rl_metrics_plugin.common.secrets import remember_secrets
 from rl_metrics_plugin.common.storage import StoragePath
-from rl_metrics_plugin.integrations.attachment import integration_for
+from rl_metrics_plugin.integrations.attachment import ACTORS_UNSEEN, integration_for
 from rl_metrics_plugin.integrations.destination import Destination
 from rl_metrics_plugin.integrations.patches import Call, Patches
+from rl_metrics_plugin.integrations.ray_processes import RayProcesses, post_sightings, stop_posting
 from rl_metrics_plugin.integrations.tune import internals
 from rl_metrics_plugin.loggers.csv import ProgressOutput
 from rl_metrics_plugin.loggers.tensorboard.writer import TensorBoardOutput
 from rl_metrics_plugin.metrics.record import Record
 from rl_metrics_plugin.run.integration import Integration
 from rl_metrics_plugin.run.monitor import RunMonitor, RunState
-from rl_metrics_plugin.run.options import Options, default_options, merged
+from rl_metrics_plugin.run.options import Options, WatchdogOptions, default_options, merged
+from rl_metrics_plugin.run.stalls.watchdog import sampling_period_s
 
 STATE = "_rl_metrics_state"
 _EXTRAS = "_rl_metrics_extras"
@@ -43,6 +45,7 @@ class Start(NamedTuple):
     driver_host: str
     state: Mapping[str, Any] | None  # The run's, at the checkpoint that the trial starts from.
     dump_folder: StoragePath | None  # None is the trial's folder in Tune's storage.
+    sightings_key: str  # Under which the trial's processes post what they are doing.
 
 
 class _WatchedTrial:
@@ -56,6 +59,9 @@ class _WatchedTrial:
         self._monitor: RunMonitor | None = None
         self._driver_host = start.driver_host
         self._folder = None
+        self._sightings_key = start.sightings_key
+        self._processes: RayProcesses | None = None
+        self._sampling_period_s = 0.0
         self._patches = Patches()
         if start.state is not None:
             self.state.load(start.state)
@@ -63,6 +69,15 @@ class _WatchedTrial:
             remember_secrets(getattr(trainable.config, "env_config", trainable.config))
             self._folder = start.dump_folder or internals.storage_of(trainable)
         self.wrap(trainable, self._patches)
+
+    def add_options(self, options: Options) -> None:
+        self.parts.append(options)
+        if options.watchdog and (watchdog := merged(self.parts).watchdog):
+            with self.state.faults.guard("A stall may go unnoticed"):
+                self._processes = RayProcesses(self._sightings_key)
+                self._sampling_period_s = sampling_period_s(watchdog.timeout_s)
+                stop_posting()
+                post_sightings(self._sightings_key, "the trial", self._sampling_period_s)
 
     def new_monitor(
         self, integration: Integration | None, parts: Sequence[Options] = ()
@@ -102,6 +117,9 @@ class _WatchedTrial:
             monitor = self._monitor_watching(trainer)
         if monitor is None:
             return call.run()
+        with self.state.faults.guard(ACTORS_UNSEEN):
+            if self._processes and monitor.integration:
+                self._processes.enrol(monitor.integration.actors(), self._sampling_period_s)
         monitor.before_iteration()
         start = time.time()
         result = monitor.run_iteration(call.run)
@@ -125,6 +143,7 @@ class _WatchedTrial:
         if self._monitor:
             self._monitor.close()
         self._patches.close()
+        stop_posting()
 
 
 _trial: _WatchedTrial | None = None  # An actor's process hosts one trial at a time.
@@ -139,7 +158,7 @@ def register(start: Start, options: Options, trainable: Trainable) -> None:
         _trial = _WatchedTrial(trainable, start)
         if integration_for(trainable) is None:
             _watch_inner_trainers()
-    _trial.parts.append(options)
+    _trial.add_options(options)
 
 
 @functools.cache
@@ -184,6 +203,12 @@ class TrialDestination(Destination):
                 state=RunState(tune.get_context().get_trial_name()),
                 folder=internals.storage_of_session(),
             )
+
+    @property
+    def watchdog_options(self) -> WatchdogOptions | None:
+        """If the Tuner has a watchdog, that one serves."""
+        has_one = _trial is not None and any(part.watchdog for part in _trial.parts)
+        return None if has_one else super().watchdog_options
 
     def deliver(self, result: dict[str, Any], checkpoint: Any = None) -> None:
         """Report a result. If Tune stops the trial here, it raises `SystemExit` in this thread."""

@@ -15,10 +15,10 @@ from tensorboardX.proto.types_pb2 import DT_FLOAT
 
 from rl_metrics_plugin.common.nested import NUMBERS, flatten, mapping_at, to_float
 from rl_metrics_plugin.common.secrets import masked, masked_text
+from rl_metrics_plugin.health.goal import RETURN, at_step_zero
 from rl_metrics_plugin.loggers.tensorboard.encoder import encodable, fill_string
 from rl_metrics_plugin.loggers.tensorboard.event_file import BASELINE, EventFile
 from rl_metrics_plugin.metrics import schema
-from rl_metrics_plugin.metrics.episodes import is_placeholder
 
 GLANCE = "at_a_glance"  # TensorBoard sorts by name, and opens the first group.
 GLANCE_RETURN = f"{GLANCE}/1_return"
@@ -50,8 +50,7 @@ def with_glance(metrics: Mapping[str, Any], step_zero: Mapping[str, Any]) -> dic
 
 
 def random_return(step_zero: Mapping[str, Any]) -> Any:
-    random = mapping_at(step_zero, "random")
-    return None if is_placeholder(random) else random.get("return_mean")
+    return at_step_zero({"rl": {"step_zero": step_zero}}, "random", RETURN)
 
 
 def dashboard_event(declared: schema.Declared) -> Event:

@@ -157,7 +157,9 @@ SKRL = Library(
 TIANSHOU = Library(
     "Tianshou",
     (
-        "test/reward",
+        "test/reward + test/reward_std",
+        "test/reward + test/length",
+        "test/reward + update/loss",
         "test/returns_stat/mean",
         "training/returns_stat/mean",
         "train/returns_stat/mean",
@@ -243,12 +245,9 @@ SPINNING_UP = Library(
 TRL = Library(
     "TRL",
     (
-        "train/global_step + train/epoch",
-        "train/reward + train/global_step",
-        "train/reward + train/epoch",
-        "train/reward + train/reward_std + train/loss",
-        "train/reward + train/grad_norm",
-        "train/reward + train/kl",
+        # Each of these tags alone is common in loops that count environment steps.
+        "train/epoch + train/global_step + train/loss",
+        "train/epoch + train/reward + train/reward_std",
         "train/objective/scores",
     ),
     _tags(

@@ -69,9 +69,7 @@ class Difference(NamedTuple):
     won: float  # The share of the pairings of their seeds that `a` wins.
     p_value: float
     verdict: str
-    seeds_needed: (
-        int | None
-    )  # For each of the two, if the verdict is open and they would settle it.
+    seeds_needed: int | None  # For each of the two, if that many would settle an open verdict.
 
 
 class Ranking(NamedTuple):

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ import numpy as np
 from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.health.goal import RETURN
 from rl_metrics_plugin.metrics.sources.rllib_layouts import EPISODES
-from rl_metrics_plugin.stored.discover import ExperimentRecord, stored_trials
+from rl_metrics_plugin.stored.discover import recorded_stops
 from rl_metrics_plugin.stored.groups import Group, repeat_key
 from rl_metrics_plugin.stored.table import Curve, RunTable
 
@@ -210,14 +209,8 @@ def _recorded_targets(seeds: Sequence[Seed], metric: str) -> list[float]:
     if metric == RETURN:
         blocks = ("", "env_runners/", "sampler_results/")
         names |= {f"{block}{key}" for block in blocks for key in EPISODES[0].sources}
-    folders = [seed.run.trial.folder.resolve() for seed in seeds]
-    stops = [
-        stored_trials(each.parent).get(each.name, {}).get("stopping_criterion") for each in folders
-    ]
-    for experiment in {each.parent for each in folders}:
-        with suppress(OSError, ValueError):
-            stops.append(getattr(ExperimentRecord.read(experiment), "stop", None))
-    values = (stop.get(name) for stop in stops if isinstance(stop, Mapping) for name in names)
+    stops = recorded_stops(seed.run.trial.folder for seed in seeds)
+    values = (stop.get(name) for stop in stops for name in names)
     return sorted({value for value in values if isinstance(value, int | float)})
 
 

@@ -5,7 +5,14 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from rl_metrics_plugin.common.display import as_number, as_table, counted, json_ready, printable
+from rl_metrics_plugin.common.display import (
+    as_number,
+    as_table,
+    counted,
+    json_ready,
+    listed,
+    printable,
+)
 from rl_metrics_plugin.health.goal import RETURN
 from rl_metrics_plugin.stored.comparison.evidence import MOST_SEEDS, Interval
 from rl_metrics_plugin.stored.comparison.ranking import (
@@ -37,7 +44,6 @@ OVERALL_METHOD = (
 )
 
 _MOST_SENTENCES = 2  # With more rivals than this, one sentence sums them up.
-_MOST_NAMED = 3
 _GROUPED_BY = {
     "name": "Runs that have stored no config are grouped by the seeds in their folders' names.",
     "logged settings": "Runs that have stored no config are grouped by the settings in their logs.",
@@ -124,21 +130,16 @@ def verdicts(ranking: Ranking) -> list[str]:
     undecided = [each for each in differences if each.verdict != BETTER]
     lines = []
     if beaten:
-        whom = _listed(beaten) if undecided else f"all {len(beaten)} others"
+        whom = listed(beaten) if undecided else f"all {len(beaten)} others"
         lines.append(f"{differences[0].a} is better than {whom}.")
     if undecided:
         closest = undecided[0]
-        whom = _listed([each.b for each in undecided]) if beaten else "any of the others"
+        whom = listed([each.b for each in undecided]) if beaten else "any of the others"
         lines.append(f"{closest.a} is first, but cannot be told from {whom}.")
         if ahead := [each.b for each in undecided if _was_not_behind(each, by_name)]:
-            lines.append(f"These were not behind it when they stopped: {_listed(ahead)}.")
+            lines.append(f"These were not behind it when they stopped: {listed(ahead)}.")
         lines.append(f"The next is {closest.b}. {_advice(closest, by_name)}")
     return lines + _what_mattered(ranking.effects)
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return "; ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
 def _verdict(difference: Difference, by_name: dict[str, Ranked]) -> str:
@@ -203,6 +204,10 @@ def exceptions(ranking: Ranking) -> list[str]:
         is_timed = end and seed.status not in (LATE, REPEAT)
         what = "it repeats a seed" if seed.status == REPEAT else seed.status
         when = f", after {end:,} {ranking.axis}" if is_timed else ""
+        if seed.run.report.nan_step is not None and seed.has_failed:
+            unit = "step" if ranking.axis == "steps" else f"the count of {ranking.axis}"
+            what = f"NaN from {unit} {seed.run.report.nan_step:,}"
+            when = ""
         counts = "It is ranked last" if seed.has_failed else "It does not count"
         lines.append(f"{seed.run.name}: {what}{when}. {counts}.")
     if any(seed.status in (EARLY, UNFINISHED) for seed in seeds):

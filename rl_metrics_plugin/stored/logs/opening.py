@@ -21,7 +21,8 @@ from rl_metrics_plugin.stored.readers import other_files
 from rl_metrics_plugin.stored.readers.columns import NOTHING
 from rl_metrics_plugin.stored.readers.event_files import Curves, read_curves
 from rl_metrics_plugin.stored.readers.event_results import results_in
-from rl_metrics_plugin.stored.readers.scans import Scan, scan, scan_results
+from rl_metrics_plugin.stored.readers.files import WholeFiles
+from rl_metrics_plugin.stored.readers.scans import Scan, scan_results
 from rl_metrics_plugin.stored.readers.text_files import ResultFile, StoredError
 
 _SHOWN_TAGS = 8
@@ -37,7 +38,9 @@ class LogOpener:
         own_tags: Sequence[Tag],
         advance: Callable[[int], None],
         faults: Faults,
+        reader: WholeFiles,
     ) -> None:
+        self._reader = reader
         self._trial = trial
         self._own_tags = own_tags
         self._advance = advance
@@ -84,9 +87,9 @@ class LogOpener:
             return {} if self._trial.evaluations else None
         source = self._sources[0]
         if is_event_file(source.path.name):
-            return read_curves(files, source)
+            return read_curves(files, source, self._reader.curves)
         if MONITOR.fullmatch(source.path.name):
-            return other_files.read_monitors(files, source.remarks, self._advance)
+            return other_files.read_monitors(files, source.remarks, self._advance, self._reader)
         if source.path.name == TRAINER_STATE:
             return other_files.read_trainer_state(source)
         return None
@@ -119,7 +122,7 @@ class LogOpener:
         errors = []
         for source in self._sources:
             try:
-                scans.append(scan(source, spread))
+                scans.append(self._reader.scan(source, spread))
             except StoredError as error:
                 errors.append(error)
         self._note_or_raise(errors, can_go_on=any(len(each.lines) for each in scans))

@@ -3,7 +3,7 @@
 import re
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,9 +43,13 @@ Curves = dict[str, Points]
 _NO_POINTS = Points(np.empty(0, np.int64), np.empty(0), np.empty(0))
 
 
-def read_curves(paths: Sequence[StoragePath], source: ResultFile) -> Curves:
+def read_curves(
+    paths: Sequence[StoragePath],
+    source: ResultFile,
+    read: Callable[[StoragePath, ResultFile], Curves],
+) -> Curves:
     """Return each tag's points in the latest run that these files hold. They are oldest first."""
-    files = {path: curves for path in paths if (curves := _read_file(path, source))}
+    files = {path: curves for path in paths if (curves := read(path, source))}
     if not files and len(source.remarks) == len(paths):
         raise StoredError(f"{source.path} is damaged, or is no TensorBoard event file.")
     tags = {tag for curves in files.values() for tag in curves}
@@ -127,22 +131,36 @@ def _not_taken_back(points: Points) -> Points:
     return points.where(points.steps <= lowest_to_come)
 
 
-def _read_file(path: StoragePath, source: ResultFile) -> Curves:
-    cells: dict[str, array[float]] = defaultdict(lambda: array("d"))  # Step, value and time.
-    for event in _events(path, source):
-        for value in event.summary.value:
-            number = value.simple_value
-            if not number and not value.HasField("simple_value"):
-                number = _number_in(value.tensor)
-            if number is not None:
-                cells[value.tag].extend((event.step, number, event.wall_time))
-        if event.HasField("session_log") and event.session_log.status == SessionLog.START:
-            _purge(cells, event.step)
-    tables = {tag: np.frombuffer(each).reshape(-1, 3).T for tag, each in cells.items() if each}
-    return {
-        tag: Points(steps.astype(np.int64), values, times)
-        for tag, (steps, values, times) in tables.items()
-    }
+class PointCollector:
+    """Collects the scalars in the events of one file."""
+
+    def __init__(self) -> None:
+        self._cells: dict[str, array[float]] = defaultdict(lambda: array("d"))  # Step, value, time.
+
+    def add(self, events: Iterable[Any]) -> None:
+        cells = self._cells
+        for event in events:
+            for value in event.summary.value:
+                number = value.simple_value
+                if not number and not value.HasField("simple_value"):
+                    number = _number_in(value.tensor)
+                if number is not None:
+                    cells[value.tag].extend((event.step, number, event.wall_time))
+            if event.HasField("session_log") and event.session_log.status == SessionLog.START:
+                _purge(cells, event.step)
+
+    def curves(self) -> Curves:
+        tables = {tag: np.array(each).reshape(-1, 3).T for tag, each in self._cells.items() if each}
+        return {
+            tag: Points(steps.astype(np.int64), values, times)
+            for tag, (steps, values, times) in tables.items()
+        }
+
+
+def read_file(path: StoragePath, source: ResultFile) -> Curves:
+    points = PointCollector()
+    points.add(_events(path, source))
+    return points.curves()
 
 
 def _purge(cells: Mapping[str, "array[float]"], step: int) -> None:

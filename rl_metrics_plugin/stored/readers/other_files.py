@@ -17,7 +17,7 @@ from rl_metrics_plugin.common.storage import StoragePath
 from rl_metrics_plugin.metrics.sources.named import EPISODE_RETURN, SECONDS, STEP, Tag
 from rl_metrics_plugin.stored.readers.columns import NOTHING, ColumnBuilder, counts
 from rl_metrics_plugin.stored.readers.event_files import Curves, Points
-from rl_metrics_plugin.stored.readers.scans import scan
+from rl_metrics_plugin.stored.readers.files import WholeFiles
 from rl_metrics_plugin.stored.readers.text_files import ResultFile, StoredError
 
 _LARGEST_FILE = 2**28  # Bytes, once it is unpacked.
@@ -39,10 +39,14 @@ def monitored_env(path: StoragePath) -> str | None:
 
 
 def read_monitors(
-    paths: Sequence[StoragePath], remarks: dict[str, None], advance: Callable[[int], None]
+    paths: Sequence[StoragePath],
+    remarks: dict[str, None],
+    advance: Callable[[int], None],
+    reader: WholeFiles,
 ) -> Curves:
     """Merge the episodes of all environments by their ends, and add up their lengths."""
-    files = [_episodes_in(ResultFile(path, advance, _MONITORS_COLUMNS, remarks)) for path in paths]
+    sources = (ResultFile(path, advance, _MONITORS_COLUMNS, remarks) for path in paths)
+    files = [_episodes_in(source, reader) for source in sources]
     files = [file for file in files if len(file.columns["l"])]
     newest = max((file.start for file in files), default=0)
     for file in (each for each in files if each.columns["t"].max() < newest):
@@ -64,20 +68,18 @@ def read_monitors(
     }
 
 
-def _episodes_in(source: ResultFile) -> _Episodes:
+def _episodes_in(source: ResultFile, reader: WholeFiles) -> _Episodes:
     first_lines = [line for _, line in zip(range(3), source.lines(), strict=False)]
     found = _START.search("".join(first_lines))
     start = float(found[1]) if found else 0.0
-    columns = scan(source).columns if sum(map(bool, first_lines)) > 1 else {}
+    columns = reader.scan(source).columns if sum(map(bool, first_lines)) > 1 else {}
     if columns and not columns.keys() >= {"r", "l"}:
         raise StoredError(f"{source.path} lacks the columns r and l of a Monitor's file.")
     rows = counts(columns.get("l", NOTHING)).rows
     whole = {name: series.within(rows) for name, series in columns.items()}
     table = {name: series.values for name, series in whole.items() if len(series.rows) == len(rows)}
     returns = whole.get("r", NOTHING)
-    table["has_return"] = np.isin(
-        rows, returns.rows
-    )  # Without one, an episode's steps still count.
+    table["has_return"] = np.isin(rows, returns.rows)  # The steps of the others still count.
     table["r"] = np.zeros(len(rows))
     table["r"][table["has_return"]] = returns.values
     seconds = table.get("t", np.full(len(rows), np.nan))

@@ -90,6 +90,12 @@ def read_spreadsheet(source: ResultFile) -> Rows:
                 yield line, flat
 
 
+def header_line(source: ResultFile) -> int:
+    """Return the number of the header's line, or 0 for an empty file."""
+    header = _find_header(source)
+    return header[0] if header else 0
+
+
 def is_plain_header(names: list[str], source: ResultFile) -> bool:
     """Whether this is a header, with all names as they were logged."""
     are_distinct = all(names) and len(set(names)) == len(names)

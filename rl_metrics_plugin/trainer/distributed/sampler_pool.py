@@ -41,6 +41,10 @@ class SamplerPool(Protocol):
     def take_replacements(self) -> int:
         """Return how many samplers have been replaced since the last call."""
 
+    def actors(self) -> dict[str, Actor]:
+        """Return the actors by their names in messages."""
+        return {}
+
     def close(self) -> None: ...
 
 
@@ -48,7 +52,7 @@ def start_samplers(spec: SamplerSpec, config: Config) -> SamplerPool:
     return RemoteSamplerPool(spec, config) if config.num_workers else LocalSamplerPool(spec)
 
 
-class LocalSamplerPool:
+class LocalSamplerPool(SamplerPool):
     """Runs one sampler in this process, only when the learner waits, so timing affects nothing."""
 
     def __init__(self, spec: SamplerSpec) -> None:
@@ -265,6 +269,9 @@ class RemoteSamplerPool:
         replacements = self._replacements
         self._replacements = 0
         return replacements
+
+    def actors(self) -> dict[str, Actor]:
+        return {f"sampler {worker.number}": worker.actor for worker in self._workers}
 
     def close(self) -> None:
         workers = self._workers

@@ -49,6 +49,10 @@ class TowerPool(Protocol):
     def send(self, function: Callable[..., None], arguments: Sequence[tuple[Any, ...]]) -> None:
         """Call `function` on each tower with that tower's own arguments, and do not wait."""
 
+    def actors(self) -> dict[str, Actor]:
+        """Return the actors by their names in messages."""
+        return {}
+
     def close(self) -> None: ...
 
 
@@ -61,7 +65,7 @@ def _device(config: Config) -> torch.device:
     return torch.device("cuda" if config.num_gpus and not config.fake_gpus else "cpu")
 
 
-class LocalTowerPool:
+class LocalTowerPool(TowerPool):
     """Runs the only tower in this process."""
 
     timeout_s: float | None = None
@@ -214,6 +218,9 @@ class RemoteTowerPool:
         self._failure = cause
         self.close()
         return cause
+
+    def actors(self) -> dict[str, Actor]:
+        return {f"tower {rank}": actor for rank, actor in enumerate(self._actors)}
 
     def close(self) -> None:
         ended = self._actors

@@ -1,0 +1,1 @@
+"""Notices that a run has stopped making progress, and says where each of its threads waits."""

@@ -1,0 +1,1 @@
+"""Writes the HTML report: one file that opens with no network and no server."""
