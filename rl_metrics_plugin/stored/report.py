@@ -161,6 +161,12 @@ class TrialReport:
         return [name for name in dict.fromkeys(names) if name not in told_as_nan]
 
     @property
+    def nan_onset(self) -> str:
+        """Words such as "NaN from step 512", for a run that has a `nan_step`."""
+        at = f"{self.nan_step or 0:,}"
+        return f"NaN from step {at}" if self.axis == "steps" else f"NaN from {at} {self.axis} on"
+
+    @property
     def has_error(self) -> bool:
         """Whether one of its `problems` is an error."""
         lasting = (f for f in self.findings if f.severity == "error" and f.recovered_at is None)

@@ -101,7 +101,7 @@ def test_the_cards_account_for_every_run_and_environment(page):
         ("1", "a value"),
         ("2", "there is"),
     ]
-    assert re.search(r"NaN, in 1 of 7 runs.\s*blown", healthy)
+    assert re.search(r"NaN[^.]*, in 1 of 7 runs[^:]*?blown", healthy)
     assert "most checks could not run" in healthy
     assert all(f"{env}: " in better for env in ("Toy-v0", "Other-v0", "C-v0", "D-v0"))
     assert (

@@ -205,8 +205,7 @@ def exceptions(ranking: Ranking) -> list[str]:
         what = "it repeats a seed" if seed.status == REPEAT else seed.status
         when = f", after {end:,} {ranking.axis}" if is_timed else ""
         if seed.run.report.nan_step is not None and seed.has_failed:
-            unit = "step" if ranking.axis == "steps" else f"the count of {ranking.axis}"
-            what = f"NaN from {unit} {seed.run.report.nan_step:,}"
+            what = seed.run.report.nan_onset
             when = ""
         counts = "It is ranked last" if seed.has_failed else "It does not count"
         lines.append(f"{seed.run.name}: {what}{when}. {counts}.")

@@ -68,15 +68,18 @@ def is_unchecked(run: RunTable) -> bool:
 
 
 def _is_it_healthy(runs: Sequence[RunTable]) -> Answer:
-    by_problem: dict[str, list[RunTable]] = {}
+    by_problems: dict[tuple[str, ...], list[RunTable]] = {}
     for run in sorted(runs, key=lambda run: not run.report.has_error):
-        for problem in run.report.problems:
-            by_problem.setdefault(problem, []).append(run)
+        if problems := run.report.problems:
+            by_problems.setdefault(tuple(problems), []).append(run)
     troubled = [run for run in runs if run.report.problems]
     unchecked = [run for run in runs if not run.report.problems and is_unchecked(run)]
     sound = [run for run in runs if not (run.report.problems or is_unchecked(run))]
 
-    details = [Detail(f"{name}, in {_share(own, runs)}", own) for name, own in by_problem.items()]
+    details = [
+        Detail(f"{', '.join(names)}, in {_share(own, runs)}. {_advice(own[0])}".rstrip(), own)
+        for names, own in by_problems.items()
+    ]
     if unchecked:
         details.append(
             Detail(f"In {_share(unchecked, runs)}, most checks could not run", unchecked)
@@ -91,6 +94,12 @@ def _is_it_healthy(runs: Sequence[RunTable]) -> Answer:
     if unchecked:
         return Answer(question, "No warning, but few checks could run", "open", details)
     return Answer(question, "No warning", "good", details)
+
+
+def _advice(run: RunTable) -> str:
+    """Return what to try about the first cause among a run's problems."""
+    causes = (each for each in run.report.findings if each.check in run.report.problems)
+    return next((each.advice for each in causes), "")
 
 
 def _which_is_better(comparison: Comparison) -> Answer:

@@ -5,6 +5,7 @@ const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9
 const DASHES = ["solid", "dash", "dot", "dashdot"];
 const TONES = { error: "#b91c1c", warning: "#92400e", info: "#6b7280" };
 const GRID_POINTS = 300;
+const FLATTENING = 50;
 const MOST_IN_LEGEND = 12;
 const MARGINS = { l: 55, r: 25, t: 24, b: 45 };
 const PIXELS_PER_LETTER = 8;
@@ -50,7 +51,13 @@ function band(curves) {
     const [first, last] = [x[0], x.at(-1)];
     x = Array.from({ length: GRID_POINTS }, (_, n) => first + ((last - first) * n) / (GRID_POINTS - 1));
   }
-  const seeds = x.map((at) => curves.map((curve) => valueAt(curve, at)).filter(Number.isFinite));
+  // Seeds begin and end a few steps apart, which should make no jump in their mean.
+  const slack = (x.at(-1) - x[0]) / 100;
+  const nearValue = (curve, at) => {
+    const within = Math.min(Math.max(at, curve.x[0]), curve.x.at(-1));
+    return Math.abs(within - at) <= slack ? valueAt(curve, within) : NaN;
+  };
+  const seeds = x.map((at) => curves.map((curve) => nearValue(curve, at)).filter(Number.isFinite));
   const over = (reduce) => seeds.map((values) => (values.length ? reduce(values) : NaN));
   const mean = over((values) => values.reduce((a, b) => a + b) / values.length);
   const low = over((values) => Math.min(...values));
@@ -75,14 +82,14 @@ function asText(name) {
 }
 
 function line(name, x, y, colour, more = {}) {
-  const isWhole = x.length > 1 && y.every(Number.isFinite);
+  const isWhole = x.length > 2 && y.every(Number.isFinite);
   return {
     name: asText(name),
     x,
     y: y.map((value) => (Number.isFinite(value) ? value : null)),
     mode: isWhole ? "lines" : "lines+markers",
     line: { color: colour },
-    marker: { size: 3 },
+    marker: { size: x.length > 2 ? 3 : 7 },
     hoverlabel: { namelength: 60 },
     ...more,
   };
@@ -91,7 +98,7 @@ function line(name, x, y, colour, more = {}) {
 function randomLine(value, traces) {
   if (value == null || !traces.length) return [];
   const end = Math.max(...traces.map((trace) => trace.x.at(-1)));
-  return [line("random policy", [0, end], [value, value], TONES.info, { line: { color: TONES.info, dash: "dash" } })];
+  return [line("random policy", [0, end], [value, value], TONES.info, { mode: "lines", line: { color: TONES.info, dash: "dash" } })];
 }
 
 /** Return a cross on the curve where its run's NaN began, at the last finite value up to there. */
@@ -151,6 +158,19 @@ function ofOneRun({ run: id, lines }) {
     }
   });
   return { traces: [...traces, ...randomLine(run.random[Object.keys(lines)[0]], traces)], marks };
+}
+
+/** Return the range of the sound runs if one that has blown up would flatten them, or else nothing. */
+function rangeOfSoundRuns(traces) {
+  const finiteOf = (some) => some.flatMap((trace) => trace.y).filter(Number.isFinite);
+  const extremesOf = (values) => [values.reduce((a, b) => Math.min(a, b)), values.reduce((a, b) => Math.max(a, b))];
+  const isSound = (trace) => trace.meta?.every((id) => runs[id].isHidden || runs[id].nanStep === null);
+  const sound = finiteOf(traces.filter(isSound));
+  if (!sound.length) return undefined;
+  const [low, high] = extremesOf(sound);
+  const [lowest, highest] = extremesOf(finiteOf(traces.filter((trace) => trace.meta)));
+  const span = high - low;
+  return span && highest - lowest > FLATTENING * span ? [low - span / 4, high + span / 2] : undefined;
 }
 
 // ---- Marks
@@ -214,9 +234,9 @@ function draw(chart) {
     font: { family: "system-ui, sans-serif" },
     showlegend: spec.hasLegend !== false && named <= MOST_IN_LEGEND && (named > 1 || !spec.run),
     // It stands above the labels of the marks.
-    legend: { orientation: "h", x: 0, y: marks.length ? 1.13 : 1, yanchor: "bottom", itemdoubleclick: false },
+    legend: { orientation: "h", x: 0, y: marks.length ? 1.13 : 1, yanchor: "bottom", traceorder: "normal", itemdoubleclick: false },
     xaxis: { range, title: { text: spec.inSeconds ? "seconds of training" : axis === "steps" ? "environment steps" : axis } },
-    yaxis: { automargin: true, exponentformat: "e", type: spec.isLogarithmic ? "log" : "linear" },
+    yaxis: { automargin: true, exponentformat: "e", ...(spec.isLogarithmic ? { type: "log" } : { type: "linear", range: rangeOfSoundRuns(traces) }) },
     // On a phone, a drag should scroll the page.
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
     ...layoutOfMarks(marks, range, size.width),

@@ -3,9 +3,11 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from rl_metrics_plugin.common.display import listed, printable, without_addresses
+from rl_metrics_plugin.health.checks.values import NanOrInf
 from rl_metrics_plugin.health.findings import HealthFinding
 from rl_metrics_plugin.metrics.record import SEVERITIES, Severity
 from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
@@ -30,6 +32,8 @@ def merged_findings(run: RunTable) -> list[MergedFinding]:
     """Errors come first. Otherwise a cause still stands before its effects."""
     by_check: dict[str, list[HealthFinding]] = {}
     for finding in run.report.findings:
+        if finding.check == NanOrInf.name and finding.recovered_at is None:
+            finding = replace(finding, onset=run.report.nan_step or finding.onset)
         by_check.setdefault(finding.check, []).append(finding)
     merged = map(_merged, by_check.values())
     return sorted(merged, key=lambda each: each.severity != "error")
@@ -53,8 +57,7 @@ def _merged(findings: Sequence[HealthFinding]) -> MergedFinding:
 def badge_of(run: RunTable) -> tuple[str, Tone]:
     report = run.report
     if problems := report.problems:
-        began = f"NaN from step {report.nan_step or 0:,}"
-        text = ", ".join(began if name == "NaN" else name for name in problems)
+        text = ", ".join(report.nan_onset if name == "NaN" else name for name in problems)
         return text, "bad" if report.has_error else "open"
     return ("most checks could not run", "open") if is_unchecked(run) else ("no warning", "good")
 
