@@ -24,6 +24,7 @@ from rl_metrics_plugin.metrics.schema import POLICY_SECTIONS, Declared, knows
 _DEPTH = {role: depth for depth, role in enumerate(get_args(Role))}
 
 _MUCH_WORSE = 1.5
+_MOST_TIMES_OF_AN_ERROR = 3
 
 RESULTS_TO_RECOVER = 3
 _RESULTS_FOR_A_METRIC = 20  # After these, the metric by which a run is judged should have come.
@@ -109,7 +110,8 @@ class FindingLog:
         known = self._latest(finding.check, finding.policy)
         if known and known.finding.severity == finding.severity:
             had_ended = known.finding.recovered_at is not None
-            if not (had_ended and size > _MUCH_WORSE * known.size):
+            is_worse = size > _MUCH_WORSE * known.size
+            if not (had_ended and (is_worse or self._is_error_to_repeat(finding))):
                 relapses = known.finding.relapses + (1 if had_ended else 0)
                 known.size = max(known.size, size)
                 self._change(known, recovered_at=None, relapses=relapses)
@@ -119,6 +121,11 @@ class FindingLog:
             self._link(entry)
         self._entries.append(entry)
         return entry.finding
+
+    def _is_error_to_repeat(self, finding: HealthFinding) -> bool:
+        """An error that comes back is news, unless it keeps coming and going."""
+        earlier = sum(each.subject == finding.subject for each in self.findings)
+        return finding.severity == "error" and earlier < _MOST_TIMES_OF_AN_ERROR
 
     def recover(self, check: str, policy: str | None, step: int) -> str | None:
         """Record that a problem has been gone since `step`. The first time, return what to say."""

@@ -1,3 +1,4 @@
+import dataclasses
 import logging
 import math
 import pickle
@@ -83,6 +84,31 @@ def test_a_run_tells_of_a_problem_once_and_not_of_its_consequences():
 def test_a_problem_that_comes_back_after_a_recovery_is_news():
     recovery = Event("recovery", "kl_spike", 20, "It has recovered.", "info")
     assert [each.name for each in sent_for(SPIKE, recovery, SPIKE)] == ["kl_spike"] * 2
+
+
+def test_the_repeats_of_one_run_are_merged_and_come_before_its_end():
+    sent = []
+    alerts = Alerts(sent.append)
+    over = Event("recovery", "kl_spike", 12, "It is over.", "info")
+    tell(alerts, SPIKE, over, SPIKE, over, SPIKE)
+    alerts.on_finish(dataclasses.replace(END, run="a"))
+    alerts.flush()
+    assert [each.text.splitlines()[0] for each in sent] == [
+        "a: finding kl_spike, at step 9",
+        "kl_spike, 2 more times in 1 run",
+        "a: end, at step 9",
+    ]
+
+
+def test_a_nan_that_comes_back_is_a_new_finding_with_its_own_onset(tmp_path):
+    sent = []
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.001)
+    callbacks = [*default_callbacks(), Alerts(sent.append)]
+    with attach(model, optimizer=optimizer, logdir=tmp_path, callbacks=callbacks) as run:
+        for step in range(1, 30):
+            run.report(step, [1.0], [5], value_loss=math.nan if step == 3 or step >= 20 else 1.0)
+    assert [each.step for each in sent if each.name == "nan_or_inf"] == [3, 20]
 
 
 def test_a_hundred_runs_with_one_problem_make_two_messages_and_the_end():

@@ -84,7 +84,15 @@ def test_steps_an_evaluation_or_a_debugger_are_no_stall_and_set_no_pace(frames, 
     assert len(run.spend(120)) == 1
 
 
-@pytest.mark.parametrize("frames", [[STEP, EVALUATE], [BARRIER, EVALUATE], [TRAIN, PDB]])
+@pytest.mark.parametrize(
+    "frames",
+    [
+        [STEP, EVALUATE],
+        [BARRIER, EVALUATE],
+        [TRAIN, PDB],
+        [EVALUATE._replace(function="train_and_evaluate")],
+    ],
+)
 def test_a_hang_within_an_evaluation_or_under_python_m_pdb_is_a_stall(frames):
     assert len(MadeUpRun().iterate(3, 1).spend(100, *frames)) == 1
 

@@ -87,7 +87,9 @@ class Alerts(Logger):
             self._crashed.add(run.name)
 
     def on_finish(self, event: Event) -> None:
-        if not event.run:  # After a single run, the same script may start another.
+        if event.run:  # After a single run, the same script may start another.
+            self._outbox.release_repeats_of(event.run)
+        else:
             self._outbox.release_all()
         is_told = event.run in self._crashed
         self._crashed.discard(event.run)

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Hashable, Sequence
 
-from rl_metrics_plugin.common.display import listed
+from rl_metrics_plugin.common.display import counted, listed
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.loggers.alerts.receivers import Receiver
 from rl_metrics_plugin.metrics.record import Event
@@ -25,6 +25,7 @@ class _Topic:
     messages: int = 0
     next_message_at: float = -math.inf
     waiting: list[Event] = dataclasses.field(default_factory=list)
+    runs: set[str] = dataclasses.field(default_factory=set)  # Those that a message has named.
 
 
 class Outbox:
@@ -55,6 +56,14 @@ class Outbox:
         with self._changed:
             self._release(math.inf)
 
+    def release_repeats_of(self, run: str) -> None:
+        """Send what is waiting on the topics that this run has raised more than once."""
+        with self._changed:
+            for topic in self._topics.values():
+                if run in topic.runs and any(alert.run == run for alert in topic.waiting):
+                    topic.next_message_at = -math.inf
+            self._release(time.monotonic())
+
     def wait(self, seconds: float) -> bool:
         """Return whether all that was released has been delivered within this time."""
         with self._changed:
@@ -70,6 +79,7 @@ class Outbox:
         for topic in self._topics.values():
             if topic.waiting and topic.next_message_at <= due_by:
                 self._ready.append(_merged(topic.waiting))
+                topic.runs.update(alert.run for alert in topic.waiting)
                 topic.waiting = []
                 pause = PAUSES_S[min(topic.messages, len(PAUSES_S) - 1)]
                 topic.next_message_at = time.monotonic() + pause
@@ -103,6 +113,10 @@ def _merged(alerts: Sequence[Event]) -> Event:
     first = alerts[0]
     if len(alerts) == 1:
         return first
-    runs = listed([alert.run for alert in alerts], _MOST_NAMED)
-    heading = f"{first.name}, in {len(alerts):,} more runs"
-    return dataclasses.replace(first, text=f"{heading}\n{runs}.\nThe first of them is {first.text}")
+    runs = list(dict.fromkeys(alert.run for alert in alerts))
+    if len(runs) == len(alerts):
+        heading = f"{first.name}, in {len(runs):,} more runs"
+    else:
+        heading = f"{first.name}, {len(alerts):,} more times in {counted(len(runs), 'run')}"
+    text = f"{heading}\n{listed(runs, _MOST_NAMED)}.\nThe first of them is {first.text}"
+    return dataclasses.replace(first, text=text)

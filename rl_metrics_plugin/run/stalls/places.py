@@ -16,6 +16,7 @@ _DEBUGGER = re.compile(r"[/\\](i?pdb|bdb|rpdb|pudb)(\.py$|[/\\])")
 _WAITS_FOR_A_DEVELOPER = {"offer_debugger", "do_wait_suspend", "wait_for_client"}
 _COMPILER = re.compile(r"importlib\._bootstrap|[/\\](_inductor|convert_frame\.py|compiler\.py)")
 _EVALUATION = re.compile(r"evaluat(e|ion)(?!_actions)|(^|_)eval($|_(?!frame))|^run_aside$")
+_WHOLE_LOOP = re.compile(r"(^|_)(train|learn|fit)(_|$)")  # Such as `train_and_evaluate`.
 _COLLECTIVE = re.compile(r"torch[/\\]distributed[/\\]")
 _NOTEBOOK = re.compile(r"[/\\](ipykernel|IPython)[/\\]")
 _INTERESTING_FUNCTIONS = ("step", "reset")
@@ -46,7 +47,8 @@ def is_evaluating_or_compiling(threads: Sequence[ThreadStack]) -> bool:
     An evaluation that waits in a collective does not count, since ranks often deadlock there.
     """
     return any(
-        _EVALUATION.search(frame.function) or _COMPILER.search(frame.file)
+        (_EVALUATION.search(frame.function) and not _WHOLE_LOOP.search(frame.function))
+        or _COMPILER.search(frame.file)
         for thread in threads
         if not (thread.frames and _COLLECTIVE.search(thread.frames[0].file))
         for frame in thread.frames
