@@ -10,6 +10,7 @@ from ray import tune
 from rl_metrics_plugin import (
     IMPALA,
     CSVLogger,
+    Event,
     Logger,
     Rollback,
     TensorBoardLogger,
@@ -79,7 +80,7 @@ def test_a_rule_and_its_rollback_name_one_dump_whatever_its_path(tmp_path):
     assert (rule.kind, rule.name, rule.severity) == ("rule", "non_finite", "error")
     assert (rule.policy, rollback.kind) == ("default_policy", "rollback")
     assert rule.dump == rollback.dump == str(dump)
-    assert stored_events(logdir) == list(map(vars, logger.events))
+    assert [Event(**each) for each in stored_events(logdir)] == logger.events
 
 
 def test_a_logger_that_raises_costs_one_warning_and_the_others_go_on(tmp_path, warned):

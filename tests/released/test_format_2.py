@@ -56,7 +56,7 @@ def test_its_run_keeps_the_defaults_that_it_began_with_over_a_second_restore(nam
 @pytest.mark.parametrize("name", cases.TRAINERS)
 def test_an_attach_folder_is_reported(name):
     report = reported(FROZEN / "trainers" / name / "logs")
-    random = EXPECTED["trainers"][name]["rl"]["step_zero"]["random"]["return_mean"]
+    random = EXPECTED["trainers"][name]["rl"]["step_zero"]["random"]["extended"]["return_mean"]
     assert (report["results"], report["returns"]["random"]) == (3, pytest.approx(random))
 
 

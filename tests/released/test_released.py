@@ -74,6 +74,9 @@ def test_a_signature_has_only_gained_optional_parameters(name):
     if name in ("APPO", "IMPALA") and ray.__version__ != EXPECTED["versions"]["ray"]:
         assert getattr(plugin, name).__init__ is tune.Trainable.__init__  # It changes with Ray.
         return
+    if released and released[-1][1] == "VAR_KEYWORD":  # New keywords have to stand before that.
+        assert current[-1] == released[-1]
+        released, current = released[:-1], current[:-1]
     for before, now in zip(released, current[: len(released)], strict=True):
         assert now == before or (
             before[2] is None and now[:2] == before[:2]

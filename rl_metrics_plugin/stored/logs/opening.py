@@ -60,7 +60,8 @@ class LogOpener:
         if (results := results_in(curves)) is not None:
             return self._ray_log([scan_results(self._sources[0], results)], config)
 
-        library = library_of(curves)
+        is_trainer_state = any(file.name == TRAINER_STATE for file in trial.files)
+        library = libraries.TRL if is_trainer_state else library_of(curves)
         axis = library.axis
         if trial.files and MONITOR.fullmatch(trial.files[0].name):
             # A Monitor lies inside the wrapper that skips frames.

@@ -19,6 +19,7 @@ from rl_metrics_plugin import (
     GradientSnapshots,
     HealthChecks,
     NormalizeStats,
+    StallWatchdog,
     StepZero,
     TensorBoardLogger,
     default_callbacks,
@@ -184,10 +185,13 @@ def test_the_default_callbacks_can_be_pickled_and_step_zero_left_out():
         DebugHooks,
         HealthChecks,
         Audit,
+        StallWatchdog,
         TensorBoardLogger,
         CSVLogger,
     ]
-    fewest = default_callbacks(step_zero=False, gradients=False, health=False, rules=())
+    fewest = default_callbacks(
+        step_zero=False, gradients=False, health=False, rules=(), watchdog=False
+    )
     assert [type(each) for each in fewest] == [NormalizeStats, TensorBoardLogger, CSVLogger]
 
 
