@@ -60,7 +60,10 @@ class Rig:
         self.tower = Tower(TowerSpec.of(models, config, 0), Collectives(device), lambda data: data)
         acting = str(device), config.precision, True
         self.sampler = Sampler(
-            SamplerSpec(env, models, trained, columns, length, False, 0.99, *acting), 0
+            SamplerSpec(
+                env, models, trained, columns, length, False, dict.fromkeys(trained, 0.99), *acting
+            ),
+            0,
         )
         self.sampler.reset(seed=0)
         sample, fragments = self.sampler.sample(self.tower.weights())

@@ -32,13 +32,13 @@ def time_ratio(model: Model, frames: torch.Tensor, *, trains: bool) -> float:
     """Return the time of a pass that skips repeated patches, over that of a plain one."""
     first, state = torch.zeros(frames.shape[:2], dtype=torch.bool), torch.zeros(ENVIRONMENTS, 0)
     seconds = {True: [], False: []}
-    for model.skips_repeated_patches in [True, False] * ROUNDS:
+    for model.takes_shortcuts in [True, False] * ROUNDS:
         start = time.process_time()
         with torch.set_grad_enabled(trains):
-            outputs, values, _ = model.run([frames], first, state, with_values=True)
+            outputs, values, *_ = model.run([frames], first, state, with_values=True)
         if trains:
             (outputs.sum() + values.sum()).backward()
-        seconds[model.skips_repeated_patches].append(time.process_time() - start)
+        seconds[model.takes_shortcuts].append(time.process_time() - start)
     return statistics.median(seconds[True]) / statistics.median(seconds[False])
 
 

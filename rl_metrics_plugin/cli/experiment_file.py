@@ -22,6 +22,7 @@ from rl_metrics_plugin.common.nested import flatten
 from rl_metrics_plugin.common.secrets import masked, remember_secrets
 from rl_metrics_plugin.common.validation import Expected, number, spelling_hint, whole
 from rl_metrics_plugin.health.checks import BUILT_IN
+from rl_metrics_plugin.health.goal import STAGE
 from rl_metrics_plugin.metrics import schema
 from rl_metrics_plugin.trainer.config import Config, ConfigError, key_of
 from rl_metrics_plugin.trainer.defaults import for_spaces, parse_config, translated
@@ -29,7 +30,8 @@ from rl_metrics_plugin.trainer.distributed.resources import needed
 from rl_metrics_plugin.trainer.envs.batched import open_envs
 from rl_metrics_plugin.trainer.from_rllib import note, translate_stop_key
 from rl_metrics_plugin.trainer.loop import TrainingLoop
-from rl_metrics_plugin.trainer.models.model import ModelSpec, describe_policy
+from rl_metrics_plugin.trainer.models.description import describe_policy
+from rl_metrics_plugin.trainer.models.model import ModelSpec
 from rl_metrics_plugin.trainer.rllib_conversions import TranslatedConfig
 from rl_metrics_plugin.trainer.sampling.rollout import CannotRenderError
 from rl_metrics_plugin.trainer.trainable import APPO, IMPALA, Trainer, resolve_env
@@ -47,7 +49,7 @@ _KEYS_WITHOUT_EFFECT = (
     " pass_criteria resources_per_trial storage_path verbose"
 )
 _KNOWN_AFTER_AN_EPISODE = re.compile(
-    "rl/(sampling|evaluation)/(success_rate|info/.+|agents/.+/return_mean)"
+    "rl/(sampling|evaluation)/((success|win|draw|loss)_rate|info/.+|agents/.+/return_mean)"
 )
 
 _TUNE_KEYS = ("training_iteration", "iterations_since_restore", "timestamp")
@@ -296,7 +298,8 @@ def _default_stop(configs: list[Config]) -> dict[str, float]:
     """Stop at a million steps, or sooner at the return that gymnasium calls solved."""
     envs = {config.env: config for config in configs}
     solved = {getattr(resolve_env(c).creator, "reward_threshold", None) for c in envs.values()}
-    threshold = solved.pop() if len(solved) == 1 else None
+    has_stages = any(config.curriculum for config in configs)  # An easy one would end the run.
+    threshold = solved.pop() if len(solved) == 1 and not has_stages else None
     by_return = {} if threshold is None else {"rl/sampling/return_mean": threshold}
     return {**by_return, "rl/step": DEFAULT_STEPS}
 
@@ -316,6 +319,14 @@ def result_shape(config: Config) -> str:
         "evaluation_interval",
         "evaluation_config",
         "record_video",
+        "policies",
+        "policy_mapping_fn",
+        "self_play",
+        "opponent",
+        "critic_only",
+        "max_sequence_length",
+        "curriculum",
+        "initial_weights",
     )
     return repr([getattr(config, name, None) for name in names])
 
@@ -351,6 +362,10 @@ def try_out(config: Config) -> tuple[set[str], dict[str, ModelSpec]]:
         rl["towers"] = {policy: dict.fromkeys(towers, row) for policy, row in rl["learner"].items()}
     if config.evaluation_interval:
         rl["evaluation"] = rl["sampling"]
+    if loop.league:
+        rl["evaluation"] = {**rl["sampling"], **loop.latest_evaluation()}
+    if loop.curriculum:
+        result[STAGE] = 1
     names = {
         "<policy>": list(loop.models),
         "<rule>": [rule.name for rule in DEFAULT_RULES],

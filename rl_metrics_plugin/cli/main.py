@@ -28,7 +28,8 @@ _Latest = Annotated[
     bool, typer.Option("--latest", help="Take the latest checkpoint, and not the best.")
 ]
 _CustomModel = Annotated[
-    str | None, typer.Option(help="The run's custom model as module:Class, if it is not found.")
+    str | None,
+    typer.Option(help="The run's custom model or encoder as module:Class, if it is not found."),
 ]
 _AllowImport = Annotated[
     bool,
@@ -233,15 +234,23 @@ def evaluate(
     custom_model: _CustomModel = None,
     allow_import: _AllowImport = False,
     overwrite: _Overwrite = False,
+    opponent: Annotated[
+        str | None,
+        typer.Option(
+            help="In a game, who plays the others: random, module:function or a checkpoint."
+        ),
+    ] = None,
+    baseline: Annotated[
+        str | None,
+        typer.Option(
+            help="A rule of your own to compare with on the same seeds, as module:function."
+        ),
+    ] = None,
 ) -> None:
     """Play a trained policy, and print its mean return beside that of a random policy."""
-    from rl_metrics_plugin.cli.policies import (
-        Choices,
-        check_video_name,
-        evaluate,
-        evaluation_of,
-        find,
-    )
+    from rl_metrics_plugin.cli.evaluate import check_video_name, evaluate
+    from rl_metrics_plugin.cli.policies import Choices, evaluation_of, find
+    from rl_metrics_plugin.trainer.envs.scripted import ScriptedPlayer
 
     with _refusing(InputError, ValueError, OSError):
         film = None
@@ -253,10 +262,12 @@ def evaluate(
                     StoragePath.of(video), "--video", [StoragePath.of(path)], overwrite=overwrite
                 ),
             )
-        choices = Choices(env, policy_map, custom_model, _permissions(allow_import, env_config))
+        permissions = _permissions(allow_import, env_config)
+        choices = Choices(env, policy_map, custom_model, permissions, opponent)
         found = find(path, latest=latest)
+        rule = ScriptedPlayer(baseline) if baseline else None
         evaluation = evaluation_of(found, choices, seed, max_steps)
-        evaluate(found, evaluation, episodes, film, explore=explore, as_json=as_json)
+        evaluate(found, evaluation, episodes, film, rule, explore=explore, as_json=as_json)
 
 
 @app.command()

@@ -27,7 +27,7 @@ from rl_metrics_plugin.compat.experiments import reconstructed_record
 from rl_metrics_plugin.stored.discover import EXPERIMENT_RECORD, ExperimentRecord, stored_trials
 from rl_metrics_plugin.trainer import checkpoint
 from rl_metrics_plugin.trainer.best_checkpoint import LoadedCheckpoint
-from rl_metrics_plugin.trainer.config import ConfigError
+from rl_metrics_plugin.trainer.config import SCHEDULES, ConfigError
 from rl_metrics_plugin.trainer.defaults import for_checkpoint, translated
 from rl_metrics_plugin.trainer.models.policy_mapping import find_policies
 from rl_metrics_plugin.trainer.rllib_conversions import FROM_RLLIB
@@ -35,8 +35,6 @@ from rl_metrics_plugin.trainer.rllib_table import SPELLINGS
 from rl_metrics_plugin.trainer.trainable import resolve_env
 
 _FROM = "from_checkpoint"
-# A setting that is given anew takes the place of its stored schedule too.
-_SCHEDULES = {"lr": "lr_schedule", "entropy_coeff": "entropy_coeff_schedule"}
 
 
 def train_on_hint(folder: StoragePath) -> str:
@@ -179,7 +177,7 @@ def document_from(
         stored = {key: value for key, value in stored.items() if not key.startswith("env_")}
     given = {("model" if key == "model_config" else key): value for key, value in given.items()}
     new = {*given, *translated(given).values}
-    replaced = {_FROM, *new, *(_SCHEDULES[key] for key in new if key in _SCHEDULES)}
+    replaced = {_FROM, *new, *(SCHEDULES[key] for key in new if key in SCHEDULES)}
     replaced |= {spelling for spelling, ours in SPELLINGS.items() if ours in new}
     kept = {key: value for key, value in stored.items() if key not in {"env", *replaced}}
     # The stored settings have been translated already, and must not be again.

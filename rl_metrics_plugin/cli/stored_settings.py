@@ -49,9 +49,13 @@ def _imports(settings: Mapping[str, Any]) -> Iterator[str]:
         yield f"the environment {call(settings['env'], settings.get('env_config'))}"
     if wrappers := settings.get("env_wrappers"):
         yield f"the wrappers {wrappers}"
-    model = mapping_at(settings, "model")
-    if custom := model.get("custom_model"):
-        yield f"the model {call(custom, model.get('custom_model_config'))}"
+    if settings.get("opponent") not in (None, "random"):
+        yield f"the opponent {call(settings['opponent'], None)}"
+    # A policy may have a model of its own, and a search may choose among several.
+    for part in _parts([settings.get("model"), settings.get("policies")]):
+        for key in ("custom_model", "custom_encoder") if isinstance(part, Mapping) else ():
+            if part.get(key):
+                yield f"the {key.removeprefix('custom_')} {call(part[key], part.get(f'{key}_config'))}"
 
 
 def merged(stored: Any, given: Any) -> Any:

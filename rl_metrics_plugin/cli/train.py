@@ -25,7 +25,7 @@ from rl_metrics_plugin.cli.terminal import Signals, exit_now, say
 from rl_metrics_plugin.cli.tune_run import TuneRun
 from rl_metrics_plugin.common.display import as_number, as_table
 from rl_metrics_plugin.common.storage import FolderInUseError, StoragePath
-from rl_metrics_plugin.health.goal import RETURN, Goal, at_step_zero, noun_for
+from rl_metrics_plugin.health.goal import Goal, at_step_zero, noun_for
 from rl_metrics_plugin.loggers.alerts.logger import Alerts
 from rl_metrics_plugin.loggers.base import Logger
 from rl_metrics_plugin.loggers.console import ConsoleOutput
@@ -325,7 +325,7 @@ def _tensorboard() -> str:
 
 
 def summary(trials: Sequence[TrialFolder], goal: Goal) -> str:
-    metric = goal.metric or RETURN
+    metric = goal.metric_for(next((each.last_result for each in trials if each.last_result), {}))
     rows = [("trial", "status", "steps", "seconds", "random", "untrained", noun_for(metric))]
     remarks = []
     for trial in trials:

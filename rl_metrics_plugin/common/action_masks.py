@@ -5,7 +5,7 @@ The parts of a Dict action come in the order in which its space lists them.
 """
 
 import copy
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,8 +28,19 @@ def flat_mask(mask: Any, space: Any, rows: tuple[int, ...] = ()) -> Array | None
     """Join the parts of a mask for the action `space`, or of a batch with the shape `rows`."""
     if mask is None:
         return None
+    if isinstance(mask, np.ndarray):
+        return mask.reshape(*rows, -1).astype(bool)
     parts = [np.reshape(part, (*rows, -1)) for part in mask_parts(mask, space)]
     return np.concatenate(parts, -1).astype(bool)
+
+
+def stack_masks(given: Iterable[Any], space: Any) -> Array | None:
+    """Stack the masks of several agents. One that has none may take any action."""
+    masks = [flat_mask(mask, space) for mask in given]
+    example = next((mask for mask in masks if mask is not None), None)
+    if example is None:
+        return None
+    return np.array([np.ones_like(example) if mask is None else mask for mask in masks])
 
 
 def mask_parts(mask: Any, space: Any) -> list[Any]:

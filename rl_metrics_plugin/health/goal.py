@@ -13,6 +13,7 @@ from rl_metrics_plugin.metrics.episodes import is_placeholder
 
 RETURN = "rl/sampling/return_mean"
 EVALUATION_RETURN = "rl/evaluation/return_mean"
+WIN_RATE = "rl/evaluation/win_rate"
 STAGE = "stage"  # The key of a result that marks stages, unless the user names another.
 
 _OF_EPISODES = re.compile("rl/(sampling|evaluation)/(.+)")
@@ -51,6 +52,11 @@ def trains_on_dataset(result: Mapping[str, Any]) -> bool:
     )
 
 
+def plays_matches(rl: Mapping[str, Any]) -> bool:
+    """Whether a run is of a competitive game, in which the return of training says nothing."""
+    return mapping_at(rl, "evaluation").keys() >= {"win_rate", "rating"}
+
+
 @dataclass(frozen=True)
 class Goal:
     """`metric` is None unless the user has named one. Higher is better."""
@@ -68,7 +74,11 @@ class Goal:
         )
 
     def metric_for(self, result: Mapping[str, Any]) -> str:
-        return self.metric or (EVALUATION_RETURN if trains_on_dataset(result) else RETURN)
+        if self.metric:
+            return self.metric
+        if plays_matches(mapping_at(result, "rl")):
+            return WIN_RATE
+        return EVALUATION_RETURN if trains_on_dataset(result) else RETURN
 
     def value_in(self, result: Mapping[str, Any]) -> float | None:
         return scalar(value_at(result, self.metric_for(result)))
@@ -92,7 +102,7 @@ def within_episodes(metric: str) -> str | None:
 
 def noun_for(metric: str) -> str:
     """Return what messages call a metric."""
-    nouns = {RETURN: "return", EVALUATION_RETURN: "evaluation return"}
+    nouns = {RETURN: "return", EVALUATION_RETURN: "evaluation return", WIN_RATE: "win rate"}
     return nouns.get(metric, metric.removeprefix("rl/").removeprefix("sampling/"))
 
 

@@ -324,7 +324,7 @@ def _estimate(
     if is_placeholder(episodes) or not math.isfinite(mean):
         return None
     n = count(episodes.get("episodes")) or _SETTLED_EPISODES
-    if name == "success_rate" and 0 <= mean <= 1:
+    if name in ("success_rate", "win_rate") and 0 <= mean <= 1:
         n = min(n, _MOST_EPISODES)
         rate = (mean * n + 1) / (n + 2)  # So that a rate of 0 or 1 has an error too.
         return Estimate(mean, math.sqrt(rate * (1 - rate)), n)

@@ -12,7 +12,7 @@ from rl_metrics_plugin.integrations.debugger import offer_debugger
 from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
 from rl_metrics_plugin.run.integration import EpisodeCollector, Integration
 from rl_metrics_plugin.run.normalizers import Moments
-from rl_metrics_plugin.trainer.checkpoint import rebuild_model
+from rl_metrics_plugin.trainer.checkpoint import modules_in, rebuild_model
 from rl_metrics_plugin.trainer.config import PolicyConfig
 from rl_metrics_plugin.trainer.envs.batched import open_envs
 from rl_metrics_plugin.trainer.learning.collectives import Collectives, RecordedGather
@@ -26,6 +26,8 @@ from rl_metrics_plugin.updates.dumps.format import Dump
 from rl_metrics_plugin.updates.tensors import finite_copy
 from rl_metrics_plugin.updates.watcher import LearnerReport, LearnerSetup, UpdateWatcher, Watcher
 
+_GAMES_AT_STEP_ZERO = 100  # A win rate from ten would be off by 16 points.
+
 
 class BundledIntegration(Integration):
     trainer: Trainer
@@ -36,12 +38,16 @@ class BundledIntegration(Integration):
         """A run that goes on from another's checkpoint has no untrained policy left to play."""
         return ("random",) if self.trainer._starts_from_checkpoint else super().baselines
 
+    @property
+    def least_episodes(self) -> int:
+        return _GAMES_AT_STEP_ZERO if self.trainer._loop.baseline_env.opponent else 0
+
     def steps_sampled(self) -> int:
         return self.trainer._loop.progress.steps
 
     def roll_out(self, collector: EpisodeCollector, *, seed: int, random_actions: bool) -> None:
         loop = self.trainer._loop
-        with closing(open_envs(loop.env, 1)) as envs:
+        with closing(open_envs(loop.baseline_env, 1)) as envs:
             override = uniform_actions(envs, seed) if random_actions else None
             for finished in roll_out(loop.copy_of_models(), envs, seed, override):
                 # A creator may give several environments. Their first episodes are the shortest.
@@ -89,14 +95,12 @@ class BundledIntegration(Integration):
     @staticmethod
     def replay(dump: Dump, watcher: Watcher, code: Callable[[], Any]) -> None:
         state = dump.state
-        custom = vars(code()) if state["spec"]["custom_model"] else {}
-        spec = rebuild_model(
-            state["spec"], custom.get("custom_model"), custom.get("custom_model_config")
-        )
+        has_code = any(modules_in(state["spec"]))
+        spec = rebuild_model(state["spec"], vars(code()) if has_code else None)
         config = PolicyConfig(**state["config"])
         learner = new_learner(spec, config, Collectives(torch.device("cpu")), 0, dump.policy)
         learner.load_state({**state["learner"], "model": dump.weights})
-        learner.model.skips_repeated_patches = False  # So that a trace can name each layer.
+        learner.model.takes_shortcuts = False  # So that a trace can name each layer.
         learner.watcher = watcher
 
         columns = Batch(dump.batch, obs=tree.flatten(dump.batch["obs"]))

@@ -11,7 +11,7 @@ from typing import Any
 
 from rl_metrics_plugin.common.display import as_number, printable
 from rl_metrics_plugin.common.nested import flatten
-from rl_metrics_plugin.health.goal import RETURN, Goal, at_step_zero, noun_for
+from rl_metrics_plugin.health.goal import RETURN, WIN_RATE, Goal, at_step_zero, noun_for
 from rl_metrics_plugin.loggers.base import LoggedRun, Logger
 from rl_metrics_plugin.metrics.budget import is_budget, used_share
 from rl_metrics_plugin.metrics.record import Record
@@ -71,6 +71,7 @@ def _line(run: LoggedRun, result: Mapping[str, Any], progress: _Progress) -> str
         f"step {step:>11}",
         f"stage {progress.stage}" if progress.stage else "",
         f"{noun_for(metric)} {as_number(progress.goal.value_in(result)):>8}",
+        _rest_of_match(metrics) if metric == WIN_RATE else "",
         f"best {as_number(progress.best):>8}",
         f"random {as_number(at_step_zero(result, 'random', metric))}",
         f"{speed:>7} steps/s",
@@ -79,6 +80,13 @@ def _line(run: LoggedRun, result: Mapping[str, Any], progress: _Progress) -> str
         f"trial {run.name}",
     )
     return "  ".join(filter(None, parts))
+
+
+def _rest_of_match(metrics: Metrics) -> str:
+    match = metrics.evaluation
+    if match is None or match.rating is None:
+        return ""
+    return f"draws {as_number(match.draw_rate)}  losses {as_number(match.loss_rate)}  rating {match.rating:.0f}"
 
 
 def _distance_to_stop(stop: Mapping[str, Any], flat: Mapping[str, Any]) -> str:

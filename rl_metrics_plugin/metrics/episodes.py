@@ -14,6 +14,7 @@ from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY, combine
 EpisodeMetrics = dict[str, Any]
 
 STATISTICS = ("return_mean", "return_min", "return_max", "length_mean")
+OUTCOMES = {"win_rate": 1, "draw_rate": 0, "loss_rate": -1}  # By the sign of the margin.
 _SUCCESS = ("is_success", "success")
 
 _MOST_NAMES = 100
@@ -36,6 +37,7 @@ class Episode:
     policy_returns: Sequence[tuple[str, float]] = field(default=())
     info: Mapping[str, float] = field(default_factory=dict)  # The numbers in its last `info`.
     agent_returns: Sequence[tuple[str, str, float]] = ()  # Each agent, its policy and its return.
+    margin: float | None = None  # By how much the policy's return is above an opponent's.
 
 
 def no_episodes() -> EpisodeMetrics:
@@ -69,6 +71,9 @@ def summarize(episodes: Sequence[Episode]) -> EpisodeMetrics:
         # Many environments set this key only on a success, so an episode without it has failed.
         info[name] = float(np.mean([episode.info.get(name, 0.0) for episode in episodes]))
     metrics |= info_metrics(info)
+    if margins := [episode.margin for episode in episodes if episode.margin is not None]:
+        signs = np.sign(margins)
+        metrics |= {name: float(np.mean(signs == sign)) for name, sign in OUTCOMES.items()}
     agents = [entry for episode in episodes for entry in episode.agent_returns]
     by_agent = _grouped((agent, total) for agent, _, total in agents)
     metrics |= agent_metrics({agent: float(np.mean(totals)) for agent, totals in by_agent.items()})

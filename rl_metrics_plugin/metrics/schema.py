@@ -78,6 +78,10 @@ EPISODES = (
         " Each counts with its return up to then",
     ),
     _on("Success rate", "success_rate", "share of episodes whose last `info` reports a success"),
+    _on("Win rate", "win_rate", "share of the games against an opponent that were won"),
+    Metric("draw_rate", "share of those games that were drawn"),
+    Metric("loss_rate", "share of those games that were lost"),
+    _on("Rating", "rating", "Elo rating against earlier snapshots, where a random player has 0"),
     Metric("info/<name>", "mean of this number in the last `info` of an episode"),
     Metric("agents/<agent>/return_mean", "mean return of one agent, where there are several"),
 )
@@ -135,6 +139,7 @@ LEARNER = (
     Metric("alpha", "SAC's entropy temperature"),
     Metric("alpha_loss", "loss of SAC's temperature"),
     Metric("weight_norm", "global norm of the weights, not of the gradients"),
+    Metric("extra_losses/<name>", "a loss that a custom model returns, per step"),
     Metric("learning_rate", "learning rate"),
     Metric("policy_learning_rate", "learning rate of SAC's policy"),
     Metric("q_learning_rate", "learning rate of SAC's Q function"),

@@ -16,7 +16,7 @@ from rl_metrics_plugin.common.nested import (
     to_float,
 )
 from rl_metrics_plugin.compat.results import upgrade_result
-from rl_metrics_plugin.metrics.episodes import is_placeholder
+from rl_metrics_plugin.metrics.episodes import OUTCOMES, is_placeholder
 from rl_metrics_plugin.metrics.reduce import STATS, tower_number
 from rl_metrics_plugin.metrics.schema import POLICY_SECTIONS, SECTIONS
 from rl_metrics_plugin.metrics.sources.rllib import normalize
@@ -62,6 +62,10 @@ class Episodes:
     agent_return_mean: float | None = None  # Of one policy.
     agents: Mapping[str, "Episodes"] | None = None
     summed_return_mean: float | None = None  # Of one policy.
+    win_rate: float | None = None
+    draw_rate: float | None = None
+    loss_rate: float | None = None
+    rating: float | None = None
 
 
 @dataclass(frozen=True)
@@ -209,6 +213,7 @@ def _episodes(metrics: Mapping[str, Any]) -> Episodes:
         agent_return_mean=known.get("agent_return_mean"),
         agents=_Frozen(agents) if agents else None,
         summed_return_mean=known.get("summed_return_mean"),
+        **{name: known.get(name) for name in (*OUTCOMES, "rating")},
     )
 
 

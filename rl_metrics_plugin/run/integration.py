@@ -81,6 +81,11 @@ class Integration(ABC):
         """The baselines to measure, if the run has none yet."""
         return ("untrained", "random") if self.is_untrained else ()
 
+    @property
+    def least_episodes(self) -> int:
+        """How many episodes a baseline needs, if that is more than the default."""
+        return 0
+
     @abstractmethod
     def steps_sampled(self) -> int:
         """Return the environment steps so far. Right after a restore, those of the checkpoint."""

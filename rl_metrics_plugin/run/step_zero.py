@@ -34,17 +34,20 @@ def measure_baselines(
     """
     baselines = {}
     cut_short = []
+    wanted = options.episodes
+    if "episodes" not in options.model_fields_set:
+        wanted = max(wanted, integration.least_episodes)
     for baseline in integration.baselines:
         with faults.guard(_LEFT_OUT[baseline]):
             is_random = baseline == "random"
             collector = EpisodeCollector(
-                options.episodes,
+                wanted,
                 options.max_steps,
                 options.timeout_s,
                 extends=extends and is_random,
             )
             _roll_out(integration, options, collector, random_actions=is_random)
-            baselines[baseline] = summarize(collector.episodes[: options.episodes])
+            baselines[baseline] = summarize(collector.episodes[:wanted])
             if extends and is_random and len(collector.episodes) > 1:
                 baselines[baseline]["extended"] = _mean_and_deviation(collector.episodes)
             episodes = len(collector.episodes)

@@ -15,7 +15,13 @@ from rl_metrics_plugin.common.nested import Array, count, mapping_at
 from rl_metrics_plugin.health.checks import BUILT_IN
 from rl_metrics_plugin.health.checks.values import NON_FINITE_RULE, NanOrInf
 from rl_metrics_plugin.health.findings import HealthFinding, by_cause, describe
-from rl_metrics_plugin.health.goal import EVALUATION_RETURN, RETURN, at_step_zero, noun_for
+from rl_metrics_plugin.health.goal import (
+    EVALUATION_RETURN,
+    RETURN,
+    WIN_RATE,
+    at_step_zero,
+    noun_for,
+)
 from rl_metrics_plugin.health.history import CannotEvaluateError, ReturnVsBaseline
 from rl_metrics_plugin.health.invariants import INVARIANTS, why_not_checked
 from rl_metrics_plugin.metrics.record import Event, Severity
@@ -77,7 +83,7 @@ class TrialReport:
         self.results = log.size
         self.axis = log.axis
         self.axis_end = int(table.steps[-1]) if log.size else None
-        keys = dict.fromkeys([RETURN, EVALUATION_RETURN, reader.goal.metric or RETURN])
+        keys = dict.fromkeys([RETURN, EVALUATION_RETURN, reader.goal.metric or WIN_RATE])
         rows = rows_to_check(
             log.size,
             log.logged,
@@ -234,7 +240,9 @@ class TrialReport:
             lines[0] += f". It has no count of steps, so a step below is one of its {self.axis}."
         if self.unfinished:
             lines.append(self.unfinished)
-        if self.returns:
+        if self.judged_by == WIN_RATE:
+            lines.append("It plays against itself, so its return says nothing.")
+        elif self.returns:
             has_step_zero = self.returns.keys() & {"random", "untrained"}
             unplayed = "" if has_step_zero else " (no step zero was played)"
             lines.append(f"Return: {_listed(self.returns)}{unplayed}")
@@ -252,7 +260,8 @@ class TrialReport:
             lines.append(f"Evaluation: {_listed(self.evaluation)}")
         if self.judged_by != RETURN or self.stages:
             stage = f", in its stage from step {self.stages[-1]:,}" if self.stages else ""
-            values = _listed(self.judged) or "no result has it"
+            baseline = {} if self.random is None or self.stages else {"random": self.random}
+            values = _listed(baseline | self.judged) if self.judged else "no result has it"
             lines.append(f"Judged by {printable(noun_for(self.judged_by))}{stage}: {values}")
 
         unchecked = "" if self.has_baseline else " With no baseline, the return is not checked."

@@ -12,7 +12,7 @@ import numpy as np
 
 from rl_metrics_plugin.common.nested import Array, flatten
 from rl_metrics_plugin.common.storage import StoragePath
-from rl_metrics_plugin.health.goal import EVALUATION_RETURN, RETURN
+from rl_metrics_plugin.health.goal import EVALUATION_RETURN, RETURN, WIN_RATE
 from rl_metrics_plugin.metrics.sources.libraries import Axis
 from rl_metrics_plugin.stored.configs import StoredConfig, read_config
 from rl_metrics_plugin.stored.discover import StoredTrial, find_trials, stored_trials
@@ -24,7 +24,11 @@ from rl_metrics_plugin.stored.recorded import COUNTS
 from rl_metrics_plugin.stored.report import MARKED_STAGES, TrialReport
 from rl_metrics_plugin.stored.trial_reader import ReadOptions, TrialReader
 
-_UNTRAINED = "rl/step_zero/untrained/return_mean"
+# The curves that begin at step 0, and where their first points are.
+_UNTRAINED = {
+    RETURN: "rl/step_zero/untrained/return_mean",
+    WIN_RATE: "rl/step_zero/untrained/win_rate",
+}
 # The settings that a log may show, by the ends of their tags.
 _LOGGED_SETTINGS = {
     "learning_rate": re.compile(r".*(learning.rate|(cur_|last_|/)lr)", re.IGNORECASE),
@@ -121,8 +125,8 @@ def read_run(
     report = TrialReport(trial.name)
     try:
         reader = TrialReader(trial, config, options, advance)
-        always = {RETURN, EPISODES, EVALUATION_RETURN, reader.goal.metric}
-        for_report = {*always, _UNTRAINED, MARKED_STAGES, reader.goal.stage}
+        always = {RETURN, EPISODES, EVALUATION_RETURN, WIN_RATE, reader.goal.metric}
+        for_report = {*always, *_UNTRAINED.values(), MARKED_STAGES, reader.goal.stage}
         table = reader.log.table(
             lambda name: name in for_report or name.startswith(COUNTS) or wants(name)
         )
@@ -136,7 +140,7 @@ def read_run(
     return RunTable(
         trial,
         config,
-        *_from_step_zero(table, lambda name: name in always or wants(name)),
+        *_from_step_zero(table, lambda name: name in always or wants(name), report.judged_by),
         log.axis,
         report,
         table.names,
@@ -146,9 +150,10 @@ def read_run(
     )
 
 
-def _from_step_zero(table: Table, wants: Wants) -> tuple[Array, Array, Columns]:
+def _from_step_zero(table: Table, wants: Wants, judged_by: str) -> tuple[Array, Array, Columns]:
     """Return steps, seconds and columns. The untrained policy's return gets a row of its own."""
-    untrained = table.columns.get(_UNTRAINED, NOTHING).within(np.zeros(1))
+    curve = WIN_RATE if judged_by == WIN_RATE else RETURN
+    untrained = table.columns.get(_UNTRAINED[curve], NOTHING).within(np.zeros(1))
     untrained = untrained.where(np.isfinite(untrained.values) & table.steps[:1].any())
     shift = len(untrained.rows)
     columns = {
@@ -157,7 +162,7 @@ def _from_step_zero(table: Table, wants: Wants) -> tuple[Array, Array, Columns]:
         if len(rows) and wants(name) and name != "rl/step" and not name.startswith("rl/step_zero/")
     }
     if shift:
-        columns[RETURN] = joined([untrained, columns.get(RETURN, NOTHING)])
+        columns[curve] = joined([untrained, columns.get(curve, NOTHING)])
 
     seconds = table.columns.get("time_total_s", NOTHING).filled(len(table.steps))
     return np.pad(table.steps, (shift, 0)), np.pad(seconds, (shift, 0)), columns

@@ -47,6 +47,8 @@ class Score:
     metric: str | None = None  # What the run is judged by, if that is not the return.
     value: float | None = None  # That metric's, in the same episodes.
     stage_step: int = 0  # The step at which this stage of a curriculum began.
+    rating: float | None = None  # In a competitive game, which is then judged by that.
+    is_near_peak: bool = False  # Whether chance explains that an earlier rating was higher.
 
     @property
     def judged(self) -> float:
@@ -80,6 +82,8 @@ class Score:
         )
         if self.metric:
             text = f"a {self.metric} of {as_number(self.value)} and {text}"
+        if self.rating is not None:
+            text = f"a rating of {self.rating:.0f}, and against a random player {text}"
         return f"{text}, of which {self.cut_short} were cut short" if self.cut_short else text
 
 
@@ -114,6 +118,8 @@ class BestCheckpoint:
         best = self._score
         if best is None or best.metric != score.metric:
             return True
+        if score.rating is not None and score.stage_step == best.stage_step:
+            return score.is_near_peak  # Among equals, the latest has met the most opponents.
         return (score.stage_step, score.judged) >= (best.stage_step, best.judged)
 
     def replace(self, score: Score, step: int, encoded: bytes) -> None:
@@ -151,6 +157,12 @@ class LoadedCheckpoint(NamedTuple):
     def step(self) -> int:
         return int(self.contents["progress"]["steps"])
 
+    @property
+    def stage(self) -> int:
+        """The index of its stage in the run's `curriculum`."""
+        index, _ = self.contents.get("curriculum") or (0, False)
+        return int(index)
+
     def settings(self) -> dict[str, Any]:
         return dict(self.contents["settings"])
 
@@ -161,6 +173,7 @@ class _Candidate(NamedTuple):
     task: str
     is_finite: bool
     score: Score | None
+    stage: int  # Its place in a curriculum.
 
 
 def find_checkpoint(
@@ -219,8 +232,10 @@ def _candidate(found: LoadedCheckpoint) -> _Candidate:
     task = task_of(settings)
     if changes := mapping_at(settings, "evaluation_config", "env_config"):
         task += f", evaluated with {masked(changes)}"
+    if settings.get("opponent") and not settings.get("self_play"):
+        task += without_addresses(f", against {settings['opponent']}")
     score = Score.in_checkpoint(found.contents)
-    return _Candidate(found.place, progress, task, not has_blown_up(models), score)
+    return _Candidate(found.place, progress, task, not has_blown_up(models), score, found.stage)
 
 
 def _choose(candidates: list[_Candidate], which: Which) -> tuple[StoragePath, str]:
@@ -250,17 +265,26 @@ def _choose(candidates: list[_Candidate], which: Which) -> tuple[StoragePath, st
 
 
 def _scores_of_last_stages(candidates: list[_Candidate]) -> dict[StoragePath, float]:
-    """Return the scores from each trial's latest stage. They are returns if the metrics differ."""
-    scored = [(each.place, each.score) for each in candidates if each.score]
+    """Return the scores from each trial's latest stage. They are returns if the metrics differ.
+
+    The newest candidates come first. A trial that is behind in a curriculum has no score.
+    """
+    furthest = max((each.stage for each in candidates if each.score), default=0)
+    scored = [(e.place, e.score) for e in candidates if e.score and e.stage == furthest]
     last_stage: dict[StoragePath, int] = {}
     for place, score in scored:
         last_stage[place.parent] = max(score.stage_step, last_stage.get(place.parent, 0))
     have_one_metric = len({score.metric for _, score in scored}) == 1
-    return {
-        place: score.judged if have_one_metric else score.return_mean
-        for place, score in scored
-        if score.stage_step == last_stage[place.parent]
-    }
+    scores = {}
+    rated = (
+        set()
+    )  # A rating holds only within its trial, where the latest near the peak is the best.
+    for place, score in scored:
+        is_outrated = score.rating is not None and (not score.is_near_peak or place.parent in rated)
+        if score.stage_step == last_stage[place.parent] and not is_outrated:
+            scores[place] = score.judged if have_one_metric else score.return_mean
+            rated.add(place.parent)
+    return scores
 
 
 def _choose_unscored(newest_first: list[_Candidate], count: int) -> tuple[StoragePath, str]:

@@ -11,8 +11,8 @@ import torch
 
 from rl_metrics_plugin.common.storage import Location, StoragePath
 from rl_metrics_plugin.compat.checkpoints import upgrade_checkpoint
-from rl_metrics_plugin.trainer.config import Config, ModelConfig
-from rl_metrics_plugin.trainer.envs.spaces import describe, rebuild
+from rl_metrics_plugin.trainer.config import CODE_KEYS, Config, ModelConfig
+from rl_metrics_plugin.trainer.envs.spaces import Observations, describe, rebuild
 from rl_metrics_plugin.trainer.models.architecture import Architecture, architecture_for, grids_of
 from rl_metrics_plugin.trainer.models.model import SCALING, Model, ModelSpec
 
@@ -74,8 +74,12 @@ def specs_to_go_on(
         )
     fitting = {}
     for policy, spec in specs.items():
-        spec = replace(spec, scale_observations=SCALING[config.observation_filter])
-        fitting[policy] = spec.going_on_from(rebuild_model(saved[policy]["spec"]))
+        own = config.of_policy(policy)
+        stored = rebuild_model(saved[policy]["spec"])
+        scaling = SCALING[own.observation_filter]
+        if own.initial_weights is not None and scaling == "auto":  # Those weights have decided it.
+            scaling = stored.scale_observations
+        fitting[policy] = replace(spec, scale_observations=scaling).going_on_from(stored)
         check_fit(saved[policy], Model(fitting[policy]))
     return fitting
 
@@ -99,32 +103,42 @@ def check_fit(saved: dict[str, Any], model: Model) -> None:
 
 
 def describe_model(spec: ModelSpec) -> dict[str, Any]:
-    """Describe a model as plain data. A custom model is code, so only its name is kept."""
-    custom = spec.config.custom_model
-    custom_name = None if custom is None else getattr(custom, "__name__", type(custom).__name__)
+    """Describe a model as plain data. A user's module is code, so only its name is kept."""
     return {
         "observation_space": describe(spec.observation_space),
+        "critic_space": None if spec.critic_space is None else describe(spec.critic_space),
         "action_space": describe(spec.action_space),
-        "config": {**dict(spec.config), "custom_model": None, "custom_model_config": None},
+        "config": {**dict(spec.config), **dict.fromkeys(CODE_KEYS)},
         "architecture": spec.architecture.plain(),
-        "custom_model": custom_name,
+        "custom_model": name_of(spec.config.custom_model),
+        "custom_encoder": name_of(spec.config.custom_encoder),
         "scale_observations": spec.scale_observations,
         "obeys_masks": spec.obeys_masks,
         "has_mask_in_info": spec.has_mask_in_info,
     }
 
 
-def rebuild_model(
-    description: dict[str, Any],
-    custom_model: Any = None,
-    custom_model_config: Mapping[str, Any] | None = None,
-) -> ModelSpec:
-    """Invert `describe_model`."""
-    custom = {"custom_model": custom_model, "custom_model_config": custom_model_config}
-    config = ModelConfig.model_construct(**{**description["config"], **custom})
+def name_of(code: Any) -> str | None:
+    return None if code is None else getattr(code, "__name__", type(code).__name__)
+
+
+def modules_in(holder: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Return the custom model and the custom encoder of a description, or of `code_of`."""
+    return holder.get("custom_model"), holder.get("custom_encoder")
+
+
+def code_of(config: ModelConfig) -> dict[str, Any]:
+    """Return the settings that `describe_model` leaves out."""
+    return {key: getattr(config, key) for key in CODE_KEYS}
+
+
+def rebuild_model(description: dict[str, Any], code: Mapping[str, Any] | None = None) -> ModelSpec:
+    """Invert `describe_model`. `code` has the settings that it has left out."""
+    config = ModelConfig.model_construct(**{**description["config"], **(code or {})})
+    critic_space = description.get("critic_space")
     observation_space = rebuild(description["observation_space"])
     if description["architecture"] is None:
-        architecture = architecture_for(grids_of(observation_space), config)
+        architecture = architecture_for(grids_of(Observations(observation_space)), config)
     else:
         architecture = Architecture.from_plain(description["architecture"])
     return ModelSpec(
@@ -135,4 +149,5 @@ def rebuild_model(
         description["scale_observations"],
         description["obeys_masks"],
         description["has_mask_in_info"],
+        rebuild(critic_space) if critic_space else None,
     )

@@ -1,31 +1,24 @@
 """The trainer's settings. Each has one name. `rllib_table.py` has RLlib's other spellings."""
 
 import dataclasses
-import itertools
 import math
-import os
-import pkgutil
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import numpy as np
 from pydantic import (
-    AfterValidator,
     BaseModel,
     BeforeValidator,
     Field,
-    InstanceOf,
     ValidationError,
 )
-from pydantic_core import PydanticCustomError
 
 from rl_metrics_plugin.common.secrets import masked_text
 from rl_metrics_plugin.common.validation import (
-    DICT,
+    TEXT,
     Count,
     CountOrZero,
-    Expected,
     Flag,
     Positive,
     PositiveOrZero,
@@ -35,22 +28,37 @@ from rl_metrics_plugin.common.validation import (
     one_of,
     problems_in,
 )
+from rl_metrics_plugin.trainer.curriculum import CurriculumStage
+from rl_metrics_plugin.trainer.setting_types import (
+    CALLABLE,
+    ENV_OR_NONE,
+    FILTERS,
+    GPUS,
+    KEYS,
+    LOCATION,
+    MAPPING,
+    MODULE_CLASS,
+    OPPONENT,
+    POLICIES,
+    POLICY_IDS,
+    SCHEDULE,
+    SIZES,
+    STAGES,
+    WEIGHTS,
+    WRAPPERS,
+    Arguments,
+    Schedule,
+    dict_if_none,
+)
 
-Schedule = tuple[tuple[float, float], ...]
 M = TypeVar("M", bound=BaseModel)
 
 _DISCRETE_ENTROPY_COEFF = 0.01
-_CUSTOM_KEYS = ("custom_model", "custom_model_config")
 
-_Dict = Annotated[Mapping[str, Any], DICT]
-_NameOrCallable = Annotated[str, Field(strict=True)] | Callable[..., Any]
-_Layer = tuple[Count, Count, Count] | tuple[Count, Count, Count, Literal["same", "valid"]]
-
-_CALLABLE = Expected(Callable[..., Any], "a callable")
-_ENV_OR_NONE = Expected(_NameOrCallable | None, "a gymnasium id, a registered name or a callable")
-
-_LOCATION = Expected(InstanceOf[str] | InstanceOf[os.PathLike], "a path or a URI")  # type: ignore[type-arg]
-_MAPPING = Expected(Callable[..., Any] | _Dict, "a function or a dict from agent to policy")
+# The settings of a model that are code, or its arguments. No checkpoint holds them.
+CODE_KEYS = ("custom_model", "custom_model_config", "custom_encoder", "custom_encoder_config")
+# A setting that is given anew takes the place of its earlier schedule too.
+SCHEDULES = {"lr": "lr_schedule", "entropy_coeff": "entropy_coeff_schedule"}
 
 
 class ConfigError(ValueError):
@@ -74,92 +82,8 @@ class ConfigError(ValueError):
         return ValueError, self.args
 
 
-def _require(holds: object) -> None:
-    """Refuse a value in a validator. Its `Expected` says what is wanted."""
-    if not holds:
-        raise PydanticCustomError("invalid", "invalid")
-
-
-def _as_list(value: Any) -> Any:
-    """pydantic would also make a tuple of a set or of a generator."""
-    _require(isinstance(value, list | tuple))
-    return value
-
-
-def _list_of(item: Any) -> Any:
-    return Annotated[tuple[item, ...], BeforeValidator(_as_list)]
-
-
-def _without_valid(layer: tuple[Any, ...]) -> tuple[Any, ...]:
-    return layer[:3] if layer[3:] == ("valid",) else layer
-
-
-def _imported(value: Any) -> Any:
-    if not (isinstance(value, str) and ":" in value):
-        return value
-    try:
-        return pkgutil.resolve_name(value)
-    except (ImportError, AttributeError) as error:
-        raise ValueError(str(error)) from None
-
-
-def _rising(points: Schedule) -> Schedule:
-    _require(points and all(a[0] < b[0] for a, b in itertools.pairwise(points)))
-    return points
-
-
-def _whole_above_one(gpus: float) -> float:
-    _require(gpus <= 1 or gpus.is_integer())
-    return gpus
-
-
-def _policy_ids(value: Any) -> tuple[str, ...]:
-    """RLlib's dict of policies will do, as long as it says nothing about them."""
-    _require(isinstance(value, list | tuple | Set | Mapping) and value)
-    _require(not isinstance(value, Mapping) or not any(value.values()))
-    _require(all(isinstance(each, str) for each in value))
-    return tuple(sorted(set(value)))
-
-
-def _with_arguments(wrapper: Any) -> tuple[Any, Any]:
-    if isinstance(wrapper, Mapping) and len(wrapper) == 1:
-        ((path, arguments),) = wrapper.items()
-        return path, arguments or {}
-    return wrapper, {}
-
-
-def _dict_if_none(value: Any) -> Any:
-    return {} if value is None else value
-
-
-_Wrapper = Annotated[tuple[_NameOrCallable, _Dict], BeforeValidator(_with_arguments)]
-_GPUS = Expected(
-    Annotated[PositiveOrZero, AfterValidator(_whole_above_one)],
-    "a number from 0 to 1, or a whole number",
-)
-_POLICY_IDS = Expected(
-    Annotated[Any, AfterValidator(_policy_ids)], "a list of one or more policy ids"
-)
-_SIZES = Expected(_list_of(Count), "a list of layer sizes")
-_FILTERS = Expected(
-    _list_of(Annotated[_Layer, AfterValidator(_without_valid)]),
-    'a list of [channels, kernel size, stride], each with "same" after it to pad it',
-)
-_CUSTOM_MODEL = Expected(
-    Annotated[Callable[..., Any], BeforeValidator(_imported)],
-    "an nn.Module class, or its import path as module:Class",
-)
-_SCHEDULE = Expected(
-    Annotated[_list_of(tuple[PositiveOrZero, PositiveOrZero]), AfterValidator(_rising)],
-    "a list of [step, value] with rising steps and no negative number",
-)
-_WRAPPERS = Expected(
-    _list_of(_Wrapper), "a list of import paths, each alone or as {path: {argument: value}}"
-)
-
-
 class ModelConfig(Validated):
-    fcnet_hiddens: Annotated[tuple[int, ...], _SIZES] | None = Field(
+    fcnet_hiddens: Annotated[tuple[int, ...], SIZES] | None = Field(
         default=None,
         description=(
             "sizes of the dense layers; `None` is [64, 64], [128] with grids, [512] with frames"
@@ -168,7 +92,7 @@ class ModelConfig(Validated):
     fcnet_activation: Annotated[str, one_of("tanh", "relu", "elu", "silu", "linear")] | None = (
         Field(default=None, description="`None` [picks by the inputs](trainer.md#models)")
     )
-    conv_filters: Annotated[tuple[tuple[Any, ...], ...], _FILTERS] | None = Field(
+    conv_filters: Annotated[tuple[tuple[Any, ...], ...], FILTERS] | None = Field(
         default=None,
         description=(
             '[channels, kernel size, stride] per layer, and `"same"` to pad it; `None` picks by'
@@ -181,17 +105,38 @@ class ModelConfig(Validated):
     )
     use_lstm: Flag = Field(default=False, description="an LSTM after the dense layers")
     lstm_cell_size: Count = Field(default=64, description="its size")
-    custom_model: Annotated[Any, _CUSTOM_MODEL] | None = Field(
+    custom_model: Annotated[Any, MODULE_CLASS] | None = Field(
         default=None, description="your own `nn.Module` class, or its import path as `module:Class`"
     )
-    custom_model_config: _Dict | None = Field(default=None, description="its keyword arguments")
+    custom_model_config: Arguments | None = Field(default=None, description="its keyword arguments")
+    custom_encoder: Annotated[Any, MODULE_CLASS] | None = Field(
+        default=None,
+        description="[your own first layers](../guides/own-model.md#an-encoder), given likewise",
+    )
+    custom_encoder_config: Arguments | None = Field(
+        default=None, description="its keyword arguments"
+    )
+
+    @property
+    def has_own_code(self) -> bool:
+        return self.custom_model is not None or self.custom_encoder is not None
+
+    def changed_by(self, own: "ModelConfig") -> "ModelConfig":
+        """Put one policy's settings on top. A custom model and the built-in one share none."""
+        changes = {name: getattr(own, name) for name in own.model_fields_set}
+        is_custom = self.custom_model is not None or own.custom_model is not None
+        if is_custom and changes.keys() - {"custom_model_config"}:
+            return own
+        if "custom_encoder" in changes:
+            changes.setdefault("custom_encoder_config", None)
+        return self.model_copy(update=changes)
 
 
 class EvaluationConfig(Validated):
     explore: Flag = Field(
         default=True, description="`False` takes the most likely action in each step"
     )
-    env_config: _Dict | None = Field(
+    env_config: Arguments | None = Field(
         default=None, description="takes the place of the same keys in the run's `env_config`"
     )
 
@@ -240,19 +185,33 @@ class Config(Validated):
 
     algorithm: ClassVar[str] = "IMPALA"
 
-    env: Annotated[Any, _ENV_OR_NONE] = Field(
+    env: Annotated[Any, ENV_OR_NONE] = Field(
         default=None,
         description=(
             "a gymnasium id, a `tune.register_env` name, or a callable that takes `env_config`"
         ),
     )
-    env_config: _Dict | None = Field(
+    env_config: Arguments | None = Field(
         default=None,
         description="for the callable; for an id, the keyword arguments of `gymnasium.make`",
     )
-    env_wrappers: Annotated[tuple[Any, ...], _WRAPPERS] | None = Field(
+    env_wrappers: Annotated[tuple[Any, ...], WRAPPERS] | None = Field(
         default=None,
         description="wrappers for each environment, as import paths or callables, innermost first",
+    )
+    curriculum: Annotated[tuple[CurriculumStage, ...], STAGES] | None = Field(
+        default=None,
+        description="[stages](../guides/curriculum.md), each with `env_config` and `until`",
+    )
+    critic_only: Annotated[tuple[str, ...], KEYS] | None = Field(
+        default=None,
+        description=(
+            'keys of the observation, or `"state"`, that [only the critic'
+            " sees](../guides/own-model.md#what-only-the-critic-sees)"
+        ),
+    )
+    max_sequence_length: Count = Field(
+        default=64, description="the most entities in a `Sequence` of the observation"
     )
     model: ModelConfig = Field(default=ModelConfig(), description="see [Model](#model)")
     framework: Annotated[str, one_of("torch")] = Field(
@@ -267,14 +226,31 @@ class Config(Validated):
     seed: CountOrZero | None = Field(
         default=None, description="seeds the weights, environments and actions"
     )
-    policies: Annotated[tuple[str, ...], _POLICY_IDS] | None = Field(
-        default=None, description="their ids; `None` is those that `policy_mapping_fn` gives"
+    policies: Annotated[Mapping[str, Mapping[str, Any]], POLICIES] | None = Field(
+        default=None,
+        description=(
+            "their ids, or [each one's own"
+            " settings](../guides/several-agents.md#settings-of-one-policy); `None` is those that"
+            " `policy_mapping_fn` gives"
+        ),
     )
-    policy_mapping_fn: Annotated[Any, _MAPPING] | None = Field(
-        default=None, description="a function or a dict from each agent to its policy"
+    policy_mapping_fn: Annotated[Any, MAPPING] | None = Field(
+        default=None,
+        description="a function or a dict from each agent to its policy, or to a list to draw from",
     )
-    policies_to_train: Annotated[tuple[str, ...], _POLICY_IDS] | None = Field(
+    map_each_episode: Flag = Field(
+        default=False, description="ask that function anew for each episode"
+    )
+    policies_to_train: Annotated[tuple[str, ...], POLICY_IDS] | None = Field(
         default=None, description="`None` is all"
+    )
+    self_play: Flag = Field(
+        default=False,
+        description="[train against itself](../guides/self-play.md) and its earlier snapshots",
+    )
+    opponent: Annotated[Any, OPPONENT] | None = Field(
+        default=None,
+        description='plays the other agents: `"random"`, a function, or a frozen checkpoint',
     )
     num_workers: CountOrZero = Field(
         default=1, description="sampler actors; 0 samples in the trainer's process"
@@ -295,7 +271,7 @@ class Config(Validated):
     num_cpus_for_main_process: Count = Field(
         default=1, description="the trial's own CPUs, and a lone tower's threads"
     )
-    num_gpus: Annotated[float, _GPUS] = Field(
+    num_gpus: Annotated[float, GPUS] = Field(
         default=0,
         description="up to 1, the learner's share of one GPU; from 2, the number of towers",
     )
@@ -372,7 +348,7 @@ class Config(Validated):
         default=None,
         description="weight of the entropy bonus; `None` is 0.01, or 0 with continuous actions",
     )
-    entropy_coeff_schedule: Annotated[Schedule, _SCHEDULE] | None = Field(
+    entropy_coeff_schedule: Annotated[Schedule, SCHEDULE] | None = Field(
         default=None, description="replaces it: [[step, value], ...], linear in between"
     )
     observation_filter: Annotated[
@@ -400,7 +376,7 @@ class Config(Validated):
     lr: PositiveOrZero | None = Field(
         default=None, description="learning rate; `None` [adapts it](trainer.md#the-learning-rate)"
     )
-    lr_schedule: Annotated[Schedule, _SCHEDULE] | None = Field(
+    lr_schedule: Annotated[Schedule, SCHEDULE] | None = Field(
         default=None, description="replaces it: [[step, value], ...], linear in between"
     )
     decay: Share = Field(default=0.99, description="RMSprop's decay of its mean square")
@@ -413,7 +389,7 @@ class Config(Validated):
     grad_clip_by: Annotated[str, one_of("global_norm", "norm", "value")] = Field(
         default="global_norm", description='or `"norm"`, of each tensor, or `"value"`'
     )
-    after_train_step: Annotated[Callable[[dict[str, Any]], object], _CALLABLE] | None = Field(
+    after_train_step: Annotated[Callable[[dict[str, Any]], object], CALLABLE] | None = Field(
         default=None, description='called after each update with `{policy: {"learner_stats": ...}}`'
     )
     min_sample_timesteps_per_iteration: CountOrZero | None = Field(
@@ -433,7 +409,7 @@ class Config(Validated):
     evaluation_sample_timeout_s: Positive = Field(
         default=120, description="seconds after which an evaluation cuts its episodes short"
     )
-    evaluation_config: Annotated[EvaluationConfig, BeforeValidator(_dict_if_none)] = Field(
+    evaluation_config: Annotated[EvaluationConfig, BeforeValidator(dict_if_none)] = Field(
         default=EvaluationConfig(), description="see [Evaluation](#evaluation)"
     )
     record_video: Flag = Field(
@@ -447,12 +423,22 @@ class Config(Validated):
             " checkpoint](../guides/trained-policy.md#the-best-checkpoint) too"
         ),
     )
-    from_checkpoint: Annotated[Any, _LOCATION] | None = Field(
+    from_checkpoint: Annotated[Any, LOCATION] | None = Field(
         default=None,
         description=(
             "a checkpoint, trial or experiment [to go on"
             " from](../guides/trained-policy.md#train-on)"
         ),
+    )
+    initial_weights: Annotated[Any, WEIGHTS] | None = Field(
+        default=None,
+        description=(
+            "another run, or a state dict, [to take the first weights"
+            " from](../guides/own-model.md#start-from-other-weights)"
+        ),
+    )
+    initial_policy: Annotated[str, TEXT] | None = Field(
+        default=None, description="the policy of that run; `None` is its only one, or the same id"
     )
 
     @property
@@ -477,8 +463,22 @@ class Config(Validated):
             return self.min_sample_timesteps_per_iteration
         return 10_000 if self.min_time_s_per_iteration is None else 0
 
-    def for_policy(self, *, is_continuous: bool) -> PolicyConfig:
-        """Return one policy's settings, with the defaults that its action space decides."""
+    def of_policy(self, policy: str) -> "Config":
+        """Return these settings with those on top that `policies` gives to one policy."""
+        given = (self.policies or {}).get(policy)
+        if not given:
+            return self
+        own = parse(type(self), given)
+        changes = {name: getattr(own, name) for name in own.model_fields_set}
+        changes["model"] = self.model.changed_by(own.model)
+        for name in changes.keys() & SCHEDULES.keys():
+            changes.setdefault(SCHEDULES[name], None)
+        if "initial_weights" in changes:
+            changes.setdefault("initial_policy", None)
+        return self.model_copy(update=changes)
+
+    def for_learner(self, *, is_continuous: bool) -> PolicyConfig:
+        """Return what a learner reads, with the defaults that its action space decides."""
         names = [each.name for each in dataclasses.fields(PolicyConfig)]
         values = {name: getattr(self, name) for name in names if hasattr(self, name)}
         if self.entropy_coeff is None:  # A bonus would let a Gaussian's deviation grow without end.
@@ -532,105 +532,6 @@ def parse(kind: type[M], given: Mapping[Any, Any]) -> M:
     if errors:
         raise ConfigError.of_all(errors)
     return settings
-
-
-def contradictions(config: Config) -> list[ConfigError]:
-    """Return an error for each setting that is valid by itself, but not beside the others."""
-    problems = {}
-    if config.env is None:
-        problems["env"] = "env is missing. Give a gymnasium id, such as 'CartPole-v1'"
-    if config.train_batch_size < config.rollout_fragment_length:
-        problems["train_batch_size"] = (
-            f"train_batch_size ({config.train_batch_size}) must be at least"
-            f" rollout_fragment_length ({config.rollout_fragment_length})"
-        )
-    if config.replay_proportion and not config.replay_buffer_num_slots:
-        problems["replay_proportion"] = (
-            "replay_proportion needs replay_buffer_num_slots of 1 or more"
-        )
-    if config.tower_stacks < config.minibatch_buffer_size:
-        problems["num_multi_gpu_tower_stacks"] = (
-            f"num_multi_gpu_tower_stacks ({config.tower_stacks}) must be at least"
-            f" minibatch_buffer_size ({config.minibatch_buffer_size})"
-        )
-
-    model = config.model
-    if model.custom_model is not None:
-        for name, value in model:
-            if name not in _CUSTOM_KEYS and value != default_of(ModelConfig, name):
-                key = f"model.{name}"
-                problems[key] = (
-                    f"{key} shapes the built-in model, which model.custom_model replaces"
-                )
-    elif model.custom_model_config:
-        problems["model.custom_model_config"] = "model.custom_model_config needs model.custom_model"
-    return [ConfigError(f"{text}.", tuple(key.split("."))) for key, text in problems.items()]
-
-
-def _has_lagging_target(config: Any) -> bool:
-    """Whether any update of APPO's runs with a target network that is behind the policy."""
-    if period := getattr(config, "target_network_update_freq", None):
-        return bool(period > 1)
-    return bool(config.num_epochs > 1 or config.has_minibatches)
-
-
-# Settings that do nothing unless a condition holds. A sweep may well vary that condition, so
-# changing one of them in vain is a warning and no error.
-_NEEDS: tuple[tuple[str, str, Callable[[Any], object]], ...] = (
-    (
-        "max_sample_requests_in_flight_per_worker learner_queue_size sampler_failures_tolerance"
-        " num_cpus_per_worker",
-        "num_workers above 0",
-        lambda c: c.num_workers,
-    ),
-    (
-        "learner_queue_timeout",
-        "num_workers above 0",
-        lambda c: c.num_workers or c.num_towers > 1 or c.policies_to_train,
-    ),
-    ("fake_gpus num_multi_gpu_tower_stacks", "num_gpus above 0", lambda c: c.num_gpus),
-    ("minibatch_buffer_size", "num_epochs above 1", lambda c: c.num_epochs > 1),
-    ("replay_buffer_num_slots", "replay_proportion above 0", lambda c: c.replay_proportion),
-    ("vtrace_clip_rho_threshold vtrace_clip_pg_rho_threshold", "vtrace", lambda c: c.vtrace),
-    ("decay momentum epsilon", "opt_type='rmsprop'", lambda c: c.opt_type == "rmsprop"),
-    ("grad_clip_by", "grad_clip", lambda c: c.grad_clip),
-    ("lr", "lr_schedule to be unset", lambda c: not c.lr_schedule),
-    ("entropy_coeff", "entropy_coeff_schedule to be unset", lambda c: not c.entropy_coeff_schedule),
-    (
-        "use_kl_loss",
-        "target_network_update_freq above 1",
-        _has_lagging_target,
-    ),
-    ("kl_coeff kl_target", "use_kl_loss", lambda c: getattr(c, "use_kl_loss", False)),
-    ("evaluation_duration", "evaluation_interval", lambda c: c.evaluation_interval),
-    (
-        "evaluation_sample_timeout_s",
-        "evaluation_interval",
-        lambda c: c.evaluation_interval or c.keep_best_checkpoint,
-    ),
-    (
-        "evaluation_config",
-        "evaluation_interval",
-        lambda c: c.evaluation_interval or c.record_video or c.keep_best_checkpoint,
-    ),
-)
-
-
-def settings_without_effect(config: Config) -> list[str]:
-    kind = type(config)
-    changed = {
-        name for name in config.model_fields_set if getattr(config, name) != default_of(kind, name)
-    }
-    found = [
-        f"{key_of(kind, name)} has no effect: it needs {condition}."
-        for names, condition, holds in _NEEDS
-        for name in names.split()
-        if name in changed and not holds(config)
-    ]
-    model = config.model
-    if model.lstm_cell_size != default_of(ModelConfig, "lstm_cell_size") and not model.use_lstm:
-        found.append("model.lstm_cell_size has no effect: it needs model.use_lstm.")
-    return found
 
 
 def scheduled(points: Schedule | None, constant: float, step: int) -> float:

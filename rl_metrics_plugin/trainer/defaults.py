@@ -9,7 +9,6 @@ from rl_metrics_plugin.trainer.config import (
     Config,
     ConfigError,
     ModelConfig,
-    contradictions,
     default_of,
     key_of,
     parse_valid,
@@ -17,6 +16,7 @@ from rl_metrics_plugin.trainer.config import (
 from rl_metrics_plugin.trainer.from_rllib import translate
 from rl_metrics_plugin.trainer.models.model import ModelSpec
 from rl_metrics_plugin.trainer.rllib_conversions import TranslatedConfig
+from rl_metrics_plugin.trainer.setting_relations import contradictions
 
 _SIZES = "rollout_fragment_length", "train_batch_size", "minibatch_size", "num_epochs"
 
@@ -74,7 +74,8 @@ def for_spaces(config: Config, models: Collection[ModelSpec]) -> Config:
     """Choose the defaults again, now that the spaces of each policy are known."""
     has_convolutions = any(any(spec.architecture.grids) for spec in models)
     is_continuous = any(spec.is_continuous for spec in models)
-    config = _complete(type(config), _given(config), has_convolutions, is_continuous)
+    is_recurrent = any(spec.is_recurrent for spec in models)
+    config = _complete(type(config), _given(config), has_convolutions, is_continuous, is_recurrent)
     if errors := contradictions(config):
         raise ConfigError.of_all(errors)
     return config
@@ -104,6 +105,7 @@ def _complete(
     given: dict[str, Any],
     has_convolutions: bool = False,
     is_continuous: bool = False,
+    is_recurrent: bool = False,
 ) -> Config:
     """Add the defaults, so that they fit the given settings."""
 
@@ -111,7 +113,9 @@ def _complete(
         return given.get(name, defaults.get(name, default_of(kind, name)))
 
     model = given.get("model", ModelConfig())
-    network = "recurrent" if model.use_lstm else "convolutional" if has_convolutions else "dense"
+    network = "convolutional" if has_convolutions else "dense"
+    if is_recurrent or model.use_lstm:
+        network = "recurrent"
     special = RECIPES.get((kind, f"{network}, continuous actions")) if is_continuous else None
     defaults: dict[str, Any] = dict(zip(_SIZES, special or RECIPES[kind, network], strict=True))
     if kind is APPOConfig:

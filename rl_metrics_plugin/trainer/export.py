@@ -1,6 +1,7 @@
 """Writes a policy as an ONNX model, and checks that model against the policy."""
 
 import contextlib
+import copy
 import dataclasses
 import io
 import itertools
@@ -15,9 +16,10 @@ import tree
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rl_metrics_plugin.common.action_masks import MASK, num_choices
+from rl_metrics_plugin.common.action_masks import MASK, find_mask, num_choices
 from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.trainer.envs.batched import as_batched
+from rl_metrics_plugin.trainer.envs.sequences import PaddedSequence
 from rl_metrics_plugin.trainer.envs.spaces import Space, nested_parts
 from rl_metrics_plugin.trainer.envs.steppers import preprocessing_of, refuse_running_normalizers
 from rl_metrics_plugin.trainer.models.model import Model
@@ -26,6 +28,7 @@ from rl_metrics_plugin.trainer.sampling.rollout import roll_out
 
 _MADE_UP_ROWS = 64
 _MADE_UP_STEPS = 4
+_MADE_UP_ENTITIES = 8
 _REAL_ENVS = 4
 _REAL_STEPS = 64
 _STATE = "state"
@@ -51,7 +54,7 @@ class _FlatPolicy(nn.Module):
         rest = list(inputs)
         state = rest.pop() if model.state_size else None
         mask = rest.pop() if model.spec.has_mask_in_info else None
-        returned = self.module(model.observations.unflatten(rest), mask, state)
+        returned = self.module(model.policy_observations.unflatten(rest), mask, state)
         return tuple(tree.flatten(returned))
 
 
@@ -86,7 +89,9 @@ def observe(evaluation: Evaluation, policy: str) -> Observed:
         rollout = roll_out(evaluation.models, envs, evaluation.seed, explore=False)
         for _ in itertools.islice(rollout, _REAL_STEPS):
             masks = None if slots.masks is None else slots.masks.copy()
-            steps.append(([leaf.copy() for leaf in slots.observations], masks))
+            leaves = slots.observations[: slots.reader.num_policy_leaves]
+            if leaves:  # In a game, it may be another's turn in every environment.
+                steps.append(([leaf.copy() for leaf in leaves], masks))
         preprocessing = preprocessing_of(first)
         if type(first.unwrapped).__name__ == "AtariVectorEnv":
             preprocessing.insert(0, "AtariVectorEnv's skipping, resizing and stacking of frames")
@@ -96,7 +101,7 @@ def observe(evaluation: Evaluation, policy: str) -> Observed:
 def to_onnx(model: Model, observed: Observed | None, stamp: str) -> Exported:
     """Export a model with `stamp` as its description, and check it on `observed` too."""
     real_steps = observed.steps if observed else []
-    has_mask_in_observation = any(path[:1] == (MASK,) for path in model.observations.paths)
+    has_mask_in_observation = any(path[:1] == (MASK,) for path in model.policy_observations.paths)
     has_masks = any(masks is not None for _, masks in real_steps) and model.spec.obeys_masks
     if has_masks and not has_mask_in_observation:  # The first `info` need not have shown that.
         model.spec = dataclasses.replace(model.spec, has_mask_in_info=True)
@@ -104,13 +109,20 @@ def to_onnx(model: Model, observed: Observed | None, stamp: str) -> Exported:
     names = _names("obs", policy.observation_space)
     dtypes = {}
     remarks = []
-    for index, (name, space) in enumerate(zip(names, model.observations.leaves, strict=True)):
+    for index, (name, space) in enumerate(
+        zip(names, model.policy_observations.leaves, strict=True)
+    ):
         dtypes[name] = space.dtype
         if not all(_fits(leaves[index], space.dtype) for leaves, _ in real_steps):
-            dtypes[name] = np.dtype(model.observations.dtypes[index])
+            dtypes[name] = np.dtype(model.policy_observations.dtypes[index])
             remarks.append(
                 f"{name} is {dtypes[name]}, since the environment's values do not fit the"
                 f" {space.dtype} of its space."
+            )
+        if isinstance(space, PaddedSequence):
+            remarks.append(
+                f"{name} has a row for each entity, flattened and followed by a 1, and then rows of"
+                " zeros."
             )
     if observed and observed.preprocessing:
         remarks.append(
@@ -185,7 +197,9 @@ def _names(prefix: str, space: Space) -> list[str]:
 
 
 def _made_up(policy: Policy, rng: np.random.Generator, rows: int) -> Step:
-    leaves = [_observations(leaf, rng, rows) for leaf in policy.module.model.observations.leaves]
+    leaves = [
+        _observations(leaf, rng, rows) for leaf in policy.module.model.policy_observations.leaves
+    ]
     return leaves, rng.random((rows, num_choices(policy.action_space))) < 0.5
 
 
@@ -208,6 +222,11 @@ def _inputs(
 
 def _observations(leaf: Any, rng: np.random.Generator, rows: int) -> Array:
     shape = rows, *leaf.shape
+    if isinstance(leaf, PaddedSequence):
+        entity_space = copy.deepcopy(leaf.sequence.feature_space)
+        entity_space.seed(int(rng.integers(2**30)))
+        counts = rng.integers(min(leaf.limit, _MADE_UP_ENTITIES) + 1, size=rows)
+        return np.stack([leaf.pad_each([entity_space.sample() for _ in range(n)]) for n in counts])
     if isinstance(leaf, spaces.Box) and np.issubdtype(leaf.dtype, np.floating):
         is_narrow = (leaf.low > -1e3) & (leaf.high < 1e3)
         low = np.where(is_narrow, leaf.low, 0)
@@ -223,20 +242,24 @@ def _observations(leaf: Any, rng: np.random.Generator, rows: int) -> Array:
 
 
 def _check(policy: Policy, session: Any, dtypes: dict[str, Any], steps: list[Step]) -> None:
-    """Compare the steps with `act_batch`, which masks and bounds actions in code of its own."""
+    """Compare the steps with `Policy`, which masks and bounds actions in code of its own."""
     model = policy.module.model
     state = None
     exported = []
     expected = []
-    policy.reset()
     for leaves, masks in steps:
+        if state is None or len(state) != len(leaves[0]):  # The rows of a game come and go.
+            state = None
+            policy.reset()
         inputs = _inputs(policy, dtypes, leaves, masks)
         exported.append(session.run(None, inputs if state is None else {**inputs, _STATE: state}))
         state = exported[-1].pop() if model.state_size else None
-        observations = model.observations.unflatten(leaves)
-        expected.append(tree.flatten(policy.act_batch(observations, info={MASK: inputs.get(MASK)})))
+        mask = find_mask(model.policy_observations.unflatten(leaves), inputs)
+        expected.append(tree.flatten(policy.act_on_leaves(leaves, mask)))
     by_output = zip(zip(*exported, strict=True), zip(*expected, strict=True), strict=True)
-    if not all(_is_alike(np.array(theirs), np.array(ours)) for theirs, ours in by_output):
+    if not all(
+        _is_alike(np.concatenate(theirs), np.concatenate(ours)) for theirs, ours in by_output
+    ):
         raise ExportError("The exported model does not act as the policy does.")
 
 

@@ -6,10 +6,11 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from contextlib import closing, nullcontext
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from torch import Tensor, nn
 
 from rl_metrics_plugin.common.action_masks import MASK, find_mask, flat_mask, mask_parts
@@ -19,17 +20,23 @@ from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.trainer import checkpoint as checkpoints
 from rl_metrics_plugin.trainer.best_checkpoint import LoadedCheckpoint, Which, find_checkpoint
 from rl_metrics_plugin.trainer.envs.batched import open_envs
+from rl_metrics_plugin.trainer.envs.scripted import ScriptedPlayer
+from rl_metrics_plugin.trainer.envs.sequences import SequenceTooLongError
 from rl_metrics_plugin.trainer.envs.source import EnvSource
 from rl_metrics_plugin.trainer.envs.spaces import Observations, Space, action_at, describe
-from rl_metrics_plugin.trainer.models.model import Model, describe_space
+from rl_metrics_plugin.trainer.models.description import describe_space
+from rl_metrics_plugin.trainer.models.model import Model, ModelSpec
 from rl_metrics_plugin.trainer.sampling.rollout import (
     Played,
     play_episodes,
     roll_out,
+    scripted_actions,
     uniform_actions,
     without_illegal_actions,
 )
 from rl_metrics_plugin.updates.tensors import has_blown_up
+
+Player = Literal["policy", "random"] | ScriptedPlayer
 
 _MOST_ENVS = 16
 _SEED_SPACING = 1_000_003  # So that two evaluations with other seeds share no start.
@@ -64,27 +71,65 @@ class Policy:
         else:
             self._state = np.where(np.reshape(ended, (-1, 1)), np.float32(0), self._state)
 
-    def act(self, observation: Any, *, explore: bool = False, info: Any = None) -> Any:
+    def act(
+        self, observation: Any, *, explore: bool = False, info: Any = None, action_masks: Any = None
+    ) -> Any:
         """Return the most likely legal action, or with `explore` one drawn as in training.
 
-        Pass the environment's `info` if that is where its `action_mask` is.
+        Pass the environment's `info` if that is where its `action_mask` is, or what its method
+        `action_masks()` returns.
         """
-        return action_at(self._act(observation, explore, info, is_batch=False), 0)
+        outputs = self._outputs(observation, info, action_masks, is_batch=False)
+        return action_at(self._choose(outputs, explore=explore), 0)
 
-    def act_batch(self, observations: Any, *, explore: bool = False, info: Any = None) -> Any:
+    def act_batch(
+        self,
+        observations: Any,
+        *,
+        explore: bool = False,
+        info: Any = None,
+        action_masks: Any = None,
+    ) -> Any:
         """Do what `act` does for a batch of observations, as a vector environment gives them."""
-        return self._act(observations, explore, info, is_batch=True)
+        outputs = self._outputs(observations, info, action_masks, is_batch=True)
+        return self._choose(outputs, explore=explore)
 
-    def _act(self, observation: Any, explore: bool, info: Any, *, is_batch: bool) -> Any:
+    def action_probabilities(
+        self, observation: Any, *, info: Any = None, action_masks: Any = None
+    ) -> Array:
+        """Return the probability of each `Discrete` action. For an LSTM, this is a step too."""
+        if not isinstance(self.action_space, spaces.Discrete):
+            raise ValueError(
+                f"action_probabilities needs Discrete actions, not {self.action_space}."
+            )
+        outputs = self._outputs(observation, info, action_masks, is_batch=False)
+        return torch.from_numpy(outputs[0]).double().softmax(0).numpy()
+
+    def _choose(self, outputs: Array, *, explore: bool) -> Any:
+        distribution = self._model.distribution
+        actions = distribution.sample(outputs, self._rng) if explore else distribution.mode(outputs)
+        return distribution.to_env(actions)
+
+    def _outputs(self, observation: Any, info: Any, action_masks: Any, *, is_batch: bool) -> Array:
         model = self._model
         (leaves, rows) = self._leaves(observation, is_batch)
-        mask = flat_mask(find_mask(observation, info), self.action_space, rows)
+        given = find_mask(observation, info) if action_masks is None else np.asarray(action_masks)
+        mask = flat_mask(given, self.action_space, rows)
         if mask is None and model.spec.has_mask_in_info:
             raise ValueError(
-                'This policy was trained with info["action_mask"], and without it would pick'
-                " illegal actions. Call act(observation, info=info)."
+                'This policy was trained with info["action_mask"] or action_masks(), and without it'
+                " would pick illegal actions. Call act(observation, info=info), or pass"
+                " action_masks=env.action_masks()."
             )
-        batch = leaves if rows else [leaf[None] for leaf in leaves]
+        return self._step(leaves if rows else [leaf[None] for leaf in leaves], mask)
+
+    def act_on_leaves(self, leaves: list[Array], mask: Any) -> Any:
+        """Do what `act_batch` does, for observations in the form of an exported model's inputs."""
+        flat = flat_mask(mask, self.action_space, (len(leaves[0]),))
+        return self._choose(self._step(leaves, flat), explore=False)
+
+    def _step(self, batch: list[Array], mask: Array | None) -> Array:
+        model = self._model
         count = len(batch[0])
         if self._state is None or not model.state_size:
             self._state = model.initial_state(count)
@@ -94,22 +139,21 @@ class Policy:
                 f" {count}. Call reset() first."
             )
         outputs, self._state = model.step(batch, np.zeros(count, bool), self._state)
-        outputs = without_illegal_actions(
-            outputs, None if mask is None else mask.reshape(count, -1), model
-        )
-        distribution = model.distribution
-        actions = distribution.sample(outputs, self._rng) if explore else distribution.mode(outputs)
-        return distribution.to_env(actions)
+        masks = None if mask is None else mask.reshape(count, -1)
+        return without_illegal_actions(outputs, masks, model)
 
     def _leaves(self, observation: Any, is_batch: bool) -> tuple[list[Array], tuple[int, ...]]:
         """Return an observation's arrays, and the shape of its batch, which is () for one."""
         expected = "act_batch takes a batch" if is_batch else "act takes one observation"
         expected += f" of {self._described_space}"
+        reader = self._model.policy_observations
         try:
-            leaves = self._model.observations.flatten(observation)
+            leaves = reader.flatten_batch(observation) if is_batch else reader.flatten(observation)
+        except SequenceTooLongError:
+            raise
         except (LookupError, TypeError, ValueError):
             raise ValueError(f"{expected}, not {observation!r:.100}.") from None
-        shapes = [space.shape or () for space in self._model.observations.leaves]
+        shapes = [space.shape or () for space in reader.leaves]
         rows = (leaves[0].shape[:1] or (0,)) if is_batch else ()
         for leaf, shape in zip(leaves, shapes, strict=True):
             if leaf.shape != (*rows, *shape) or rows == (0,):
@@ -131,6 +175,8 @@ def load_policy(
     custom_model: Any = None,
     custom_model_config: Mapping[str, Any] | None = None,
     which: Which = "best",
+    custom_encoder: Any = None,
+    custom_encoder_config: Mapping[str, Any] | None = None,
 ) -> Policy:
     """Load a policy that the bundled IMPALA or APPO has trained, to act with it. It needs no Ray.
 
@@ -142,6 +188,8 @@ def load_policy(
         custom_model: The class of a custom model, since a checkpoint holds no code.
         custom_model_config: The keyword arguments of that class.
         which: Of several checkpoints, the `"best"` by its mean return, or the `"latest"`.
+        custom_encoder: The class of a custom encoder.
+        custom_encoder_config: The keyword arguments of that class.
 
     Example:
         >>> trainer = APPO(config={"env": "CartPole-v1", "num_workers": 0})
@@ -156,16 +204,17 @@ def load_policy(
         found = find_checkpoint(folder, which)
     if found.choice:
         Faults().warn(found.choice)
-    model = load_model(found, policy_id, custom_model, custom_model_config)
+    code = {
+        "custom_model": custom_model,
+        "custom_model_config": custom_model_config,
+        "custom_encoder": custom_encoder,
+        "custom_encoder_config": custom_encoder_config,
+    }
+    model = load_model(found, policy_id, code)
     return Policy(model, seed, str(found.place) if is_path else checkpoint.path)
 
 
-def load_model(
-    found: LoadedCheckpoint,
-    policy_id: str | None,
-    custom_model: Any = None,
-    custom_model_config: Mapping[str, Any] | None = None,
-) -> Model:
+def load_model(found: LoadedCheckpoint, policy_id: str | None, code: Mapping[str, Any]) -> Model:
     """Build one policy's model from a checkpoint. `policy_id` may be None if it has only one."""
     policies = found.contents["policies"]
     if policy_id is None and len(policies) == 1:
@@ -173,14 +222,14 @@ def load_model(
     if policy_id not in policies:
         raise ValueError(f"policy_id must be one of {sorted(policies)}, not {policy_id!r}.")
     saved = policies[policy_id]
-    name = saved["spec"]["custom_model"]
-    if (name is None) != (custom_model is None):
-        raise ValueError(
-            f"This policy has the custom model {name}. Pass it as custom_model."
-            if name
-            else "This policy has the built-in model. Leave custom_model out."
-        )
-    spec = checkpoints.rebuild_model(saved["spec"], custom_model, custom_model_config)
+    for key in ("custom_model", "custom_encoder"):
+        name = saved["spec"].get(key)
+        part = key.removeprefix("custom_")
+        if name and code.get(key) is None:
+            raise ValueError(f"This policy has the custom {part} {name}. Pass it as {key}.")
+        if not name and code.get(key) is not None:
+            raise ValueError(f"This policy has the built-in {part}. Leave {key} out.")
+    spec = checkpoints.rebuild_model(saved["spec"], code)
     model = Model(spec).eval()
     checkpoints.check_fit(saved, model)
     model.load_state_dict(saved["model"])
@@ -202,7 +251,9 @@ class GreedyPolicy(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.model = model
-        self._dtypes = [torch.from_numpy(np.zeros(0, d)).dtype for d in model.observations.dtypes]
+        self._dtypes = [
+            torch.from_numpy(np.zeros(0, d)).dtype for d in model.policy_observations.dtypes
+        ]
 
     def forward(
         self, observations: Any, action_mask: Tensor | None = None, state: Tensor | None = None
@@ -215,14 +266,14 @@ class GreedyPolicy(nn.Module):
             state: [rows, state size] for an LSTM. It is all zeros at the start of an episode.
         """
         model = self.model
-        parts = zip(model.observations.select(observations), self._dtypes, strict=True)
+        parts = zip(model.policy_observations.select(observations), self._dtypes, strict=True)
         leaves = [leaf.to(dtype) for leaf, dtype in parts]
         rows = leaves[0].shape[0]
         if state is None:
             state = leaves[0].new_zeros(rows, model.state_size, dtype=torch.float32)
         first = leaves[0].new_zeros(1, rows, dtype=torch.bool)
-        outputs, _, state = model.run([x[None] for x in leaves], first, state, with_values=False)
-        if any(path[:1] == (MASK,) for path in model.observations.paths):
+        outputs, _, state, _ = model.run([x[None] for x in leaves], first, state, with_values=False)
+        if any(path[:1] == (MASK,) for path in model.policy_observations.paths):
             masks = mask_parts(observations[MASK], model.spec.action_space)
             action_mask = torch.cat([mask.reshape(rows, -1) != 0 for mask in masks], 1)
         actions = model.distribution.greedy(self._masked(outputs[0], action_mask))
@@ -255,37 +306,53 @@ class Evaluation:
 
     def check_spaces(self) -> None:
         """Raise unless each policy fits the agents that it is to play."""
-        with closing(open_envs(self.source, 1)) as envs:
-            for policy, slots in envs.slots.items():
-                if policy not in self.models:
-                    raise ValueError(
-                        f"The environment needs the policy {policy!r}, and the checkpoint has"
-                        f" {', '.join(self.models)}."
-                    )
-                spec = self.models[policy].spec
-                for kind, ours, theirs, form in (
-                    ("observation", spec.observation_space, slots.observation_space, _layout),
-                    ("action", spec.action_space, slots.action_space, describe),
-                ):
-                    if form(ours) != form(theirs):
-                        raise ValueError(
-                            f"The environment does not fit the policy {policy}: its {kind} space is"
-                            f" {describe_space(theirs, ours)}, and the policy was trained on"
-                            f" {describe_space(ours, theirs)}."
-                        )
+        check_environment(
+            {policy: model.spec for policy, model in self.models.items()}, self.source
+        )
 
     def play(
-        self, episodes: int, on_episodes: Callable[[int], None], *, explore: bool, is_random: bool
+        self, player: Player, episodes: int, on_episodes: Callable[[int], None], *, explore: bool
     ) -> Played:
-        """Play the policy, or a random one. One seed gives both the same starts."""
+        """Play the policy, a random one or a user's function. All get the same starts."""
         with closing(open_envs(self.source, min(episodes, _MOST_ENVS))) as envs:
             seed = self.seed * _SEED_SPACING % 2**30  # Each episode takes the next seed.
-            override = uniform_actions(envs, seed) if is_random else None
+            override = None
+            if isinstance(player, ScriptedPlayer):
+                override = scripted_actions(envs, player)
+            elif player == "random":
+                override = uniform_actions(envs, seed)
             start = functools.partial(
                 roll_out, self.models, envs, override=override, explore=explore
             )
             return play_episodes(
                 start, envs, episodes, seed, max_steps=self.max_steps, on_episodes=on_episodes
+            )
+
+
+def check_environment(specs: Mapping[str, ModelSpec], source: EnvSource) -> None:
+    with closing(open_envs(source, 1)) as envs:
+        for policy, slots in envs.slots.items():
+            if policy not in specs:
+                raise ValueError(
+                    f"The environment needs the policy {policy!r}, and the checkpoint has"
+                    f" {', '.join(specs)}."
+                )
+            check_spaces(policy, specs[policy], slots.reader.space, slots.action_space)
+
+
+def check_spaces(
+    policy: str, spec: ModelSpec, observation_space: Space, action_space: Space
+) -> None:
+    """Raise unless a policy can play an agent that has these spaces."""
+    for kind, ours, theirs, form in (
+        ("observation", spec.observation_space, observation_space, _layout),
+        ("action", spec.action_space, action_space, describe),
+    ):
+        if form(ours) != form(theirs):
+            raise ValueError(
+                f"The environment does not fit the policy {policy}: its {kind} space is"
+                f" {describe_space(theirs, ours)}, and the policy was trained on"
+                f" {describe_space(ours, theirs)}."
             )
 
 

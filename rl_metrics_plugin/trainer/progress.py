@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from rl_metrics_plugin.common.nested import unflatten
 from rl_metrics_plugin.metrics.episodes import Episode, EpisodeMetrics, no_episodes, summarize
 from rl_metrics_plugin.metrics.reduce import (
     DEFAULT_POLICY,
@@ -46,12 +47,12 @@ class Iteration:
             **({"sampler_wait_share": self.sampler_idle_s / sampler_s} if sampler_s else {}),
         }
 
-    def learner_metrics(self) -> dict[str, dict[str, float]]:
+    def learner_metrics(self) -> dict[str, dict[str, Any]]:
         """Return each policy's metrics, over its updates and its towers."""
         reducers: dict[str, Reducer] = defaultdict(lambda: Reducer(learner_reduction))
         for policy, towers in self.updates:
             reducers[policy].add(over_towers(towers))
-        return {policy: reducer.result() for policy, reducer in reducers.items()}
+        return {policy: unflatten(reducer.result()) for policy, reducer in reducers.items()}
 
     def towers(self) -> dict[str, dict[str, Any]]:
         """Return each tower's own metrics, over the updates in which it had a valid step."""
@@ -62,7 +63,7 @@ class Iteration:
                     reducers[policy, number].add(stats.reported())
         metrics: dict[str, dict[str, Any]] = {}
         for (policy, number), reducer in reducers.items():
-            metrics.setdefault(policy, {})[str(number)] = reducer.result()
+            metrics.setdefault(policy, {})[str(number)] = unflatten(reducer.result())
         return metrics
 
 

@@ -276,6 +276,8 @@ def policies(translation: TranslatedConfig) -> None:
 
 def _is_plain(spec: Any) -> bool:
     """A spec is a `PolicySpec`, or (class, observation space, action space, config)."""
+    if isinstance(spec, Mapping):  # These are our own settings of a policy.
+        return not spec
     if isinstance(spec, list | tuple) and len(spec) == 4:
         return not (spec[0] or spec[3])
     return not spec or not (getattr(spec, "policy_class", True) or spec.config)

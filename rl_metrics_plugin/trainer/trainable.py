@@ -1,6 +1,7 @@
 """IMPALA and APPO as Tune trainables."""
 
 import time
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import ray
@@ -10,19 +11,20 @@ from rl_metrics_plugin.common.codec import as_plain
 from rl_metrics_plugin.common.extension import public
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.secrets import masked
-from rl_metrics_plugin.health.goal import Goal, within_episodes
+from rl_metrics_plugin.health.goal import STAGE, Goal, within_episodes
 from rl_metrics_plugin.metrics.episodes import no_episodes
 from rl_metrics_plugin.metrics.record import Video
 from rl_metrics_plugin.trainer import checkpoint, tune_internals
 from rl_metrics_plugin.trainer.best_checkpoint import BestCheckpoint, find_checkpoint, task_of
-from rl_metrics_plugin.trainer.config import APPOConfig, Config, settings_without_effect
+from rl_metrics_plugin.trainer.config import APPOConfig, Config
 from rl_metrics_plugin.trainer.defaults import for_checkpoint, parse_config, translated
 from rl_metrics_plugin.trainer.distributed.resources import bundles, missing_gpus
 from rl_metrics_plugin.trainer.envs.source import EnvSource, env_source
 from rl_metrics_plugin.trainer.from_rllib import note
 from rl_metrics_plugin.trainer.loop import TrainingLoop
 from rl_metrics_plugin.trainer.models.model import ModelSpec
-from rl_metrics_plugin.trainer.progress import with_all_policies
+from rl_metrics_plugin.trainer.progress import RECENT_EPISODES
+from rl_metrics_plugin.trainer.setting_relations import settings_without_effect
 from rl_metrics_plugin.updates.tensors import has_blown_up
 
 _SCORING_SHARE = 0.05  # Of the time spent training.
@@ -76,10 +78,13 @@ class Trainer(tune.Trainable):
     def _start_from(self, location: Any) -> None:
         try:
             found = find_checkpoint(location, faults=self._faults)
-            self._load(found.contents, str(found.place))
+            is_same_task = task_of(found.settings()) == task_of(self._settings)
+            has_same_stages = is_same_task and _goes_on(found.settings(), self._settings)
+            forgotten = {} if has_same_stages else {"curriculum": None, "league": None}
+            self._load(found.contents | forgotten, str(found.place))
             progress = self._loop.progress
             progress.evaluation = no_episodes()  # The earlier run may have evaluated otherwise.
-            if task_of(found.settings()) != task_of(self._settings):
+            if not has_same_stages:
                 progress.recent.clear()
         except (OSError, ValueError) as error:
             if self.trial_id == "default":
@@ -98,27 +103,39 @@ class Trainer(tune.Trainable):
         if self._starts_from_checkpoint and self.iteration == 0:  # Tune has reused this actor.
             tune_internals.set_clock(self, self._start_clock)
         self._starts_from_checkpoint = False
-        config = self._loop.config
         if self.iteration == 0:
             self._film()
+        loop = self._loop
+        loop.begin_next_stage()
         started = time.monotonic()
-        result = self._loop.iterate()
-        self._loop.judged_metric = within_episodes(self._goal.metric or "")
-        self._loop.enter_stage(self._marked_stage or self._goal.stage_in(result))
+        result = loop.iterate()
+        if loop.curriculum:
+            result[STAGE] = loop.curriculum.index + 1
+        loop.judged_metric = within_episodes(self._goal.metric or "")
+        loop.enter_stage(self._marked_stage or self._goal.stage_in(result))
         self._scoring_credit_s += _SCORING_SHARE * (time.monotonic() - started)
 
-        interval = config.evaluation_interval
-        is_due = bool(interval) and (self.iteration + 1) % (interval or 1) == 0
+        evaluates = bool(loop.config.evaluation_interval or loop.league)
+        is_due = self._is_evaluation_due()
         if is_due:
             self._evaluate()
-        if interval:
-            latest = self._loop.progress.evaluation
-            result["rl"]["evaluation"] = with_all_policies(list(self._loop.models), latest)
-        if (is_due or not interval) and self._scoring_credit_s >= 0:
+        if evaluates:
+            result["rl"]["evaluation"] = loop.latest_evaluation()
+        if (is_due or not evaluates) and self._scoring_credit_s >= 0:
             self._score()
+        if loop.curriculum:
+            has_whole_window = len(loop.progress.recent) == RECENT_EPISODES
+            if loop.curriculum.judge(result, has_whole_window=has_whole_window):
+                result["done"] = True
         iteration, seconds = tune_internals.clock_of(self)
         self._keep_if_best((iteration + 1, seconds))  # Tune has yet to count this step.
         return result
+
+    def _is_evaluation_due(self) -> bool:
+        loop = self._loop
+        if interval := loop.config.evaluation_interval:
+            return bool((self.iteration + 1) % interval == 0)
+        return loop.league is not None and loop.progress.steps >= loop.league.next_match_step
 
     def _evaluate(self) -> None:
         if self._loop.evaluate().has_timed_out:
@@ -262,3 +279,12 @@ def resolve_env(config: Config) -> EnvSource:
 def _differ(first: ModelSpec, second: ModelSpec) -> bool:
     names = "architecture", "scale_observations", "obeys_masks"
     return any(getattr(first, name) != getattr(second, name) for name in names)
+
+
+def _goes_on(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> bool:
+    """Whether the later settings have all stages of the earlier curriculum, and perhaps more."""
+    before, after = (
+        [stage.get("env_config") for stage in settings.get("curriculum") or [{}]]
+        for settings in (earlier, later)
+    )
+    return after[: len(before)] == before

@@ -52,7 +52,9 @@ class Rig:
         self.config = config = parse_config(kind, {**given, **settings})
         env, self.models, trained = find_policies(config, env_source(config))
         self.tower = Tower(TowerSpec.of(self.models, config, 0), Collectives(device), lambda x: x)
-        spec = SamplerSpec(env, self.models, trained, 4, 6, False, 0.99, str(acts_on))
+        spec = SamplerSpec(
+            env, self.models, trained, 4, 6, False, dict.fromkeys(trained, 0.99), str(acts_on)
+        )
         self.sampler = Sampler(
             dataclasses.replace(spec, precision=config.precision, packs_frames=True), 0
         )

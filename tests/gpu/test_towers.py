@@ -39,7 +39,9 @@ def trained(group):
     config = parse_config(APPOConfig, SETTINGS)
     env, models, policies = find_policies(config, EnvSource(find_spec(config.env), {}))
     tower = Tower(TowerSpec.of(models, config, seed=0), group, fetch=lambda data: data)
-    sampler = Sampler(SamplerSpec(env, models, policies, 5, 8, False, 0.99), worker=0)
+    sampler = Sampler(
+        SamplerSpec(env, models, policies, 5, 8, False, dict.fromkeys(policies, 0.99)), worker=0
+    )
     sampler.reset(seed=0)
     (policy,), queue = policies, SequenceQueue()
     for number in range(4):

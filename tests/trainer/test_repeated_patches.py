@@ -74,9 +74,9 @@ def breakout():
 
 def test_an_update_on_a_game_takes_less_than_half_the_multiplications():
     counts = []
-    for skips_repeated_patches in (True, False):
+    for takes_shortcuts in (True, False):
         rig = breakout()
-        rig.tower.learners[POLICY].model.skips_repeated_patches &= skips_repeated_patches
+        rig.tower.learners[POLICY].model.takes_shortcuts &= takes_shortcuts
         rig.load()
         with FlopCounterMode(display=False) as counter:
             rig.epochs()

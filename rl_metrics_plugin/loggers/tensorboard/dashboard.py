@@ -27,6 +27,7 @@ _FIRST = "Is it learning, and is it healthy?"
 _WARNINGS = "Warnings (see the Text tab)"
 # The table of metrics says which chart a metric is in. A chart that is not here is under "Learner".
 _CATEGORIES = dict.fromkeys(("Return", _WARNINGS, "Episode length", "Success rate"), _FIRST)
+_CATEGORIES |= dict.fromkeys(("Win rate", "Rating"), _FIRST)
 _CATEGORIES |= dict.fromkeys(("Steps per second", "Policy lag"), "Speed")
 
 _AT_A_GLANCE = {
@@ -36,13 +37,24 @@ _AT_A_GLANCE = {
         " health/notes in the Text tab."
     ),
     "at_a_glance/3_random_return": "The mean return of a random policy. The return should pass it.",
+    "at_a_glance/1_win_rate": "Is it learning? The share of games won against a random player.",
+    "at_a_glance/3_random_win_rate": "The share that a random player wins against another.",
 }
 
 
-def with_glance(metrics: Mapping[str, Any], step_zero: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the `metrics` to plot, plus the return, a count of warnings, and the baseline."""
-    glance = {"1_return": mapping_at(metrics, "sampling").get("return_mean")}
-    glance["3_random_return"] = random_return(step_zero)
+def with_glance(
+    metrics: Mapping[str, Any], step_zero: Mapping[str, Any], *, is_game: bool
+) -> dict[str, Any]:
+    """Return the `metrics` to plot, plus the return, a count of warnings, and the baseline.
+
+    In a competitive game, the win rate takes the place of the return.
+    """
+    if is_game:
+        glance = {"1_win_rate": mapping_at(metrics, "evaluation").get("win_rate")}
+        glance["3_random_win_rate"] = mapping_at(step_zero, "random").get("win_rate")
+    else:
+        glance = {"1_return": mapping_at(metrics, "sampling").get("return_mean")}
+        glance["3_random_return"] = random_return(step_zero)
     counts = [mapping_at(metrics, "health", kind) for kind in ("checks", "rules")]
     if any(counts):
         glance["2_warnings"] = sum(bool(n) for by_name in counts for n in by_name.values())

@@ -18,6 +18,7 @@ from rl_metrics_plugin.common.display import as_settings
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.nested import KeyPath, count, mapping_at, unflatten
 from rl_metrics_plugin.common.secrets import masked
+from rl_metrics_plugin.health.goal import plays_matches
 from rl_metrics_plugin.loggers.base import LoggedRun, Logger
 from rl_metrics_plugin.loggers.tensorboard.dashboard import (
     GLANCE,
@@ -93,7 +94,7 @@ class TensorBoardOutput(Logger):
     def _draw_baseline(self, run: LoggedRun, rl: Mapping[str, Any]) -> None:
         """Draw one line for each environment of the experiment, at the value of its first trial."""
         value = random_return(mapping_at(rl, "step_zero"))
-        if value is None:
+        if value is None or plays_matches(rl):
             return
         searched = masked(run.searched)
         env = as_settings({key: v for key, v in searched.items() if key.startswith("env")})
@@ -205,8 +206,10 @@ class TensorBoardWriter:
                 self._faults.warn(_BY_ITERATION)
                 notes.append(("x_axis", step, _BY_ITERATION))
         step = self._rl.place(step)
+        is_game = plays_matches(rl)
         if self._rl.last is None and "step_zero" in rl:
-            at_zero = with_glance(_at_step_zero(rl["step_zero"]), rl["step_zero"])
+            first_points = _at_step_zero(rl["step_zero"], is_game=is_game)
+            at_zero = with_glance(first_points, rl["step_zero"], is_game=is_game)
             self._rl.write(0, leaves(at_zero, self._faults))
         videos = sorted(record.videos)
         if videos and videos[0].step == 0 and not self._rl.last:
@@ -224,7 +227,8 @@ class TensorBoardWriter:
         if evaluation != self._evaluation or (uncounted and has_new_evaluation(result)):
             metrics["evaluation"] = _plottable(mapping_at(rl, "evaluation"), with_count=False)
         scalars = leaves(
-            with_glance(metrics, mapping_at(rl, "step_zero") if step else {}), self._faults
+            with_glance(metrics, mapping_at(rl, "step_zero") if step else {}, is_game=is_game),
+            self._faults,
         )
         filmed = [(_VIDEO, video) for video in videos[-1:]]
         self._rl.write(step, [*scalars, *record.histograms.items(), *filmed])
@@ -295,9 +299,14 @@ def _without_unchecked(health: Mapping[str, Any]) -> dict[str, Any]:
     return {**plotted, "checks": counts}
 
 
-def _at_step_zero(step_zero: Mapping[str, Any]) -> dict[str, Any]:
+def _at_step_zero(step_zero: Mapping[str, Any], *, is_game: bool) -> dict[str, Any]:
     """Return the metrics to plot at step 0, where the untrained policy starts the curves."""
     baselines = {baseline: _plottable(metrics) for baseline, metrics in step_zero.items()}
+    if is_game:  # The untrained policy has played against a random one, as in an evaluation.
+        return {
+            "step_zero": baselines,
+            "evaluation": {**baselines.get("untrained", {}), "episodes": 0},
+        }
     # These episodes are not the run's, so its count starts at 0.
     return {"step_zero": baselines, "sampling": {**baselines.get("untrained", {}), "episodes": 0}}
 

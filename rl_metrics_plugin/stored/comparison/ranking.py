@@ -81,7 +81,7 @@ class Ranking(NamedTuple):
     groups: list[Ranked]
     differences: list[Difference]
     effects: list[Effect]
-    random: float | None  # The mean return of a random policy.
+    random: float | None  # What a random policy gets in the metric.
 
 
 class Overall(NamedTuple):
@@ -152,10 +152,15 @@ def _rank(env: str | None, axis: Axis, groups: list[Group], options: CompareOpti
     )
 
     runs = [run for group in groups for run in group.runs]
-    randoms = [run.report.returns["random"] for run in runs if "random" in run.report.returns]
-    is_return = options.metric in (RETURN, EVALUATION_RETURN)
-    random = statistics.fmean(randoms) if randoms and is_return else None
+    randoms = [each for run in runs if (each := _random_in(run, options.metric)) is not None]
+    random = statistics.fmean(randoms) if randoms else None
     return Ranking(env, axis, finish, ranked, _differences(entered, options.sign), found, random)
+
+
+def _random_in(run: RunTable, metric: str) -> float | None:
+    if metric in (RETURN, EVALUATION_RETURN):
+        return run.report.returns.get("random")
+    return run.report.random if metric == run.report.judged_by else None
 
 
 def _differences(ranked: Sequence[Ranked], sign: int) -> list[Difference]:

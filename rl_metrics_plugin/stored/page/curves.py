@@ -20,6 +20,8 @@ _MOST_POINTS = 600_000  # On the whole page. Each takes 11 bytes.
 # Each chart of a run, and the metrics in it. The first group of a pattern is the policy.
 _RUN_CHARTS = {
     "Return": r"rl/()(sampling|evaluation)/return_mean",
+    "Games against a random player": r"rl/()evaluation/((?:win|draw|loss)_rate)",
+    "Rating": r"rl/()evaluation/(rating)",
     "Entropy": r"rl/learner/([^/]+)/(entropy)(?:_sum)?",
     "KL divergence": r"rl/learner/([^/]+)/(behaviour_kl|target_kl|kl_as_reported)",
     "Loss of the critic": (

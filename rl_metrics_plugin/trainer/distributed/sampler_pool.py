@@ -32,6 +32,9 @@ class SamplerPool(Protocol):
     def restart(self, weights: Any, seed: int) -> None:
         """Drop the samples in flight, and start new episodes."""
 
+    def update(self, spec: SamplerSpec) -> None:
+        """Give each sampler new snapshots, or a new stage, which `restart` has to follow."""
+
     def publish(self, weights: Any) -> None:
         """Send `weights` to each sampler along with its next request."""
 
@@ -63,6 +66,9 @@ class LocalSamplerPool(SamplerPool):
         self._sampler.reset(seed)
         self.publish(weights)
 
+    def update(self, spec: SamplerSpec) -> None:
+        self._sampler.update(spec)
+
     def publish(self, weights: Any) -> None:
         self._unsent = weights
 
@@ -93,7 +99,12 @@ class SamplerActor:
     def reset(self, spec: SamplerSpec, worker: int, seed: int) -> None:
         torch.set_num_threads(spec.env.threads)
         self._sampler = self._sampler or Sampler(spec, worker)
+        self._sampler.update(spec)
         self._sampler.reset(seed)
+
+    def update(self, spec: SamplerSpec) -> None:
+        if self._sampler:
+            self._sampler.update(spec)
 
     def sample(self, weights: list[Any]) -> tuple[Sample, Any]:
         """Collect one sample, with the weights in `weights[0]` if there are any.
@@ -161,6 +172,11 @@ class RemoteSamplerPool:
         worker.requests = {}
         worker.outdated = True
         worker.heard_at = time.monotonic()
+
+    def update(self, spec: SamplerSpec) -> None:
+        self._spec = spec
+        for worker in self._workers:  # An error shows in the call after this one.
+            worker.actor.update.options(num_returns=0).remote(spec)
 
     def publish(self, weights: Any) -> None:
         self._weights = weights

@@ -1,6 +1,6 @@
 """Puts environments of any kind behind one interface that steps them as a batch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import gymnasium
@@ -9,10 +9,13 @@ import numpy as np
 from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.metrics.episodes import Episode, finished_episode
 from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
+from rl_metrics_plugin.trainer.envs.games import Games
 from rl_metrics_plugin.trainer.envs.pettingzoo import PettingZooEnvs
 from rl_metrics_plugin.trainer.envs.source import Built, EnvSource
-from rl_metrics_plugin.trainer.envs.spaces import Space
+from rl_metrics_plugin.trainer.envs.spaces import Observations, Space
 from rl_metrics_plugin.trainer.envs.steppers import ListStepper, Outcome, Stepper, VectorStepper
+from rl_metrics_plugin.trainer.envs.tables import is_turn_based, possible_agents_of
+from rl_metrics_plugin.trainer.envs.turns import Turn
 
 _ATARI_FRAME = "episode_frame_number"  # It counts the frames of one game, over all of its lives.
 
@@ -24,8 +27,11 @@ class GymEnvs:
     environment resets at once, there is no such step, and `final_observations` has what it skipped.
     """
 
+    active: Array | None = None
+
     def __init__(self, stepper: Stepper) -> None:
         self._stepper = stepper
+        self.reader = stepper.reader
         self.count = stepper.count
         self.observation_space = stepper.observation_space
         self.action_space = stepper.action_space
@@ -104,6 +110,15 @@ class GymEnvs:
         self._finished.append((index, episode))
         self._returns[index] = self._lengths[index] = 0
 
+    def turns(self) -> Sequence[Turn | None]:
+        is_resetting = self.ended & (not self._stepper.resets_at_once)
+        return [
+            None
+            if is_resetting[index]
+            else Turn(index, None, DEFAULT_POLICY, *self._stepper.as_given(index), is_first)
+            for index, is_first in enumerate(self.first.tolist())
+        ]
+
     def running_episode(self, index: int) -> Episode:
         recorded = self._stepper.recorded_return(index)
         total = float(self._returns[index]) if recorded is None else recorded
@@ -157,12 +172,17 @@ class PolicySlots(Protocol):
 
     observation_space: Space
     action_space: Space
+    reader: Observations
     environments: Array  # [sequences]: the index of each sequence's environment.
+    active: Array | None  # The sequences that have a row below, unless all do.
     observations: list[Array]
     first: Array  # The observation begins an episode, or its agent is absent.
     ended: Array  # The observation is the final one of its episode.
     masks: Array | None  # [sequences, choices]: the legal actions, if the environment says.
     final_observations: dict[int, list[Array]] | None  # See `GymEnvs`.
+
+    def turns(self) -> Sequence[Turn | None]:
+        """Return each row as the environment has given it, or None if its action is ignored."""
 
 
 class BatchedEnv(Protocol):
@@ -197,9 +217,24 @@ def open_envs(
 
 
 def as_batched(built: Built, source: EnvSource, fragment_length: int | None = None) -> BatchedEnv:
+    try:
+        return _batched(built, source, fragment_length)
+    except BaseException:
+        for env in built if isinstance(built, list) else [built]:
+            env.close()
+        raise
+
+
+def _batched(built: Built, source: EnvSource, fragment_length: int | None) -> BatchedEnv:
     if not isinstance(built, list):
-        return GymEnvs(VectorStepper(built))
+        return GymEnvs(VectorStepper(built, source.reading))
     if not isinstance(built[0], gymnasium.Env):
-        return PettingZooEnvs(built, source.policy_of)
-    stepper = ListStepper(built)
+        has_lists = any(source.policies_of(agent)[1:] for agent in possible_agents_of(built[0]))
+        do_players_change = (
+            has_lists or source.draw_policy or source.opponent or source.is_self_play
+        )
+        if do_players_change or is_turn_based(built[0]):
+            return Games(built, source)
+        return PettingZooEnvs(built, source)
+    stepper = ListStepper(built, source.reading)
     return StaggeredEnvs(stepper, fragment_length) if fragment_length else GymEnvs(stepper)

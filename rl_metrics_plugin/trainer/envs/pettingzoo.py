@@ -1,6 +1,6 @@
-"""Adapts PettingZoo's parallel environments to `BatchedEnv`."""
+"""Adapts PettingZoo's parallel environments to `BatchedEnv`, where each agent has one policy."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,10 @@ import numpy as np
 from rl_metrics_plugin.common.action_masks import find_mask, flat_mask
 from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.metrics.episodes import Episode, mean_info, numbers_in
-from rl_metrics_plugin.trainer.config import ConfigError
-from rl_metrics_plugin.trainer.envs.spaces import Observations, action_at
+from rl_metrics_plugin.trainer.envs import tables
+from rl_metrics_plugin.trainer.envs.source import EnvSource
+from rl_metrics_plugin.trainer.envs.spaces import ReadingRules, action_at
+from rl_metrics_plugin.trainer.envs.turns import Turn
 
 
 class AgentSlots:
@@ -19,26 +21,24 @@ class AgentSlots:
     sequence is marked `first` while its agent is absent.
     """
 
-    def __init__(self, envs: Sequence[Any], agents: Sequence[Hashable], policy: str) -> None:
-        self.observation_space = envs[0].observation_space(agents[0])
-        self.action_space = envs[0].action_space(agents[0])
-        for agent in agents:
-            agent_spaces = envs[0].observation_space(agent), envs[0].action_space(agent)
-            if agent_spaces != (self.observation_space, self.action_space):
-                raise ConfigError(
-                    f"The agents {agents[0]!r} and {agent!r} differ in their spaces, and so cannot"
-                    f" share the policy {policy!r}. Set policies and policy_mapping_fn.",
-                    ("policy_mapping_fn",),
-                )
+    active: Array | None = None
+
+    def __init__(
+        self, envs: Sequence[Any], agents: list[Hashable], policy: str, rules: ReadingRules
+    ) -> None:
+        self._envs = envs
+        self._policy = policy
+        self.observation_space, self.action_space = tables.shared_spaces(envs[0], agents, policy)
         self.places = [(index, agent) for index in range(len(envs)) for agent in agents]
         self.environments = np.array([index for index, _ in self.places])
-        self._observations = Observations(self.observation_space)
+        self.reader = tables.reader_for(envs[0], self.observation_space, rules)
         self.final_observations: dict[int, list[Array]] | None = None
 
     def clear(self) -> None:
         """Mark every agent as absent, with a blank observation."""
         count = len(self.places)
-        self.observations = [np.stack([leaf] * count) for leaf in self._observations.blank()]
+        self.observations = [np.stack([leaf] * count) for leaf in self.reader.blank()]
+        self._given: list[tuple[Any, Any]] = [(None, None)] * count
         self.first = np.ones(count, bool)
         self.ended = np.zeros(count, bool)
         self.masks: Array | None = None
@@ -50,10 +50,21 @@ class AgentSlots:
             self.masks = np.ones((len(self.places), len(mask)), bool)
         if self.masks is not None:
             self.masks[sequence] = True if mask is None else mask
-        for rows, leaf in zip(
-            self.observations, self._observations.flatten(observation), strict=True
-        ):
+        self._given[sequence] = observation, info
+        state = self._envs[self.places[sequence][0]].state() if self.reader.has_state else None
+        leaves = self.reader.flatten(observation, state)
+        for rows, leaf in zip(self.observations, leaves, strict=True):
             rows[sequence] = leaf
+
+    def turns(self) -> Sequence[Turn | None]:
+        return [
+            Turn(index, agent, self._policy, *given, self._envs[index], bool(is_first))
+            if agent in self._envs[index].agents
+            else None
+            for (index, agent), given, is_first in zip(
+                self.places, self._given, self.first, strict=True
+            )
+        ]
 
 
 class PettingZooEnvs:
@@ -62,26 +73,17 @@ class PettingZooEnvs:
     As in Gymnasium's vector environments, the step after an episode's end only resets.
     """
 
-    def __init__(self, envs: Sequence[Any], policy_of: Callable[[Any], str]) -> None:
+    def __init__(self, envs: Sequence[Any], source: EnvSource) -> None:
         self._envs = envs
         self.count = len(envs)
-        try:
-            if not getattr(envs[0], "possible_agents", None):
-                raise ConfigError(
-                    "env has no possible_agents. List there every agent that can appear, since each"
-                    " needs its place in a batch from the start.",
-                    ("env",),
-                )
-            self.policies = {agent: policy_of(agent) for agent in envs[0].possible_agents}
-            self.slots = {
-                policy: AgentSlots(
-                    envs, [a for a, p in self.policies.items() if p == policy], policy
-                )
-                for policy in dict.fromkeys(self.policies.values())
-            }
-        except BaseException:
-            self.close()
-            raise
+        agents = tables.possible_agents_of(envs[0])
+        self.policies = {agent: source.policies_of(agent)[0] for agent in agents}
+        self.slots = {
+            policy: AgentSlots(
+                envs, [a for a in agents if self.policies[a] == policy], policy, source.reading
+            )
+            for policy in dict.fromkeys(self.policies.values())
+        }
         self._sequences: list[dict[Any, int]] = [{} for _ in envs]  # Per env: agent -> sequence.
         for slots in self.slots.values():
             for sequence, (index, agent) in enumerate(slots.places):

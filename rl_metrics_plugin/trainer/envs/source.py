@@ -5,9 +5,10 @@ import importlib
 import inspect
 import pkgutil
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib.util import find_spec as find_module
+from types import ModuleType
 from typing import Any, cast
 
 import gymnasium as gym
@@ -17,6 +18,10 @@ from gymnasium.vector import VectorEnv
 from rl_metrics_plugin.environments.layers import autoreset_mode
 from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
 from rl_metrics_plugin.trainer.config import Config, ConfigError
+from rl_metrics_plugin.trainer.curriculum import env_config_at
+from rl_metrics_plugin.trainer.envs.spaces import ReadingRules
+from rl_metrics_plugin.trainer.envs.tables import is_parallel, is_turn_based
+from rl_metrics_plugin.trainer.envs.turns import NewOpponent
 
 Built = VectorEnv[Any, Any, Any] | list[Any]  # Or single Gymnasium or PettingZoo environments.
 
@@ -46,10 +51,19 @@ class EnvSource:
 
     creator: EnvSpec | Callable[..., Any]
     config: Mapping[str, Any]
-    policy_of: Callable[[Any], str] = lambda agent: DEFAULT_POLICY
+    # An agent's policy, or those from which each episode draws one.
+    policy_of: Callable[[Any], str | Sequence[str]] = lambda agent: DEFAULT_POLICY
     wrappers: Sequence[Callable[[Any], Any]] = ()
     threads: int = 1  # The CPUs of a sampler actor.
-    agents: Mapping[Any, str] = field(default_factory=dict)  # What `policy_of` gives, once known.
+    agents: Mapping[Any, Any] = field(default_factory=dict)  # What `policy_of` gives, once known.
+    reading: ReadingRules = field(default_factory=ReadingRules)
+    draw_policy: Callable[[Any, int], str] | None = None  # From an agent and an episode's id.
+    opponent: NewOpponent | None = None
+    is_self_play: bool = False  # Then the samplers bring in opponents of their own.
+
+    def policies_of(self, agent: Any) -> tuple[str, ...]:
+        policies = self.policy_of(agent)
+        return (policies,) if isinstance(policies, str) else tuple(policies)
 
     @property
     def is_atari(self) -> bool:
@@ -104,9 +118,8 @@ class EnvSource:
         first = create(0)
         if isinstance(first, VectorEnv):
             return first
-        is_parallel = isinstance(first, getattr(sys.modules.get("pettingzoo"), "ParallelEnv", ()))
-        if not is_parallel and not isinstance(first, gym.Env):
-            message = f"env must build a gymnasium.Env or a pettingzoo.ParallelEnv, not {first!r}."
+        if not (isinstance(first, gym.Env) or is_parallel(first) or is_turn_based(first)):
+            message = f"env must build an environment of gymnasium or PettingZoo, not {first!r}."
             raise ConfigError(message, ("env",))
         envs = [first, *map(create, range(1, num_envs))]
         if len({id(env.unwrapped) for env in envs}) < num_envs:
@@ -137,7 +150,11 @@ def env_source(
         for name, kwargs in config.env_wrappers or ()
     ]
     return EnvSource(
-        creator, config.env_config or {}, wrappers=wrappers, threads=config.num_cpus_per_worker
+        creator,
+        env_config_at(0, config.curriculum or (), config.env_config or {}),
+        wrappers=wrappers,
+        threads=config.num_cpus_per_worker,
+        reading=ReadingRules(config.critic_only or (), config.max_sequence_length),
     )
 
 
@@ -154,12 +171,27 @@ def find_spec(env_id: str) -> EnvSpec | Callable[..., Any]:
     try:
         if module or is_atari:
             imported = importlib.import_module(module or "ale_py")
-            if name not in gym.registry and callable(creator := getattr(imported, name, None)):
-                return cast(Callable[..., Any], creator)
+            if name not in gym.registry and (creator := _creator_in(imported, name)):
+                return creator
         return gym.spec(name)
     except (ImportError, gym.error.Error) as error:
         hint = ' Atari needs the extra "atari".' if is_atari and name not in gym.registry else ""
         raise ConfigError(f"env {env_id!r} is not found: {error}{hint}", ("env",)) from None
+
+
+def _creator_in(module: ModuleType, name: str) -> Callable[..., Any] | None:
+    """Return a module's class or function. PettingZoo has a module with `env` for each game."""
+    found = getattr(module, name, None)
+    if (
+        found is None
+        and name.isidentifier()
+        and hasattr(module, "__path__")
+        and find_module(f"{module.__name__}.{name}")
+    ):
+        found = importlib.import_module(f"{module.__name__}.{name}")
+    if isinstance(found, ModuleType):
+        found = getattr(found, "env", None)
+    return found if callable(found) else None
 
 
 def is_registered(env_id: object) -> bool:

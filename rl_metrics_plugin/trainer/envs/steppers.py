@@ -1,18 +1,20 @@
 """Steps a vector environment, or a list of single ones, behind one interface."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any, Protocol
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import iterate
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
-from rl_metrics_plugin.common.action_masks import MASK, find_mask, flat_mask
+from rl_metrics_plugin.common.action_masks import MASK, find_mask, flat_mask, stack_masks
 from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.environments.layers import autoreset_mode, is_running_normalizer, wrappers_of
 from rl_metrics_plugin.trainer.config import ConfigError
-from rl_metrics_plugin.trainer.envs.spaces import Observations, Space, action_at
+from rl_metrics_plugin.trainer.envs.spaces import Observations, ReadingRules, Space, action_at
 
 Outcome = tuple[list[Array], Array, Array, Array]  # Observations, rewards, terminated, truncated.
 
@@ -38,6 +40,7 @@ class Stepper(Protocol):
     count: int
     observation_space: Space
     action_space: Space
+    reader: Observations
     resets_at_once: bool = False  # The step that ends an episode returns the next one's start.
 
     def reset(self, seed: int) -> list[Array]: ...
@@ -50,6 +53,9 @@ class Stepper(Protocol):
 
     def info(self, index: int) -> Mapping[str, Any]:
         """Return the `info` of one environment's latest step."""
+
+    def as_given(self, index: int) -> tuple[Any, Mapping[str, Any], Any]:
+        """Return one environment's latest observation, the `info` with it, and the environment."""
 
     def recorded_return(self, index: int) -> float | None:
         """Return a running episode's return from before any scaling, if a wrapper records it."""
@@ -68,17 +74,19 @@ class Stepper(Protocol):
 class ListStepper(Stepper):
     """Steps single environments in turn. Gymnasium's `SyncVectorEnv` would also merge all infos."""
 
-    def __init__(self, envs: Sequence[Any]) -> None:
+    def __init__(self, envs: Sequence[Any], rules: ReadingRules) -> None:
         self._envs = envs
         self.count = len(envs)
         self.observation_space = envs[0].observation_space
         self.action_space = envs[0].action_space
-        self._stack = Observations(self.observation_space).stack
+        self.reader = rules.reader_for(self.observation_space)
+        self._mask_methods = [method for env in envs if (method := _mask_method(env))]
 
     def reset(self, seed: int) -> list[Array]:
         starts = (env.reset(seed=seed + index) for index, env in enumerate(self._envs))
         self._observations, self._infos = zip(*starts, strict=True)
-        return self._stack(self._observations)
+        self._ask_for_masks([False] * self.count)
+        return self.reader.stack(self._observations)
 
     def step(self, actions: Any, ended: Array, waiting: Collection[int] = ()) -> Outcome:
         """Step as `Stepper` says, but leave the environments that are `waiting` as they are."""
@@ -97,7 +105,18 @@ class ListStepper(Stepper):
             _sequence(terminated, bool),
             _sequence(truncated, bool),
         )
-        return self._stack(self._observations), *outcome
+        self._ask_for_masks(outcome[1])
+        return self.reader.stack(self._observations), *outcome
+
+    def _ask_for_masks(self, terminated: Iterable[bool]) -> None:
+        """Put what `action_masks()` returns into each `info` that has no mask of its own."""
+        if self._mask_methods:
+            self._infos = tuple(
+                info if is_over else {MASK: method(), **info}
+                for info, method, is_over in zip(
+                    self._infos, self._mask_methods, terminated, strict=True
+                )
+            )
 
     def masks(self) -> Array | None:
         first = self._observations[0]
@@ -105,11 +124,14 @@ class ListStepper(Stepper):
             MASK in i for i in self._infos
         ):
             return None
-        return _stack_masks(map(find_mask, self._observations, self._infos), self.action_space)
+        return stack_masks(map(find_mask, self._observations, self._infos), self.action_space)
 
     def info(self, index: int) -> Mapping[str, Any]:
         info: Mapping[str, Any] = self._infos[index]
         return info
+
+    def as_given(self, index: int) -> tuple[Any, Mapping[str, Any], Any]:
+        return self._observations[index], self._infos[index], self._envs[index]
 
     def recorded_return(self, index: int) -> float | None:
         return _recorded_return(self._envs[index])
@@ -117,6 +139,29 @@ class ListStepper(Stepper):
     def close(self) -> None:
         for env in self._envs:
             env.close()
+
+
+def _mask_method(env: Any) -> Callable[[], Any] | None:
+    """Return the outermost `action_masks` method, as sb3-contrib's MaskablePPO calls it."""
+    is_vector = isinstance(env, VectorEnv)
+    layers = [each for each in wrappers_of(env) if isinstance(each, VectorEnv) == is_vector]
+    layers.append(env.unwrapped)
+    methods = (getattr(layer, "action_masks", None) for layer in layers)
+    return next((method for method in methods if callable(method)), None)
+
+
+def _mask_method_of_vector(env: VectorEnv[Any, Any, Any]) -> Callable[[], Any] | None:
+    """Return a function that gives a mask for each environment, if they have `action_masks`."""
+    if method := _mask_method(env):
+        return method
+    inner: Any = env.unwrapped
+    if isinstance(inner, SyncVectorEnv):
+        has_method = _mask_method(inner.envs[0]) is not None
+    else:
+        has_method = (
+            isinstance(inner, AsyncVectorEnv) and inner.call("has_wrapper_attr", "action_masks")[0]
+        )
+    return (lambda: inner.call("action_masks")) if has_method else None
 
 
 def _recorded_return(env: Any) -> float | None:
@@ -134,29 +179,18 @@ def _sequence(values: Sequence[Any], dtype: Any) -> Array:
         return np.array([np.asarray(value).item() for value in values], dtype)
 
 
-def _stack_masks(given: Iterable[Any], space: Space) -> Array | None:
-    """Stack the masks of several environments. One that has none may take any action."""
-    masks = [flat_mask(mask, space) for mask in given]
-    example = next((mask for mask in masks if mask is not None), None)
-    return (
-        None
-        if example is None
-        else np.stack([np.ones_like(example) if m is None else m for m in masks])
-    )
-
-
 class VectorStepper(Stepper):
     """Steps a vector environment, which resets its own episodes."""
 
-    def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
+    def __init__(self, env: VectorEnv[Any, Any, Any], rules: ReadingRules) -> None:
         self._env = env
         self.count = env.num_envs
         self.observation_space = env.single_observation_space
         self.action_space = env.single_action_space
-        self._flatten = Observations(self.observation_space).flatten
+        self.reader = rules.reader_for(self.observation_space)
+        self._mask_method = _mask_method_of_vector(env)
         self.resets_at_once = autoreset_mode(env) == "samestep"
         if autoreset_mode(env) == "disabled":
-            self.close()
             message = "env must be a vector environment with autoreset_mode NEXT_STEP or SAME_STEP."
             raise ConfigError(message, ("env",))
         self._recorders = [
@@ -167,22 +201,27 @@ class VectorStepper(Stepper):
 
     def reset(self, seed: int) -> list[Array]:
         self._observations, self._infos = self._env.reset(seed=seed)
-        return self._flatten(self._observations)
+        return self.reader.flatten_batch(self._observations)
 
     def step(self, actions: Any, ended: Array) -> Outcome:
         self._previous_infos = self._infos
         self._observations, rewards, terminated, truncated, self._infos = self._env.step(actions)
         for recorder in self._recorders:
             _start_next_episodes(recorder)
-        return self._flatten(self._observations), rewards, np.asarray(terminated, bool), truncated
+        return (
+            self.reader.flatten_batch(self._observations),
+            rewards,
+            np.asarray(terminated, bool),
+            truncated,
+        )
 
     def masks(self) -> Array | None:
         if isinstance(self._observations, Mapping) and MASK in self._observations:
             return flat_mask(self._observations[MASK], self.action_space, (self.count,))
         if MASK not in self._infos:
-            return None
+            return self._mask_method and stack_masks(self._mask_method(), self.action_space)
         infos = (_part(self._infos, index, MASK) for index in range(self.count))
-        return _stack_masks((info.get(MASK) for info in infos), self.action_space)
+        return stack_masks((info.get(MASK) for info in infos), self.action_space)
 
     def info(self, index: int) -> Mapping[str, Any]:
         info = _part(self._infos, index)
@@ -191,6 +230,13 @@ class VectorStepper(Stepper):
         # The environment has been reset, so the top level is the new episode's, but for what
         # wrappers add.
         return {**info.get("final_info", {}), **_part(self._infos, index, "episode")}
+
+    def as_given(self, index: int) -> tuple[Any, Mapping[str, Any], Any]:
+        (observation,) = islice(
+            iterate(self._env.observation_space, self._observations), index, index + 1
+        )
+        copies = getattr(self._env.unwrapped, "envs", None)
+        return observation, _part(self._infos, index), copies[index] if copies else self._env
 
     def recorded_return(self, index: int) -> float | None:
         for wrapper in wrappers_of(self._env):
@@ -205,7 +251,7 @@ class VectorStepper(Stepper):
         return _start_of_game(self._infos, index) == _start_of_game(self._previous_infos, index)
 
     def final_observation(self, index: int) -> list[Array]:
-        return self._flatten(self._infos["final_obs"][index])
+        return self.reader.flatten(self._infos["final_obs"][index])
 
     def close(self) -> None:
         self._env.close()

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, cast
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
-from rl_metrics_plugin.trainer.checkpoint import describe_model
+from rl_metrics_plugin.trainer.checkpoint import code_of, describe_model
 from rl_metrics_plugin.trainer.config import PolicyConfig, scheduled
 from rl_metrics_plugin.trainer.learning.collectives import Collectives, RecordedGather, UpdateStats
 from rl_metrics_plugin.trainer.learning.losses import (
@@ -77,7 +77,7 @@ class ImpalaLearner:
         self.watcher = Watcher()
         self.model = Model(spec, seed, config.initial_log_std).to(group.device)
         self.model.precision = precision_for(config.precision, spec, group.device)
-        self.model.skips_repeated_patches = True
+        self.model.takes_shortcuts = True
         self.return_moments = RunningMoments().to(group.device)
         self.weights = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self._parameters = list(self.weights.values())
@@ -125,7 +125,7 @@ class ImpalaLearner:
             current = prediction
             if not config.has_minibatches:  # Then the targets come from this same forward pass.
                 columns = self._with_targets(minibatch, prediction)
-                current = prediction and Prediction(prediction.outputs[:-1], prediction.values[:-1])
+                current = prediction and prediction.without_last_row()
             if columns and current:
                 loss, terms = self._loss(columns, current, settings["entropy_coeff"])
                 loss.backward()
@@ -187,8 +187,8 @@ class ImpalaLearner:
             moments_before.restore()
 
     def _predict(self, batch: Batch) -> Prediction:
-        outputs, values = self.model(batch["obs"], batch["first"], batch["state"][0])
-        return Prediction(masked_like(outputs, batch["outputs"]), values)
+        outputs, values, losses = self.model(batch["obs"], batch["first"], batch["state"][0])
+        return Prediction(masked_like(outputs, batch["outputs"]), values, losses)
 
     def _outputs(self, model: Model, batch: Batch, rows: int | None = None) -> Tensor:
         """Return a policy's outputs for the first `rows` steps, as it would act on them."""
@@ -306,6 +306,10 @@ class ImpalaLearner:
             "lr_scale": self.lr_scale,
         }
 
+    def start_from(self, weights: Mapping[str, Tensor]) -> None:
+        """Replace some or all of the weights, before the first update."""
+        self.model.load_state_dict(weights, strict=False)
+
     def load_state(self, state: dict[str, Any]) -> None:
         """Load what `state` returned. The settings stay those of the config, as PBT needs."""
         self.model.load_state_dict(state["model"])
@@ -362,9 +366,7 @@ class ImpalaLearner:
             ),
         }
         # Only a custom model can differ between samplers and towers by more than their precision.
-        is_rounded = (
-            self.model.spec.config.custom_model is None or self.config.precision == "bfloat16"
-        )
+        is_rounded = not self.model.spec.config.has_own_code or self.config.precision == "bfloat16"
         return Audited([loss], shown, columns.valid, is_low_precision=is_rounded)
 
     def _replay_context(self, minibatch: Minibatch, settings: dict[str, float]) -> ReplayContext:
@@ -378,12 +380,7 @@ class ImpalaLearner:
             "entropy_coeff": settings["entropy_coeff"],
             "gathered": minibatch.gather.results,
         }
-        code = None
-        if spec.config.custom_model is not None:
-            code = SimpleNamespace(
-                custom_model=spec.config.custom_model,
-                custom_model_config=spec.config.custom_model_config,
-            )
+        code = SimpleNamespace(**code_of(spec.config)) if spec.config.has_own_code else None
 
         batch = minibatch.batch
         assert batch
@@ -475,6 +472,10 @@ class AppoLearner(ImpalaLearner):
         kl = {"kl_coeff": self.kl_coeff, "first_kl_coeff": self.config.kl_coeff}
         return {**super().state(), "target": self.target.state_dict(), **kl}
 
+    def start_from(self, weights: Mapping[str, Tensor]) -> None:
+        super().start_from(weights)
+        self.target.copy_weights(self.model)
+
     def load_state(self, state: dict[str, Any]) -> None:
         super().load_state(state)
         self.target.load_state_dict(state["target"])
@@ -502,7 +503,7 @@ def adapted(kl_coeff: float, kl: float, kl_target: float) -> float:
 @contextmanager
 def _evaluating(model: Model) -> Iterator[None]:
     """Turn a custom model's dropout and batch statistics off, for a pass that trains nothing."""
-    is_switched = model.training and model.spec.config.custom_model is not None
+    is_switched = model.training and model.spec.config.has_own_code
     if is_switched:
         model.eval()
     try:

@@ -18,6 +18,8 @@ from rl_metrics_plugin.trainer.sampling.batches import Batch
 
 Stats = dict[str, Tensor]  # By their names under `rl/learner`.
 
+EXTRA_LOSSES = "extra_losses"
+
 _MAX_LOG_RATIO = 20.0  # Far past any clip threshold, yet its exponential is finite in float32.
 
 _SMALLEST_DEVIATION = 1e-6
@@ -46,7 +48,7 @@ def impala_loss(
         "behaviour_kl": distribution.kl(batch["outputs"], outputs.detach()),
         "entropy": distribution.entropy(outputs),
     }
-    return _total(batch, terms, current.values, config, coefficients, "current_over_behaviour")
+    return _total(batch, terms, current, config, coefficients, "current_over_behaviour")
 
 
 def appo_loss(
@@ -74,9 +76,7 @@ def appo_loss(
         "behaviour_kl": distribution.kl(batch["outputs"], outputs.detach()),
         "current_over_behaviour_mean": over_behaviour,
     }
-    loss, stats = _total(
-        batch, terms, current.values, config, coefficients, "target_over_behaviour"
-    )
+    loss, stats = _total(batch, terms, current, config, coefficients, "target_over_behaviour")
     stats["current_over_behaviour_max"] = over_behaviour.where(batch.valid, 0.0).max()
     return loss, stats
 
@@ -92,7 +92,7 @@ def of_valid_steps(outputs: Tensor, valid: Tensor) -> Tensor:
 def _total(
     batch: Batch,
     terms: Stats,
-    values: Tensor,
+    current: Prediction,
     config: PolicyConfig,
     coefficients: Coefficients,
     ratio_name: str,
@@ -102,12 +102,14 @@ def _total(
     `ratio_name` says of which two policies V-trace's importance ratio is.
     """
     valid = batch.valid
-    errors = batch["value_targets"] - values
+    errors = batch["value_targets"] - current.values
     rho = batch["log_rho"].clamp(max=_MAX_LOG_RATIO).exp()
     terms = {**terms, "value_loss": 0.5 * errors.square(), f"{ratio_name}_mean": rho}
     if config.vtrace:  # The margin is for rounding: on-policy, the ratio sits at the default cap.
         capped = rho > config.vtrace_clip_rho_threshold * (1 + 1e-5)
         terms["importance_clipped_fraction"] = capped.float()
+    extra = {f"{EXTRA_LOSSES}/{name}": loss for name, loss in current.losses.items()}
+    terms |= extra
     means = _valid_mean(torch.stack(list(terms.values())), valid)
     stats = dict(zip(terms, means.unbind(), strict=True))
 
@@ -115,6 +117,8 @@ def _total(
     loss = loss - coefficients.entropy * stats["entropy"]
     if coefficients.kl:
         loss = loss + coefficients.kl * stats["target_kl"]
+    for name in extra:
+        loss = loss + stats[name]
 
     with torch.no_grad():
         both = torch.stack([errors, batch["value_targets"]])

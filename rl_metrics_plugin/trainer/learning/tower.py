@@ -41,7 +41,7 @@ class TowerSpec:
     @classmethod
     def of(cls, models: Mapping[str, ModelSpec], config: Config, seed: int) -> "TowerSpec":
         configs = {
-            policy: config.for_policy(is_continuous=model.is_continuous)
+            policy: config.of_policy(policy).for_learner(is_continuous=model.is_continuous)
             for policy, model in models.items()
         }
         return cls(models, configs, seed, loads_ahead=config.num_gpus > 0)
@@ -100,6 +100,10 @@ class Tower:
         """Return each learner's state on the CPU, since the caller's process may have no GPU."""
         states = {policy: learner.state() for policy, learner in self.learners.items()}
         return dict(tree.map_structure(lambda x: x.cpu() if isinstance(x, Tensor) else x, states))
+
+    def start_from(self, weights: Mapping[str, Mapping[str, Tensor]]) -> None:
+        for policy, tensors in weights.items():
+            self.learners[policy].start_from(tensors)
 
     def load_state(self, states: Mapping[str, dict[str, Any]]) -> None:
         for policy, learner in self.learners.items():

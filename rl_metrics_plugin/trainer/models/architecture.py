@@ -148,16 +148,17 @@ class Architecture:
         )
 
 
-def grids_of(space: Space) -> tuple[Grid | None, ...]:
+def grids_of(observations: Observations) -> tuple[Grid | None, ...]:
     """Return the layout of each leaf that convolutions read. They do not read an action mask."""
-    observations = Observations(space)
     return tuple(
         None if path[:1] == (MASK,) else grid_of(leaf)
         for path, leaf in zip(observations.paths, observations.leaves, strict=True)
     )
 
 
-def architecture_for(grids: Sequence[Grid | None], config: ModelConfig) -> Architecture:
+def architecture_for(
+    grids: Sequence[Grid | None], config: ModelConfig, *, has_critic_parts: bool = False
+) -> Architecture:
     """Fill in what `config` leaves open, for observations whose leaves have these layouts."""
     has_grids = any(grids)
     if config.conv_filters is not None and not has_grids:
@@ -170,12 +171,13 @@ def architecture_for(grids: Sequence[Grid | None], config: ModelConfig) -> Archi
         hiddens = (512,)
     else:
         hiddens = (128,) if has_grids else (64, 64)
+    shares_torso = has_grids if config.vf_share_layers is None else config.vf_share_layers
     return Architecture(
         grids=tuple(grids),
         convolutions=tuple(_convolutions_for(grid, config) if grid else () for grid in grids),
         hiddens=hiddens,
         activation=config.fcnet_activation or ("relu" if has_grids else BOUNDED_ELU),
-        shares_torso=has_grids if config.vf_share_layers is None else config.vf_share_layers,
+        shares_torso=shares_torso and not has_critic_parts,
         lstm_size=config.lstm_cell_size if config.use_lstm else 0,
     )
 

@@ -3,7 +3,6 @@
 An observation is a list of leaves: one array for each part of a Dict or Tuple space.
 """
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
@@ -16,20 +15,25 @@ from torch import Tensor, nn
 from rl_metrics_plugin.common.action_masks import MASK
 from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.trainer.config import ModelConfig
+from rl_metrics_plugin.trainer.envs.sequences import PaddedSequence
 from rl_metrics_plugin.trainer.envs.spaces import Observations, Space, is_image
+from rl_metrics_plugin.trainer.models import custom
 from rl_metrics_plugin.trainer.models.architecture import (
     Architecture,
     architecture_for,
     grids_of,
     is_standardized,
 )
-from rl_metrics_plugin.trainer.models.distributions import distribution_for
-from rl_metrics_plugin.trainer.models.networks import (
+from rl_metrics_plugin.trainer.models.custom import (
+    NO_LOSSES,
+    CustomEncoder,
     CustomNetwork,
-    DensePolicy,
-    Network,
-    RecurrentNetwork,
+    Losses,
+    Pass,
 )
+from rl_metrics_plugin.trainer.models.distributions import distribution_for
+from rl_metrics_plugin.trainer.models.encoders import without_padding
+from rl_metrics_plugin.trainer.models.networks import DensePolicy, Network
 from rl_metrics_plugin.trainer.models.repeated_patches import is_worth_searching
 
 # The values of `observation_filter`, as `ModelSpec` and checkpoints hold them.
@@ -56,13 +60,14 @@ _FIRST_GPU_WITH_BFLOAT16 = 8, 0  # The compute capability of Ampere.
 class ModelSpec:
     """Holds everything needed to build a model, in a sampler or from a checkpoint."""
 
-    observation_space: Space
+    observation_space: Space  # What the policy sees.
     action_space: Space
     config: ModelConfig  # As it was given. `architecture` has what that comes to.
     architecture: Architecture
     scale_observations: bool | str  # True is for `"MeanStdFilter"`. Or "auto", or "pixels".
     obeys_masks: bool = True
     has_mask_in_info: bool = False
+    critic_space: Space | None = None  # What only the critic sees.
 
     @classmethod
     def of(
@@ -71,10 +76,28 @@ class ModelSpec:
         action_space: Space,
         config: ModelConfig,
         scale_observations: bool | str,
+        critic_space: Space | None = None,
     ) -> "ModelSpec":
         """Return the spec of a new model, with today's defaults."""
-        architecture = architecture_for(grids_of(observation_space), config)
-        return cls(observation_space, action_space, config, architecture, scale_observations)
+        grids = grids_of(Observations(observation_space, critic_space))
+        architecture = architecture_for(grids, config, has_critic_parts=critic_space is not None)
+        return cls(
+            observation_space,
+            action_space,
+            config,
+            architecture,
+            scale_observations,
+            critic_space=critic_space,
+        )
+
+    @property
+    def observations(self) -> Observations:
+        return Observations(self.observation_space, self.critic_space)
+
+    @property
+    def is_recurrent(self) -> bool:
+        is_custom = self.config.custom_model is not None
+        return bool(Model(self).state_size if is_custom else self.architecture.lstm_size)
 
     @property
     def is_continuous(self) -> bool:
@@ -82,7 +105,7 @@ class ModelSpec:
 
     def going_on_from(self, stored: "ModelSpec") -> "ModelSpec":
         """Return this spec with what `stored` has decided wherever both configs leave it open."""
-        ours, theirs = (Observations(spec.observation_space).leaves for spec in (self, stored))
+        ours, theirs = (spec.observations.leaves for spec in (self, stored))
         if [leaf.shape for leaf in ours] != [leaf.shape for leaf in theirs]:
             return self
         decided = {
@@ -90,7 +113,9 @@ class ModelSpec:
             for setting, field_name in _DECIDES.items()
             if getattr(self.config, setting) is None and getattr(stored.config, setting) is None
         }
-        architecture = architecture_for(stored.architecture.grids, self.config)
+        architecture = architecture_for(
+            stored.architecture.grids, self.config, has_critic_parts=self.critic_space is not None
+        )
         return replace(
             self,
             architecture=replace(architecture, **decided),
@@ -104,6 +129,12 @@ class Prediction(NamedTuple):
 
     outputs: Tensor  # [T, B, num_outputs], for the action distribution.
     values: Tensor  # [T, B]
+    losses: Losses = NO_LOSSES  # Those of a custom model.
+
+    def without_last_row(self) -> "Prediction":
+        """The last observation of a fragment is only bootstrapped from."""
+        losses = {name: loss[:-1] for name, loss in self.losses.items()}
+        return Prediction(self.outputs[:-1], self.values[:-1], losses)
 
 
 class RunningMoments(nn.Module):
@@ -162,20 +193,27 @@ class Model(nn.Module):
 
     def __init__(self, spec: ModelSpec, seed: int = 0, log_std: float = 0.0) -> None:
         super().__init__()
-        # That of the hidden layers.
         self.spec = spec
-        self.precision = "float32"
-        # Whether equal patches of frames are convolved once. Such a pass cannot be exported.
-        self.skips_repeated_patches = False
+        self.precision = "float32"  # That of the hidden layers.
+        # Whether equal patches of frames are convolved once, and the padding of sequences is left
+        # out. Such a pass cannot be exported.
+        self.takes_shortcuts = False
         # Where `step` runs.
         self.device = torch.device("cpu")
         self._is_on_cpu = True
-        self.observations = Observations(spec.observation_space)
+        self.observations = spec.observations
+        self.policy_observations = self.observations.of_policy()
         self.distribution = distribution_for(spec.action_space)
         grids = list(spec.architecture.grids)
-        # Without "auto" or "PixelFilter", a custom model gets its grids as they are.
-        scales_grids = spec.config.custom_model is None or isinstance(spec.scale_observations, str)
-        self.grids = grids if scales_grids else [None] * len(grids)
+        self._num_custom_leaves = 0  # The first leaves, which a user's module reads.
+        if spec.config.custom_model is not None:
+            self._num_custom_leaves = len(grids)
+        elif spec.config.custom_encoder is not None:
+            self._num_custom_leaves = self.observations.num_policy_leaves
+        # Without "auto" or "PixelFilter", such a module gets its grids as they are.
+        if not isinstance(spec.scale_observations, str):
+            grids[: self._num_custom_leaves] = [None] * self._num_custom_leaves
+        self.grids = grids
         self._scaler_of = self._new_scalers()
         self.scalers = nn.ModuleDict(
             {str(index): moments for index, moments in self._scaler_of.items()}
@@ -192,8 +230,8 @@ class Model(nn.Module):
         self._kept_tensors: list[Tensor] | None = None  # Cached at first use, on that device.
 
     @property
-    def _runner(self) -> RecurrentNetwork:
-        return self._custom or cast(RecurrentNetwork, self.network)
+    def _runner(self) -> Network | CustomNetwork:
+        return self._custom or cast(Network, self.network)
 
     def _new_scalers(self) -> dict[int, RunningMoments]:
         """Return running moments for each leaf that is standardized. A grid has them by channel."""
@@ -211,7 +249,9 @@ class Model(nn.Module):
                 is_scaled = not is_mask and is_standardized(leaf, grid)
             else:
                 is_scaled = bool(setting) and isinstance(leaf, spaces.Box) and not is_image(leaf)
-            if is_scaled:
+            if is_scaled and isinstance(leaf, PaddedSequence):
+                scalers[index] = RunningMoments((leaf.features,))
+            elif is_scaled:
                 scalers[index] = RunningMoments((grid.channels,) if grid else leaf.shape or ())
         return scalers
 
@@ -219,16 +259,25 @@ class Model(nn.Module):
         config = self.spec.config
         num_outputs = self.distribution.num_outputs
         if config.custom_model is None:
-            return Network(
-                self.observations.leaves, self.spec.architecture, self.distribution, log_std
-            )
-        if isinstance(config.custom_model, nn.Module):
-            return copy.deepcopy(config.custom_model)
-        arguments = config.custom_model_config or {}
-        network = config.custom_model(self.spec.observation_space, num_outputs, **arguments)
-        if not isinstance(network, nn.Module):
-            raise TypeError(f"model.custom_model must build an nn.Module, not {network!r}.")
-        return network
+            new_encoder = None if config.custom_encoder is None else self._build_encoder
+            architecture = self.spec.architecture
+            return Network(self.observations, architecture, self.distribution, log_std, new_encoder)
+        keywords = dict(config.custom_model_config or {})
+        if self.spec.critic_space is not None:
+            keywords["critic_observation_space"] = self.spec.critic_space
+        space = self.spec.observation_space
+        return custom.build("custom_model", config.custom_model, space, num_outputs, **keywords)
+
+    def _build_encoder(self) -> CustomEncoder:
+        config = self.spec.config
+        keywords = config.custom_encoder_config or {}
+        space = self.spec.observation_space
+        module = custom.build("custom_encoder", config.custom_encoder, space, **keywords)
+        blanks = (
+            torch.from_numpy(np.stack([leaf] * 2)[None]) for leaf in self.observations.blank()
+        )
+        example = [self._scaled(index, leaf) for index, leaf in enumerate(blanks)]
+        return CustomEncoder(module, self.observations, self.grids, example)
 
     def forward(self, leaves: Sequence[Tensor], first: Tensor, state: Tensor) -> Prediction:
         """Return the outputs and values for T steps of B agents.
@@ -236,33 +285,34 @@ class Model(nn.Module):
         `leaves` are [T, B, ...] and `first` is [T, B]. `state` [B, size] is the LSTM state before
         the first step.
         """
-        return Prediction(*self._in_parts(leaves, first, state, with_values=True))
+        return self._in_parts(leaves, first, state, with_values=True)
 
     @torch.no_grad()
     def outputs(self, leaves: Sequence[Tensor], first: Tensor, state: Tensor) -> Tensor:
         """Return the outputs as `forward` does, but without values or gradients."""
-        return self._in_parts(leaves, first, state, with_values=False)[0]
+        return self._in_parts(leaves, first, state, with_values=False).outputs
 
     def _in_parts(
         self, leaves: Sequence[Tensor], first: Tensor, state: Tensor, *, with_values: bool
-    ) -> tuple[Tensor, Tensor]:
+    ) -> Prediction:
         """Run a large pass without gradients a few steps at a time, so that it stays in cache."""
         rows = max(_CHUNK_ENTRIES * len(first) // max(sum(x.numel() for x in leaves), 1), 1)
         if rows >= len(first) or torch.is_grad_enabled() or self.state_size or not first.is_cpu:
-            return self.run(leaves, first, state, with_values=with_values)[:2]
+            whole = self.run(leaves, first, state, with_values=with_values)
+            return Prediction(whole.outputs, whole.values, whole.losses)
         parts = [
             self.run(part, flags, state, with_values=with_values)
             for *part, flags in zip(*(x.split(rows) for x in (*leaves, first)), strict=True)
         ]
-        outputs, values, _ = zip(*parts, strict=True)
-        return torch.cat(outputs), torch.cat(values) if with_values else values[0]
+        outputs, values, *_ = zip(*parts, strict=True)
+        return Prediction(torch.cat(outputs), torch.cat(values) if with_values else values[0])
 
     def for_acting(self, device: torch.device, precision: str) -> "Model":
         """Prepare this model for `step` alone. Its weights need no master copy in float32."""
         self.device = device
         self._is_on_cpu = device.type == "cpu"
         self.precision = precision
-        self.skips_repeated_patches = True
+        self.takes_shortcuts = True
         if precision == "bfloat16" and isinstance(self.network, Network):
             self._dense_policy = None
             for torso in filter(None, (self.network.torso, self.network.value_torso)):
@@ -277,7 +327,10 @@ class Model(nn.Module):
         if self._dense_policy is not None:
             observations = self._scaled(0, self._on_device(leaves[0]))
             return self._on_host(self._dense_policy(observations)), state
-        outputs, _, new_state = self.run(
+        # Only a state can depend on the critic's leaves, and only a sampler has to keep that.
+        if not self.state_size or len(leaves) < len(self.observations.leaves):
+            leaves = leaves[: self.observations.num_policy_leaves]
+        outputs, _, new_state, _ = self.run(
             [self._on_device(leaf[None]) for leaf in leaves],
             self._on_device(first[None]),
             self._on_device(state),
@@ -300,22 +353,32 @@ class Model(nn.Module):
 
     def run(
         self, leaves: Sequence[Tensor], first: Tensor, state: Tensor, *, with_values: bool
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Scale the observations, run the network, and return (outputs, values, next state)."""
+    ) -> Pass:
+        """Scale the observations, and run the network on them."""
         leaves = [self._scaled(index, leaf) for index, leaf in enumerate(leaves)]
         is_reduced = self.precision == "bfloat16"
-        return self._runner(leaves, first, state, with_values=with_values, is_reduced=is_reduced)
+        return Pass(
+            *self._runner(leaves, first, state, with_values=with_values, is_reduced=is_reduced)
+        )
 
     def _scaled(self, index: int, leaf: Tensor) -> Tensor:
         """Bring one leaf into the form and the scale in which the network reads it."""
         grid = self.grids[index]
         scaler = self._scaler_of.get(index)
+        is_custom = index < self._num_custom_leaves
+        if isinstance(self.observations.leaves[index], PaddedSequence):
+            if self.takes_shortcuts and leaf.is_cpu and not is_custom:
+                leaf = without_padding(leaf)
+            flags = leaf[..., -1:]
+            return (
+                torch.cat([scaler.forward(leaf[..., :-1]) * flags, flags], -1) if scaler else leaf
+            )
         if grid and not scaler:  # Until here it was uint8, a quarter of the size to copy.
-            if self.spec.config.custom_model is not None:
+            if is_custom:
                 return grid.as_floats(leaf)
             if self.precision == "bfloat16":
                 return grid.as_floats(leaf, torch.bfloat16)
-            is_raw = self.skips_repeated_patches and grid.is_frame and is_worth_searching(leaf)
+            is_raw = self.takes_shortcuts and grid.is_frame and is_worth_searching(leaf)
             return leaf if is_raw else grid.as_floats(leaf)
         if grid:
             leaf = grid.channels_last(leaf).float()
@@ -334,14 +397,17 @@ class Model(nn.Module):
             if grid and scaler.mean.ndim > 1:  # By pixel. Frames in a row are nearly the same.
                 leaf = leaf[::_FRAME_STRIDE]
                 kept = mask[::_FRAME_STRIDE]
+            elif isinstance(self.observations.leaves[index], PaddedSequence):
+                kept = mask[..., None] & (leaf[..., -1] > 0)
+                leaf = leaf[..., :-1]
             scaler.update(grid.channels_last(leaf) if grid else leaf, gather, kept)
 
     def _tensors(self) -> list[Tensor]:
         """Return the tensors of `state_dict`, which is slow and therefore cached.
 
-        The cache is bypassed for a custom model, which may replace its tensors at any time.
+        The cache is bypassed for a user's module, which may replace its tensors at any time.
         """
-        if self._kept_tensors is None or self.spec.config.custom_model is not None:
+        if self._kept_tensors is None or self._num_custom_leaves:
             self._kept_tensors = list(self.state_dict(keep_vars=True).values())
         return self._kept_tensors
 
@@ -349,7 +415,7 @@ class Model(nn.Module):
     def flat_weights(self) -> Array:
         """Return parameters and buffers as one array, which Ray sends without pickling parts."""
         tensors = self._tensors()
-        has_integers = self._custom and not all(map(Tensor.is_floating_point, tensors))
+        has_integers = self._num_custom_leaves and not all(map(Tensor.is_floating_point, tensors))
         dtype = torch.float64 if has_integers else torch.float32  # It rounds from 2**24 on.
         return torch.cat([tensor.ravel().to(dtype) for tensor in tensors]).cpu().numpy()
 
@@ -382,58 +448,5 @@ def precision_for(setting: str, spec: ModelSpec, device: torch.device) -> str:
     if setting != "auto":
         return setting
     has_frames = any(grid and grid.is_frame for grid in spec.architecture.grids)
-    is_ours = spec.config.custom_model is None
+    is_ours = not spec.config.has_own_code
     return "bfloat16" if has_frames and is_ours and has_fast_bfloat16(device) else "float32"
-
-
-def describe_policy(spec: ModelSpec) -> list[str]:
-    """Return one line each for the observations, the actions and the network."""
-    model = Model(spec)
-    observations = []
-    for index, (path, leaf) in enumerate(
-        zip(model.observations.paths, model.observations.leaves, strict=True)
-    ):
-        name = f"{'/'.join(map(str, path))}: " if path else ""
-        observations.append(
-            f"{name}{describe_space(leaf)}{' standardized' if str(index) in model.scalers else ''}"
-        )
-    has_mask = spec.has_mask_in_info or any(
-        path[:1] == (MASK,) for path in model.observations.paths
-    )
-    weights = sum(tensor.numel() for tensor in model.parameters())
-    return [
-        f"observations: {'; '.join(observations)}",
-        f"actions: {describe_space(spec.action_space)}{' with a mask' if has_mask else ''}",
-        f"network: {_network(model)}; {weights:,} weights",
-    ]
-
-
-def describe_space(space: Space, other: Space | None = None) -> str:
-    """Name a space. A Box's bounds can fill a screen, so they show only to tell it from `other`."""
-    if isinstance(space, spaces.Box) and getattr(other, "shape", None) != space.shape:
-        return f"Box{space.shape} of {space.dtype}"
-    return f"{space!s:.200}"
-
-
-def _network(model: Model) -> str:
-    network = model.network
-    if not isinstance(network, Network):
-        return type(network).__name__
-    if network.value_torso is None:
-        return f"{_layers(network.torso)}, shared by policy and value"
-    return f"policy: {_layers(network.torso)}; value: {_layers(network.value_torso)}"
-
-
-def _layers(torso: nn.Module) -> str:
-    layers = []
-    for name, layer in torso.named_modules():
-        if isinstance(layer, nn.Conv2d):
-            height, width = layer.kernel_size
-            layers.append(f"convolution {layer.out_channels}x{height}x{width}")
-        elif isinstance(layer, nn.Linear):
-            layers.append(f"dense {layer.out_features}")
-        elif isinstance(layer, nn.LSTMCell):
-            layers.append(f"LSTM {layer.hidden_size}")
-        elif name.startswith("dense.") and not isinstance(layer, nn.Identity):
-            layers[-1] += f" {type(layer).__name__.lower()}"
-    return ", ".join(layers) or "no hidden layer"

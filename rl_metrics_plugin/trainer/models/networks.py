@@ -3,27 +3,29 @@
 A leaf is one array of an observation, such as one entry of a Dict space.
 """
 
-import math
 import warnings
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
-from rl_metrics_plugin.trainer.config import ConfigError
-from rl_metrics_plugin.trainer.envs.spaces import Observations, Space
-from rl_metrics_plugin.trainer.models import repeated_patches
-from rl_metrics_plugin.trainer.models.architecture import (
-    BOUNDED_ELU,
-    Architecture,
-    Convolution,
-    Grid,
-)
+from rl_metrics_plugin.trainer.envs.sequences import PaddedSequence
+from rl_metrics_plugin.trainer.envs.spaces import Observations
+from rl_metrics_plugin.trainer.models.architecture import BOUNDED_ELU, Architecture
+from rl_metrics_plugin.trainer.models.custom import CustomEncoder
 from rl_metrics_plugin.trainer.models.distributions import Distribution
+from rl_metrics_plugin.trainer.models.encoders import (
+    Convolutions,
+    Flat,
+    OneHot,
+    SetEncoder,
+    in_bfloat16,
+    initialized,
+    vector_encoder,
+)
+
+NewEncoder = Callable[[], CustomEncoder] | None
 
 _ACTIVATIONS: dict[str, type[nn.Module]] = {
     "tanh": nn.Tanh,
@@ -49,100 +51,31 @@ def _activation(name: str, size: int, head: str, *, is_last: bool) -> list[nn.Mo
     return [nn.LayerNorm(size), nn.ELU()] if head == "value" else [nn.Tanh()]
 
 
-class RecurrentNetwork(Protocol):
-    """What a model runs, built-in or custom. One with no memory has a `state_size` of 0."""
-
-    state_size: int
-
-    def __call__(
-        self,
-        leaves: Sequence[Tensor],
-        first: Tensor,
-        state: Tensor,
-        *,
-        with_values: bool,
-        is_reduced: bool,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the outputs [T, B, ...], the values [T, B] and the next state.
-
-        `leaves` are [T, B, ...], and `first` [T, B] marks those that begin an episode. `state`
-        [B, state_size] precedes step 0. With `is_reduced`, hidden layers compute in bfloat16.
-        """
-
-
-class CustomNetwork:
-    """Gives a user's module, which maps a batch of observations to outputs and values, that form.
-
-    It is no module itself, so that the user's layers keep their names.
-    """
-
-    state_size = 0
-
-    def __init__(
-        self,
-        module: nn.Module,
-        observations: Observations,
-        grids: Sequence[Grid | None],
-        num_outputs: int,
-    ) -> None:
-        self._module = module
-        self._observations = observations
-        self._grids = grids
-        self._num_outputs = num_outputs
-
-    def __call__(
-        self,
-        leaves: Sequence[Tensor],
-        first: Tensor,
-        state: Tensor,
-        *,
-        with_values: bool,
-        is_reduced: bool,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        pairs = zip(self._grids, leaves, strict=True)
-        rows = [(grid.as_given(leaf) if grid else leaf).flatten(0, 1) for grid, leaf in pairs]
-        with in_bfloat16(first.device, is_reduced):
-            returned = self._module(self._observations.unflatten(rows))
-        outputs, values = self._checked(returned, rows=first.shape[0] * first.shape[1])
-        if is_reduced:
-            outputs = outputs.float()
-            values = values.float()
-        return outputs.reshape(*first.shape, -1), values.reshape(first.shape), state
-
-    def _checked(self, returned: object, rows: int) -> Sequence[Tensor]:
-        """Return a custom model's (outputs, values), or raise if their shapes are wrong."""
-        parts: Sequence[Any] = returned if isinstance(returned, tuple | list) else [returned]
-        shapes = [tuple(getattr(part, "shape", ())) for part in parts]
-        outputs = (rows, self._num_outputs)
-        if shapes not in ([outputs, (rows,)], [outputs, (rows, 1)]):
-            raise ValueError(
-                "model.custom_model must return (outputs, values) of shapes"
-                f" {outputs} and {(rows,)} for {rows} observations, not {shapes}."
-            )
-        return parts
-
-
 class Network(nn.Module):
     """Maps observations [T, B, ...] to the distribution's outputs [T, B, ...] and values [T, B]."""
 
     def __init__(
         self,
-        leaves: Sequence[Space],
+        observations: Observations,
         architecture: Architecture,
         distribution: Distribution,
         log_std: float,
+        new_encoder: NewEncoder = None,
     ) -> None:
         super().__init__()
         shared = architecture.shares_torso
-        self.torso = Torso(leaves, architecture, "policy")
-        self.value_torso = None if shared else Torso(leaves, architecture, "value")
+        self.torso = Torso(observations, architecture, "policy", new_encoder)
+        self.value_torso = (
+            None if shared else Torso(observations, architecture, "value", new_encoder)
+        )
+        self._num_leaves = len(observations.leaves)
         self.state_size = self.torso.state_size * (1 if shared else 2)
         # A Gaussian's standard deviation does not depend on the observation.
         log_stds = distribution.num_log_stds
         self.log_std = nn.Parameter(torch.full((log_stds,), float(log_std))) if log_stds else None
         head_size = distribution.num_outputs - log_stds
-        self.policy_head = _initialized(nn.Linear(self.torso.size, head_size), gain=0.01)
-        self.value_head = _initialized(nn.Linear(self.torso.size, 1), gain=1.0)
+        self.policy_head = initialized(nn.Linear(self.torso.size, head_size), gain=0.01)
+        self.value_head = initialized(nn.Linear(self.torso.size, 1), gain=1.0)
 
     def forward(
         self,
@@ -153,7 +86,10 @@ class Network(nn.Module):
         with_values: bool,
         is_reduced: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor]:
-        """Return the outputs, the values (None unless `with_values`) and the state from `Torso`."""
+        """Return the outputs, the values (None unless `with_values`) and the state from `Torso`.
+
+        Without `with_values`, the leaves that only the critic sees may be missing.
+        """
         size = self.torso.state_size
         features, new_state = self.torso(
             leaves, first, state[:, :size] if size else state, is_reduced
@@ -161,7 +97,9 @@ class Network(nn.Module):
         outputs = _with_log_std(self.policy_head(features), self.log_std)
         # The value torso's LSTM must see every step, even when no values are wanted.
         if self.value_torso is not None and (with_values or size):
-            features, value_state = self.value_torso(leaves, first, state[:, size:], is_reduced)
+            value_state = state[:, size:]
+            if len(leaves) == self._num_leaves:
+                features, value_state = self.value_torso(leaves, first, value_state, is_reduced)
             new_state = torch.cat([new_state, value_state], -1)
         return outputs, self.value_head(features).squeeze(-1) if with_values else None, new_state
 
@@ -207,20 +145,32 @@ def _with_log_std(outputs: Tensor, log_std: Tensor | None) -> Tensor:
 class Torso(nn.Module):
     """Turns observations into the features that the policy head or the value head reads."""
 
-    def __init__(self, leaves: Sequence[Space], architecture: Architecture, head: str) -> None:
+    def __init__(
+        self,
+        observations: Observations,
+        architecture: Architecture,
+        head: str,
+        new_encoder: NewEncoder,
+    ) -> None:
         super().__init__()
         activation = architecture.activation
         hiddens = architecture.hiddens
-        parts = zip(leaves, architecture.grids, architecture.convolutions, strict=True)
-        encoders = [
-            Convolutions(grid, layers) if grid else _encoder(leaf) for leaf, grid, layers in parts
-        ]
+        # A custom encoder reads all leaves of the policy, and the built-in ones any others.
+        self.custom_encoder = new_encoder() if new_encoder else None
+        self._built_in = slice(
+            observations.num_policy_leaves if new_encoder else 0,
+            observations.num_policy_leaves if head == "policy" else len(observations.leaves),
+        )
+        parts = list(
+            zip(observations.leaves, architecture.grids, architecture.convolutions, strict=True)
+        )
+        encoders = _encoders_for(parts[self._built_in])
         self.encoders = nn.ModuleList(encoders)
-        self.size = sum(encoder.size for encoder in encoders)
+        self.size = sum(encoder.size for encoder in filter(None, [self.custom_encoder, *encoders]))
         self.dense = nn.Sequential()
         for depth, size in enumerate(hiddens, 1):
             after = _activation(activation, size, head, is_last=depth == len(hiddens))
-            self.dense.extend(nn.Sequential(_initialized(nn.Linear(self.size, size)), *after))
+            self.dense.extend(nn.Sequential(initialized(nn.Linear(self.size, size)), *after))
             self.size = size
         lstm_size = architecture.lstm_size
         self.lstm = nn.LSTMCell(self.size, lstm_size) if lstm_size else None
@@ -237,7 +187,7 @@ class Torso(nn.Module):
         `is_reduced`, the layers before the LSTM compute in bfloat16.
         """
         with in_bfloat16(first.device, is_reduced):
-            encoded = [encode(leaf) for encode, leaf in zip(self.encoders, leaves, strict=True)]
+            encoded = self._encode(leaves)
             features = self.dense(encoded[0] if len(encoded) == 1 else torch.cat(encoded, -1))
         features = features.float() if is_reduced else features
         if self.lstm is None:
@@ -248,86 +198,33 @@ class Torso(nn.Module):
         hidden, cell = self.lstm(features[0], state.masked_fill(first[0, :, None], 0).chunk(2, -1))
         return hidden[None], torch.cat([hidden, cell], -1)
 
-
-def in_bfloat16(device: torch.device, is_enabled: bool) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, torch.bfloat16) if is_enabled else nullcontext()
-
-
-class Flat(nn.Module):
-    """Flattens a leaf into a vector."""
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__()
-        self.size = math.prod(shape)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x if x.ndim == 3 else x.reshape(*x.shape[:2], self.size)
+    def _encode(self, leaves: Sequence[Tensor]) -> list[Tensor]:
+        encoded = [self.custom_encoder(leaves)] if self.custom_encoder else []
+        vectors = []
+        sets = []
+        for encoder, leaf in zip(self.encoders, leaves[self._built_in], strict=True):
+            if isinstance(encoder, SetEncoder):
+                sets.append((encoder, leaf))
+                continue
+            encoded.append(encoder(leaf))
+            if isinstance(encoder, Flat | OneHot):
+                vectors.append(encoded[-1])
+        return encoded + [encoder(leaf, vectors) for encoder, leaf in sets]
 
 
-class OneHot(nn.Module):
-    """Encodes a Discrete or MultiDiscrete leaf as concatenated one-hot vectors."""
-
-    offsets: Tensor
-
-    def __init__(self, sizes: Sequence[int], starts: Sequence[int]) -> None:
-        super().__init__()
-        self.size = sum(sizes)
-        offsets = torch.tensor(np.cumsum(sizes) - sizes - starts)
-        self.register_buffer("offsets", offsets, persistent=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        indices = x.reshape(*x.shape[:2], -1) + self.offsets
-        return torch.zeros(*x.shape[:2], self.size, device=x.device).scatter_(-1, indices, 1.0)
-
-
-class Convolutions(nn.Module):
-    """Encodes a grid, which comes as floats with its channels last, or as raw uint8 frames."""
-
-    def __init__(self, grid: Grid, layers: Sequence[Convolution]) -> None:
-        super().__init__()
-        self.layers = nn.Sequential()
-        self._grid = grid
-        channels = grid.channels
-        sides = list(grid.sides)
-        for out, kernel, stride, padding in layers:
-            if padding == "same":  # Pad so that only the stride shrinks the sides.
-                rows, columns = (max((-side % stride) + kernel - stride, 0) for side in sides)
-                left = columns // 2
-                top = rows // 2
-                self.layers.append(nn.ZeroPad2d((left, columns - left, top, rows - top)))
-                sides = [sides[0] + rows, sides[1] + columns]
-            if min(sides) < kernel:
-                message = f"model.conv_filters leave nothing of an image of shape {grid.shape}."
-                raise ConfigError(message, ("model", "conv_filters"))
-            pad = padding if isinstance(padding, int) else 0
-            layer = _initialized(nn.Conv2d(channels, out, kernel, stride, pad))
-            self.layers.extend(nn.Sequential(layer, nn.ReLU(inplace=True)))
-            channels = out
-            sides = [(side + 2 * pad - kernel) // stride + 1 for side in sides]
-        self.size = channels * math.prod(sides)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.dtype == torch.uint8:
-            features = repeated_patches.convolve(self.layers, x.flatten(0, 1), self._grid)
+def _encoders_for(parts: Sequence[tuple[Any, Any, Any]]) -> list[Any]:
+    """Return an encoder for each leaf, given with its layout as a grid and its convolutions."""
+    vectors = [leaf for leaf, grid, _ in parts if not (grid or isinstance(leaf, PaddedSequence))]
+    context_size = sum(vector_encoder(leaf).size for leaf in vectors)
+    encoders: list[nn.Module] = []
+    for leaf, grid, convolutions in parts:
+        if grid:
+            encoders.append(Convolutions(grid, convolutions))
+        elif isinstance(leaf, PaddedSequence):
+            encoders.append(SetEncoder(leaf, context_size))
         else:
-            features = self.layers(x.flatten(0, 1).permute(0, 3, 1, 2))
-        return features.reshape(*x.shape[:2], self.size)
-
-
-def _encoder(leaf: Space) -> Flat | OneHot:
-    if isinstance(leaf, spaces.Discrete):
-        return OneHot([int(leaf.n)], [int(leaf.start)])
-    if isinstance(leaf, spaces.MultiDiscrete):
-        return OneHot(leaf.nvec.ravel().tolist(), leaf.start.ravel().tolist())
-    return Flat(leaf.shape or ())
-
-
-def _initialized(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
-    """Give `layer` orthogonal weights and a zero bias, and return it."""
-    nn.init.orthogonal_(layer.weight, gain)
-    assert layer.bias is not None
-    nn.init.zeros_(layer.bias)
-    return layer
+            encoders.append(vector_encoder(leaf))
+    return encoders
 
 
 def over_episodes(cell: nn.LSTMCell, inputs: Tensor, first: Tensor, state: Tensor) -> Tensor:

@@ -99,6 +99,7 @@ class Batch(dict[str, Any]):
         version             [1, B]: the behaviour policy's update count.
         fresh               [1, B]: not replayed.
         source              [3, B]: the sampler, the environment, and the earlier valid steps.
+        valid               [T, B], only in games. Elsewhere it follows from `first`.
 
     `with_targets` adds what the losses read.
     """

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +16,7 @@ from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.metrics.episodes import Episode, EpisodeMetrics, summarize
 from rl_metrics_plugin.trainer.envs.batched import BatchedEnv, PolicySlots, open_envs
+from rl_metrics_plugin.trainer.envs.scripted import ScriptedPlayer
 from rl_metrics_plugin.trainer.envs.source import EnvSource
 from rl_metrics_plugin.trainer.models.model import Model
 
@@ -44,7 +45,14 @@ class PolicyRunner:
         """
         model = self.model
         slots = self.slots
-        outputs, self.state = model.step(slots.observations, slots.first, self.state)
+        if slots.active is None:
+            outputs, self.state = model.step(slots.observations, slots.first, self.state)
+        elif len(slots.active):
+            self.state_before = self.state[slots.active]
+            outputs, state = model.step(slots.observations, slots.first, self.state_before)
+            self.state[slots.active] = state
+        else:
+            return None  # It is the turn of none of this policy's agents.
         self.outputs = without_illegal_actions(outputs, slots.masks, model)
         distribution = model.distribution
         if explore:
@@ -89,11 +97,28 @@ def uniform_actions(envs: BatchedEnv, seed: int) -> Callable[[str], Any]:
 
     def draw(policy: str) -> Any:
         slots = envs.slots[policy]
-        masks = [None] * len(slots.environments) if slots.masks is None else slots.masks
-        drawn = [random.draw(policy, mask) for mask in masks]
-        return tree.map_structure(lambda *parts: np.stack(parts), *drawn)
+        masks = [None] * len(slots.first) if slots.masks is None else slots.masks
+        return _stacked([random.draw(policy, mask) for mask in masks])
 
     return draw
+
+
+def scripted_actions(envs: BatchedEnv, player: ScriptedPlayer) -> Callable[[str], Any]:
+    """Return an `override` for `roll_out` that asks a user's function."""
+    ignored = RandomActions(lambda policy: envs.slots[policy].action_space, 0)
+
+    def choose(policy: str) -> Any:
+        space = envs.slots[policy].action_space
+        turns = envs.slots[policy].turns()
+        return _stacked(
+            [player.choose(turn, space) if turn else ignored.draw(policy) for turn in turns]
+        )
+
+    return choose
+
+
+def _stacked(actions: Sequence[Any]) -> Any:
+    return tree.map_structure(lambda *parts: np.stack(parts), *actions) if actions else None
 
 
 @dataclass
@@ -122,24 +147,28 @@ def play_episodes(
     """Play `episodes` episodes in rounds. `start` takes a seed, and resets and steps `envs`.
 
     In a round, only each environment's first episode counts, since the first episodes to end would
-    be the shortest. An episode is cut short after `max_steps`, or when the time is up.
+    be the shortest. An episode is cut short after `max_steps`, or when the time is up. Episodes are
+    listed in the order of their seeds, so that those of two players can be paired.
     """
     played = Played()
     deadline = time.monotonic() + timeout_s
     while (missing := episodes - len(played.episodes)) and not played.has_timed_out:
         running = set(range(min(missing, envs.count)))
         count = len(running)
+        ended = {}
         for step, finished in enumerate(start(seed + len(played.episodes)), 1):
             for index, episode in finished:
                 if index in running:
                     running.remove(index)
-                    played.episodes.append(episode)
+                    ended[index] = episode
             if not running or step >= max_steps:
                 break
             if time.monotonic() > deadline:
                 played.has_timed_out = True
                 break
-        played.episodes += map(envs.running_episode, sorted(running))
+        played.episodes += [
+            ended.get(index) or envs.running_episode(index) for index in range(count)
+        ]
         played.cut_short += len(running)
         on_episodes(count)
         played.has_timed_out |= count < missing and time.monotonic() > deadline

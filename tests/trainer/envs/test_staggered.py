@@ -5,6 +5,7 @@ import pytest
 
 from rl_metrics_plugin import APPO
 from rl_metrics_plugin.trainer.envs.batched import StaggeredEnvs
+from rl_metrics_plugin.trainer.envs.spaces import ReadingRules
 from rl_metrics_plugin.trainer.envs.steppers import ListStepper
 from tests.trainer.probes import Chain, trainer, value
 
@@ -12,7 +13,7 @@ from tests.trainer.probes import Chain, trainer, value
 @pytest.mark.parametrize(("fragment_length", "phases"), [(8, 4), (16, 1)])
 def test_only_episodes_longer_than_a_fragment_are_spread_over_their_phases(fragment_length, phases):
     chains = [Chain({"rewards": [1] * 16}) for _ in range(4)]
-    envs = StaggeredEnvs(ListStepper(chains), fragment_length)
+    envs = StaggeredEnvs(ListStepper(chains, ReadingRules()), fragment_length)
     envs.reset(0)
     for _ in range(100):
         envs.step({"default_policy": np.zeros(4, int)})

@@ -48,7 +48,7 @@ def predicting(outputs):
 
 
 def loss_of(function, batch, prediction, coefficients, target=None):
-    current = Prediction(*(tensor[:-1] for tensor in prediction))
+    current = prediction.without_last_row()
     target = current.outputs if target is None else target
     minibatch = with_targets(
         batch, batch["rewards"], prediction.values, target, Categorical(2), CONFIG
