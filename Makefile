@@ -57,7 +57,7 @@ benchmark: .venv/installed .venv-sample-factory/installed
 .venv/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt \
-		-e ".[alerts,rllib,tensorboard,atari,onnx,pettingzoo,report,sb3,video,dev]"
+		-e ".[alerts,rllib,tensorboard,atari,onnx,optuna,pettingzoo,report,sb3,video,dev]"
 	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
 	touch $@
 
@@ -67,7 +67,7 @@ benchmark: .venv/installed .venv-sample-factory/installed
 	sed -nE '/^atari =/,/^pettingzoo =/d; s/^ +([[:alnum:]-]+)(\[.*\])?>=/\1==/p' setup.cfg > .venv-oldest/floors.txt
 	.venv-oldest/bin/pip install --quiet uv
 	.venv-oldest/bin/uv pip install --quiet --compile-bytecode --python .venv-oldest -c .venv-oldest/floors.txt \
-		-e ".[alerts,rllib,tensorboard,pettingzoo,report,sb3,video,dev]"
+		-e ".[alerts,rllib,tensorboard,optuna,pettingzoo,report,sb3,video,dev]"
 	touch $@
 
 # Sample Factory needs an older NumPy and gymnasium than this package.

@@ -94,7 +94,8 @@ def _verdict(difference: dict[str, Any]) -> str:
     ahead = counted(difference["episodes_ahead"], "episode")
     text += f". The policy is ahead in {ahead}, and behind in {difference['episodes_behind']:,}."
     if not difference["interval"]:
-        return f"{text} There is no interval, since the differences are too few, too skewed or all the same."
+        cause = "the differences are too few, too skewed or all the same"
+        return f"{text} There is no interval, since {cause}."
     if difference["verdict"] == "cannot tell":
         return f"{text} Cannot tell which is better. More --episodes may settle it."
     return f"{text} The policy is {difference['verdict']}."

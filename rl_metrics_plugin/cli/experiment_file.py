@@ -8,25 +8,27 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-from pydantic import BaseModel, ValidationError
+import numpy as np
+from pydantic import ValidationError
 from ray.tune.search.variant_generator import generate_variants
 from ray.tune.utils import flatten_dict
 
 from rl_metrics_plugin.cli.document import Document, InputError, Keys
+from rl_metrics_plugin.cli.schedulers import new_scheduler
+from rl_metrics_plugin.cli.search_space import KEYS as SEARCH_KEYS
+from rl_metrics_plugin.cli.search_space import Search, SearchError, read_search
 from rl_metrics_plugin.cli.stored_settings import merged
 from rl_metrics_plugin.common.display import as_settings
 from rl_metrics_plugin.common.nested import flatten
 from rl_metrics_plugin.common.secrets import masked, remember_secrets
 from rl_metrics_plugin.common.validation import Expected, number, spelling_hint, whole
 from rl_metrics_plugin.health.checks import BUILT_IN
-from rl_metrics_plugin.health.goal import STAGE
+from rl_metrics_plugin.health.goal import RETURN, STAGE, WIN_RATE
 from rl_metrics_plugin.metrics import schema
-from rl_metrics_plugin.trainer.config import Config, ConfigError, key_of
+from rl_metrics_plugin.trainer.config import Config, ConfigError
 from rl_metrics_plugin.trainer.defaults import for_spaces, parse_config, translated
-from rl_metrics_plugin.trainer.distributed.resources import needed
 from rl_metrics_plugin.trainer.envs.batched import open_envs
 from rl_metrics_plugin.trainer.from_rllib import note, translate_stop_key
 from rl_metrics_plugin.trainer.loop import TrainingLoop
@@ -42,7 +44,16 @@ DEFAULT_STEPS = 1_000_000
 ITERATIONS_BETWEEN_CHECKPOINTS = 10
 
 _TRAINERS: dict[str, type[Trainer]] = {"IMPALA": IMPALA, "APPO": APPO}
-_KEYS = ("env", "run", "stop", "config", "num_samples", "checkpoint_freq", "max_failures")
+_KEYS: tuple[str, ...] = (
+    "env",
+    "run",
+    "stop",
+    "config",
+    "num_samples",
+    "checkpoint_freq",
+    "max_failures",
+)
+_KEYS += SEARCH_KEYS
 # Further keys of RLlib's experiment files. The command has options or habits of its own for these.
 _KEYS_WITHOUT_EFFECT = (
     "checkpoint_at_end checkpoint_config checkpoint_score_attr keep_checkpoints_num local_dir"
@@ -56,6 +67,14 @@ _TUNE_KEYS = ("training_iteration", "iterations_since_restore", "timestamp")
 _TUNE_TIMES = ("time_total_s", "time_this_iter_s", "time_since_restore")
 
 _LONGEST = 100
+_CHECKED_DRAWS = 200  # Values that are valid alone may contradict each other.
+
+
+class Tried(NamedTuple):
+    """What one tiny update has shown."""
+
+    keys: set[str]  # Those that every result has, with those that callbacks add.
+    models: dict[str, ModelSpec]
 
 
 @dataclass(frozen=True)
@@ -66,7 +85,11 @@ class Experiment:
     stop: dict[str, float]
     num_samples: int
     variants: list[dict[str, Any]]  # One for each point of the grid.
-    configs: list[Config]  # The same, with all defaults filled in.
+    # The same with all defaults filled in, and in a search with the extremes of what is drawn.
+    configs: list[Config]
+    models: list[dict[str, ModelSpec]]  # For each of those.
+    search: Search
+    metric: str  # By which its trials are judged.
     networks: list[str]  # Each describes one policy's spaces and network.
     notes: list[str]  # On what was translated from RLlib's settings.
     stated: frozenset[str]  # The keys that the user gave, such as "stop".
@@ -80,9 +103,15 @@ class Experiment:
 
 
 def read_experiments(
-    document: Document, seeds: int | None = None, env_config: Mapping[str, Any] | None = None
+    document: Document,
+    seeds: int | None = None,
+    env_config: Mapping[str, Any] | None = None,
+    metric: str | None = None,
 ) -> list[Experiment]:
-    """Check each experiment. Each of its configs gets `seeds` seeds, and `env_config` on top."""
+    """Check each experiment. Each of its configs gets `seeds` seeds, and `env_config` on top.
+
+    `metric` takes the place of the one in the file.
+    """
     if not isinstance(document.data, dict) or not document.data:
         raise document.error(
             (), "expected experiments of the form `name: {env, run, stop, config}`"
@@ -96,7 +125,7 @@ def read_experiments(
     experiments = []
     for reader in readers:
         with reader.collecting():
-            experiments.append(reader.read(seeds, env_config))
+            experiments.append(reader.read(seeds, env_config, metric))
     if problems:
         raise InputError(*dict.fromkeys(problems))
     return experiments
@@ -121,12 +150,16 @@ class _Reader:
             yield
         except InputError as error:
             self.problems.extend(error.args)
+        except SearchError as error:
+            self.problems.extend(self.error(str(error), *error.keys).args)
         except ConfigError as error:
             for part in error.parts:
                 within = () if part.path == ("env",) and "env" in self.spec else ("config",)
                 self.problems.extend(self.error(str(part), *within, *part.path).args)
 
-    def read(self, seeds: int | None, env_config: Mapping[str, Any] | None) -> Experiment:
+    def read(
+        self, seeds: int | None, env_config: Mapping[str, Any] | None, metric: str | None
+    ) -> Experiment:
         remember_secrets(self.spec)
         trainer = self._check_form()
         space = {**self._dict("config"), **{k: v for k, v in self.spec.items() if k == "env"}}
@@ -155,31 +188,48 @@ class _Reader:
         )
         max_failures = self._whole("max_failures", self.spec.get("max_failures", 0), low=-1)
 
-        configs = []
-        networks = []
         variants = self._variants(space, num_samples)
-        models: dict[str, dict[str, ModelSpec]] = {}  # By `result_shape`.
-        for variant in variants:
+        search = read_search(self.spec, space, has_grid=len(variants) > 1)
+        probes = [search.filled(v, draw) for v in variants for draw in search.extreme_draws()]
+        configs = []
+        tried: dict[str, Tried] = {}  # By `result_shape`.
+        models = []
+        for probe in probes:
             with self.collecting():
-                config = parse_config(trainer._config_class, variant)
+                config = parse_config(trainer._config_class, probe)
                 shape = result_shape(config)
-                if shape not in models:
-                    models[shape] = {}  # If it fails, the other trials need not fail alike.
-                    models[shape] = self._try_out(written, config)
-                    networks += _describe(models[shape])
-                configs.append(for_spaces(config, models[shape].values()))
-        if len(configs) < len(variants):
+                if shape not in tried:
+                    tried[shape] = Tried(set(), {})  # If it fails, the others need not fail alike.
+                    tried[shape] = self._try_out(written, config)
+                configs.append(for_spaces(config, tried[shape].models.values()))
+                models.append(tried[shape].models)
+        if len(configs) < len(probes):
             raise InputError
+        stop = stop or _default_stop(configs)
+        plays_matches = all("rl/evaluation/rating" in each.keys for each in tried.values())
+        metric = metric or search.metric or (WIN_RATE if plays_matches else RETURN)
+        if search and not self.problems:
+            _check_search(search, metric, configs, list(tried.values()))
+            new_scheduler(search, stop, metric)
+            generator = np.random.RandomState(0)
+            for variant in itertools.islice(itertools.cycle(variants), _CHECKED_DRAWS):
+                parse_config(
+                    trainer._config_class, search.filled(variant, search.random_draw(generator))
+                )
+        networks = [text for each in tried.values() for text in _describe(each.models)]
         return Experiment(
             name=self.name,
             trainer=trainer,
             param_space=space,
-            stop=stop or _default_stop(configs),
+            stop=stop,
+            models=models,
+            search=search,
+            metric=metric,
             num_samples=num_samples,
             variants=variants,
             configs=configs,
             networks=list(dict.fromkeys(networks)),
-            notes=self._notes(trainer._config_class, variants, written),
+            notes=self._notes(trainer._config_class, probes, written),
             stated=frozenset(key for key, value in self.spec.items() if value),
             checkpoint_freq=period or ITERATIONS_BETWEEN_CHECKPOINTS,
             max_failures=max_failures,
@@ -252,8 +302,8 @@ class _Reader:
             raise self.error(f"the number of trials is over the limit of {MAX_TRIALS:,}")
         return variants
 
-    def _try_out(self, stop_keys: dict[str, str], config: Config) -> dict[str, ModelSpec]:
-        """Make one tiny update, and return each policy's model.
+    def _try_out(self, stop_keys: dict[str, str], config: Config) -> Tried:
+        """Make one tiny update.
 
         Refuse a stop key that no result holds. Tune would only warn, and run for ever.
         """
@@ -273,7 +323,24 @@ class _Reader:
                     hint = " It is there with evaluation_interval set."
                 problem = f"no result holds the stop key {written!r}.{hint}"
                 self.problems.extend(self.error(problem, "stop", written).args)
-        return models
+        return Tried(held, models)
+
+
+def _check_search(search: Search, metric: str, configs: list[Config], tried: list[Tried]) -> None:
+    is_known_later = _KNOWN_AFTER_AN_EPISODE.fullmatch(metric)
+    if not is_known_later and not all(metric in each.keys for each in tried):
+        hint = " It is there with evaluation_interval set." if "/evaluation/" in metric else ""
+        raise SearchError(f"no result holds the metric {metric!r}.{hint}", "metric")
+    has_one_test = metric.startswith("rl/evaluation/") and all(
+        config.evaluation_config.env_config for config in configs
+    )
+    if any(config.curriculum for config in configs) and not has_one_test:
+        raise SearchError(
+            "a trial that stays in an easy stage of the curriculum would win the search. Give"
+            " metric: evaluation/return_mean, and evaluation_config an env_config for all stages",
+            "config",
+            "curriculum",
+        )
 
 
 def _describe(models: dict[str, ModelSpec]) -> list[str]:
@@ -385,41 +452,6 @@ def try_out(config: Config) -> tuple[set[str], dict[str, ModelSpec]]:
     }, loop.models
 
 
-def describe(experiment: Experiment) -> str:
-    configs = experiment.configs
-    trials = len(experiment.configs) * experiment.num_samples
-    lines = [
-        f"{experiment.name}: {trials} {'trials' if trials > 1 else 'trial'} of"
-        f" {experiment.trainer._algorithm}, {experiment.goal}",
-        *(f"  {note}" for note in experiment.notes),
-        *experiment.networks,
-        f"  resources: {_resources(configs)}",
-        "  settings, with * for those that were given:",
-    ]
-    kind = type(configs[0])
-    for name in kind.model_fields:
-        values = dict.fromkeys(_shown(getattr(config, name)) for config in configs)
-        mark = "*" if name in configs[0].model_fields_set else " "
-        lines.append(f"  {mark} {key_of(kind, name)}: {' | '.join(values)}")
-    return "\n".join(lines)
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, BaseModel):
-        return repr({key: part for key, part in vars(value).items() if part is not None})
-    return repr(value)
-
-
-def _resources(configs: list[Config]) -> str:
-    here = {"CPU": os.cpu_count() or 1, "GPU": torch.cuda.device_count()}
-    most = {kind: max(needed(config, kind) for config in configs) for kind in here}
-    text = f"a trial needs {most['CPU']:g} CPUs and {most['GPU']:g} GPUs."
-    for kind, setting in (("CPU", "num_workers"), ("GPU", "num_gpus")):
-        if most[kind] > here[kind]:
-            text += f" This machine has {here[kind]} {kind}s: use a larger one, or lower {setting}."
-    return text
-
-
 def varying_settings(configs: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     """Return each config's values of the settings in which they differ, other than secrets."""
     flat = [flatten(masked(config)) for config in configs]
@@ -432,6 +464,9 @@ def trial_names(experiment: Experiment) -> list[str]:
     """Name the trials by the settings that vary, as in `lr=0.001,seed=2`, in Tune's order."""
     texts = map(as_settings, varying_settings(experiment.variants))
     names = [re.sub(r"[^\w=,.+-]+", "_", text.replace(" ", ""))[:_LONGEST] for text in texts]
+    if experiment.search.dimensions:  # Their values are not known yet.
+        numbered = enumerate(names * experiment.num_samples)
+        return [f"{name},trial={n}".lstrip(",") for n, name in numbered]
     names = [name or experiment.trainer._name for name in names] * experiment.num_samples
     is_unique = len({name.lower() for name in names}) == len(names)
     return names if is_unique else [f"{name},trial={n}" for n, name in enumerate(names)]

@@ -163,7 +163,7 @@ class TrialFolder:
         if not self.place.is_dir():
             return []
         recorded = RunStatus.read(self.place)
-        *_, last_logged = {}, *self._logged_results()
+        *_, last_logged = {}, *self.logged_results()
         if last_logged.get("done") and (recorded is None or recorded.state == _end_of(last_logged)):
             self.last_result = last_logged
             self.status = RunStatus(_end_of(last_logged))
@@ -194,6 +194,23 @@ class TrialFolder:
         self._set_status(RunStatus("running"))
         return point
 
+    def go_on_from(self, donor: "TrialFolder") -> None:
+        """Become a clone of another trial: its latest checkpoint is this one's only one."""
+        donor.save()
+        point, _ = donor._newest_whole_checkpoint()
+        assert point
+        earlier = self._checkpoints()
+        encoded = (point.folder / checkpoint.FILE_NAME).read_bytes()
+        self._unsaved = (
+            Snapshot(encoded, point.step, None),
+            _as_json({**point.result, "done": False}),
+        )
+        self.save()
+        for folder in filter(StoragePath.is_dir, earlier.values()):
+            folder.delete_folder()
+        self._best.go_back_to(point.step - 1)  # Or else a later one would pass for the newest.
+        self._write_params(anew=True)
+
     def add(self, result: Mapping[str, Any], monitor_state: str, snapshot: Snapshot) -> None:
         """Log a result, and save its checkpoint if one is due or if it is the best so far."""
         with (self.logs / RESULTS).open("ab") as file:
@@ -210,11 +227,11 @@ class TrialFolder:
         if result.get("done"):
             self.end(RunStatus(_end_of(result)))
         elif is_late or result[_ITERATION] % self._period == 0:
-            self._save()
+            self.save()
 
     def end(self, status: RunStatus) -> None:
         """Save the last finished iteration, and record why the trial has ended."""
-        self._save()
+        self.save()
         self._set_status(status)
 
     def fail(self, traceback: str) -> None:
@@ -227,12 +244,13 @@ class TrialFolder:
         self._run.upload_logs()
         status.write(self.place)
 
-    def _write_params(self) -> None:
-        if not (self.place / PARAMS).is_file():
+    def _write_params(self, *, anew: bool = False) -> None:
+        if anew or not (self.place / PARAMS).is_file():
             params = {"algorithm": f"bundled {self._algorithm}", **masked(self.config)}
             (self.place / PARAMS).write_bytes(_as_json(params, indent=2))
 
-    def _save(self) -> None:
+    def save(self) -> None:
+        """Write the checkpoint of the last finished iteration, unless that has been done."""
         if self._unsaved is None:
             return
         (snapshot, result) = self._unsaved
@@ -287,7 +305,7 @@ class TrialFolder:
             stored: dict[str, Any] = json.loads((folder / _CHECKPOINT_RESULT).read_bytes())
             if mapping_at(stored).get(_ITERATION) == iteration:
                 return stored
-        logged = {result.get(_ITERATION, 0): result for result in self._logged_results()}
+        logged = {result.get(_ITERATION, 0): result for result in self.logged_results()}
         before = [result for number, result in sorted(logged.items()) if number <= iteration]
         best = None
         for result in before:
@@ -303,7 +321,7 @@ class TrialFolder:
             STATE: json.dumps({BEST_RETURN: best}),
         }
 
-    def _logged_results(self) -> Iterator[dict[str, Any]]:
+    def logged_results(self) -> Iterator[dict[str, Any]]:
         if (self.place / RESULTS).is_file():
             lines = (self.place / RESULTS).read_bytes().splitlines()
             yield from filter(None, map(_parsed, lines))

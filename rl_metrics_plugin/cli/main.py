@@ -176,10 +176,11 @@ def train(
                 )
             document = Document.from_options(run=run, env=env, config=config, stop=stop)
 
-        from rl_metrics_plugin.cli.experiment_file import describe, read_experiments
+        from rl_metrics_plugin.cli.dry_run import describe
+        from rl_metrics_plugin.cli.experiment_file import read_experiments
         from rl_metrics_plugin.cli.train import TrainOptions, train_all
 
-        experiments = read_experiments(document, seeds, permissions.env_config)
+        experiments = read_experiments(document, seeds, permissions.env_config, goal.get("metric"))
         if start is not None:
             experiments = [starting_from(found, each) for each in experiments]
         if dry_run:

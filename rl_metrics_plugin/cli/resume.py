@@ -29,6 +29,7 @@ from rl_metrics_plugin.trainer import checkpoint
 from rl_metrics_plugin.trainer.best_checkpoint import LoadedCheckpoint
 from rl_metrics_plugin.trainer.config import SCHEDULES, ConfigError
 from rl_metrics_plugin.trainer.defaults import for_checkpoint, translated
+from rl_metrics_plugin.trainer.envs.scripted import RandomOpponent
 from rl_metrics_plugin.trainer.models.policy_mapping import find_policies
 from rl_metrics_plugin.trainer.rllib_conversions import FROM_RLLIB
 from rl_metrics_plugin.trainer.rllib_table import SPELLINGS
@@ -50,6 +51,7 @@ def record_of(experiment: Experiment, *, rollback: bool) -> ExperimentRecord:
         num_samples=experiment.num_samples,
         rollback=rollback,
         trials=trial_names(experiment),
+        search=dict(experiment.search.written),
     )
 
 
@@ -93,6 +95,8 @@ def _changes(experiment: Experiment, record: ExperimentRecord) -> list[str]:
         changes.append("the stop")
     if experiment.num_samples != record.num_samples:
         changes.append("num_samples")
+    deciding = ("search", "scheduler", "metric")
+    changes += [k for k in deciding if experiment.search.written.get(k) != record.search.get(k)]
     now = _comparable(masked(experiment.param_space))
     then = _comparable(record.config)
     if (_FROM in now) != (_FROM in then):
@@ -127,12 +131,18 @@ def as_recorded(
         stored = {key: config[key] for key in left_out}
         refuse_imports_in_grid(stored, folder, permissions)
         stored = with_secrets(stored, folder, permissions)
-        spec: dict[str, Any] = {"run": record.run, "num_samples": record.num_samples}
+        spec: dict[str, Any] = {
+            "run": record.run,
+            "num_samples": record.num_samples,
+            **record.search,
+        }
         spec["config"] = {key: {**experiment.param_space, **stored}[key] for key in config}
         (whole,) = read_experiments(
             Document({experiment.name: spec}, {(): str(folder / EXPERIMENT_RECORD)})
         )
-        experiment = dataclasses.replace(experiment, variants=whole.variants, configs=whole.configs)
+        experiment = dataclasses.replace(
+            experiment, variants=whole.variants, configs=whole.configs, search=whole.search
+        )
     if len(experiment.variants) * experiment.num_samples != len(record.trials):
         raise InputError(
             f"{folder / EXPERIMENT_RECORD} is damaged: its trials are not those of its config"
@@ -165,7 +175,8 @@ def document_from(
     given = experiment.get("config") or {}
     if not isinstance(given, dict):
         return document  # Reading it will say so.
-    if "agents" in found.contents and "policy_mapping_fn" in lost:
+    is_drawn = stored.get("map_each_episode")  # How such a function draws is not stored.
+    if "agents" in found.contents and "policy_mapping_fn" in lost and not is_drawn:
         stored["policy_mapping_fn"] = found.contents["agents"]
     lost = [key for key in lost if key not in {*stored, *given, "env", "after_train_step"}]
     if lost:
@@ -217,7 +228,10 @@ def starting_from(found: LoadedCheckpoint, experiment: Experiment) -> Experiment
     for config in {repr((c.env, c.env_config, c.model)): c for c in experiment.configs}.values():
         config = for_checkpoint(config, saved)
         try:
-            models = find_policies(config, resolve_env(config)).models
+            env = dataclasses.replace(
+                resolve_env(config), opponent=RandomOpponent if config.opponent else None
+            )
+            models = find_policies(config, env).models
             checkpoint.specs_to_go_on(saved["policies"], models, config)
         except (ConfigError, ValueError) as error:
             raise InputError(f"--from {found.place}: {error}") from None

@@ -55,7 +55,8 @@ def _imports(settings: Mapping[str, Any]) -> Iterator[str]:
     for part in _parts([settings.get("model"), settings.get("policies")]):
         for key in ("custom_model", "custom_encoder") if isinstance(part, Mapping) else ():
             if part.get(key):
-                yield f"the {key.removeprefix('custom_')} {call(part[key], part.get(f'{key}_config'))}"
+                module = call(part[key], part.get(f"{key}_config"))
+                yield f"the {key.removeprefix('custom_')} {module}"
 
 
 def merged(stored: Any, given: Any) -> Any:

@@ -14,12 +14,15 @@ from pathlib import Path
 
 import ray
 
+from rl_metrics_plugin.cli import leaderboard
 from rl_metrics_plugin.cli.document import InputError
 from rl_metrics_plugin.cli.environments import check_before_training
 from rl_metrics_plugin.cli.experiment_file import Experiment
 from rl_metrics_plugin.cli.folders import ERROR, RunFolder, TrialFolder
 from rl_metrics_plugin.cli.live_table import LiveTable
 from rl_metrics_plugin.cli.resume import as_recorded, find_run, record_of, train_on_hint
+from rl_metrics_plugin.cli.search import Draws
+from rl_metrics_plugin.cli.search_space import NO_SEARCH
 from rl_metrics_plugin.cli.stored_settings import Permissions
 from rl_metrics_plugin.cli.terminal import Signals, exit_now, say
 from rl_metrics_plugin.cli.tune_run import TuneRun
@@ -34,7 +37,6 @@ from rl_metrics_plugin.loggers.run_folder import RunStatus, State
 from rl_metrics_plugin.metrics.record import Event
 from rl_metrics_plugin.metrics.typed import Metrics
 from rl_metrics_plugin.stored.discover import ExperimentRecord
-from rl_metrics_plugin.stored.readers.text_files import StoredError
 from rl_metrics_plugin.trainer.checkpoint import NewerFormatError
 from rl_metrics_plugin.trainer.distributed.resources import missing_gpus, needed, start_ray
 
@@ -78,6 +80,12 @@ class _Run:
             for name, variant in zip(self.record.trials, variants, strict=True)
         ]
 
+        for trial in self.trials if self.is_resumed else ():
+            for damage in trial.read_progress():
+                say(f"Warning: {damage}", err=True)
+        place = self.folder.place
+        self.draws = Draws(experiment.search, self.trials, self.record, place, experiment.metric)
+
     @property
     def is_finished(self) -> bool:
         return all(trial.is_finished for trial in self.trials)
@@ -100,22 +108,69 @@ def train_all(experiments: list[Experiment], options: TrainOptions, signals: Sig
             held.callback(options.alerts.flush)
         with _naming_the_output(options.output):
             runs = _open_runs(experiments, options, held)
-        if unfinished := [run for run in runs if not run.is_finished]:
-            for run in unfinished:
+        for run in runs:
+            if not run.is_finished:
                 check_before_training(run.experiment)
+        if unfinished := [run for run in runs if not run.is_finished]:
             _start_ray(unfinished, signals)
         signals.defer()
+        reruns = []
         for run in runs:
-            scratch = tempfile.mkdtemp(prefix="rl_metrics_")
-            held.callback(shutil.rmtree, scratch, ignore_errors=True)
-            if not _train(run, Path(scratch), signals, options.alerts):
-                _end_early(run, runs, signals, held)
-            _print_summary(run)
-            if len({repr(each.get("seed")) for each in run.experiment.variants}) > 1:
-                _print_comparison(run.folder.place)
+            _see_through(run, runs, options, signals, held)
+            if rerun := _reruns_of(run, held):
+                if not (rerun.is_finished or ray.is_initialized()):
+                    _start_ray([rerun], signals)
+                _see_through(rerun, [*runs, rerun], options, signals, held)
+                reruns.append(rerun)
+    runs += reruns
     _print_next_steps(runs)
     statuses = {trial.status and trial.status.state for run in runs for trial in run.trials}
     return 0 if statuses == {"done"} else _FAILED
+
+
+def _see_through(
+    run: _Run, runs: Sequence[_Run], options: TrainOptions, signals: Signals, held: ExitStack
+) -> None:
+    """Train one experiment and sum it up, or else end the command."""
+    scratch = tempfile.mkdtemp(prefix="rl_metrics_")
+    held.callback(shutil.rmtree, scratch, ignore_errors=True)
+    if not _train(run, Path(scratch), signals, options.alerts):
+        _end_early(run, runs, signals, held)
+    _print_summary(run)
+    experiment = run.experiment
+    has_seeds = len({repr(each.get("seed")) for each in experiment.variants}) > 1
+    if experiment.search.scheduler == "pbt":
+        say(f"{leaderboard.of_population(run.trials, run.draws, experiment.metric)}\n")
+    elif has_seeds or experiment.search:
+        leaderboard.print_comparison(run.folder.place)
+
+
+def _reruns_of(run: _Run, held: ExitStack) -> _Run | None:
+    """Open the folder in which a search's best configs get new seeds, if it asks for that."""
+    experiment = run.experiment
+    if not experiment.search.rerun_configs:
+        return None
+    place = run.folder.place.parent / f"{run.folder.place.name}_reruns"
+    configs = leaderboard.reruns(run.trials, run.folder.place, experiment.search)
+    if not configs:
+        return None
+    with _naming_the_output(str(place)):
+        is_resumed = place.is_dir()
+        place.create()
+        folder = _lock_to_resume(place)
+        held.callback(folder.release)
+        record = replace(run.record, num_samples=1, trials=list(configs), search={}, draws={})
+        record.write(place)
+    again = replace(
+        experiment,
+        name=place.name,
+        variants=list(configs.values()),
+        num_samples=1,
+        search=NO_SEARCH,
+        networks=[],
+        notes=[],
+    )
+    return _Run(again, folder, record, is_resumed)
 
 
 @contextmanager
@@ -151,12 +206,11 @@ def _open_runs(experiments: list[Experiment], options: TrainOptions, held: ExitS
         held.callback(folder.release)
         if found:
             experiment = as_recorded(experiment, place, record, options.permissions)
-        record = replace(record, goal=record.goal | options.goal)
+        in_file = {"metric": experiment.search.metric} if experiment.search.metric else {}
+        record = replace(record, goal=in_file | record.goal | options.goal)
         record.write(folder.place)
-        runs.append(run := _Run(experiment, folder, record, is_resumed=found is not None))
-        for trial in run.trials if found else ():
-            for damage in trial.read_progress():
-                say(f"Warning: {damage}", err=True)
+        experiment = replace(experiment, metric=record.goal.get("metric", experiment.metric))
+        runs.append(_Run(experiment, folder, record, is_resumed=found is not None))
     return runs
 
 
@@ -211,7 +265,7 @@ def _train(run: _Run, scratch: Path, signals: Signals, alerts: Alerts | None) ->
     run.folder.use_scratch(scratch)
     with _console_for(run) as console:
         loggers = [console, alerts] if alerts else [console]
-        tune_run = TuneRun(run.experiment, run.trials, scratch, run.record, loggers)
+        tune_run = TuneRun(run.experiment, run.trials, scratch, run.record, loggers, run.draws)
         is_over = False
         while not (is_over or signals.received):
             is_over = tune_run.is_over(wait_s=_SIGNAL_POLL_S)
@@ -290,19 +344,6 @@ def _plan(run: _Run) -> str:
 def _print_summary(run: _Run) -> None:
     say(f"\n{summary(run.trials, Goal(**run.record.goal))}\n")
     say(f"Results and checkpoints are in {shlex.quote(str(run.folder.place))}\n")
-
-
-def _print_comparison(folder: StoragePath) -> None:
-    from rl_metrics_plugin.cli.runs import compare_all, read_options_from
-    from rl_metrics_plugin.stored.comparison.seeds import CompareOptions
-
-    try:
-        compare_all(
-            [folder], read_options_from([], [], []), CompareOptions(metric=""), as_json=False
-        )
-    except (StoredError, OSError) as error:
-        say(f"The seeds are not compared: {error}")
-    say("")
 
 
 def _print_next_steps(runs: Sequence[_Run]) -> None:

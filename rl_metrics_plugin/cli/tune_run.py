@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
+import ray
 from ray import tune
 from ray.tune.callback import CallbackList
 from ray.tune.experiment import Trial
@@ -19,6 +20,8 @@ from ray.tune.utils import flatten_dict
 
 from rl_metrics_plugin.cli.experiment_file import Experiment, varying_settings
 from rl_metrics_plugin.cli.folders import Snapshot, TrialFolder
+from rl_metrics_plugin.cli.schedulers import Population, new_scheduler, recall
+from rl_metrics_plugin.cli.search import Draws
 from rl_metrics_plugin.integrations.tune import internals
 from rl_metrics_plugin.integrations.tune.callbacks import (
     DebugHooks,
@@ -32,6 +35,7 @@ from rl_metrics_plugin.integrations.tune.trial import STATE
 from rl_metrics_plugin.loggers.base import Logger
 from rl_metrics_plugin.stored.discover import ExperimentRecord
 from rl_metrics_plugin.trainer import checkpoint
+from rl_metrics_plugin.trainer.distributed.resources import needed
 from rl_metrics_plugin.trainer.trainable import Trainer
 from rl_metrics_plugin.updates.rules import Rule
 from rl_metrics_plugin.updates.tensors import has_blown_up
@@ -49,16 +53,28 @@ class TuneRun:
         scratch: Path,
         record: ExperimentRecord,
         loggers: Sequence[Logger],
+        draws: Draws,
     ) -> None:
         self._experiment = experiment
         self._scratch = scratch
-        self._queue = _TrialQueue([trial for trial in trials if not trial.is_finished])
-        searched = varying_settings([trial.config for trial in trials])
+        self._scheduler = new_scheduler(experiment.search, experiment.stop, experiment.metric)
+        for trial in trials:
+            if trial.is_finished:
+                recall(self._scheduler, trial.name, trial.logged_results())
+        # Optuna learns only from trials that have ended, so none is drawn before it can start.
+        most_at_once = (
+            _trials_that_fit(experiment) if experiment.search.uses_optuna else len(trials)
+        )
+        grid = varying_settings(experiment.variants * experiment.num_samples)
         self._recorder = _Recorder(
             {trial.name: trial for trial in trials},
-            {trial.name: settings for trial, settings in zip(trials, searched, strict=True)},
+            {trial.name: settings for trial, settings in zip(trials, grid, strict=True)},
             [*_callbacks(record), *loggers],
+            draws,
+            self._scheduler.donors if isinstance(self._scheduler, Population) else {},
         )
+        unfinished = [trial for trial in trials if not trial.is_finished]
+        self._queue = _TrialQueue(unfinished, self._recorder, most_at_once)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
@@ -83,6 +99,7 @@ class TuneRun:
             tune.run(
                 _sending_snapshots(experiment),
                 search_alg=queue,
+                scheduler=self._scheduler,
                 num_samples=queue.count,
                 stop=experiment.stop,
                 callbacks=[self._recorder],
@@ -97,6 +114,15 @@ class TuneRun:
             )
         except BaseException as error:
             self._recorder.error = error
+
+
+def _trials_that_fit(experiment: Experiment) -> int:
+    fitting = (
+        ray.cluster_resources().get(resource, 0) // least
+        for resource in ("CPU", "GPU")
+        if (least := min(needed(config, resource) for config in experiment.configs))
+    )
+    return max(int(min(fitting)), 1)
 
 
 def _callbacks(record: ExperimentRecord) -> list[tune.Callback]:
@@ -148,19 +174,27 @@ def _sending_snapshots(experiment: Experiment) -> type[Trainer]:
 class _TrialQueue(Searcher):
     """Hands Tune the settings of one trial after the other."""
 
-    def __init__(self, trials: Sequence[TrialFolder]) -> None:
+    def __init__(
+        self, trials: Sequence[TrialFolder], recorder: "_Recorder", most_at_once: int
+    ) -> None:
         super().__init__()
         self.count = len(trials)
         self.names: dict[str, str] = {}  # Of the trials that have been handed out, by Tune's id.
         self._waiting = iter(trials)
+        self._recorder = recorder
+        self._free_places = most_at_once
 
-    def suggest(self, trial_id: str) -> dict[str, Any]:
+    def suggest(self, trial_id: str) -> dict[str, Any] | None:
+        if not self._free_places:
+            return None
+        self._free_places -= 1
         trial = next(self._waiting)
         self.names[trial_id] = trial.name
+        self._recorder.draw_for(trial.name)
         return trial.config
 
     def on_trial_complete(self, *arguments: Any, **options: Any) -> None:
-        """Do nothing, since no trial's settings depend on another's result."""
+        self._free_places += 1
 
     def save(self, checkpoint_path: str) -> None:
         """Save nothing. The trials' folders tell `--resume` which ones are left."""
@@ -177,7 +211,12 @@ class _Recorder(tune.Callback):
         folders: Mapping[str, TrialFolder],
         searched: Mapping[str, dict[str, Any]],
         callbacks: list[Any],
+        draws: Draws,
+        donors: dict[str, str],
     ) -> None:
+        """`donors` gets an entry whenever a scheduler makes one trial the clone of another."""
+        self._draws = draws
+        self._donors = donors
         self.error: BaseException | None = None
         self._folders = folders
         self._searched = searched
@@ -191,15 +230,19 @@ class _Recorder(tune.Callback):
             pass
 
     @contextmanager
-    def _writing(self, trial: Trial) -> Iterator[TrialFolder]:
+    def _writing(self, name: str | None) -> Iterator[TrialFolder]:
         with self._turn:
             if not self._is_halted:
                 try:
-                    yield self._folders[str(trial.custom_trial_name)]
+                    yield self._folders[str(name)]
                     return
                 except Exception as error:
                     self.error = error
         threading.Event().wait()  # The command is ending, and Tune must do no more.
+
+    def draw_for(self, name: str) -> None:
+        with self._writing(name) as folder:
+            self._draws.draw_for(folder)
 
     def setup(self, *arguments: Any, **info: Any) -> None:
         self._callbacks.setup(**info)
@@ -207,19 +250,23 @@ class _Recorder(tune.Callback):
     def on_trial_start(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
-        with self._writing(trial) as folder:
+        with self._writing(trial.custom_trial_name) as folder:
+            if donor := self._donors.pop(folder.name, None):
+                self._draws.take_over(folder, trial.config)
+                folder.go_on_from(self._folders[donor])
+            folder.save()  # A scheduler may have paused it.
             point = folder.start()
             internals.start_from(trial, point and point.folder, point.result if point else {})
             logs = logs_of(trial)
             logs.log_folder = folder.logs
             logs.dump_folder = folder.place
-            trial.evaluated_params = self._searched[folder.name]
+            trial.evaluated_params = self._searched[folder.name] | self._draws.settings_of(folder)
             self._callbacks.on_trial_start(iteration=iteration, trials=trials, trial=trial)
 
     def on_trial_result(
         self, iteration: int, trials: list[Trial], trial: Trial, result: dict[str, Any], **info: Any
     ) -> None:
-        with self._writing(trial) as folder:
+        with self._writing(trial.custom_trial_name) as folder:
             snapshot = result.pop(_SNAPSHOT).pop()
             monitor_state = result.get(STATE, "{}")
             self._callbacks.on_trial_result(
@@ -230,13 +277,14 @@ class _Recorder(tune.Callback):
     def on_trial_complete(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
-        with self._writing(trial):
+        with self._writing(trial.custom_trial_name) as folder:
             self._callbacks.on_trial_complete(iteration=iteration, trials=trials, trial=trial)
+            self._draws.learn_from(folder)
 
     def on_trial_recover(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
-        with self._writing(trial) as folder:
+        with self._writing(trial.custom_trial_name) as folder:
             self._callbacks.on_trial_recover(iteration=iteration, trials=trials, trial=trial)
             folder.fail(internals.traceback_of(trial))
 
@@ -248,7 +296,8 @@ class _Recorder(tune.Callback):
     def on_trial_error(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
-        with self._writing(trial) as folder:
+        with self._writing(trial.custom_trial_name) as folder:
             self._callbacks.on_trial_error(iteration=iteration, trials=trials, trial=trial)
             if not folder.is_finished:
                 folder.fail(internals.traceback_of(trial))
+            self._draws.learn_from(folder)

@@ -86,7 +86,8 @@ def _rest_of_match(metrics: Metrics) -> str:
     match = metrics.evaluation
     if match is None or match.rating is None:
         return ""
-    return f"draws {as_number(match.draw_rate)}  losses {as_number(match.loss_rate)}  rating {match.rating:.0f}"
+    draws = as_number(match.draw_rate)
+    return f"draws {draws}  losses {as_number(match.loss_rate)}  rating {match.rating:.0f}"
 
 
 def _distance_to_stop(stop: Mapping[str, Any], flat: Mapping[str, Any]) -> str:

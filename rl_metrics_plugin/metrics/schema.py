@@ -139,6 +139,7 @@ LEARNER = (
     Metric("alpha", "SAC's entropy temperature"),
     Metric("alpha_loss", "loss of SAC's temperature"),
     Metric("weight_norm", "global norm of the weights, not of the gradients"),
+    Metric("magnet_kl", "KL divergence from a slow average of the policy, with `magnet_coeff`"),
     Metric("extra_losses/<name>", "a loss that a custom model returns, per step"),
     Metric("learning_rate", "learning rate"),
     Metric("policy_learning_rate", "learning rate of SAC's policy"),

@@ -161,6 +161,9 @@ class ExperimentRecord:
     # The settings that keep a run of an earlier release as it began.
     earlier_settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     goal: dict[str, str] = dataclasses.field(default_factory=dict)  # The arguments of `JudgeBy`.
+    search: dict[str, Any] = dataclasses.field(default_factory=dict)  # As the file has it.
+    # By trial, the values that a search has drawn. A `choice` has its index, which is no secret.
+    draws: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
     def write(self, folder: StoragePath) -> None:
         fields = {**vars(self), "config": masked(self.config)}

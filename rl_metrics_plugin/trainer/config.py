@@ -168,6 +168,7 @@ class PolicyConfig:
     epsilon: float
     grad_clip: float | None
     grad_clip_by: str
+    magnet_coeff: float = 0.0
     # Only APPO has these.
     clip_param: float = math.nan
     target_network_update_freq: int | None = None
@@ -350,6 +351,13 @@ class Config(Validated):
     )
     entropy_coeff_schedule: Annotated[Schedule, SCHEDULE] | None = Field(
         default=None, description="replaces it: [[step, value], ...], linear in between"
+    )
+    magnet_coeff: PositiveOrZero = Field(
+        default=0,
+        description=(
+            "weight of the KL from [a slow average of the"
+            " policy](../guides/self-play.md#how-it-learns); with `self_play` the default is 1"
+        ),
     )
     observation_filter: Annotated[
         str, one_of("auto", "NoFilter", "MeanStdFilter", "PixelFilter")

@@ -44,12 +44,14 @@ def readme_run(tmp_path_factory):
     commands = [shlex.split(line, comments=True) for line in re.findall("\nrl-metrics .*", README)]
     assert [command[1] for command in commands] == [
         "train",
+        "watch",
         "report",
         "convert",
         "compare",
         "report",
     ]
     commands[0] += ["--stop", "{training_iteration: 2}"]
+    commands[1] += ["--once"]
     for _, verb, *options in commands:
         finished = subprocess.run([PROGRAM, verb, *options], cwd=folder, **PIPES)
         assert finished.returncode == 0, finished.stdout

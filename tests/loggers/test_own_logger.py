@@ -149,13 +149,14 @@ def test_under_a_tuner_it_hears_of_rules_and_of_a_restore(cluster, tmp_path):
     assert without_events == [
         ("start", None),
         *results[:3],
+        ("crash", "crash"),
         ("start", 2),
         *results[2:],
         ("end", False),
     ]
     first = logger.events[0]
     assert Path(first.dump).is_file()
-    assert stored_events(Path(trial.path))[0] == vars(first)
+    assert Event(**stored_events(Path(trial.path))[0]) == first
 
 
 def test_a_hook_with_the_wrong_parameters_is_refused_before_training(tmp_path):

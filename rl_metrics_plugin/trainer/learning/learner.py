@@ -57,6 +57,7 @@ BUNDLED = "bundled"  # The `trainer` of its dumps.
 
 _KL_ROWS = 16  # The KL that the learning rate follows is measured on a batch's first time steps,
 _KL_INTERVAL = 8  # and after at least this many updates since the last measurement.
+_MAGNET_BATCHES = 20  # Over about this many, the magnet averages the weights.
 _MIN_KL_COEFF = 1e-4  # Halving without end would leave it too far down to ever come back.
 
 
@@ -82,6 +83,8 @@ class ImpalaLearner:
         self.weights = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self._parameters = list(self.weights.values())
         self.optimizer = new_optimizer(self._parameters, config)
+        # A slow average of the model. Its pull keeps self-play from circling an equilibrium.
+        self.magnet = _frozen_copy(self.model) if config.magnet_coeff else None
 
         self.updates = 0
         self.adaptive_lr = FIRST_LR
@@ -219,6 +222,8 @@ class ImpalaLearner:
             prepared = with_targets(
                 columns, rewards, values, outputs, self.model.distribution, config
             )
+            if self.magnet:
+                prepared["magnet_outputs"] = self._magnet_outputs(self.magnet, whole)
         if not config.standardize_advantages:
             return prepared
 
@@ -227,6 +232,14 @@ class ImpalaLearner:
         if whole.batch and config.has_minibatches and config.scale_rewards:
             whole.batch.advantage_deviation = deviation.item()
         return prepared and Batch(prepared, advantages=advantages)
+
+    def _magnet_outputs(self, magnet: Model, whole: Minibatch) -> Tensor:
+        batch = whole.batch
+        if batch is None:
+            return self._outputs(magnet, whole.columns)
+        if batch.magnet_outputs is None:
+            batch.magnet_outputs = self._outputs(magnet, whole.columns)
+        return batch.magnet_outputs
 
     def _target_outputs(self, whole: Minibatch, current: Prediction) -> Tensor:
         """Return the outputs of the policy whose values and advantages are estimated."""
@@ -266,6 +279,8 @@ class ImpalaLearner:
             self._adapt_lr(batch, batch.outputs_before, step)
         if self.config.has_minibatches:  # Only now, so that all epochs have seen the same inputs.
             self._update_scalers(batch.columns)
+        if self.magnet:
+            self.magnet.move_towards(self.model, 1 / _MAGNET_BATCHES)
 
     def _adapt_lr(self, batch: TrainBatch, outputs_before: Tensor, step: int) -> None:
         # Not by the KL from the behaviour policy: its lag alone would push the rate to its floor.
@@ -304,15 +319,20 @@ class ImpalaLearner:
             "updates": self.updates,
             "adaptive_lr": self.adaptive_lr,
             "lr_scale": self.lr_scale,
+            **({"magnet": self.magnet.state_dict()} if self.magnet else {}),
         }
 
     def start_from(self, weights: Mapping[str, Tensor]) -> None:
         """Replace some or all of the weights, before the first update."""
         self.model.load_state_dict(weights, strict=False)
+        if self.magnet:
+            self.magnet.copy_weights(self.model)
 
     def load_state(self, state: dict[str, Any]) -> None:
         """Load what `state` returned. The settings stay those of the config, as PBT needs."""
         self.model.load_state_dict(state["model"])
+        if self.magnet:
+            self.magnet.load_state_dict(state.get("magnet") or state["model"])
         self.return_moments.load_state_dict(state["return_moments"])
         self.updates = self._lr_adapted_at = state["updates"]
         self.adaptive_lr = state["adaptive_lr"]
@@ -411,7 +431,7 @@ class AppoLearner(ImpalaLearner):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.target = copy.deepcopy(self.model).requires_grad_(False).eval()
+        self.target = _frozen_copy(self.model)
         self.kl_coeff = self.config.kl_coeff
         self._latest_kl: tuple[Tensor | float, int] = 0.0, 0  # With its valid steps.
         self._refreshed_at: int | None = None  # The count of updates at the last refresh.
@@ -498,6 +518,10 @@ def adapted(kl_coeff: float, kl: float, kl_target: float) -> float:
     if kl < kl_target / 2:
         return max(kl_coeff / 2, min(kl_coeff, _MIN_KL_COEFF))
     return kl_coeff
+
+
+def _frozen_copy(model: Model) -> Model:
+    return copy.deepcopy(model).requires_grad_(False).eval()
 
 
 @contextmanager

@@ -47,6 +47,7 @@ def impala_loss(
         "policy_loss": -distribution.log_prob(outputs, batch["actions"]) * batch["advantages"],
         "behaviour_kl": distribution.kl(batch["outputs"], outputs.detach()),
         "entropy": distribution.entropy(outputs),
+        **_magnet_term(batch, outputs, distribution),
     }
     return _total(batch, terms, current, config, coefficients, "current_over_behaviour")
 
@@ -75,10 +76,21 @@ def appo_loss(
         "surrogate_clipped_fraction": (ratio != clipped).float(),
         "behaviour_kl": distribution.kl(batch["outputs"], outputs.detach()),
         "current_over_behaviour_mean": over_behaviour,
+        **_magnet_term(batch, outputs, distribution),
     }
     loss, stats = _total(batch, terms, current, config, coefficients, "target_over_behaviour")
     stats["current_over_behaviour_max"] = over_behaviour.where(batch.valid, 0.0).max()
     return loss, stats
+
+
+def _magnet_term(batch: Batch, outputs: Tensor, distribution: Distribution) -> Stats:
+    """The regularizer of magnetic mirror descent (Sokota et al. 2023), with a moving magnet.
+
+    Taken from the magnet to the policy, the KL still pulls on an action whose probability is tiny.
+    """
+    if "magnet_outputs" not in batch:
+        return {}
+    return {"magnet_kl": distribution.kl(batch["magnet_outputs"], outputs)}
 
 
 def of_valid_steps(outputs: Tensor, valid: Tensor) -> Tensor:
@@ -117,6 +129,8 @@ def _total(
     loss = loss - coefficients.entropy * stats["entropy"]
     if coefficients.kl:
         loss = loss + coefficients.kl * stats["target_kl"]
+    if "magnet_kl" in stats:
+        loss = loss + config.magnet_coeff * stats["magnet_kl"]
     for name in extra:
         loss = loss + stats[name]
 

@@ -64,6 +64,7 @@ class TrainBatch:
     shuffler: Shuffler | None = None
     whole: WholeBatch | None = None  # What the first epoch's minibatches are cut from.
     target_outputs: Tensor | None = None
+    magnet_outputs: Tensor | None = None
     outputs_before: Tensor | None = None  # What the policy gave before the first epoch.
     advantage_deviation: float = math.nan  # In the current epoch, if the rewards are scaled.
 

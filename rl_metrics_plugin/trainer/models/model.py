@@ -432,6 +432,14 @@ class Model(nn.Module):
         for tensor, source_tensor in zip(self._tensors(), source._tensors(), strict=True):
             tensor.copy_(source_tensor)
 
+    @torch.no_grad()
+    def move_towards(self, source: "Model", share: float) -> None:
+        for tensor, source_tensor in zip(self._tensors(), source._tensors(), strict=True):
+            if tensor.is_floating_point():
+                tensor.lerp_(source_tensor, share)
+            else:
+                tensor.copy_(source_tensor)
+
 
 def has_fast_bfloat16(device: torch.device) -> bool:
     """Whether the hardware multiplies in bfloat16. Otherwise it is slower than float32."""
