@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BENCHMARKS ?= learning time_to_score examples peers shares patches watching logger_cpu scaling \
-	memory sizing health rollback precision page reading verdicts silent_bugs pong
+	memory sizing health rollback precision page reading verdicts silent_bugs pong self_play
 
 .PHONY: docs demo test test-fast test-all test-oldest lint format check-wheel benchmark test-gpu \
 	benchmark-gpu

@@ -3,11 +3,13 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from docs import tables
 from rl_metrics_plugin.health.checks import BUILT_IN
 from rl_metrics_plugin.metrics import schema
 from rl_metrics_plugin.metrics.sources import rllib_layouts
+from tests.trainer.probes import learner_of
 
 ROOT = Path(__file__).parents[1]
 TABLES = ["EPISODES", "POLICY_EPISODES", "LEARNER", "GRADIENTS"]
@@ -54,8 +56,10 @@ def test_each_built_in_check_has_advice_for_its_table():
     assert [check.name for check in BUILT_IN if not check.tips] == []
 
 
-def python_blocks(guide):
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides" / guide).read_text(), re.DOTALL)
+def blocks_of(guide, language="python"):
+    return re.findall(
+        f"```{language}\n(.*?)```", (ROOT / "docs/guides" / guide).read_text(), re.DOTALL
+    )
 
 
 @pytest.fixture
@@ -65,7 +69,7 @@ def run_guide(tmp_path, monkeypatch):
 
     def run(guide, first_block=0):
         names = {}
-        for block in python_blocks(guide)[first_block:]:
+        for block in blocks_of(guide)[first_block:]:
             exec(block, names)
         return names
 
@@ -78,7 +82,17 @@ def test_the_guide_to_training_runs(run_guide):
 
 
 def test_the_guide_to_a_custom_model_runs(run_guide):
-    assert run_guide("own-model.md")["result"]["timesteps_total"] >= 10_000
+    names = run_guide("own-model.md")
+    assert names["result"]["rl"]["learner"]["default_policy"]["extra_losses"]["reconstruction"] > 0
+    assert names["privileged"].train()["timesteps_total"] >= 10_000
+    torso = learner_of(names["pretrained"]).model.network.torso
+    assert torso.custom_encoder.module.layer.bias.equal(torch.load("encoder.pt")["layer.bias"])
+
+
+def test_the_guide_to_self_play_runs(run_guide):
+    names = run_guide("self-play.md")
+    assert names["evaluation"]["rating"] > -200
+    assert 0 < names["sampling"]["win_rate"] < 1
 
 
 def test_the_guide_to_several_agents_runs(run_guide):

@@ -356,7 +356,7 @@ class Config(Validated):
         default=0,
         description=(
             "weight of the KL from [a slow average of the"
-            " policy](../guides/self-play.md#how-it-learns); with `self_play` the default is 1"
+            " policy](../guides/self-play.md#how-it-learns); with `self_play` the default is 0.5"
         ),
     )
     observation_filter: Annotated[

@@ -32,6 +32,14 @@ RECIPES: dict[tuple[type[Config], str], tuple[int, int, int | None, int]] = {
     (APPOConfig, "recurrent"): (32, 2048, 512, 4),
 }
 
+# In a game, each step of the samplers has fewer rows, and these are split among several networks.
+_SELF_PLAY = {"num_envs_per_worker": 128, "rollout_fragment_length": 16, "magnet_coeff": 0.5}
+_SELF_PLAY_ENTROPY = 0.08
+_SELF_PLAY_SIZES: dict[type[Config], dict[str, int]] = {
+    Config: {"train_batch_size": 512},
+    APPOConfig: {"train_batch_size": 2048, "minibatch_size": 512, "num_epochs": 3},
+}
+
 SETTING_KEYS = frozenset(
     prefix + key_of(kind, name)
     for prefix, kind in (("", APPOConfig), ("model.", ModelConfig))
@@ -123,7 +131,13 @@ def _complete(
     if kind is APPOConfig and has_convolutions:
         # The critic shares its torso, whose features it must help to shape before exploration ends.
         defaults |= {"vf_loss_coeff": 2.0, "entropy_coeff": None if is_continuous else 0.02}
-    usual_round = default_of(Config, "num_envs_per_worker") * defaults["rollout_fragment_length"]
+    if given.get("self_play"):
+        defaults |= _SELF_PLAY | ({} if is_continuous else {"entropy_coeff": _SELF_PLAY_ENTROPY})
+        defaults |= _SELF_PLAY_SIZES[kind]
+        if kind is APPOConfig and has_convolutions:  # Or else the samplers would wait.
+            defaults["num_epochs"] = 2
+    usual_envs = defaults.get("num_envs_per_worker", default_of(Config, "num_envs_per_worker"))
+    usual_round = usual_envs * defaults["rollout_fragment_length"]
     if "train_batch_size" in given:
         defaults["rollout_fragment_length"] = min(
             value("rollout_fragment_length"), given["train_batch_size"]

@@ -18,6 +18,7 @@ from rl_metrics_plugin.trainer import checkpoint
 from tests.board import Run
 from tests.marks import matrix
 from tests.stored.files import command
+from tests.test_docs import blocks_of
 from tests.trainer.probes import TINY, trainer, weights
 
 RELEASED = Path(__file__).parents[1] / "released/0.1.0"
@@ -334,3 +335,51 @@ def test_the_exported_model_and_the_module_act_as_the_policy_does(
             for theirs, ours in zip(tree.flatten(actions), expected, strict=True):
                 np.testing.assert_allclose(theirs, ours, atol=1e-4)
                 assert np.asarray(theirs).dtype == ours.dtype
+
+
+def always_on(observation):
+    return 1
+
+
+def test_a_baseline_plays_the_same_seeds_and_its_verdict_needs_an_interval(
+    dial, tmp_path, monkeypatch
+):
+    rule = next(each for each in blocks_of("trained-policy.md") if "def lean" in each)
+    (tmp_path / "rules.py").write_text(f"{rule}\ndef broken(observation):\n    return 1 / 0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    cartpole = saved(tmp_path / "cartpole")
+    played = evaluated(cartpole, "--baseline", "rules:lean", "--episodes", 8)
+    assert played["baseline"]["return_mean"] > 400 > played["return_mean"]
+    same = evaluated(dial, "--baseline", f"{__name__}:always_on")["difference"]
+    assert (same["mean"], same["interval"], same["verdict"]) == (0, None, "cannot tell")
+    done = command("evaluate", cartpole, "--baseline", "rules:broken")
+    assert (done.exit_code, "rules:broken has raised ZeroDivisionError" in done.output) == (2, True)
+
+
+class Lottery(Dial):
+    """An episode has a seeded luck and length. Only its first action counts, by a little."""
+
+    def reset(self, *, seed=None, options=None):
+        gym.Env.reset(self, seed=seed)
+        self.luck, self.steps = self.np_random.normal(0, 100), self.np_random.integers(5)
+        self.gain = self.np_random.normal(self.pay, 1)
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        observation, _, ended, *rest = super().step(action)
+        reward, self.luck, self.gain = self.luck + self.gain * action, 0, 0
+        return observation, reward, ended, *rest
+
+
+def always_off(observation, info, env):
+    return 0
+
+
+@pytest.mark.parametrize(("pay", "verdict"), [(1, "better"), (0, "cannot tell"), (-1, "worse")])
+def test_the_paired_difference_cancels_the_luck_of_a_seed(dial, pay, verdict):
+    env = "--env", f"{__name__}:Lottery", "--env-config", f"{{pay: {pay}}}"
+    played = evaluated(dial, *env, "--baseline", f"{__name__}:always_off")
+    expected = stats.ttest_rel(played["returns"], played["baseline"]["returns"])
+    assert played["difference"]["interval"] == pytest.approx(expected.confidence_interval())
+    assert played["difference"]["verdict"] == verdict
+    assert np.ptp(played["difference"]["interval"]) < 0.5

@@ -157,9 +157,16 @@ def grids_of(observations: Observations) -> tuple[Grid | None, ...]:
 
 
 def architecture_for(
-    grids: Sequence[Grid | None], config: ModelConfig, *, has_critic_parts: bool = False
+    grids: Sequence[Grid | None],
+    config: ModelConfig,
+    *,
+    has_critic_parts: bool = False,
+    is_game: bool = False,
 ) -> Architecture:
-    """Fill in what `config` leaves open, for observations whose leaves have these layouts."""
+    """Fill in what `config` leaves open, for observations whose leaves have these layouts.
+
+    A game gets a larger network, since its policy has to tell positions apart that look alike.
+    """
     has_grids = any(grids)
     if config.conv_filters is not None and not has_grids:
         message = "model.conv_filters needs an image or a grid among the observations."
@@ -169,24 +176,30 @@ def architecture_for(
         hiddens = config.fcnet_hiddens
     elif any(grid and grid.is_frame for grid in grids):
         hiddens = (512,)
+    elif is_game:
+        hiddens = (256,) if has_grids else (256, 256)
     else:
         hiddens = (128,) if has_grids else (64, 64)
     shares_torso = has_grids if config.vf_share_layers is None else config.vf_share_layers
     return Architecture(
         grids=tuple(grids),
-        convolutions=tuple(_convolutions_for(grid, config) if grid else () for grid in grids),
+        convolutions=tuple(
+            _convolutions_for(grid, config, is_game=is_game) if grid else () for grid in grids
+        ),
         hiddens=hiddens,
-        activation=config.fcnet_activation or ("relu" if has_grids else BOUNDED_ELU),
+        activation=config.fcnet_activation or ("relu" if has_grids or is_game else BOUNDED_ELU),
         shares_torso=shares_torso and not has_critic_parts,
         lstm_size=config.lstm_cell_size if config.use_lstm else 0,
     )
 
 
-def _convolutions_for(grid: Grid, config: ModelConfig) -> tuple[Convolution, ...]:
+def _convolutions_for(grid: Grid, config: ModelConfig, *, is_game: bool) -> tuple[Convolution, ...]:
     if config.conv_filters is not None:
         return tuple(Convolution(*layer) for layer in config.conv_filters)
     if grid.is_frame:
         return tuple(Convolution(*layer) for layer in _ATARI_FILTERS)
+    if is_game and _SMALLEST_SIDE <= min(grid.sides) < _SMALLEST_DEEP_SIDE:
+        return Convolution(32, 3, 1, padding=1), Convolution(32, 3, 1)
     first = Convolution(16, min(3, *grid.sides), 1)
     if min(grid.sides) < _SMALLEST_DEEP_SIDE:
         return (first,)

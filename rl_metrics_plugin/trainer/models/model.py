@@ -77,10 +77,14 @@ class ModelSpec:
         config: ModelConfig,
         scale_observations: bool | str,
         critic_space: Space | None = None,
+        *,
+        is_game: bool = False,
     ) -> "ModelSpec":
         """Return the spec of a new model, with today's defaults."""
         grids = grids_of(Observations(observation_space, critic_space))
-        architecture = architecture_for(grids, config, has_critic_parts=critic_space is not None)
+        architecture = architecture_for(
+            grids, config, has_critic_parts=critic_space is not None, is_game=is_game
+        )
         return cls(
             observation_space,
             action_space,

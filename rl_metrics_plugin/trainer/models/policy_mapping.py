@@ -142,7 +142,10 @@ def _spec_for(slots: PolicySlots, config: Config, *, has_mask: bool) -> ModelSpe
         )
     scale = SCALING[config.observation_filter]
     reader = slots.reader
-    spec = ModelSpec.of(reader.space, slots.action_space, config.model, scale, reader.critic_space)
+    is_game = config.self_play or config.opponent is not None
+    spec = ModelSpec.of(
+        reader.space, slots.action_space, config.model, scale, reader.critic_space, is_game=is_game
+    )
     has_mask_in_observation = isinstance(space, spaces.Dict) and MASK in space.spaces
     return replace(spec, has_mask_in_info=has_mask and not has_mask_in_observation)
 
