@@ -1,12 +1,11 @@
 """Says what an experiment would do: the settings that are in use, with their resolved values."""
 
 import os
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from rl_metrics_plugin.cli.experiment_file import Experiment
+from rl_metrics_plugin.cli.experiment_file import Experiment, Tried
 from rl_metrics_plugin.common.secrets import masked
 from rl_metrics_plugin.trainer.config import CODE_KEYS, Config, default_of, key_of
 from rl_metrics_plugin.trainer.distributed.resources import needed
@@ -36,7 +35,7 @@ def describe(experiment: Experiment) -> str:
         f"  resources: {_resources(experiment.configs)}",
         "  settings in use, with * for those that were given:",
     ]
-    in_use = list(map(_settings_in_use, experiment.configs, experiment.models))
+    in_use = list(map(_settings_in_use, experiment.configs, experiment.tried))
     config = experiment.configs[0]
     kind = type(config)
     given = {key_of(kind, name) for name in config.model_fields_set - {"model"}}
@@ -51,17 +50,21 @@ def describe(experiment: Experiment) -> str:
     lines += [f"  * {name}: {domain}" for name, domain in drawn.items()]
     lines += [
         f"  {key_of(kind, name)} has no effect: it needs {condition}."
-        for name, condition in unmet_needs(config).items()
+        for name, condition in unmet_needs(
+            config, plays_matches=experiment.tried[0].plays_matches
+        ).items()
         if name in config.model_fields_set
         and all(key_of(kind, name) not in each for each in in_use)
     ]
     return "\n".join(lines)
 
 
-def _settings_in_use(config: Config, models: Mapping[str, ModelSpec]) -> dict[str, str]:
+def _settings_in_use(config: Config, tried: Tried) -> dict[str, str]:
     """Show each value once, or for each policy where they differ."""
+    models = tried.models
     by_policy = {
-        policy: _of_policy(config.of_policy(policy), spec) for policy, spec in models.items()
+        policy: _of_policy(config.of_policy(policy), spec, plays_matches=tried.plays_matches)
+        for policy, spec in models.items()
     }
     shown = {}
     for key in dict.fromkeys(key for settings in by_policy.values() for key in settings):
@@ -72,14 +75,16 @@ def _settings_in_use(config: Config, models: Mapping[str, ModelSpec]) -> dict[st
     return shown
 
 
-def _of_policy(config: Config, spec: ModelSpec) -> dict[str, Any]:
+def _of_policy(config: Config, spec: ModelSpec, *, plays_matches: bool) -> dict[str, Any]:
     kind = type(config)
-    unused = {"framework", "model", *unmet_needs(config)}
+    unused = {"framework", "model", *unmet_needs(config, plays_matches=plays_matches)}
     if not spec.is_continuous or spec.config.custom_model is not None:
         unused.add("initial_log_std")
     if not any(isinstance(leaf, PaddedSequence) for leaf in spec.observations.leaves):
         unused.add("max_sequence_length")
     values = dict(config) | _resolved(config, spec)
+    if plays_matches and "evaluation_duration" not in config.model_fields_set:
+        values["evaluation_duration"] = _Words("32 to 128 games, by their length")
     settings = {}
     for name, value in values.items():
         is_empty = value is None or (isinstance(value, int | float) and not value)
@@ -123,8 +128,6 @@ def _resolved(config: Config, spec: ModelSpec) -> dict[str, Any]:
     resolved |= {
         name: value for name, value in open_values.items() if getattr(config, name, 0) is None
     }
-    if config.self_play and "evaluation_duration" not in config.model_fields_set:
-        resolved["evaluation_duration"] = _Words("32 to 128 games, by their length")
     return resolved
 
 

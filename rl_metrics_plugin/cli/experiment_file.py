@@ -76,6 +76,10 @@ class Tried(NamedTuple):
     keys: set[str]  # Those that every result has, with those that callbacks add.
     models: dict[str, ModelSpec]
 
+    @property
+    def plays_matches(self) -> bool:
+        return "rl/evaluation/rating" in self.keys
+
 
 @dataclass(frozen=True)
 class Experiment:
@@ -87,7 +91,7 @@ class Experiment:
     variants: list[dict[str, Any]]  # One for each point of the grid.
     # The same with all defaults filled in, and in a search with the extremes of what is drawn.
     configs: list[Config]
-    models: list[dict[str, ModelSpec]]  # For each of those.
+    tried: list[Tried]  # For each of those.
     search: Search
     metric: str  # By which its trials are judged.
     networks: list[str]  # Each describes one policy's spaces and network.
@@ -193,7 +197,7 @@ class _Reader:
         probes = [search.filled(v, draw) for v in variants for draw in search.extreme_draws()]
         configs = []
         tried: dict[str, Tried] = {}  # By `result_shape`.
-        models = []
+        outcomes = []
         for probe in probes:
             with self.collecting():
                 config = parse_config(trainer._config_class, probe)
@@ -202,11 +206,11 @@ class _Reader:
                     tried[shape] = Tried(set(), {})  # If it fails, the others need not fail alike.
                     tried[shape] = self._try_out(written, config)
                 configs.append(for_spaces(config, tried[shape].models.values()))
-                models.append(tried[shape].models)
+                outcomes.append(tried[shape])
         if len(configs) < len(probes):
             raise InputError
         stop = stop or _default_stop(configs)
-        plays_matches = all("rl/evaluation/rating" in each.keys for each in tried.values())
+        plays_matches = all(each.plays_matches for each in tried.values())
         metric = metric or search.metric or (WIN_RATE if plays_matches else RETURN)
         if search and not self.problems:
             _check_search(search, metric, configs, list(tried.values()))
@@ -222,7 +226,7 @@ class _Reader:
             trainer=trainer,
             param_space=space,
             stop=stop,
-            models=models,
+            tried=outcomes,
             search=search,
             metric=metric,
             num_samples=num_samples,

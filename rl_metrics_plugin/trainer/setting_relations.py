@@ -132,22 +132,24 @@ _NEEDS: tuple[tuple[str, str, Callable[[Any], object]], ...] = (
     ),
     ("kl_coeff kl_target", "use_kl_loss", lambda c: getattr(c, "use_kl_loss", False)),
     ("initial_policy", "initial_weights", lambda c: c.initial_weights is not None),
-    ("evaluation_duration", "evaluation_interval", lambda c: c.evaluation_interval or c.self_play),
+    ("evaluation_duration", "evaluation_interval", lambda c: c.evaluation_interval),
     (
         "evaluation_sample_timeout_s",
         "evaluation_interval",
-        lambda c: c.evaluation_interval or c.self_play or c.keep_best_checkpoint,
+        lambda c: c.evaluation_interval or c.keep_best_checkpoint,
     ),
     (
         "evaluation_config",
         "evaluation_interval",
-        lambda c: c.evaluation_interval or c.self_play or c.record_video or c.keep_best_checkpoint,
+        lambda c: c.evaluation_interval or c.record_video or c.keep_best_checkpoint,
     ),
 )
 
 
-def unmet_needs(config: Config) -> dict[str, str]:
+def unmet_needs(config: Config, *, plays_matches: bool) -> dict[str, str]:
     """Map each setting that has an effect on no policy to what it would need."""
+    if plays_matches:  # They are evaluations, which need no interval.
+        config = config.model_copy(update={"evaluation_interval": 1})
     configs = [config.of_policy(policy) for policy in config.policies or ()] or [config]
     return {
         name: condition
@@ -157,12 +159,12 @@ def unmet_needs(config: Config) -> dict[str, str]:
     }
 
 
-def settings_without_effect(config: Config) -> list[str]:
+def settings_without_effect(config: Config, *, plays_matches: bool) -> list[str]:
     """Return a warning for each setting that has been changed in vain."""
     kind = type(config)
     found = [
         f"{key_of(kind, name)} has no effect: it needs {condition}."
-        for name, condition in unmet_needs(config).items()
+        for name, condition in unmet_needs(config, plays_matches=plays_matches).items()
         if name in config.model_fields_set and getattr(config, name) != default_of(kind, name)
     ]
     model = config.model

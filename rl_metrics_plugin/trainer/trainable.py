@@ -65,9 +65,10 @@ class Trainer(tune.Trainable):
             message := note(translation)
         ):  # Else the driver has said it.
             self._faults.report(message)
-        for message in () if translation.is_complete else settings_without_effect(parsed):
-            self._faults.report(message)
         self._loop = TrainingLoop(parsed, resolve_env(parsed))
+        if not translation.is_complete:
+            for message in settings_without_effect(parsed, plays_matches=bool(self._loop.league)):
+                self._faults.report(message)
         self._videos: list[Video] = []  # Until a monitor takes them.
         self._best: BestCheckpoint | None = None
         self._starts_from_checkpoint = False
