@@ -31,6 +31,7 @@ from rl_metrics_plugin.trainer.config import Config, ConfigError
 from rl_metrics_plugin.trainer.defaults import for_spaces, parse_config, translated
 from rl_metrics_plugin.trainer.envs.batched import open_envs
 from rl_metrics_plugin.trainer.from_rllib import note, translate_stop_key
+from rl_metrics_plugin.trainer.game_traits import GameTraits
 from rl_metrics_plugin.trainer.loop import TrainingLoop
 from rl_metrics_plugin.trainer.models.description import describe_policy
 from rl_metrics_plugin.trainer.models.model import ModelSpec
@@ -75,10 +76,11 @@ class Tried(NamedTuple):
 
     keys: set[str]  # Those that every result has, with those that callbacks add.
     models: dict[str, ModelSpec]
+    game: GameTraits | None = None  # If it is a competitive one.
 
     @property
     def plays_matches(self) -> bool:
-        return "rl/evaluation/rating" in self.keys
+        return self.game is not None
 
 
 @dataclass(frozen=True)
@@ -205,7 +207,7 @@ class _Reader:
                 if shape not in tried:
                     tried[shape] = Tried(set(), {})  # If it fails, the others need not fail alike.
                     tried[shape] = self._try_out(written, config)
-                configs.append(for_spaces(config, tried[shape].models.values()))
+                configs.append(for_spaces(config, tried[shape].models.values(), tried[shape].game))
                 outcomes.append(tried[shape])
         if len(configs) < len(probes):
             raise InputError
@@ -312,7 +314,7 @@ class _Reader:
         Refuse a stop key that no result holds. Tune would only warn, and run for ever.
         """
         try:
-            held, models = try_out(config)
+            tried = try_out(config)
         except ConfigError:
             raise
         except CannotRenderError as error:
@@ -321,13 +323,13 @@ class _Reader:
             problem = f"a first trial step failed with {type(error).__name__}: {error}"
             raise self.error(problem, "env") from None
         for key, written in stop_keys.items():
-            if key not in held and not _KNOWN_AFTER_AN_EPISODE.fullmatch(key):
-                hint = spelling_hint(key, held) or " Try rl/step or rl/sampling/return_mean."
+            if key not in tried.keys and not _KNOWN_AFTER_AN_EPISODE.fullmatch(key):
+                hint = spelling_hint(key, tried.keys) or " Try rl/step or rl/sampling/return_mean."
                 if key.startswith("rl/evaluation/") and not config.evaluation_interval:
                     hint = " It is there with evaluation_interval set."
                 problem = f"no result holds the stop key {written!r}.{hint}"
                 self.problems.extend(self.error(problem, "stop", written).args)
-        return Tried(held, models)
+        return tried
 
 
 def _check_search(search: Search, metric: str, configs: list[Config], tried: list[Tried]) -> None:
@@ -402,8 +404,8 @@ def result_shape(config: Config) -> str:
     return repr([getattr(config, name, None) for name in names])
 
 
-def try_out(config: Config) -> tuple[set[str], dict[str, ModelSpec]]:
-    """Return the keys that every result has, with those that callbacks add, and the models."""
+def try_out(config: Config) -> Tried:
+    """Make one tiny update."""
     smallest = {
         "num_workers": 0,
         "num_aggregation_workers": 0,
@@ -448,12 +450,13 @@ def try_out(config: Config) -> tuple[set[str], dict[str, ModelSpec]]:
     added.remove("health/rollbacks")  # Only some runs have it.
     added = [path for path in added if not path.startswith("health/not_checked/")]
     added.remove("health/logger_faults")  # Loggers run after the stop conditions.
-    return {
+    keys = {
         *flatten_dict(result),
         *(f"rl/{path}" for path in added),
         *_TUNE_KEYS,
         *_TUNE_TIMES,
-    }, loop.models
+    }
+    return Tried(keys, loop.models, loop.game)
 
 
 def varying_settings(configs: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

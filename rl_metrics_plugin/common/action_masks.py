@@ -66,6 +66,14 @@ def num_choices(space: Any) -> int:
 
 def sample_legal(space: Any, mask: Array | None) -> Any:
     """Draw uniformly from the legal actions. Where none is legal, all count as legal."""
+    if (
+        mask is not None
+        and space.shape == ()
+        and len(mask) == getattr(space, "n", 0)
+        and mask.any()
+    ):
+        legal = mask.nonzero()[0]  # The usual case, which a game meets on every move.
+        return legal[space.np_random.integers(len(legal))] + space.start
     if mask is None or len(mask) != num_choices(space) or not len(mask):
         return space.sample()
     if hasattr(space, "spaces"):

@@ -249,6 +249,10 @@ class Config(Validated):
         default=False,
         description="[train against itself](../guides/self-play.md) and its earlier snapshots",
     )
+    random_opening_moves: CountOrZero = Field(
+        default=0,
+        description="a game against itself begins with up to this many; board games get a default",
+    )
     opponent: Annotated[Any, OPPONENT] | None = Field(
         default=None,
         description='plays the other agents: `"random"`, a function, or a frozen checkpoint',
@@ -356,7 +360,7 @@ class Config(Validated):
         default=0,
         description=(
             "weight of the KL from [a slow average of the"
-            " policy](../guides/self-play.md#how-it-learns); with `self_play` the default is 0.5"
+            " policy](../guides/self-play.md#how-it-learns); `self_play` turns it on"
         ),
     )
     observation_filter: Annotated[

@@ -1,4 +1,4 @@
-"""Chooses the settings that the user left out. They depend on the spaces, never on a name."""
+"""Chooses the settings that the user left out. They never depend on an environment's name."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -14,6 +14,7 @@ from rl_metrics_plugin.trainer.config import (
     parse_valid,
 )
 from rl_metrics_plugin.trainer.from_rllib import translate
+from rl_metrics_plugin.trainer.game_traits import GameTraits
 from rl_metrics_plugin.trainer.models.model import ModelSpec
 from rl_metrics_plugin.trainer.rllib_conversions import TranslatedConfig
 from rl_metrics_plugin.trainer.setting_relations import contradictions
@@ -32,10 +33,9 @@ RECIPES: dict[tuple[type[Config], str], tuple[int, int, int | None, int]] = {
     (APPOConfig, "recurrent"): (32, 2048, 512, 4),
 }
 
-# In a game, each step of the samplers has fewer rows, and these are split among several networks.
-_SELF_PLAY = {"num_envs_per_worker": 128, "rollout_fragment_length": 16, "magnet_coeff": 0.5}
-_SELF_PLAY_ENTROPY = 0.08
-_SELF_PLAY_SIZES: dict[type[Config], dict[str, int]] = {
+# In a turn-based game, each step of a sampler is split among several networks, and episodes are
+# short. So it takes more environments, and shorter fragments.
+_SIZES_OF_TURNS: dict[type[Config], dict[str, int]] = {
     Config: {"train_batch_size": 512},
     APPOConfig: {"train_batch_size": 2048, "minibatch_size": 512, "num_epochs": 3},
 }
@@ -78,12 +78,16 @@ def translated(given: Any, kind: type[Config] = APPOConfig) -> TranslatedConfig:
     return translate(given, SETTING_KEYS, is_appo=kind is APPOConfig)
 
 
-def for_spaces(config: Config, models: Collection[ModelSpec]) -> Config:
+def for_spaces(
+    config: Config, models: Collection[ModelSpec], game: GameTraits | None = None
+) -> Config:
     """Choose the defaults again, now that the spaces of each policy are known."""
     has_convolutions = any(any(spec.architecture.grids) for spec in models)
     is_continuous = any(spec.is_continuous for spec in models)
     is_recurrent = any(spec.is_recurrent for spec in models)
-    config = _complete(type(config), _given(config), has_convolutions, is_continuous, is_recurrent)
+    config = _complete(
+        type(config), _given(config), has_convolutions, is_continuous, is_recurrent, game
+    )
     if errors := contradictions(config):
         raise ConfigError.of_all(errors)
     return config
@@ -114,6 +118,7 @@ def _complete(
     has_convolutions: bool = False,
     is_continuous: bool = False,
     is_recurrent: bool = False,
+    game: GameTraits | None = None,
 ) -> Config:
     """Add the defaults, so that they fit the given settings."""
 
@@ -132,10 +137,7 @@ def _complete(
         # The critic shares its torso, whose features it must help to shape before exploration ends.
         defaults |= {"vf_loss_coeff": 2.0, "entropy_coeff": None if is_continuous else 0.02}
     if given.get("self_play"):
-        defaults |= _SELF_PLAY | ({} if is_continuous else {"entropy_coeff": _SELF_PLAY_ENTROPY})
-        defaults |= _SELF_PLAY_SIZES[kind]
-        if kind is APPOConfig and has_convolutions:  # Or else the samplers would wait.
-            defaults["num_epochs"] = 2
+        defaults |= _for_self_play(kind, network, game or GameTraits(), is_continuous=is_continuous)
     usual_envs = defaults.get("num_envs_per_worker", default_of(Config, "num_envs_per_worker"))
     usual_round = usual_envs * defaults["rollout_fragment_length"]
     if "train_batch_size" in given:
@@ -156,3 +158,29 @@ def _complete(
         ahead = math.ceil(value("train_batch_size") / one_round)
         defaults |= {"max_sample_requests_in_flight_per_worker": ahead, "learner_queue_size": 0}
     return kind.model_construct(set(given), **{**defaults, **given})
+
+
+def _for_self_play(
+    kind: type[Config], network: str, game: GameTraits, *, is_continuous: bool
+) -> dict[str, Any]:
+    # With hidden information the equilibrium is mixed, and the policy would circle around it.
+    defaults: dict[str, Any] = {"magnet_coeff": 1.0, "entropy_coeff": 0.08}
+    if game.is_board_game:
+        # Only the outcome counts, so a short horizon costs nothing, and shows a blunder at once.
+        own_moves = game.length / game.players
+        defaults = {
+            "magnet_coeff": 0.5,
+            "entropy_coeff": 0.05,
+            "gamma": round(max(0.9, 1 - 1 / own_moves), 3),
+            "lambda_": round(max(0.5, 1 - 5 / own_moves), 2),
+            # An LSTM would miss what it has to remember.
+            "random_opening_moves": 0 if network == "recurrent" else round(game.length) - 1,
+        }
+    if is_continuous:
+        del defaults["entropy_coeff"]
+    if game.is_turn_based:
+        defaults |= {"num_envs_per_worker": 128, "rollout_fragment_length": 16}
+        defaults |= _SIZES_OF_TURNS[kind]
+        if kind is APPOConfig and network == "convolutional":  # Or else the samplers would wait.
+            defaults["num_epochs"] = 2
+    return defaults

@@ -6,9 +6,7 @@ policy then joins the snapshots, with the rating that those games have given it.
 
 import dataclasses
 import math
-import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -18,12 +16,9 @@ import torch
 
 from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.metrics.episodes import Episode
-from rl_metrics_plugin.trainer.envs.batched import open_envs
 from rl_metrics_plugin.trainer.envs.scripted import RandomOpponent
 from rl_metrics_plugin.trainer.envs.source import EnvSource
 from rl_metrics_plugin.trainer.envs.turns import OPPONENT
-from rl_metrics_plugin.trainer.sampling.rollout import uniform_actions
-from rl_metrics_plugin.updates.forward_state import generators_restored
 
 MOST_SNAPSHOTS = 8
 RIVALS = 3  # The snapshots in a match. Each plays a quarter as many games as the random player.
@@ -34,11 +29,6 @@ _MOST_GAMES = 128
 _TRAINING_PER_MATCH = 10  # In moves, for each move of the last match.
 _ELO_SCALE = 400 / math.log(10)
 _RATING_NOISE = 100  # One rating is this much below another of the same weights about once in 50.
-
-_PROBED_EPISODES = 20
-_PROBED_STEPS = 2000
-_PROBED_S = 2
-_TELLING_EPISODES = 3
 
 
 class Snapshot(NamedTuple):
@@ -135,41 +125,3 @@ def against_random(env: EnvSource, trained: Sequence[str]) -> EnvSource:
     return dataclasses.replace(
         env, policy_of=agents.__getitem__, draw_policy=None, opponent=RandomOpponent
     )
-
-
-def returns_of_random_play(env: EnvSource) -> list[list[float]]:
-    """Play at random for a moment, and return each agent's return in each episode."""
-    returns: list[list[float]] = []
-    deadline = time.monotonic() + _PROBED_S
-    alone = dataclasses.replace(env, opponent=None)
-    # An environment that raises will do so in training too, where that is reported.
-    with generators_restored(), suppress(Exception), closing(open_envs(alone, 1)) as envs:
-        draw: Callable[[str], Any] = uniform_actions(envs, 0)
-        envs.reset(0)
-        for _ in range(_PROBED_STEPS):
-            envs.step({policy: draw(policy) for policy in envs.slots})
-            for _, episode in envs.take_finished():
-                returns.append([total for _, _, total in episode.agent_returns])
-            is_open = all(map(_adds_up_to_zero, returns)) or all(map(_is_shared, returns))
-            if not is_open or len(returns) >= _PROBED_EPISODES or time.monotonic() > deadline:
-                break
-    return returns
-
-
-def is_zero_sum(returns: Sequence[Sequence[float]]) -> bool:
-    decided = sum(map(any, returns))
-    return decided >= _TELLING_EPISODES and all(map(_adds_up_to_zero, returns))
-
-
-def is_cooperative(returns: Sequence[Sequence[float]]) -> bool:
-    """Whether all agents get the same return, which is more than a game that is always drawn."""
-    vary = len({tuple(each) for each in returns}) > 1
-    return vary and len(returns) >= _TELLING_EPISODES and all(map(_is_shared, returns))
-
-
-def _adds_up_to_zero(returns: Sequence[float]) -> bool:
-    return abs(sum(returns)) <= 1e-6 * sum(map(abs, returns))
-
-
-def _is_shared(returns: Sequence[float]) -> bool:
-    return len(set(returns)) == 1

@@ -29,14 +29,12 @@ from rl_metrics_plugin.trainer.envs.scripted import RandomOpponent
 from rl_metrics_plugin.trainer.envs.source import EnvSource
 from rl_metrics_plugin.trainer.evaluator import Evaluator, Match
 from rl_metrics_plugin.trainer.feed import Aggregators, BatchFeed, Parts
+from rl_metrics_plugin.trainer.game_traits import GameTraits, traits_of
 from rl_metrics_plugin.trainer.league import (
     League,
     Snapshot,
     against_random,
     games_against_random,
-    is_cooperative,
-    is_zero_sum,
-    returns_of_random_play,
 )
 from rl_metrics_plugin.trainer.learning.collectives import over_towers
 from rl_metrics_plugin.trainer.learning.tower import Tower, TowerSpec
@@ -83,10 +81,11 @@ class TrainingLoop:
             if own.initial_weights is not None and not (models or config.from_checkpoint):
                 self.models[policy], first_weights[policy] = initial_weights(policy, spec, own)
         self.models = models or self.models
-        self.league = League() if _is_competitive(config, self.env) else None
+        self.game = _competitive_game(config, self.env)
+        self.league = League() if self.game else None
         self.curriculum = Curriculum(config.curriculum) if config.curriculum else None
         self._check_stages(config)
-        self.config = config = for_spaces(config, self.models.values())
+        self.config = config = for_spaces(config, self.models.values(), self.game)
         self.progress = Progress()
         self.judged_metric: str | None = None  # Within a set of episodes, such as "success_rate".
         self.stage = Stage()
@@ -102,6 +101,7 @@ class TrainingLoop:
             device="cuda" if config.num_gpus_per_worker else "cpu",
             precision=config.precision,
             packs_frames=bool(config.num_workers or config.num_gpus),
+            random_opening_moves=config.random_opening_moves,
         )
         tower_spec = TowerSpec.of(self.models, config, self._seed_for(_WEIGHTS))
         with contextlib.ExitStack() as started, _threads(config.num_cpus_for_main_process):
@@ -347,18 +347,18 @@ def _with_opponent(config: Config, env: EnvSource) -> EnvSource:
     return dataclasses.replace(env, opponent=opponent_for(config.opponent, codes, seated.env))
 
 
-def _is_competitive(config: Config, env: EnvSource) -> bool:
-    """Whether the run's own policies play against each other, so that their return says nothing."""
+def _competitive_game(config: Config, env: EnvSource) -> GameTraits | None:
+    """Return None unless the run's own policies compete, so that their return says nothing."""
     if len(env.agents) < 2 or (config.opponent is not None and not config.self_play):
-        return False
-    returns = returns_of_random_play(env)
-    if config.self_play and is_cooperative(returns):
+        return None
+    game = traits_of(env, looks_closely=config.self_play)
+    if config.self_play and game.is_cooperative:
         raise ConfigError(
             "self_play needs a game that can be won, but all agents of env get the same return."
             " Leave it out. They then share one policy, and learn together.",
             ("self_play",),
         )
-    return config.self_play or is_zero_sum(returns)
+    return game if config.self_play or game.is_zero_sum else None
 
 
 @contextlib.contextmanager

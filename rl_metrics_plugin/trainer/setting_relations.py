@@ -131,6 +131,7 @@ _NEEDS: tuple[tuple[str, str, Callable[[Any], object]], ...] = (
         _has_lagging_target,
     ),
     ("kl_coeff kl_target", "use_kl_loss", lambda c: getattr(c, "use_kl_loss", False)),
+    ("random_opening_moves", "self_play", lambda c: c.self_play),
     ("initial_policy", "initial_weights", lambda c: c.initial_weights is not None),
     ("evaluation_duration", "evaluation_interval", lambda c: c.evaluation_interval),
     (

@@ -107,6 +107,19 @@ def test_only_a_zero_sum_game_plays_matches_without_being_told(config, plays_mat
         assert ("rating" in built.train()["rl"].get("evaluation", {})) == plays_matches
 
 
+def test_only_a_game_without_chance_gets_random_openings_and_learns_nothing_from_them():
+    moves = [("a", {}), ("b", {})] * 3 + [("a", {"a": 1, "b": -1})]
+    with trainer(APPO, TINY, **script(*moves), self_play=True) as built:
+        assert (built._loop.config.random_opening_moves, built._loop.config.gamma) == (6, 0.9)
+        samples = [built._loop._samplers.collect(wait=True)[0] for _ in range(20)]
+    batches = [fragments["default_policy"] for _, fragments in samples]
+    first_seen = np.concatenate([each["obs"][0][each["first"], 0] for each in batches])
+    assert set(first_seen) == set(range(7))
+    assert {episode.length for sample, _ in samples for episode in sample.episodes} == {7}
+    with trainer(APPO, TINY, env=KuhnPoker, self_play=True) as built:
+        assert (built._loop.config.random_opening_moves, built._loop.config.gamma) == (0, 0.99)
+
+
 def test_a_restore_keeps_the_snapshots_and_the_magnet_and_samplers_play_them(tmp_path):
     config = {**SELF_PLAY, "evaluation_interval": 1, "model": {"use_lstm": True}}
     with trainer(APPO, config) as first, trainer(APPO, config) as second:

@@ -16,6 +16,7 @@ from rl_metrics_plugin.common.action_masks import find_mask, stack_masks
 from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.metrics.episodes import Episode, mean_info, numbers_in
 from rl_metrics_plugin.trainer.envs import tables
+from rl_metrics_plugin.trainer.envs.scripted import RandomOpponent
 from rl_metrics_plugin.trainer.envs.source import EnvSource
 from rl_metrics_plugin.trainer.envs.spaces import action_at
 from rl_metrics_plugin.trainer.envs.tables import Notice
@@ -91,6 +92,7 @@ class _Game:
     policies: Mapping[Hashable, str]
     opponent: Opponent | None
     own_agents: set[Hashable]  # Those that the opponent does not play.
+    opening_moves: int  # These are made at random, and nobody learns from them.
     length: int = 0
     returns: dict[Hashable, float] = field(default_factory=dict)
     waiting: set[Hashable] = field(default_factory=set)  # Each has acted, and not left.
@@ -135,6 +137,8 @@ class Games:
         new_opponent = self._source.opponent
         # Each episode draws from these. With None, the policies play all agents.
         self.opponents: Sequence[Opponent | None] = [new_opponent(seed) if new_opponent else None]
+        self.random_opening_moves = 0  # The most with which a game without an opponent begins.
+        self._opener = RandomOpponent(seed)
         self._rng = np.random.default_rng([seed, 2])
         self.steps = 0
         self._finished: list[tuple[int, Episode]] = []
@@ -186,7 +190,8 @@ class Games:
         else:
             own_agents = set(policies)
         self._rounds[index] += 1
-        self._games[index] = _Game(policies, opponent, own_agents)
+        opening_moves = 0 if opponent else self._draw(range(self.random_opening_moves + 1))
+        self._games[index] = _Game(policies, opponent, own_agents, opening_moves)
         self._take_in(index, notices)
 
     def _draw_policies(self, index: int) -> dict[Hashable, str]:
@@ -217,8 +222,11 @@ class Games:
                 if is_own:
                     game.last_infos.append(numbers_in(notice.info or {}))
                 continue
-            game.waiting.add(agent)
             turn = Turn(index, agent, policy, notice.observation, notice.info, env, not has_acted)
+            if game.length < game.opening_moves:
+                self._opponents_turns[self._opener].append(turn)
+                continue
+            game.waiting.add(agent)
             if is_own:
                 self.slots[policy].add_turn(turn)
             else:

@@ -49,6 +49,7 @@ class SamplerSpec:
     device: str = "cpu"
     precision: str = "float32"  # As the setting of that name.
     packs_frames: bool = False  # Whether to send stacks of frames as `FrameStacks`.
+    random_opening_moves: int = 0  # In self-play.
     stage: int = 0  # Of a curriculum. With each, `env` changes.
     snapshots: Mapping[int, Mapping[str, Array]] = field(default_factory=dict)  # For self-play.
 
@@ -153,6 +154,7 @@ class Sampler:
         """Do what `_roll_out` does, until as many sequences are complete as there are games."""
         if self._spec.env.is_self_play:
             games.opponents = self._opponents_in_self_play()
+            games.random_opening_moves = self._spec.random_opening_moves
         recorders = self._turn_recorders.values()
         for policy, recorder in self._turn_recorders.items():
             recorder.version = self._versions[policy]
