@@ -73,6 +73,7 @@ def row_for(name: str, seed: int, folder: str) -> str:
     seconds = time.monotonic() - started
     (report,) = json.loads(run("report", folder, "--json"))["trials"]
     warnings = [each["check"] for each in report["findings"] if each["severity"] != "info"]
+    warnings += report["rules"]
     cells = (
         name,
         seed,

@@ -124,6 +124,10 @@ class Snapshot(NamedTuple):
     step: int
     score: Score | None
 
+    def __repr__(self) -> str:
+        """Tune formats each result for a debug message, which for megabytes takes a long time."""
+        return f"<snapshot of step {self.step}>"
+
 
 class ResumePoint(NamedTuple):
     folder: StoragePath

@@ -133,13 +133,14 @@ def test_a_restore_keeps_the_snapshots_and_the_magnet_and_samplers_play_them(tmp
         assert "win_rate" in second.train()["rl"]["sampling"]
 
 
-def test_a_seeded_run_of_self_play_repeats_itself_whether_it_is_watched_or_not(tmp_path):
-    with trainer(APPO, SELF_PLAY) as plain, trainer(APPO, SELF_PLAY) as watched:
+def test_a_seeded_run_of_self_play_repeats_itself_whether_it_is_watched_or_not(tmp_path, warned):
+    config = {**SELF_PLAY, **MINIBATCHES, "env": Higher}
+    with trainer(APPO, config) as plain, trainer(APPO, config) as watched:
         with attach(watched, logdir=tmp_path):
             for _ in range(3):
                 plain.train()
                 watched.train()
-        assert weights(plain) == weights(watched)
+        assert (weights(plain), warned()) == (weights(watched), [])
 
 
 @pytest.mark.parametrize(("kind", "base"), [(IMPALA, TINY), (APPO, MINIBATCHES)])

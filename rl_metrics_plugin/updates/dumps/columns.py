@@ -16,7 +16,7 @@ Columns = Mapping[str, Any]  # A batch: tensors or arrays, perhaps nested in dic
 # In these columns only a NaN is a fault. A healthy policy gives a masked action -inf or float32's
 # lowest value, and the density of a narrow distribution has no upper bound.
 UNBOUNDED = frozenset(
-    {"outputs", "target_outputs", "action_dist_inputs", "q_values", "action_prob"}
+    {"outputs", "target_outputs", "magnet_outputs", "action_dist_inputs", "q_values", "action_prob"}
 )
 
 
