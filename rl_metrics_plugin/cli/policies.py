@@ -25,6 +25,7 @@ from rl_metrics_plugin.trainer.checkpoint import code_of
 from rl_metrics_plugin.trainer.config import Config, parse
 from rl_metrics_plugin.trainer.curriculum import env_config_at, parse_stages
 from rl_metrics_plugin.trainer.envs.source import EnvSource, env_source
+from rl_metrics_plugin.trainer.envs.spaces import ReadingRules
 from rl_metrics_plugin.trainer.envs.turns import OPPONENT
 from rl_metrics_plugin.trainer.export import observe, to_onnx
 from rl_metrics_plugin.trainer.models.model import Model
@@ -55,11 +56,12 @@ def evaluation_of(
 ) -> Evaluation:
     """Build the run's environment and all of its policies, once they are known to be allowed."""
     settings = _env_settings(found, choices)
-    stored = {key: value for key, value in settings.items() if not getattr(choices, key, None)}
-    refuse_imports(stored, found.place, choices.permissions)
+    _refuse_imports(found, settings, choices)
     models = _models_of(found, list(found.contents["policies"]), choices)
     settings = with_secrets(settings, found.place, choices.permissions)
     source = _environment_of(found, settings, choices.policy_map)
+    reading = ReadingRules.of_trained(model.observations for model in models.values())
+    source = dataclasses.replace(source, reading=reading)
     if opponent := settings.get("opponent"):
         if not found.contents.get("agents", True):
             raise InputError("--opponent needs a game with several agents, and this run has one")
@@ -69,12 +71,18 @@ def evaluation_of(
     return Evaluation(models, source, seed, max_steps)
 
 
+def _refuse_imports(found: LoadedCheckpoint, settings: dict[str, Any], choices: Choices) -> None:
+    """Ask for consent to all that the checkpoint names, and that the command line does not."""
+    stored = {key: value for key, value in settings.items() if not getattr(choices, key, None)}
+    if not choices.custom_model:
+        stored |= {key: found.settings().get(key) for key in ("model", "policies")}
+    refuse_imports(stored, found.place, choices.permissions)
+
+
 def _models_of(found: LoadedCheckpoint, policies: list[str], choices: Choices) -> dict[str, Model]:
     codes = {policy: _code_of(found, policy, choices.custom_model) for policy in policies}
     if choices.custom_model and not any(codes.values()):
         raise InputError("This policy has the built-in model. Leave --custom-model out")
-    if not choices.custom_model:
-        refuse_imports({"policies": codes}, found.place, choices.permissions)
     models = {}
     for policy, code in codes.items():
         config = parse(Config, with_secrets({"model": code}, found.place, choices.permissions))
@@ -125,9 +133,6 @@ def _env_settings(found: LoadedCheckpoint, choices: Choices) -> dict[str, Any]:
     if stages := kept and stored.get("curriculum"):
         env_config = env_config_at(found.stage, parse_stages(stages), env_config)
         say(f"The environment is that of stage {found.stage + 1} of {len(stages)}.", err=True)
-    settings |= {
-        key: stored[key] for key in ("critic_only", "max_sequence_length") if key in stored
-    }
     settings["opponent"] = choices.opponent or _opponent_of(found, stored, lost)
     return {**settings, "env_config": merged(env_config, given)}
 
@@ -207,6 +212,7 @@ def export(
             model = evaluation.models[policy]
             seen = observe(evaluation, policy)
     else:
+        _refuse_imports(found, {}, choices)
         model = _models_of(found, [policy], choices)[policy]
         seen = None
     exported = to_onnx(model, seen, stamp)

@@ -255,7 +255,8 @@ def _check(policy: Policy, session: Any, dtypes: dict[str, Any], steps: list[Ste
         exported.append(session.run(None, inputs if state is None else {**inputs, _STATE: state}))
         state = exported[-1].pop() if model.state_size else None
         mask = find_mask(model.policy_observations.unflatten(leaves), inputs)
-        expected.append(tree.flatten(policy.act_on_leaves(leaves, mask)))
+        typed = list(map(np.ndarray.astype, leaves, model.policy_observations.dtypes))
+        expected.append(tree.flatten(policy.act_on_leaves(typed, mask)))
     by_output = zip(zip(*exported, strict=True), zip(*expected, strict=True), strict=True)
     if not all(
         _is_alike(np.concatenate(theirs), np.concatenate(ours)) for theirs, ours in by_output

@@ -162,10 +162,7 @@ def _frozen(found: LoadedCheckpoint, codes: list[dict[str, Any]], env: EnvSource
         for agent in seats:
             policy = policy_of[str(agent)]
             observation_space, action_space = spaces_of(game, agent)
-            reading = ReadingRules(
-                tuple(found.settings().get("critic_only") or ()),
-                found.settings().get("max_sequence_length", ReadingRules.max_sequence_length),
-            )
+            reading = ReadingRules.of_trained([models[policy].observations])
             check_spaces(
                 policy,
                 models[policy].spec,

@@ -50,6 +50,8 @@ COMMANDS = {
         {"env": f"{__name__}:CartPole-v1"},
         {"env_wrappers": [{TRAP: {"x": 1}}]},
         {"model": {"custom_model": TRAP}},
+        {"model": {"custom_encoder": TRAP}},
+        {"policies": {"default_policy": {"model": {"custom_model": TRAP}}}},
     ],
 )
 def test_what_a_checkpoint_names_is_shown_and_not_called(cartpole, tmp_path, verb, settings):
@@ -67,6 +69,8 @@ def test_what_a_checkpoint_names_is_shown_and_not_called(cartpole, tmp_path, ver
         {"model_config": {"custom_model": TRAP}},
         {"model.custom_model": TRAP},
         {"model": {"grid_search": [{"custom_model": TRAP}]}},
+        {"model": {"choice": [{"custom_model": TRAP}]}},
+        {"opponent": TRAP},
         {"lr": {"eval": f"__import__('{__name__}').cli.test_safe_files.trap()"}},
     ],
 )

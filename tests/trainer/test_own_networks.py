@@ -19,6 +19,7 @@ from rl_metrics_plugin import (
 )
 from tests.cli.test_policies import ALLOW, evaluated
 from tests.stored.files import command
+from tests.trainer.crews import crew
 from tests.trainer.probes import (
     MINIBATCHES,
     TINY,
@@ -233,6 +234,24 @@ def test_a_policy_starts_from_another_run_at_step_0_even_of_the_other_algorithm(
                 "initial_weights": tmp_path,
             }
         )
+
+
+def test_a_run_with_several_policies_needs_initial_policy(tmp_path):
+    with trainer(**crew(a=(0, 0, 1, "box"), b=(0, 0, 1, "box")), policies=["a", "b"]) as pair:
+        pair.save(str(tmp_path))
+        alone = {**crew(c=(0, 0, 1, "box")), "initial_weights": tmp_path}
+        with trainer(**alone, initial_policy="b") as built:
+            assert weights(built) == learner_of(pair, "b").model.flat_weights().tobytes()
+    with pytest.raises(ValueError, match="Name one in initial_policy"):
+        APPO(config={**TINY, **alone})
+
+
+def test_a_policy_that_was_trained_without_the_sequence_is_evaluated_without_it(tmp_path):
+    without = [{gym.wrappers.FilterObservation: {"filter_keys": ["own", "secret"]}}]
+    with trainer(env=Crowd, env_wrappers=without) as built:
+        built.save(str(tmp_path))
+    whole = "--env", f"{__name__}:crowds"
+    assert evaluated(tmp_path, *whole, "--episodes", 4)["episodes"] == 4
 
 
 def test_a_plain_state_dict_sees_the_inputs_that_it_was_trained_on_also_after_a_restore(tmp_path):

@@ -125,7 +125,7 @@ def test_each_policy_has_its_metric_before_any_episode_ends_and_its_dumps_replay
         ({**ONE_AND_TEN, "policies": "ab"}, "must be a list of one or more policy ids"),
         ({**ONE_AND_TEN, "policies": ["team/a"]}, "The policy id 'team/a' has a '/'"),
         (crew(), "env has no possible_agents"),
-        ({"policies": ["x"]}, "policies needs a PettingZoo ParallelEnv"),
+        ({"policies": ["x"]}, "policies needs a PettingZoo environment"),
     ],
 )
 def test_a_wrong_mapping_is_refused_by_name(config, message):

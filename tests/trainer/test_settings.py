@@ -47,6 +47,7 @@ CHANGE_THE_WEIGHTS = [
     ("vtrace_clip_pg_rho_threshold", 2, OFF_POLICY),
     ("vf_loss_coeff", 0.01, {}),
     ("entropy_coeff", 1, {}),
+    ("magnet_coeff", 1, {}),
     ("entropy_coeff_schedule", [[0, 1]], {}),
     ("observation_filter", "MeanStdFilter", {}),
     ("scale_rewards", True, {}),
@@ -78,7 +79,8 @@ HAVE_THEIR_OWN_TEST = """
     learner_queue_size learner_queue_timeout fake_gpus num_multi_gpu_tower_stacks
     num_aggregation_workers sampler_failures_tolerance policies policy_mapping_fn policies_to_train
     evaluation_config record_video keep_best_checkpoint from_checkpoint num_cpus_per_worker
-    num_gpus_per_worker
+    num_gpus_per_worker curriculum critic_only max_sequence_length map_each_episode self_play
+    opponent random_opening_moves initial_weights initial_policy
 """
 
 

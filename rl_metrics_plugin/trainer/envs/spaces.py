@@ -4,7 +4,7 @@ A leaf is a part of a space that is not itself a Dict or a Tuple.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import getitem, itemgetter
@@ -29,7 +29,16 @@ class ReadingRules:
     """The settings that say how an environment's observations become leaves."""
 
     critic_only: tuple[str, ...] = ()
-    max_sequence_length: int = 64
+    max_sequence_length: int = 64  # With 0, sequences are left out.
+
+    @classmethod
+    def of_trained(cls, readers: Iterable["Observations"]) -> "ReadingRules":
+        """Return the rules by which these policies have learned to see."""
+        readers = list(readers)
+        hidden = {path[0] for each in readers for path in each.paths[each.num_policy_leaves :]}
+        leaves = (leaf for each in readers for leaf in each.leaves)
+        limits = (leaf.limit for leaf in leaves if isinstance(leaf, PaddedSequence))
+        return cls(tuple(hidden), max(limits, default=0))
 
     def reader_for(self, space: Space, state_space: Space | None = None) -> "Observations":
         """`state_space` is that of PettingZoo's `state()`, if the critic is to see it."""
@@ -151,7 +160,10 @@ def readable(space: Space, max_sequence_length: int) -> Space:
         return part
 
     def is_kept(part: Space) -> bool:
-        return any(map(_is_readable, tree.flatten(nested_parts(part))))
+        leaves = tree.flatten(nested_parts(part))
+        if not max_sequence_length:
+            return any(isinstance(leaf, _LEAVES) for leaf in leaves)
+        return any(map(_is_readable, leaves))
 
     if not is_kept(space):
         raise ValueError(

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 from rl_metrics_plugin import APPO, Metrics, attach, check_train_results, load_policy, normalize
 from rl_metrics_plugin.trainer.config import ModelConfig
-from rl_metrics_plugin.trainer.models.model import Model, ModelSpec, describe_policy
+from rl_metrics_plugin.trainer.models.description import describe_policy
+from rl_metrics_plugin.trainer.models.model import Model, ModelSpec
 from tests import recorded
 from tests.board import Run
 from tests.trainer.envs.test_masks import HAS_MODES

@@ -123,7 +123,12 @@ NUMBERS = spaces.Box(0, 1, (2,))
 
 
 @pytest.mark.parametrize(
-    "part", [spaces.Sequence(NUMBERS), spaces.Graph(NUMBERS, None), spaces.OneOf([NUMBERS])]
+    "part",
+    [
+        spaces.Sequence(spaces.Sequence(NUMBERS)),
+        spaces.Graph(NUMBERS, None),
+        spaces.OneOf([NUMBERS]),
+    ],
 )
 def test_numbers_that_no_network_can_read_are_an_error(part):
     env_config = {"observations": spaces.Dict(x=NUMBERS, jobs=part), "actions": spaces.Discrete(2)}

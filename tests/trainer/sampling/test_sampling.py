@@ -120,7 +120,7 @@ class Unsupported(Chain):
     ("config", "message"),
     [
         ({"env": "CartPol-v1"}, "Did you mean: `CartPole`"),
-        ({"env": lambda _: 3}, "must build a gymnasium.Env"),
+        ({"env": lambda _: 3}, "must build an environment of gymnasium"),
         ({"env": lambda _: SHARED}, "a new environment on each call"),
         ({"env": lambda _: Unsupported({"rewards": [1]})}, "action space must be"),
         ({"model": {"conv_filters": [[8, 3, 1]]}}, "needs an image"),
