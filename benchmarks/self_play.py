@@ -19,7 +19,7 @@ from rl_metrics_plugin import load_policy
 
 COMMAND = str(Path(sys.executable).with_name("rl-metrics"))
 GAMES_PER_OPPONENT = 1000
-START_AND_END_S = 25  # Of a run's time, this much is left for Ray and for the last iteration.
+START_AND_END_S = 40  # Of a run's time, this much is left for Ray and for the last iteration.
 
 
 def tic_tac_toe(folder: str) -> str:

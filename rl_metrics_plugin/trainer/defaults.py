@@ -40,6 +40,9 @@ _SIZES_OF_TURNS: dict[type[Config], dict[str, int]] = {
     APPOConfig: {"train_batch_size": 2048, "minibatch_size": 512, "num_epochs": 3},
 }
 
+# The adaptive rate would fall sooner, while there are still many positions to learn.
+_BOARD_GAME_RATES = ((0, 1.5e-3), (3e6, 3e-4))
+
 SETTING_KEYS = frozenset(
     prefix + key_of(kind, name)
     for prefix, kind in (("", APPOConfig), ("model.", ModelConfig))
@@ -138,6 +141,8 @@ def _complete(
         defaults |= {"vf_loss_coeff": 2.0, "entropy_coeff": None if is_continuous else 0.02}
     if given.get("self_play"):
         defaults |= _for_self_play(kind, network, game or GameTraits(), is_continuous=is_continuous)
+    if "lr" in given:
+        defaults.pop("lr_schedule", None)
     usual_envs = defaults.get("num_envs_per_worker", default_of(Config, "num_envs_per_worker"))
     usual_round = usual_envs * defaults["rollout_fragment_length"]
     if "train_batch_size" in given:
@@ -169,8 +174,9 @@ def _for_self_play(
         # Only the outcome counts, so a short horizon costs nothing, and shows a blunder at once.
         own_moves = game.length / game.players
         defaults = {
-            "magnet_coeff": 0.5,
-            "entropy_coeff": 0.05,
+            "magnet_coeff": 0.25,
+            "entropy_coeff": 0.1,
+            "lr_schedule": _BOARD_GAME_RATES,
             "gamma": round(max(0.9, 1 - 1 / own_moves), 3),
             "lambda_": round(max(0.5, 1 - 5 / own_moves), 2),
             # An LSTM would miss what it has to remember.
@@ -182,5 +188,5 @@ def _for_self_play(
         defaults |= {"num_envs_per_worker": 128, "rollout_fragment_length": 16}
         defaults |= _SIZES_OF_TURNS[kind]
         if kind is APPOConfig and network == "convolutional":  # Or else the samplers would wait.
-            defaults["num_epochs"] = 2
+            defaults |= {"num_epochs": 2, "minibatch_size": 256}
     return defaults

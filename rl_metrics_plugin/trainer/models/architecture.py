@@ -177,7 +177,7 @@ def architecture_for(
     elif any(grid and grid.is_frame for grid in grids):
         hiddens = (512,)
     elif is_game:
-        hiddens = (256,) if has_grids else (256, 256)
+        hiddens = (128,) if has_grids else (256, 256)
     else:
         hiddens = (128,) if has_grids else (64, 64)
     shares_torso = has_grids if config.vf_share_layers is None else config.vf_share_layers
@@ -199,7 +199,7 @@ def _convolutions_for(grid: Grid, config: ModelConfig, *, is_game: bool) -> tupl
     if grid.is_frame:
         return tuple(Convolution(*layer) for layer in _ATARI_FILTERS)
     if is_game and _SMALLEST_SIDE <= min(grid.sides) < _SMALLEST_DEEP_SIDE:
-        return Convolution(32, 3, 1, padding=1), Convolution(32, 3, 1)
+        return (Convolution(32, 3, 1, padding=1),) * 3  # Each square sees three squares each way.
     first = Convolution(16, min(3, *grid.sides), 1)
     if min(grid.sides) < _SMALLEST_DEEP_SIDE:
         return (first,)
