@@ -15,8 +15,8 @@ from rl_metrics_plugin.trainer.sampling.rollout import uniform_actions
 from rl_metrics_plugin.updates.forward_state import generators_restored
 
 _EPISODES = 20
-_MOST_STEPS = 2000
-_MOST_SECONDS = 2
+# The most steps and seconds of one round of episodes, by whether the user has asked for self-play.
+_LIMITS = {False: (2000, 2), True: (10_000, 8)}
 _TELLING_EPISODES = 3
 _REPEATS = 8  # Of one episode with other seeds. Three cards are dealt alike 1 time in 6**8.
 
@@ -43,18 +43,19 @@ def traits_of(env: EnvSource, *, looks_closely: bool) -> GameTraits:
     episodes: list[_Played] = []
     repeats: list[_Played] = []
     takes_turns = False
+    limits = _LIMITS[looks_closely]
     alone = dataclasses.replace(env, opponent=None)
     # An environment that raises will do so in training too, where that is reported.
     with generators_restored(), suppress(Exception):
         built = alone.build(1)
         with closing(as_batched(built, alone)) as envs:
             takes_turns = isinstance(built, list) and is_turn_based(built[0])
-            for episode in _play(envs, [(seed, seed) for seed in range(_EPISODES)]):
+            for episode in _play(envs, [(seed, seed) for seed in range(_EPISODES)], *limits):
                 episodes.append(episode)
                 if not (looks_closely or _adds_up_to_zero(episode.returns)):
                     break
             if looks_closely and takes_turns:
-                repeats += _play(envs, [(seed, 0) for seed in range(_REPEATS + 1)])
+                repeats += _play(envs, [(seed, 0) for seed in range(_REPEATS + 1)], *limits)
 
     returns = [episode.returns for episode in episodes]
     are_shared = all(len(set(each)) == 1 for each in returns)
@@ -71,9 +72,11 @@ def traits_of(env: EnvSource, *, looks_closely: bool) -> GameTraits:
     )
 
 
-def _play(envs: BatchedEnv, seeds: Sequence[tuple[int, int]]) -> Iterator[_Played]:
+def _play(
+    envs: BatchedEnv, seeds: Sequence[tuple[int, int]], most_steps: int, seconds: float
+) -> Iterator[_Played]:
     """Yield an episode for each seed of the environment and of the actions, while time lasts."""
-    deadline = time.monotonic() + _MOST_SECONDS
+    deadline = time.monotonic() + seconds
     steps = 0
     for env_seed, action_seed in seeds:
         envs.reset(env_seed)
@@ -81,7 +84,7 @@ def _play(envs: BatchedEnv, seeds: Sequence[tuple[int, int]]) -> Iterator[_Playe
         seen = []
         while not (finished := envs.take_finished()):
             steps += 1
-            if steps > _MOST_STEPS or time.monotonic() > deadline:
+            if steps > most_steps or time.monotonic() > deadline:
                 return
             leaves = (leaf for slots in envs.slots.values() for leaf in slots.observations)
             seen.append(hash(tuple(leaf.tobytes() for leaf in leaves)))

@@ -107,6 +107,15 @@ def test_only_a_zero_sum_game_plays_matches_without_being_told(config, plays_mat
         assert ("rating" in built.train()["rl"].get("evaluation", {})) == plays_matches
 
 
+def test_in_a_match_a_policy_that_is_not_trained_gives_up_its_seat():
+    config = {"env": Higher, "policies": ["a", "b"], "policies_to_train": ["b"]}
+    with trainer(**config, evaluation_interval=1) as built:
+        built.train()
+        assert list(built.train()["rl"]["evaluation"]["policies"]) == ["a", "b"]
+        assert math.isnan(built.train()["rl"]["evaluation"]["policies"]["a"]["agent_return_mean"])
+        assert len(built._loop.league.snapshots) == 3
+
+
 def test_only_a_game_without_chance_gets_random_openings_and_learns_nothing_from_them():
     moves = [("a", {}), ("b", {})] * 3 + [("a", {"a": 1, "b": -1})]
     with trainer(APPO, TINY, **script(*moves), self_play=True) as built:
