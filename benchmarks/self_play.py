@@ -56,7 +56,7 @@ class Game(NamedTuple):
 GAMES = {
     "tic-tac-toe": Game("pettingzoo.classic.tictactoe_v3", 180, tic_tac_toe),
     "connect-four": Game("pettingzoo.classic.connect_four_v3", 600, connect_four),
-    "kuhn-poker": Game("benchmarks.games:KuhnPoker", 300, kuhn_poker),
+    "kuhn-poker": Game("benchmarks.games:KuhnPoker", 180, kuhn_poker),
 }
 
 

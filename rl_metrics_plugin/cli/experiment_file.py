@@ -337,16 +337,23 @@ def _check_search(search: Search, metric: str, configs: list[Config], tried: lis
     if not is_known_later and not all(metric in each.keys for each in tried):
         hint = " It is there with evaluation_interval set." if "/evaluation/" in metric else ""
         raise SearchError(f"no result holds the metric {metric!r}.{hint}", "metric")
-    has_one_test = metric.startswith("rl/evaluation/") and all(
-        config.evaluation_config.env_config for config in configs
-    )
+    unfixed = sorted({key for config in configs for key in _changing_in_evaluations(config)})
+    has_one_test = metric.startswith("rl/evaluation/") and not unfixed
     if any(config.curriculum for config in configs) and not has_one_test:
+        fix = f", and set {', '.join(unfixed)} in evaluation_config.env_config" if unfixed else ""
         raise SearchError(
             "a trial that stays in an easy stage of the curriculum would win the search. Give"
-            " metric: evaluation/return_mean, and evaluation_config an env_config for all stages",
+            f" metric: evaluation/return_mean{fix}",
             "config",
             "curriculum",
         )
+
+
+def _changing_in_evaluations(config: Config) -> list[str]:
+    """Return the keys of `env_config` with which an evaluation follows the run's stage."""
+    later_stages = (config.curriculum or ())[1:]
+    fixed = config.evaluation_config.env_config or {}
+    return [str(key) for stage in later_stages for key in stage.env_config if key not in fixed]
 
 
 def _describe(models: dict[str, ModelSpec]) -> list[str]:

@@ -138,14 +138,12 @@ def _env_settings(found: LoadedCheckpoint, choices: Choices) -> dict[str, Any]:
 
 
 def _opponent_of(found: LoadedCheckpoint, stored: Mapping[str, Any], lost: list[str]) -> Any:
-    if found.contents.get("league"):
-        return RANDOM
     if "opponent" in lost:
         raise InputError(
             "The run's opponent was code, which no checkpoint stores. Give --opponent with"
             " module:function, or random"
         )
-    return stored.get("opponent")
+    return stored.get("opponent") or (RANDOM if found.contents.get("league") else None)
 
 
 def _environment_of(

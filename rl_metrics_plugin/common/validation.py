@@ -86,6 +86,8 @@ def problems_in(
         key = (written_as or {}).get(key, key)
         if detail["type"] in ("extra_forbidden", "invalid_key"):
             hint = spelling_hint(path[-1], _keys_at(model, path[:-1]))
+            if path[-1] in _keys_at(model, ()):
+                hint = f" Move it up, out of {path[0]}."
             text = f"There is no setting {key!r}.{hint}"
         else:
             words = "a dict" if detail["type"] == "model_type" else detail["msg"]

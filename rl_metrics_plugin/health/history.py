@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rl_metrics_plugin.common.nested import count, mapping_at, scalar
-from rl_metrics_plugin.health.goal import RETURN, Goal, noun_for, within_episodes
-from rl_metrics_plugin.metrics.episodes import is_placeholder
+from rl_metrics_plugin.health.goal import RETURN, WIN_RATE, Goal, noun_for, within_episodes
+from rl_metrics_plugin.metrics.episodes import OUTCOMES, is_placeholder
 
 _MOST_EPISODES = 100  # A reported mean is over at most this many.
 _SETTLED_EPISODES = 20  # A mean over fewer is too much a matter of luck to count as a best.
@@ -60,6 +60,7 @@ class RunHistory:
     episodes: int = 0  # How many have ended. Where results do not say, 20 for each result.
     has_episodes: bool = False
     is_zero_sum: bool = False
+    has_stakes: bool = False  # It is judged by its win rate, but some wins are worth more.
     baseline_name: str = ""
     baseline: Estimate | None = None  # The return that the run has to beat.
     best: Estimate | None = None
@@ -97,6 +98,8 @@ class RunHistory:
         self._follow(goal.metric_for(result), goal.stage_in(result))
         if self.baseline is None:
             self._take_random_baseline(mapping_at(rl, "step_zero", "random"))
+
+        self.has_stakes |= self.metric == WIN_RATE and _stakes_vary(mapping_at(rl, "evaluation"))
 
         was_seen = self.recent[-1].mean if self.recent else None
         latest = _estimate(*_holder_of(result, self.metric), self.baseline)
@@ -310,6 +313,16 @@ def number(metrics: Mapping[str, Any], name: str) -> float:
     return math.nan if value is None else value
 
 
+def _stakes_vary(games: Mapping[str, Any]) -> bool:
+    """Whether the mean return shows that not all wins, or not all losses, pay the same."""
+    won, drawn, lost = (number(games, name) for name in OUTCOMES)
+    most = number(games, "return_max")
+    least = number(games, "return_min")
+    if_equal = won * most + drawn * (most + least) / 2 + lost * least
+    differs = abs(number(games, "return_mean") - if_equal) > _ROUNDING * (most - least)
+    return won > 0 and lost > 0 and differs
+
+
 def _holder_of(tree: Mapping[str, Any], key: str) -> tuple[Mapping[str, Any], str]:
     """Return the dict that holds the value at `key`, and its name there."""
     *parents, name = key.split("/")
@@ -367,6 +380,8 @@ class ReturnVsBaseline:
         standing = cls(run, now, run.baseline, run.best)
         if run.stage_step and not standing.ever_gained:
             raise CannotEvaluateError(reason="a random policy's return in this stage is not known")
+        if run.has_stakes and (standing.is_losing or not standing.has_gained):
+            raise CannotEvaluateError(reason="the stakes vary, so good play may win no more games")
         return standing
 
     @property

@@ -103,6 +103,8 @@ class TrialReport:
                 self.random = at_step_zero(result, "random", self.judged_by)
                 self.stages += [event.step for event in record.events if event.kind == "stage"]
                 last_health = mapping_at(result, "rl", "health")
+        if self.stages:  # Step zero was played in the first.
+            self.random = None
         if log.axis != "steps":
             self.steps = None
         self.returns |= _first_best_last(columns.get(RETURN, NOTHING))
@@ -260,7 +262,7 @@ class TrialReport:
             lines.append(f"Evaluation: {_listed(self.evaluation)}")
         if self.judged_by != RETURN or self.stages:
             stage = f", in its stage from step {self.stages[-1]:,}" if self.stages else ""
-            baseline = {} if self.random is None or self.stages else {"random": self.random}
+            baseline = {} if self.random is None else {"random": self.random}
             values = _listed(baseline | self.judged) if self.judged else "no result has it"
             lines.append(f"Judged by {printable(noun_for(self.judged_by))}{stage}: {values}")
 

@@ -130,5 +130,10 @@ class Curriculum:
         return self.index, self.is_passed
 
     def load_state(self, state: tuple[int, bool]) -> None:
-        index, self.is_passed = state
-        self.index = min(index, len(self.stages) - 1)
+        index, _ = state
+        if index >= len(self.stages):
+            raise ValueError(
+                f"The checkpoint is in stage {index + 1}, and this curriculum ends with stage"
+                f" {len(self.stages)}. To begin it with those weights, use from_checkpoint."
+            )
+        self.index, self.is_passed = state

@@ -1,6 +1,7 @@
 """Finds out what kind of game an environment with several agents is, by playing it at random."""
 
 import dataclasses
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
@@ -27,6 +28,7 @@ class GameTraits:
 
     is_zero_sum: bool = False
     is_cooperative: bool = False  # All agents get the same return, which is not always the same.
+    has_fixed_winner: bool = False  # One agent always earns most, and not at the others' cost.
     is_turn_based: bool = False
     is_board_game: bool = False  # It is turn-based, and nothing in it is left to chance.
     length: float = 0  # The mean number of moves.
@@ -63,6 +65,7 @@ def traits_of(env: EnvSource, *, looks_closely: bool) -> GameTraits:
         is_zero_sum=sum(map(any, returns)) >= _TELLING_EPISODES
         and all(map(_adds_up_to_zero, returns)),
         is_cooperative=len(returns) >= _TELLING_EPISODES and are_shared and len(set(returns)) > 1,
+        has_fixed_winner=len(episodes) == _EPISODES and _has_fixed_winner(returns),
         is_turn_based=takes_turns,
         is_board_game=bool(episodes)
         and len(repeats) >= _TELLING_EPISODES
@@ -91,6 +94,12 @@ def _play(
             envs.step({policy: draw(policy) for policy in envs.slots})
         ((_, episode),) = finished
         yield _Played(tuple(total for _, _, total in episode.agent_returns), tuple(seen))
+
+
+def _has_fixed_winner(returns: Sequence[Sequence[float]]) -> bool:
+    winners = {tuple(total == max(each) for total in each) for each in returns}
+    totals = [sum(each) for each in returns]
+    return len(winners) == 1 and not math.isclose(min(totals), max(totals), abs_tol=1e-6)
 
 
 def _adds_up_to_zero(returns: Sequence[float]) -> bool:

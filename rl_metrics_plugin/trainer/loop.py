@@ -81,10 +81,11 @@ class TrainingLoop:
             if own.initial_weights is not None and not (models or config.from_checkpoint):
                 self.models[policy], first_weights[policy] = initial_weights(policy, spec, own)
         self.models = models or self.models
-        self.game = _competitive_game(config, self.env)
-        self.league = League() if self.game else None
         self.curriculum = Curriculum(config.curriculum) if config.curriculum else None
         self._check_stages(config)
+        final_env = self._env_at(config, len(config.curriculum) - 1) if config.curriculum else None
+        self.game = _competitive_game(config, final_env or self.env)
+        self.league = League() if self.game else None
         self.config = config = for_spaces(config, self.models.values(), self.game)
         self.progress = Progress()
         self.judged_metric: str | None = None  # Within a set of episodes, such as "success_rate".
@@ -319,11 +320,11 @@ class TrainingLoop:
 
     def load_state(self, state: dict[str, Any]) -> None:
         """Continue from a checkpoint's state, which fits this run's policies."""
+        if self.curriculum:
+            self.curriculum.load_state(state.get("curriculum") or (0, False))
         self.towers.each(Tower.load_state, state["policies"])
         self.progress = Progress.from_state(state["progress"])
         self.stage = Stage(*state.get("stage", ()))
-        if self.curriculum:
-            self.curriculum.load_state(state.get("curriculum") or (0, False))
         if self.league:
             self.league = League.from_state(state["league"]) if state.get("league") else League()
         self._restart()

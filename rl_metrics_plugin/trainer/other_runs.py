@@ -164,7 +164,7 @@ def _frozen(found: LoadedCheckpoint, codes: list[dict[str, Any]], env: EnvSource
             observation_space, action_space = spaces_of(game, agent)
             reading = ReadingRules.of_trained([models[policy].observations])
             check_spaces(
-                policy,
+                f"{policy} of {found.place}",
                 models[policy].spec,
                 reading.reader_for(observation_space).space,
                 action_space,

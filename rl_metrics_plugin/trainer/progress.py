@@ -88,7 +88,7 @@ class Progress:
 
     def add_sample(self, sample: Sample, iteration: Iteration) -> None:
         self.steps += sample.steps
-        self.episodes += len(sample.episodes)
+        self.episodes += len(sample.episodes) + sample.other_episodes
         self.recent.extend(sample.episodes)
         iteration.sampled_steps += sample.steps
         iteration.sampler_busy_s += sample.busy_s

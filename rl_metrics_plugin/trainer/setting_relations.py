@@ -171,4 +171,10 @@ def settings_without_effect(config: Config, *, plays_matches: bool) -> list[str]
     model = config.model
     if model.lstm_cell_size != default_of(ModelConfig, "lstm_cell_size") and not model.use_lstm:
         found.append("model.lstm_cell_size has no effect: it needs model.use_lstm.")
+    for stage in (config.curriculum or ())[:1]:
+        found += [
+            f"env_config.{key} has no effect: the first stage of the curriculum replaces it."
+            for key in stage.env_config
+            if key in (config.env_config or {})
+        ]
     return found

@@ -69,6 +69,12 @@ class Trainer(tune.Trainable):
         if not translation.is_complete:
             for message in settings_without_effect(parsed, plays_matches=bool(self._loop.league)):
                 self._faults.report(message)
+        if self._loop.game and self._loop.game.has_fixed_winner:
+            self._faults.report(
+                "self_play judges the run by who earns most, and this may be no contest: in random"
+                " play that was always the same agent, while the sum of the returns varied. If the"
+                " agents cooperate, leave self_play out."
+            )
         self._videos: list[Video] = []  # Until a monitor takes them.
         self._best: BestCheckpoint | None = None
         self._starts_from_checkpoint = False

@@ -100,6 +100,16 @@ def test_a_dry_run_resolves_the_settings_in_use_and_leaves_out_the_others():
         (RATE, {"scheduler": "pbt", "rerun_best": 1}, "rerun_best has no config to go by"),
         (RATE, {"metric": "evaluation/return_mean"}, "It is there with evaluation_interval"),
         ({**RATE, "curriculum": [{}]}, {}, "stays in an easy stage"),
+        (
+            {
+                **RATE,
+                "curriculum": [{"until": {"step": 9}}, {"env_config": {"pay": 2}}],
+                "evaluation_interval": 1,
+                "evaluation_config": {"env_config": {"choice": 1}},
+            },
+            {"metric": "evaluation/return_mean"},
+            "set pay in evaluation_config.env_config",
+        ),
     ],
 )
 def test_a_wrong_search_is_refused_with_its_place(tmp_path, config, experiment, message):

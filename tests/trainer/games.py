@@ -86,6 +86,14 @@ class Higher(Script):
         return {"a": won, "b": -won}
 
 
+class Unequal(Higher):
+    """`a` earns 0 or 1, and `b` always 10."""
+
+    def pay(self, action):
+        paid = super().pay(action)
+        return paid and {"a": abs(paid["a"]), "b": 10}
+
+
 def low(observation):
     return 1
 

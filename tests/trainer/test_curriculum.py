@@ -26,7 +26,8 @@ def test_stages_change_the_environment_and_the_last_one_ends_the_run(tmp_path, w
     assert [stage for stage, _ in seen].count(1) == 1
     in_second = [result["rl"]["step"] for result in results if result["stage"] == 2]
     assert in_second[-2] < 1500 <= in_second[-1]
-    assert len(reported(tmp_path)["stages"]) == 2
+    report = reported(tmp_path)
+    assert (len(report["stages"]), report["random"]) == (2, None)
     assert [each for each in warned() if "return_fell" in each] == []
 
 
@@ -54,6 +55,17 @@ def test_a_restore_evaluate_and_the_best_checkpoint_keep_to_the_stage(tmp_path):
     other = [{"env_config": {"rewards": [3]}, "until": {"step": 1e6}}, {}]
     with trainer(**{**CHAIN, "curriculum": other}, from_checkpoint=tmp_path / "second") as anew:
         assert anew.train()["stage"] == 1
+    with (
+        trainer(**{**CHAIN, "curriculum": STAGES[:1]}) as shorter,
+        pytest.raises(ValueError, match="in stage 2, and this curriculum ends with stage 1"),
+    ):
+        shorter.restore(str(tmp_path / "second"))
+
+
+def test_an_argument_that_the_first_stage_replaces_gets_a_warning(warned):
+    with trainer(**{**CHAIN, "env_config": {"blind": True, "rewards": [7]}}):
+        (warning,) = warned()
+    assert "env_config.rewards has no effect" in warning
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from benchmarks.games import KuhnPoker, kuhn_exploitability, lost_lines
 from rl_metrics_plugin import APPO, IMPALA, Rule, attach, default_callbacks, load_policy, replay
+from rl_metrics_plugin.health.goal import Goal
+from rl_metrics_plugin.health.history import CannotEvaluateError, ReturnVsBaseline, RunHistory
 from rl_metrics_plugin.metrics.episodes import Episode
 from rl_metrics_plugin.trainer.best_checkpoint import find_checkpoint
 from rl_metrics_plugin.trainer.league import League, Snapshot, performance_rating
@@ -132,14 +134,59 @@ def test_only_a_game_without_chance_gets_random_openings_and_learns_nothing_from
 def test_a_restore_keeps_the_snapshots_and_the_magnet_and_samplers_play_them(tmp_path):
     config = {**SELF_PLAY, "evaluation_interval": 1, "model": {"use_lstm": True}}
     with trainer(APPO, config) as first, trainer(APPO, config) as second:
-        assert "win_rate" not in first.train()["rl"]["sampling"]
+        first.train()
         first.train()
         second.restore(first.save(str(tmp_path)))
         kept, restored = (each._loop.league.snapshots for each in (first, second))
         assert [each[:2] for each in kept] == [each[:2] for each in restored]
         magnets = [learner_of(each).magnet.flat_weights().tobytes() for each in (first, second)]
         assert magnets[0] == magnets[1] != weights(first)
-        assert "win_rate" in second.train()["rl"]["sampling"]
+        samples = [second._loop._samplers.collect(wait=True)[0][0] for _ in range(10)]
+        assert sum(sample.other_episodes for sample in samples) > 0
+        sampling = second.train()["rl"]["sampling"]
+        assert (sampling["return_min"], sampling["return_max"]) == (0, 0)
+
+
+def test_beside_self_play_the_training_metrics_and_evaluate_are_of_the_given_opponent(tmp_path):
+    config = {**SELF_PLAY, "opponent": "tests.trainer.games:low", "evaluation_interval": 1}
+    with trainer(APPO, config) as built:
+        results = [built.train()["rl"] for _ in range(12)]
+        built.save(str(tmp_path))
+    for sampling in (result["sampling"] for result in results):
+        assert sampling["loss_rate"] == 0
+        assert sampling["return_mean"] == pytest.approx(sampling["win_rate"])
+    assert results[-1]["sampling"]["episodes"] == pytest.approx(results[-1]["step"] / 2, rel=0.2)
+    assert evaluated(tmp_path, ALLOW)["win_rate"] == 1
+
+
+@pytest.mark.parametrize(("env", "warns"), [(games.Unequal, True), (Higher, False)])
+def test_self_play_warns_of_a_game_that_is_no_contest(env, warns, warned):
+    with trainer(env=env, self_play=True):
+        assert any("no contest" in each for each in warned()) == warns
+
+
+@pytest.mark.parametrize(("mean", "most", "warns"), [(0.15, 2, False), (0, 1, True)])
+def test_a_win_rate_like_a_random_players_is_no_fault_if_the_stakes_vary(mean, most, warns):
+    rates = {"win_rate": 0.5, "draw_rate": 0, "loss_rate": 0.5, "length_mean": 2, "rating": 0}
+    games = {**rates, "return_mean": mean, "return_min": -most, "return_max": most}
+    history = RunHistory()
+    for n in range(1, 20):
+        rl = {"step": n * 20_000, "evaluation": {**games, "episodes": 128 * n}}
+        rl["step_zero"] = {"random": {**games, "episodes": 100}}
+        history.add({"rl": rl}, Goal(), is_first=n == 1)
+    if warns:
+        assert ReturnVsBaseline.of(history).is_stuck(100_000, 100)
+    else:
+        with pytest.raises(CannotEvaluateError):
+            ReturnVsBaseline.of(history)
+
+
+def test_the_defaults_of_self_play_are_those_of_the_last_stage():
+    short = [("a", {}), ("b", {"a": 1, "b": -1})]
+    stages = [{"until": {"step": 1}}, {"env_config": {"moves": [("a", {})] * 5 + short}}]
+    with trainer(APPO, TINY, **script(*short), self_play=True, curriculum=stages) as built:
+        assert built._loop.config.random_opening_moves == 6
+        assert [built.train()["stage"] for _ in range(2)] == [1, 2]
 
 
 def test_a_seeded_run_of_self_play_repeats_itself_whether_it_is_watched_or_not(tmp_path, warned):

@@ -158,6 +158,8 @@ def _rank(env: str | None, axis: Axis, groups: list[Group], options: CompareOpti
 
 
 def _random_in(run: RunTable, metric: str) -> float | None:
+    if run.report.stages:
+        return None
     if metric in (RETURN, EVALUATION_RETURN):
         return run.report.returns.get("random")
     return run.report.random if metric == run.report.judged_by else None

@@ -135,8 +135,12 @@ class Games:
 
     def reset(self, seed: int) -> None:
         new_opponent = self._source.opponent
+        self.given_opponent = new_opponent(seed) if new_opponent else None
         # Each episode draws from these. With None, the policies play all agents.
-        self.opponents: Sequence[Opponent | None] = [new_opponent(seed) if new_opponent else None]
+        self.opponents: Sequence[Opponent | None] = [self.given_opponent]
+        # A mean over games against several kinds of opponent would follow their changing mix. So
+        # `take_finished` has only those against the given one, and the others are merely counted.
+        self.other_episodes = 0
         self.random_opening_moves = 0  # The most with which a game without an opponent begins.
         self._opener = RandomOpponent(seed)
         self._rng = np.random.default_rng([seed, 2])
@@ -238,7 +242,10 @@ class Games:
                     f"The agents {sorted(map(str, game.waiting))} have left env.agents before their"
                     " turn, so their last rewards are lost. Remove an agent only in its step(None)."
                 )
-            self._finished.append((index, game.as_episode(is_over=True)))
+            if game.opponent is self.given_opponent:
+                self._finished.append((index, game.as_episode(is_over=True)))
+            else:
+                self.other_episodes += 1
 
     @property
     def has_mask_in_first_turn(self) -> bool:

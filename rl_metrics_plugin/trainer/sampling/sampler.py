@@ -6,7 +6,7 @@ valid unless it only resets the environment or its agent is absent.
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import numpy as np
@@ -63,6 +63,7 @@ class Sample:
     sequence_steps: dict[str, Array]  # `steps`, split among sequences by their valid steps.
     busy_s: float
     idle_s: float  # Time since the previous sample ended.
+    other_episodes: int = 0  # Games of self-play that have ended, and are not among `episodes`.
 
 
 class Sampler:
@@ -96,7 +97,6 @@ class Sampler:
         self._rivals = {}
         self._last_busy: float | None = None
         if isinstance(envs, Games):
-            self._given_opponents = list(filter(None, envs.opponents))
             self._turn_recorders = self._recorders_of(TurnRecorder)
         else:
             self._recorders = self._recorders_of(Recorder)
@@ -135,7 +135,11 @@ class Sampler:
         idle_s = 0.0 if self._last_busy is None else start - self._last_busy
         self._last_busy = time.perf_counter()
         sequence_steps = {policy: counts * step_share for policy, counts in valid.items()}
-        return Sample(episodes, steps, sequence_steps, self._last_busy - start, idle_s), fragments
+        sample = Sample(episodes, steps, sequence_steps, self._last_busy - start, idle_s)
+        if isinstance(envs, Games):
+            sample = replace(sample, other_episodes=envs.other_episodes)
+            envs.other_episodes = 0
+        return sample, fragments
 
     def _roll_out(self) -> tuple[dict[str, Batch], int]:
         """Return each trained policy's fragment, and the valid steps that have been recorded."""
@@ -153,7 +157,7 @@ class Sampler:
     def _play(self, games: Games) -> tuple[dict[str, Batch], int]:
         """Do what `_roll_out` does, until as many sequences are complete as there are games."""
         if self._spec.env.is_self_play:
-            games.opponents = self._opponents_in_self_play()
+            games.opponents = self._opponents_in_self_play(games.given_opponent)
             games.random_opening_moves = self._spec.random_opening_moves
         recorders = self._turn_recorders.values()
         for policy, recorder in self._turn_recorders.items():
@@ -171,7 +175,7 @@ class Sampler:
         taken = {policy: recorder.take() for policy, recorder in self._turn_recorders.items()}
         return {policy: fragment for policy, fragment in taken.items() if fragment}, recorded
 
-    def _opponents_in_self_play(self) -> list[Opponent | None]:
+    def _opponents_in_self_play(self, given: Opponent | None) -> list[Opponent | None]:
         """Bring in one snapshot for each sample, so that it acts on many rows at once."""
         opponents: list[Opponent | None] = [None] * (_EPISODES_PER_SNAPSHOT - 1)
         snapshots = self._spec.snapshots
@@ -181,7 +185,7 @@ class Sampler:
                 models = models_with(self._spec.models, snapshots[key])
                 self._rivals[key] = FrozenOpponent(models, None, int(self._rng.integers(2**30)))
             opponents.append(self._rivals[key])
-        return opponents + self._given_opponents
+        return [*opponents, given] if given else opponents
 
     def close(self) -> None:
         self._envs.close()
