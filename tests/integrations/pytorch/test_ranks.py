@@ -22,7 +22,7 @@ needs_fsdp = pytest.mark.skipif(not HAS_FSDP, reason="This PyTorch shards only o
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
 
 
-@pytest.fixture(scope="module", params=[2, 3])
+@pytest.fixture(scope="module", params=[2, pytest.param(3, marks=pytest.mark.matrix)])
 def runs(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     return {**run_all(request.param, folder), "folder": folder}

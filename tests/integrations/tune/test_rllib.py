@@ -202,7 +202,7 @@ class Crashing(PPO):
         return super().step()
 
 
-@pytest.mark.parametrize("stack", ["new", "old"])
+@pytest.mark.parametrize("stack", ["new", pytest.param("old", marks=pytest.mark.matrix)])
 def test_after_tuner_restore_each_step_shows_once_and_step_zero_stays(stack, tmp_path):
     crash = tmp_path / "crash"
     crash.touch()
