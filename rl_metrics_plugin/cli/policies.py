@@ -103,6 +103,7 @@ def _code_of(found: LoadedCheckpoint, policy: str, given: str | None) -> dict[st
     if given:  # Its own defaults stand in for the arguments that were masked.
         for name, *_ in list(masked_paths(arguments)):
             arguments.pop(name, None)
+            say(f"The secret in {key}_config.{name} is not stored, so {given} gets none.", err=True)
     elif not stored.get(key):
         kind = key.replace("_", " ")
         raise InputError(

@@ -67,6 +67,7 @@ class TrialReport:
     judged_by: str = RETURN  # The key of the metric that `has_gained` and the checks go by.
     judged: dict[str, float] = field(default_factory=dict)  # Its first, best and last value.
     stages: list[int] = field(default_factory=list)  # The step at which each later stage began.
+    names_its_stage: bool = False  # So that, without a later one, it is known to be in its first.
     has_no_episode: bool = False  # Whether the last result says that none has ended.
     axis: Axis = "steps"  # What the steps of its findings count.
     axis_end: int | None = None  # Where its last result stands on that axis.
@@ -91,6 +92,7 @@ class TrialReport:
             stages=[columns.get(key, NOTHING) for key in (reader.goal.stage, MARKED_STAGES)],
         )
         self.checked_results = len(rows)
+        self.names_its_stage = reader.goal.stage in columns
 
         last_health: Mapping[str, Any] = {}
         for record in reader.records(rows):

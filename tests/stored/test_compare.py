@@ -300,3 +300,40 @@ def test_the_page_draws_its_charts_offline_and_keeps_text_as_text(tmp_path, widt
         assert page.execute_script("return document.documentElement.scrollWidth") <= width
         assert page.execute_script("return performance.getEntriesByType('resource').length") == 0
         assert [each for each in page.get_log("browser") if each["level"] == "SEVERE"] == []
+
+
+FIXED_EVALUATION = {
+    "curriculum": [{"env_config": {"level": 1}}, {"env_config": {"level": 2}}],
+    "evaluation_config": {"env_config": {"level": 2}},
+}
+
+
+@pytest.mark.parametrize(
+    ("last_stage", "options", "has_verdict"),
+    [
+        (1, (), False),
+        (2, (), True),
+        (None, (), True),
+        (1, ("--step", 400), True),
+        (1, ("--metric", "evaluation/return_mean"), True),
+    ],
+)
+def test_values_from_different_stages_get_no_verdict(tmp_path, last_stage, options, has_verdict):
+    for (lr, last), seed in itertools.product(((1, last_stage), (2, 2)), range(4)):
+        value = 100 / lr + seed
+        rows = (
+            line(
+                n,
+                100 * n,
+                value,
+                evaluation={"episode_reward_mean": value, "episode_len_mean": 5},
+                **({"stage": last if n > 5 else 1} if last else {}),
+            )
+            for n in range(1, 11)
+        )
+        store(tmp_path / f"{lr}-{seed}", "result.json", "".join(rows))
+        config = {"lr": lr, "seed": seed, **FIXED_EVALUATION}
+        store(tmp_path / f"{lr}-{seed}", "params.json", json.dumps(config))
+    text = command("compare", tmp_path, *options).stdout
+    assert ("lr=1 is better than lr=2" in text) == has_verdict
+    assert ("from different stages" in text) == ("100.0 (stage 1)" in text) == (not has_verdict)

@@ -21,6 +21,7 @@ from rl_metrics_plugin.stored.comparison.seeds import (
     loss_of,
     seeds_of,
 )
+from rl_metrics_plugin.stored.comparison.stages import differing_stages
 from rl_metrics_plugin.stored.configs import ENV
 from rl_metrics_plugin.stored.groups import Group, group_runs
 from rl_metrics_plugin.stored.table import RunTable
@@ -82,6 +83,7 @@ class Ranking(NamedTuple):
     differences: list[Difference]
     effects: list[Effect]
     random: float | None  # What a random policy gets in the metric.
+    stages: dict[Seed, int]  # Of the values, only if they differ. Then there is no verdict.
 
 
 class Overall(NamedTuple):
@@ -144,6 +146,8 @@ def _rank(env: str | None, axis: Axis, groups: list[Group], options: CompareOpti
         return (mean, mean_rank) if has_all_values else (mean_rank, mean)
 
     ranked.sort(key=place, reverse=True)
+    if stages := differing_stages(entrants, finish, options.metric):
+        return Ranking(env, axis, finish, ranked, [], [], None, stages)
     entered = [each for each in ranked if each.counted]
     known = [each for each in entered if each.group.evidence != "nothing"]
     is_search = len(known) >= _FEWEST_IN_A_SEARCH and known == entered
@@ -154,7 +158,8 @@ def _rank(env: str | None, axis: Axis, groups: list[Group], options: CompareOpti
     runs = [run for group in groups for run in group.runs]
     randoms = [each for run in runs if (each := _random_in(run, options.metric)) is not None]
     random = statistics.fmean(randoms) if randoms else None
-    return Ranking(env, axis, finish, ranked, _differences(entered, options.sign), found, random)
+    differences = _differences(entered, options.sign)
+    return Ranking(env, axis, finish, ranked, differences, found, random, {})
 
 
 def _random_in(run: RunTable, metric: str) -> float | None:
@@ -199,6 +204,8 @@ def _overall(rankings: list[Ranking], options: CompareOptions) -> list[Overall]:
     This is the interquartile mean of Agarwal et al. 2021. A run with no value scores 0.
     """
     if any(ranking.finish.target is not None or ranking.env == _UNNAMED for ranking in rankings):
+        return []
+    if any(ranking.stages for ranking in rankings):
         return []
     scores: dict[str, list[list[float]]] = {}
     configs = {}

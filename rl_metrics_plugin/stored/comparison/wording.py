@@ -76,7 +76,10 @@ def rows(ranking: Ranking, options: CompareOptions) -> Rows:
         "config": [each.group.name for each in groups],
         "mean": list(map(_mean, groups)),
         "95% interval of the median": [_span(each.median_interval) for each in groups],
-        "each seed": ["; ".join(map(_outcome, each.seeds)) for each in groups],
+        "each seed": [
+            "; ".join(_outcome(seed, ranking.stages.get(seed)) for seed in each.seeds)
+            for each in groups
+        ],
     }
     if not any(each.median_interval for each in groups):
         del columns["95% interval of the median"]
@@ -92,7 +95,9 @@ def _mean(ranked: Ranked) -> str:
     return as_number(ranked.mean) + failed
 
 
-def _outcome(seed: Seed) -> str:
+def _outcome(seed: Seed, stage: int | None) -> str:
+    if stage:
+        return f"{as_number(seed.value)} (stage {stage})"
     if seed.status in (EARLY, UNFINISHED):
         return f"{seed.status} ({as_number(seed.last_value)} at {seed.curve.steps[-1]:,.0f})"
     return seed.status if seed.value is None else as_number(seed.value)
@@ -117,6 +122,12 @@ def _to_target(ranked: Ranked) -> tuple[str, str]:
 
 def verdicts(ranking: Ranking) -> list[str]:
     differences = ranking.differences
+    if ranking.stages:
+        return [
+            "Cannot tell which is better, since these values are from different stages of a"
+            " curriculum. Compare at an earlier --step, or by a --metric that means the same in all"
+            " stages."
+        ]
     if not differences:
         has_rivals = len(ranking.groups) > 1
         return [

@@ -113,6 +113,8 @@ def _which_is_better(comparison: Comparison) -> Answer:
     (ranking,) = comparison.rankings
     first, *others = wording.verdicts(ranking)[:_MOST_VERDICTS]
     details = [Detail(first, _runs_of_leader(ranking)), *map(Detail, others)]
+    if ranking.stages:
+        return Answer(question, "Cannot tell", "open", details)
     if not ranking.differences:
         return Answer(question, "Nothing to compare", "open", details)
     if all(each.verdict == BETTER for each in ranking.differences):
