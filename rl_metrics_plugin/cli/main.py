@@ -17,6 +17,7 @@ from rl_metrics_plugin.common.storage import StoragePath
 
 if TYPE_CHECKING:
     from rl_metrics_plugin.cli.stored_settings import Permissions
+    from rl_metrics_plugin.health.goal import not_of_trainer
     from rl_metrics_plugin.loggers.alerts.logger import Alerts
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -152,9 +153,7 @@ def train(
         goal = _goal(judge_by, stage)
         alerts = _alerts(alert)
         if own := [key for key in goal.values() if not key.startswith("rl/")]:
-            raise InputError(
-                f"The trainer reports no metric {own[0]!r}. For one in info, write info/{own[0]}"
-            )
+            raise InputError(f"The trainer {not_of_trainer(own[0])}")
         if file is not None and (run, env, config, stop) != (None,) * 4:
             raise InputError("--file has the whole experiment: drop --run, --env, --config, --stop")
         if latest and start is None:

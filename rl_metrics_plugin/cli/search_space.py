@@ -14,7 +14,7 @@ from ray import tune
 from ray.tune.search.sample import Domain
 
 from rl_metrics_plugin.common.secrets import masked
-from rl_metrics_plugin.health.goal import full_key
+from rl_metrics_plugin.health.goal import full_key, not_of_trainer
 from rl_metrics_plugin.stored.comparison.evidence import fewest_seeds
 from rl_metrics_plugin.trainer.from_rllib import translate_stop_key
 
@@ -185,8 +185,7 @@ def _metric_in(given: Any) -> str | None:
     except ValueError as error:
         raise SearchError(f"metric: {error}", "metric") from None
     if not metric.startswith("rl/"):
-        problem = f"the trainer reports no metric {metric!r}. For one in info, write info/{metric}"
-        raise SearchError(problem, "metric")
+        raise SearchError(f"the trainer {not_of_trainer(metric)}", "metric")
     return metric
 
 

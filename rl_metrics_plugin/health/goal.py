@@ -22,6 +22,8 @@ _OF_EPISODES = re.compile("rl/(sampling|evaluation)/(.+)")
 def full_key(key: str) -> str:
     """Complete a key such as `success_rate`. One that is none of ours is a metric of the user's."""
     key = re.sub(r"((?:^|/)policies/[^/]+)/return_mean$", r"\1/agent_return_mean", key.strip("/ "))
+    if key in schema.OF_GAMES:
+        return key
     for prefix in ("", "rl/", "rl/sampling/"):
         if f"{prefix}{key}".startswith("rl/") and schema.find(f"{prefix}{key}".removeprefix("rl/")):
             return f"{prefix}{key}"
@@ -30,6 +32,13 @@ def full_key(key: str) -> str:
         hint = spelling_hint(key.removeprefix("rl/"), known) or " The manual lists the metrics."
         raise ValueError(f"there is no metric {key!r}.{hint}")
     return key
+
+
+def not_of_trainer(key: str) -> str:
+    """Return the end of a sentence that says that the bundled trainer has no such key."""
+    if key in schema.OF_GAMES:
+        return f"reports no metric {key!r}. Write evaluation/{key}, or one under sampling/ or info/"
+    return f"reports no metric {key!r}. For one in info, write info/{key}"
 
 
 def value_at(result: Mapping[str, Any], key: str) -> Any:

@@ -85,6 +85,8 @@ EPISODES = (
     Metric("info/<name>", "mean of this number in the last `info` of an episode"),
     Metric("agents/<agent>/return_mean", "mean return of one agent, where there are several"),
 )
+# Only the bundled trainer measures these. A user's own metric of such a name stays the user's.
+OF_GAMES = ("win_rate", "draw_rate", "loss_rate", "rating")
 POLICY_EPISODES = (
     _on("Return", "agent_return_mean", "mean return per agent that the policy controls"),
     Metric("summed_return_mean", "mean of the sum of those agents' returns, where it is known"),

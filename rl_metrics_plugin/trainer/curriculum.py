@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.common.nested import mapping_at, scalar
 from rl_metrics_plugin.common.validation import spelling_hint
-from rl_metrics_plugin.health.goal import full_key, value_at
+from rl_metrics_plugin.health.goal import full_key, not_of_trainer, value_at
 
 _STEP = "rl/step"
 _KEYS = ("env_config", "until")
@@ -78,9 +78,7 @@ def _parse_stage(stage: Any, *, is_last: bool) -> CurriculumStage:
 def _parse_condition(key: Any, given: Any) -> Condition:
     metric = _STEP if key in ("step", _STEP) else full_key(str(key))
     if not metric.startswith("rl/"):
-        raise ValueError(
-            f"the trainer reports no metric {key!r}. For one in info, write info/{key}"
-        )
+        raise ValueError(f"the trainer {not_of_trainer(metric)}")
     is_below = isinstance(given, Mapping) and given.keys() == {"below"}
     bound = given["below"] if is_below else given
     if isinstance(bound, bool) or not isinstance(bound, int | float) or not math.isfinite(bound):

@@ -18,6 +18,7 @@ from rl_metrics_plugin.health.history import ReturnVsBaseline
 from rl_metrics_plugin.run.monitor import RunMonitor
 from rl_metrics_plugin.run.options import default_options, merged, options_of
 from rl_metrics_plugin.trainer.best_checkpoint import find_checkpoint
+from tests.stored.files import reported
 from tests.stored.test_noisy_logs import found, report
 
 RISE = [20, 100, 200, 300, 400, 400]
@@ -164,6 +165,15 @@ def test_the_best_checkpoint_follows_both(goal, tmp_path):
 def test_a_key_that_no_result_can_have_is_refused(key):
     with pytest.raises((ValueError, TypeError), match="JudgeBy"):
         JudgeBy(key)
+
+
+@pytest.mark.parametrize("name", ["win_rate", "loss_rate", "rating"])
+def test_an_own_metric_with_the_name_of_a_games_stays_the_users(tmp_path, name):
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with attach(model, optimizer=optimizer, logdir=tmp_path, callbacks=[JudgeBy(name)]) as run:
+        result = run.report(1, **{name: 0.5})
+    assert (result[name], reported(tmp_path)["judged_by"]) == (0.5, name)
 
 
 @pytest.mark.parametrize(("metric", "warnings"), [("win_rate", 0), ("winrate", 1)])

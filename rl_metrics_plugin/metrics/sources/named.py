@@ -29,7 +29,11 @@ EPISODE_LENGTH = "episode_length"
 EPISODE_SUCCESS = "episode_success"
 BY_EPISODE = (EPISODE_RETURN, EPISODE_LENGTH, EPISODE_SUCCESS)
 
-_EPISODE_NAMES = [metric.name for metric in schema.EPISODES if "<" not in metric.name]
+_EPISODE_NAMES = [
+    metric.name
+    for metric in schema.EPISODES
+    if "<" not in metric.name and metric.name not in schema.OF_GAMES
+]
 LEARNER_NAMES = frozenset(metric.name for metric in schema.LEARNER)
 SAMPLING_NAMES = frozenset(_EPISODE_NAMES)
 EVALUATION_NAMES = frozenset(f"evaluation/{name}" for name in _EPISODE_NAMES)
