@@ -17,7 +17,6 @@ from rl_metrics_plugin.common.storage import StoragePath
 
 if TYPE_CHECKING:
     from rl_metrics_plugin.cli.stored_settings import Permissions
-    from rl_metrics_plugin.health.goal import not_of_trainer
     from rl_metrics_plugin.loggers.alerts.logger import Alerts
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -153,6 +152,8 @@ def train(
         goal = _goal(judge_by, stage)
         alerts = _alerts(alert)
         if own := [key for key in goal.values() if not key.startswith("rl/")]:
+            from rl_metrics_plugin.health.goal import not_of_trainer
+
             raise InputError(f"The trainer {not_of_trainer(own[0])}")
         if file is not None and (run, env, config, stop) != (None,) * 4:
             raise InputError("--file has the whole experiment: drop --run, --env, --config, --stop")

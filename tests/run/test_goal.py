@@ -14,11 +14,11 @@ from rl_metrics_plugin import (
     attach,
     default_callbacks,
 )
+from rl_metrics_plugin.health.goal import full_key
 from rl_metrics_plugin.health.history import ReturnVsBaseline
 from rl_metrics_plugin.run.monitor import RunMonitor
 from rl_metrics_plugin.run.options import default_options, merged, options_of
 from rl_metrics_plugin.trainer.best_checkpoint import find_checkpoint
-from tests.stored.files import reported
 from tests.stored.test_noisy_logs import found, report
 
 RISE = [20, 100, 200, 300, 400, 400]
@@ -173,7 +173,7 @@ def test_an_own_metric_with_the_name_of_a_games_stays_the_users(tmp_path, name):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with attach(model, optimizer=optimizer, logdir=tmp_path, callbacks=[JudgeBy(name)]) as run:
         result = run.report(1, **{name: 0.5})
-    assert (result[name], reported(tmp_path)["judged_by"]) == (0.5, name)
+    assert (result[name], full_key(name)) == (0.5, name)
 
 
 @pytest.mark.parametrize(("metric", "warnings"), [("win_rate", 0), ("winrate", 1)])
