@@ -218,8 +218,9 @@ def test_self_play_in_stages_with_a_remote_sampler_and_two_towers(cluster):
     config = {**SELF_PLAY, **towers(2), "num_workers": 1, "curriculum": stages}
     with trainer(APPO, config, evaluation_interval=1) as built:
         results = [built.train() for _ in range(12)]
+        samples = [each for _ in range(10) for each, _ in built._loop._samplers.collect(wait=True)]
     assert (results[0]["stage"], results[-1]["stage"]) == (1, 2)
-    assert "win_rate" in results[-1]["rl"]["sampling"]
+    assert sum(sample.other_episodes for sample in samples) > 0  # Games against a snapshot.
     assert results[-1]["rl"]["evaluation"]["loss_rate"] < 0.1
 
 
