@@ -101,12 +101,12 @@ class BundledIntegration(Integration):
         learner = new_learner(spec, config, Collectives(torch.device("cpu")), 0, dump.policy)
         learner.load_state({**state["learner"], "model": dump.weights})
         learner.model.takes_shortcuts = False  # So that a trace can name each layer.
-        learner.watcher = watcher
 
         columns = Batch(dump.batch, obs=tree.flatten(dump.batch["obs"]))
         gather = RecordedGather(learner.group, replayed=state["gathered"])
         minibatch = Minibatch(columns, state["valid_steps"], state["is_first_epoch"], gather)
-        learner.update(minibatch, {"learning_rate": 0.0, "entropy_coeff": state["entropy_coeff"]})
+        settings = {"learning_rate": 0.0, "entropy_coeff": state["entropy_coeff"]}
+        learner.update(minibatch, settings, watcher)
 
 
 def _install(tower: Tower, setup: LearnerSetup) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rl_metrics_plugin.metrics import schema
-from rl_metrics_plugin.updates.diagnostic import Diagnostic, Values
+from rl_metrics_plugin.updates.diagnostic import Values, WaitingDiagnostic
 from rl_metrics_plugin.updates.update import Transitions, Update
 
 _FEWEST_ROWS = 16
@@ -15,22 +15,25 @@ _MOST_ROWS = 512
 _MOST_FEATURES = 4096  # Rows that are larger are images, in which no repeat is looked for.
 
 
-class BatchStatsCollector(Diagnostic):
+class BatchStatsCollector(WaitingDiagnostic):
     """Reads the first update of each iteration, on the first tower.
 
     It runs when both `HealthChecks` and `GradientSnapshots` are on.
     """
 
     metrics = schema.BATCH
-    per_tower = False
     result_section = "batch"
 
     def __init__(self) -> None:
         self._columns: list[Callable[[], list[Tensor]]] = []  # Of this iteration's first update.
         self._earlier_rows: Tensor | None = None  # The fingerprints from the last iteration.
 
+    @property
+    def wants_update(self) -> bool:
+        return not self._columns
+
     def after_backward(self, update: Update) -> None:
-        if not self._columns:
+        if self.wants_update:
             transitions = cast(Transitions, update.transitions)
             self._columns = [transitions.for_later(name, _MOST_ROWS) for name in ("obs", "actions")]
 

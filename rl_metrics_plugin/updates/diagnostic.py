@@ -1,6 +1,7 @@
 """The base class of diagnostics, which measure something on every update, and what runs them."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +22,7 @@ from rl_metrics_plugin.updates.tensors import (
     to_host,
     without_overflow,
 )
-from rl_metrics_plugin.updates.update import Update
+from rl_metrics_plugin.updates.update import UnseenUpdate, Update
 
 Values = Mapping[str, Any] | None
 
@@ -69,6 +70,20 @@ class Diagnostic(Extension):
 
     def after_iteration(self) -> Values:
         """Run once for each result, from the first update on. Return metrics kept until then."""
+
+
+class WaitingDiagnostic(Diagnostic):
+    """A diagnostic of the first tower, to which most updates need not be shown."""
+
+    per_tower = False
+
+    @property
+    def wants_update(self) -> bool:
+        """Whether it has to see the next update."""
+        return True
+
+    def add_unseen(self, update: UnseenUpdate) -> None:
+        """Run in place of the hooks, for an update that it has not seen."""
 
 
 def validate_diagnostic(diagnostic: Diagnostic) -> None:
@@ -178,6 +193,8 @@ class DiagnosticRunner:
         self, diagnostics: Sequence[Diagnostic], states: Mapping[str, Any], faults: Faults
     ) -> None:
         self._diagnostics = diagnostics
+        self.can_wait = all(isinstance(each, WaitingDiagnostic) for each in diagnostics)
+        self._waiting: dict[tuple[str, int], list[WaitingDiagnostic]] = defaultdict(list)
         self._states = states
         self._faults = faults
         self._running: dict[str, _RunningDiagnostic] = {}  # These keys name the saved states.
@@ -210,6 +227,13 @@ class DiagnosticRunner:
         self._updates = []
         self._over_towers = []
 
+    def wants_update(self, policy: str, tower: int) -> bool:
+        return any(each.wants_update for each in self._waiting[policy, tower])
+
+    def add_unseen(self, policy: str, tower: int, update: UnseenUpdate) -> None:
+        for diagnostic in self._waiting[policy, tower]:
+            diagnostic.add_unseen(update)
+
     def _call(self, hook: str) -> None:
         for diagnostic in self._diagnostics:
             for update in self._updates if diagnostic.per_tower else self._over_towers:
@@ -223,6 +247,8 @@ class DiagnosticRunner:
         if key not in self._running:
             saved = self._states.get(key)
             self._running[key] = _RunningDiagnostic(diagnostic, update.policy, saved, self._faults)
+            if isinstance(instance := self._running[key].instance, WaitingDiagnostic):
+                self._waiting[update.policy, update.tower].append(instance)
         return self._running[key]
 
     def finish_iteration(self) -> DiagnosticReport:

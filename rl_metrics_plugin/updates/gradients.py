@@ -9,9 +9,9 @@ from torch import Tensor
 from rl_metrics_plugin.metrics import schema
 from rl_metrics_plugin.metrics.record import BUCKETS, Histogram
 from rl_metrics_plugin.metrics.reduce import Reducer
-from rl_metrics_plugin.updates.diagnostic import Diagnostic, Values
+from rl_metrics_plugin.updates.diagnostic import Values, WaitingDiagnostic
 from rl_metrics_plugin.updates.tensors import Tensors, global_norm, to_host
-from rl_metrics_plugin.updates.update import Update
+from rl_metrics_plugin.updates.update import UnseenUpdate, Update
 
 _ROUNDING = 1e-6
 _LARGEST_IN_FLOAT32 = 1e18  # The square of a larger norm would overflow.
@@ -25,11 +25,10 @@ _MOST_ENTRIES = 2**16
 _STRIDES = (1, 17, 67, 257, 1031, 4099)
 
 
-class GradientStatsCollector(Diagnostic):
+class GradientStatsCollector(WaitingDiagnostic):
     """The diagnostic behind `GradientSnapshots`, which documents `layer_interval`."""
 
     metrics = schema.GRADIENTS
-    per_tower = False
     result_section = "gradients"
 
     def __init__(self, layer_interval: int | None = 10) -> None:
@@ -41,12 +40,19 @@ class GradientStatsCollector(Diagnostic):
         self._started: LayerSnapshot | None = None
         self._finished: LayerSnapshot | None = None
 
+    @property
+    def wants_update(self) -> bool:
+        return bool(self._interval) and self._iterations_to_snapshot <= 0
+
+    def add_unseen(self, update: UnseenUpdate) -> None:
+        self._add_norms(update.grad_norm, update.clipped_norm)
+
     def after_backward(self, update: Update) -> None:
         self._has_gradients = bool(update.live_gradients)
         if update.is_sharded:  # The norm of a shard is neither the model's nor a layer's.
             self._has_gradients = update.live_clipped_norm is not None
             return
-        if self._interval and self._iterations_to_snapshot <= 0 and self._has_gradients:
+        if self._interval and self.wants_update and self._has_gradients:
             self._iterations_to_snapshot = self._interval
             self._started = LayerSnapshot(update.live_weights, update.live_gradients)
 
@@ -57,7 +63,10 @@ class GradientStatsCollector(Diagnostic):
         is_huge = update.grad_norm > _LARGEST_IN_FLOAT32
         if after is None or (is_huge and not update.is_sharded):
             after = global_norm(update.live_gradients, wide=is_huge)
-        self._norms.append({"before": update.grad_norm, "after": after})
+        self._add_norms(update.grad_norm, after)
+
+    def _add_norms(self, before: float, after: Tensor | float) -> None:
+        self._norms.append({"before": before, "after": after})
         if len(self._norms) == _NORMS_HELD:
             self._reduce_norms()
 

@@ -81,6 +81,15 @@ class WholeBatch:
     is_ordinary: bool | None = None  # Whether no value stands out. It is None until measured.
 
 
+class UnseenUpdate(NamedTuple):
+    """All that a watcher is told of an update which it has not seen."""
+
+    loss: float | None
+    terms: Mapping[str, float]
+    grad_norm: float
+    clipped_norm: float
+
+
 class Transitions(CopiedOnRead):
     """The columns that have a row for each step, with only the rows of real steps."""
 

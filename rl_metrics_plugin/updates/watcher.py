@@ -43,8 +43,14 @@ from rl_metrics_plugin.updates.rules import (
     RuleLimits,
     RuleRunner,
 )
-from rl_metrics_plugin.updates.tensors import Tensors, global_norm, to_host, without_overflow
-from rl_metrics_plugin.updates.update import Update
+from rl_metrics_plugin.updates.tensors import (
+    Numbers,
+    Tensors,
+    global_norm,
+    to_host,
+    without_overflow,
+)
+from rl_metrics_plugin.updates.update import UnseenUpdate, Update
 
 UNWATCHED = "An update is not watched"
 NON_FINITE = ("non_finite_updates",)
@@ -149,6 +155,7 @@ class Watcher:
     def __init__(self, run_name: str = "") -> None:
         self.step = 0  # The trainer keeps this at the number of environment steps sampled so far.
         self.faults = Faults(run_name)
+        self.can_wait = False  # Whether it may be left out of an update, and `screen` that later.
 
     def around_backward(self, models: Models, unfinished: Updates) -> AbstractContextManager[None]:
         """Enclose the forward and the backward pass. `unfinished` describes them if they raise."""
@@ -163,6 +170,23 @@ class Watcher:
 
     def after_optimizer_step(self) -> None:
         """Run once the optimizers have stepped, or have been skipped."""
+
+    def wants_update(self, policy: str, tower: int) -> bool:
+        """Whether a watcher that `can_wait` has to see the next update all the same."""
+        return True
+
+    def measure_epoch(self, latest: Update) -> Numbers:
+        """Measure the batch and the weights for `screen`. The numbers stay on their device."""
+        return {}
+
+    def screen(
+        self, latest: Update, numbers: Mapping[str, float], unseen: Sequence[UnseenUpdate]
+    ) -> int:
+        """Take in updates that it has not seen, up to the first that stands out. Return how many.
+
+        The trainer has to show it the others in full. `numbers` are those of `measure_epoch`.
+        """
+        return len(unseen)
 
     def close(self) -> None:
         """Run when the learner is no longer watched."""
@@ -183,20 +207,25 @@ class _History:
     def __init__(self) -> None:
         self.detector = OutlierDetector()
         self.recent: deque[dict[str, float]] = deque(maxlen=RECENT_UPDATES)  # For a dump.
+        self.suspect_updates = 0  # So many of the next are measured in full, after an alarm.
         self._updates = 0
 
     @property
-    def are_weights_due(self) -> bool:
-        return self._updates < WEIGHTS_INTERVAL or self._updates % WEIGHTS_INTERVAL == 0
+    def wants_update(self) -> bool:
+        return self._updates < WEIGHTS_INTERVAL or self.suspect_updates > 0
 
-    def add(self, update: Update, sizes: Mapping[str, float]) -> None:
-        summary = {"step": update.step, "grad_norm": update.grad_norm}
-        if update.loss is not None:
-            summary["loss"] = update.loss
+    @property
+    def are_weights_due(self) -> bool:
+        return self.wants_update or self._updates % WEIGHTS_INTERVAL == 0
+
+    def add(self, step: int, loss: float | None, terms: Terms, sizes: Mapping[str, float]) -> None:
+        summary = {**terms, "step": step, "grad_norm": sizes["gradients"]}
+        if loss is not None:
+            summary["loss"] = loss
         if "weights" in sizes:
             summary["weight_norm"] = sizes["weights"]
-        self.recent.append({**update.terms, **summary})
-        self.detector.add(sizes, update.step)
+        self.recent.append(summary)
+        self.detector.add(sizes, step)
         self._updates += 1
 
 
@@ -240,6 +269,9 @@ class UpdateWatcher(Watcher):
             self.auditor = Auditor(setup.audit_ignores, is_untrained=not setup.earlier_updates)
         self._lock = threading.Lock()  # RLlib's IMPALA and APPO update in a thread of their own.
         self._guard = self.faults.guard(UNWATCHED)
+        # The default rules fire only on what stands out, and leave the update as it is.
+        has_own_rules = not all(rule.is_default for rule in setup.rules)
+        self.can_wait = not (holds_back or has_own_rules) and self._diagnostics.can_wait
 
         self._histories: dict[tuple[str, int], _History] = defaultdict(_History)
         self._tower_stats: dict[tuple[str, int], Reducer] = defaultdict(Reducer)
@@ -330,6 +362,53 @@ class UpdateWatcher(Watcher):
             with self._guard, self._lock, torch.no_grad():
                 self._diagnostics.after_optimizer_step()
 
+    def wants_update(self, policy: str, tower: int) -> bool:
+        return (
+            self._histories[policy, tower].wants_update
+            or self._diagnostics.wants_update(policy, tower)
+            or bool(self.auditor and self.auditor.wants_update(policy))
+        )
+
+    def measure_epoch(self, latest: Update) -> Numbers:
+        numbers: dict[str, Tensor | float] = {}
+        with self._guard, torch.no_grad():
+            numbers |= _due_column_sizes(latest)
+            numbers |= _weight_numbers(latest)
+        return numbers
+
+    def screen(
+        self, latest: Update, numbers: Mapping[str, float], unseen: Sequence[UnseenUpdate]
+    ) -> int:
+        with self._guard, self._lock:
+            return self._screen(latest, numbers, unseen)
+        return len(unseen)  # After a fault of ours.
+
+    def _screen(
+        self, latest: Update, numbers: Mapping[str, float], unseen: Sequence[UnseenUpdate]
+    ) -> int:
+        history = self._histories[latest.policy, latest.tower]
+        whole = latest.whole_batch
+        shared = _comparable(numbers)
+        has_collapsed = numbers.get("log_std", 0) < COLLAPSED_LOG_STD
+        is_suspect = has_collapsed or (whole is not None and whole.is_ordinary is False)
+        for index, update in enumerate(unseen):
+            sizes = {**shared, "gradients": update.grad_norm}
+            if update.loss is not None:
+                sizes["loss"] = abs(update.loss)
+            if is_suspect or not history.detector.are_ordinary(sizes):
+                # One more, since the last of these may have spoilt the weights.
+                history.suspect_updates = len(unseen) - index + 1
+                return index
+            shared = {}
+            if whole:
+                whole.is_ordinary = True
+            self.updates += 1
+            history.add(self.step, update.loss, update.terms, sizes)
+            self._diagnostics.add_unseen(latest.policy, latest.tower, update)
+            if self.auditor:
+                self.auditor.add_unseen(latest.policy)
+        return len(unseen)
+
     def _check(self, describe: Updates) -> list[_Checked]:
         """Measure what is due on all towers in one transfer, and test the rules on each tower."""
         self.updates += 1
@@ -355,12 +434,7 @@ class UpdateWatcher(Watcher):
 
     def _due_numbers(self, update: Update) -> dict[str, Tensor | float]:
         """Measure what this update is due for. The numbers stay on their device."""
-        numbers: dict[str, Tensor | float] = {}
-        whole = update.whole_batch
-        if whole is None:
-            numbers |= _column_sizes(update.live_batch)
-        elif whole.is_ordinary is None:
-            numbers |= _column_sizes(whole.columns())
+        numbers = _due_column_sizes(update)
         if self._histories[update.policy, update.tower].are_weights_due:
             numbers |= _weight_numbers(update)
 
@@ -429,7 +503,10 @@ class UpdateWatcher(Watcher):
         for update, sizes, fired in checked:
             if fired:
                 self._rules.act(update, fired, functools.partial(self._dump, update, sizes, error))
-            self._histories[update.policy, update.tower].add(update, sizes)
+            history = self._histories[update.policy, update.tower]
+            history.add(update.step, update.loss, update.terms, sizes)
+            is_odd = bool(update.non_finite or update.outliers)
+            history.suspect_updates = max(history.suspect_updates - 1, int(is_odd))
 
     def _dump(
         self, update: Update, sizes: dict[str, float], error: str | None, rules: list[str]
@@ -472,6 +549,14 @@ def _column_sizes(batch: Columns) -> dict[str, Tensor | float]:
     return {f"batch/{name}": size for name, size in magnitudes(batch).items()}
 
 
+def _due_column_sizes(update: Update) -> dict[str, Tensor | float]:
+    """A train batch is measured once, in place of each minibatch that is cut from it."""
+    whole = update.whole_batch
+    if whole is None:
+        return _column_sizes(update.live_batch)
+    return _column_sizes(whole.columns()) if whole.is_ordinary is None else {}
+
+
 def _weight_numbers(update: Update) -> dict[str, Tensor | float]:
     numbers = {"weights": global_norm(update.live_weights)}
     if update.log_std is not None:
@@ -481,13 +566,17 @@ def _weight_numbers(update: Update) -> dict[str, Tensor | float]:
     return numbers
 
 
-def _as_sizes(numbers: Mapping[str, float], update: Update) -> dict[str, float]:
-    """Turn what has been measured into the magnitudes that are compared with earlier updates."""
-    sizes = {
+def _comparable(numbers: Mapping[str, float]) -> dict[str, float]:
+    return {
         name: size
         for name, size in numbers.items()
         if name != "log_std" and (name not in _UNBOUNDED or math.isnan(size))
     }
+
+
+def _as_sizes(numbers: Mapping[str, float], update: Update) -> dict[str, float]:
+    """Turn what has been measured into the magnitudes that are compared with earlier updates."""
+    sizes = _comparable(numbers)
     if "loss" in sizes:
         sizes["loss"] = abs(sizes["loss"])
     sizes["gradients"] = without_overflow(sizes["gradients"], update.live_gradients)

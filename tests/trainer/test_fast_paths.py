@@ -9,7 +9,7 @@ from gymnasium import spaces
 from torch import nn
 
 from rl_metrics_plugin.trainer.config import Config, ModelConfig
-from rl_metrics_plugin.trainer.learning.optimizers import load_moments, new_optimizer
+from rl_metrics_plugin.trainer.learning.optimizers import Optimizer
 from rl_metrics_plugin.trainer.models.architecture import Grid, architecture_for
 from rl_metrics_plugin.trainer.models.model import Model, ModelSpec
 from rl_metrics_plugin.trainer.models.networks import Convolutions
@@ -31,16 +31,16 @@ def test_an_optimizer_steps_as_pytorchs_and_goes_on_from_its_state(settings, sto
     theirs = nn.ModuleList([nn.Linear(3, 2), nn.Linear(3, 2)])
     ours = copy.deepcopy(theirs)
     reference = stock(theirs.parameters())
-    optimizer = new_optimizer(list(ours.parameters()), Config(env="x", **settings))
-    optimizer.param_groups[0]["lr"] = 0.1
+    optimizer = Optimizer(list(ours.parameters()), Config(env="x", **settings))
     for step in range(6):
         if step == 3:
-            load_moments(optimizer, reference.state_dict()["state"])
+            optimizer.load_state(reference.state_dict()["state"])
         x = torch.randn(5, 3)
         for model, own in ((theirs, reference), (ours, optimizer)):
             own.zero_grad()
             model[step % 2](x).square().sum().backward()  # The other layer has no gradient.
-            own.step()
+        reference.step()
+        optimizer.step(0.1)
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 

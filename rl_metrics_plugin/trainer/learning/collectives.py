@@ -3,8 +3,9 @@
 A tower is one replica of the learner, on one device.
 """
 
+import functools
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -15,7 +16,6 @@ from torch import Tensor, nn
 
 from rl_metrics_plugin.metrics.reduce import combine
 from rl_metrics_plugin.metrics.schema import learner_reduction
-from rl_metrics_plugin.updates.tensors import Numbers, to_host
 
 # The trial's process notices a tower that fails or hangs, so a collective needs no timeout of its
 # own. A tower can therefore wait here while another is stopped in a debugger.
@@ -134,20 +134,18 @@ def join(towers: Collectives, store: Any) -> None:
 class UpdateStats:
     """One tower's metrics of one update. Those on a GPU stay there until someone reads them."""
 
-    valid_steps: int  # With none, there are no metrics.
-    measured: Numbers
-    known: dict[str, float]
+    valid_steps: int  # With none, there are only the settings.
+    numbers: Callable[[], dict[str, float]]
 
     def read(self) -> dict[str, float]:
-        if not self.measured:
-            return dict(self.known)
-        return {**_with_explained_variance(to_host([self.measured])[0]), **self.known}
+        numbers = self.numbers()
+        return _with_explained_variance(numbers) if self.valid_steps else numbers
 
     def reported(self) -> dict[str, float]:
         return _without_moments(self.read())
 
     def on_host(self) -> "UpdateStats":
-        return UpdateStats(self.valid_steps, {}, self.read())
+        return UpdateStats(self.valid_steps, functools.partial(dict, self.numbers()))
 
 
 def over_towers(towers: Sequence[UpdateStats]) -> dict[str, float]:

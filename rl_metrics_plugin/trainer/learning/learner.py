@@ -2,9 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from types import SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
@@ -12,27 +11,28 @@ import torch
 from torch import Tensor, nn
 
 from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
-from rl_metrics_plugin.trainer.checkpoint import code_of, describe_model
 from rl_metrics_plugin.trainer.config import PolicyConfig, scheduled
 from rl_metrics_plugin.trainer.learning.collectives import Collectives, RecordedGather, UpdateStats
-from rl_metrics_plugin.trainer.learning.losses import (
-    Coefficients,
-    Stats,
-    appo_loss,
-    impala_loss,
-    of_valid_steps,
-    standardized,
-    with_targets,
+from rl_metrics_plugin.trainer.learning.description import describe_update, nested
+from rl_metrics_plugin.trainer.learning.epochs import Epoch, Settings, TakenUpdate
+from rl_metrics_plugin.trainer.learning.losses import Coefficients, of_valid_steps, total_loss
+from rl_metrics_plugin.trainer.learning.minibatches import (
+    Minibatch,
+    Shuffler,
+    TrainBatch,
+    shuffled_parts,
 )
-from rl_metrics_plugin.trainer.learning.minibatches import Minibatch, Shuffler, TrainBatch
 from rl_metrics_plugin.trainer.learning.optimizers import (
     FIRST_LR,
+    Optimizer,
     adapted_lr,
     clip_gradients,
     damped_lr,
-    load_moments,
-    new_optimizer,
+    norm_after_clipping,
 )
+from rl_metrics_plugin.trainer.learning.screening import IsShown, may_screen, run_screened
+from rl_metrics_plugin.trainer.learning.statistics import ForwardPass, statistics
+from rl_metrics_plugin.trainer.learning.targets import TargetPolicy, standardized, with_targets
 from rl_metrics_plugin.trainer.models.distributions import masked_like
 from rl_metrics_plugin.trainer.models.model import (
     Model,
@@ -43,22 +43,18 @@ from rl_metrics_plugin.trainer.models.model import (
 )
 from rl_metrics_plugin.trainer.sampling.batches import Batch
 from rl_metrics_plugin.updates.forward_state import Buffers
-from rl_metrics_plugin.updates.tensors import Numbers, global_norm, to_host
-from rl_metrics_plugin.updates.update import (
-    Audited,
-    ColumnsOnDemand,
-    ReplayContext,
-    Update,
-    WholeBatch,
-)
+from rl_metrics_plugin.updates.tensors import global_norm
+from rl_metrics_plugin.updates.update import Update, WholeBatch
 from rl_metrics_plugin.updates.watcher import Watcher
-
-BUNDLED = "bundled"  # The `trainer` of its dumps.
 
 _KL_ROWS = 16  # The KL that the learning rate follows is measured on a batch's first time steps,
 _KL_INTERVAL = 8  # and after at least this many updates since the last measurement.
 _MAGNET_BATCHES = 20  # Over about this many, the magnet averages the weights.
 _MIN_KL_COEFF = 1e-4  # Halving without end would leave it too far down to ever come back.
+
+_NOBODY = Watcher()
+
+Minibatches = Callable[[], Iterator[Minibatch]]  # Gives the same ones on each call.
 
 
 class ImpalaLearner:
@@ -82,7 +78,10 @@ class ImpalaLearner:
         self.return_moments = RunningMoments().to(group.device)
         self.weights = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self._parameters = list(self.weights.values())
-        self.optimizer = new_optimizer(self._parameters, config)
+        self._statistics = functools.partial(
+            statistics, distribution=self.model.distribution, config=config
+        )
+        self.optimizer = Optimizer(self._parameters, config)
         # A slow average of the model. Its pull keeps self-play from circling an equilibrium.
         self.magnet = _frozen_copy(self.model) if config.magnet_coeff else None
 
@@ -90,108 +89,149 @@ class ImpalaLearner:
         self.adaptive_lr = FIRST_LR
         self.lr_scale = 1.0  # A rollback lowers it.
         self._lr_adapted_at = 0
+        self._scaler_updates = 0  # A batch is scaled again only when this has changed.
         self._seed = seed
 
     def train_epoch(self, batch: TrainBatch, step: int) -> list[UpdateStats]:
         """Make one pass over a batch. `step` counts the sampled steps, which schedules follow."""
         config = self.config
         self.watcher.step = step
+        is_first = batch.epochs == 0
         is_adaptive = config.lr is None and config.lr_schedule is None
-        if batch.epochs == 0 and is_adaptive and self.updates >= self._lr_adapted_at + _KL_INTERVAL:
+        if is_first and is_adaptive and self.updates >= self._lr_adapted_at + _KL_INTERVAL:
             batch.outputs_before = self._outputs(self.model, batch.columns, _KL_ROWS)
+        moments_before = Buffers(
+            [self.return_moments] if is_first and config.has_minibatches else []
+        )
 
-        stats = [
-            self.update(each, self._settings(batch, step)) for each in self._minibatches(batch)
-        ]
+        minibatches = self._minibatches(batch)
+        run = functools.partial(self._run_epoch, batch, minibatches, self._settings(batch, step))
+        epoch = run_screened(self, run) if may_screen(self) else run(lambda index: True)
 
         batch.epochs += 1
-        if batch.epochs == config.num_epochs and not batch.has_skipped:
-            self._end_batch(batch, step)
-        return stats
+        if batch.has_skipped:
+            moments_before.restore()
+        elif batch.epochs == config.num_epochs:
+            self._end_batch(batch, epoch, step)
+        return epoch.stats()
 
-    def update(self, minibatch: Minibatch, settings: dict[str, float]) -> UpdateStats:
+    def _run_epoch(
+        self, batch: TrainBatch, minibatches: Minibatches, settings: Settings, is_shown: IsShown
+    ) -> Epoch:
+        updates = []
+        for index, minibatch in enumerate(minibatches()):
+            watcher = self.watcher if is_shown(index) else _NOBODY
+            updates.append(self.update(minibatch, settings, watcher))
+        is_last = batch.epochs + 1 == self.config.num_epochs and not batch.has_skipped
+        kl = self._kl_over(batch) if is_last else None
+        return Epoch(updates, minibatch, kl)
+
+    def update(self, minibatch: Minibatch, settings: Settings, watcher: Watcher) -> TakenUpdate:
         """Take one gradient step. `settings` has the values of those that change during a run."""
         config = self.config
         valid_steps = minibatch.valid_steps
+        settings = self._with_latest(settings)
+        taken = TakenUpdate(valid_steps, settings, self._statistics)
         prediction = None
         loss = None
-        terms: Stats = {}
 
         def describe(**fields: Any) -> list[Update]:
-            return [self._describe(minibatch, settings, prediction, **fields)]
+            return [describe_update(self, minibatch, settings, prediction, **fields)]
 
-        with self.watcher.around_backward(self._stateful_modules, describe):
+        with watcher.around_backward(self.stateful_modules, describe):
             self.optimizer.zero_grad()
             columns: Batch | None = minibatch.columns
             if valid_steps:
-                prediction = self._predict(minibatch.columns)
+                prediction = self._predict(minibatch)
             current = prediction
             if not config.has_minibatches:  # Then the targets come from this same forward pass.
                 columns = self._with_targets(minibatch, prediction)
                 current = prediction and prediction.without_last_row()
             if columns and current:
-                loss, terms = self._loss(columns, current, settings["entropy_coeff"])
+                columns = self._with_latest_target(columns)
+                loss = self._loss(columns, current, settings, valid_steps)
                 loss.backward()
+                taken.forward = ForwardPass.of(columns, current, loss, self.updates)
             self.group.average_gradients(self._parameters, valid_steps)
+        if self.model.spec.config.has_own_code:  # Its outputs may be views of its weights.
+            taken.measure_now()
 
         gradients = {name: p.grad for name, p in self.weights.items() if p.grad is not None}
-        stats, norm = self._as_numbers(terms, global_norm(gradients))
-        may_step = self.watcher.after_backward(
+        taken.norm = norm = self._as_number(global_norm(gradients))
+        may_step = watcher.after_backward(
             lambda: describe(
                 live_loss=0.0 if loss is None else loss,  # A shard with no valid step adds nothing.
-                live_terms=stats,
+                live_terms=taken.terms(),
                 live_gradients=gradients,
                 live_grad_norm=norm,
+                live_clipped_norm=norm_after_clipping(config, norm),
             )
         )
         clip_gradients(self._parameters, config.grad_clip, config.grad_clip_by, norm)
-        self.watcher.before_optimizer_step(lambda: {self.policy: gradients})
+        watcher.before_optimizer_step(lambda: {self.policy: gradients})
 
-        lag = self._policy_lag(minibatch)
         if may_step:
-            self.optimizer.param_groups[0]["lr"] = settings["learning_rate"]
-            self.optimizer.step()
+            self.optimizer.step(settings["learning_rate"])
             self.updates += 1
             if minibatch.is_first_epoch:
                 self._update_scalers(minibatch.columns)
-            self._after_step(valid_steps, stats)
+            self._after_step(taken)
         elif minibatch.batch:
             minibatch.batch.has_skipped = True
-        self.watcher.after_optimizer_step()
-        return UpdateStats(valid_steps, {**stats, **lag}, settings)
+        watcher.after_optimizer_step()
+        return taken
 
-    def _minibatches(self, batch: TrainBatch) -> Iterator[Minibatch]:
-        """Yield what each update of an epoch trains on. Shuffled parts share their targets."""
+    def _minibatches(self, batch: TrainBatch) -> Minibatches:
+        """Prepare what each update of an epoch trains on. Shuffled parts share their targets."""
         is_first_epoch = batch.epochs == 0
-        gather = RecordedGather(self.group)
-        whole = Minibatch(batch.columns, int(batch.valid.sum()), is_first_epoch, gather, batch)
+
+        valid_steps = int(batch.valid.sum())
+        if self.model.dense and valid_steps and batch.scaled_at != self._scaler_updates:
+            batch.scaled_at = self._scaler_updates
+            batch.inputs = self.model.dense_inputs(batch.columns["obs"])
+
+        def whole() -> Minibatch:
+            gather = RecordedGather(self.group)
+            columns = batch.columns
+            return Minibatch(
+                columns, valid_steps, is_first_epoch, gather, batch, None, batch.inputs
+            )
+
         if self.config.minibatch_size is None:
-            yield whole
-            return
+            return lambda: iter([whole()])
 
         if batch.shuffler is None:
             has_state = self.model.state_size > 0
             size = self.config.minibatch_size
             batch.shuffler = Shuffler(batch.valid, size, self.group, by_sequence=has_state)
-        moments_before = Buffers([self.return_moments])
         with torch.no_grad(), _evaluating(self.model):
-            prediction = self._predict(batch.columns) if whole.valid_steps else None
-            prepared = self._with_targets(whole, prediction)
+            prediction = self._predict_for_targets(whole()) if valid_steps else None
+            prepared = self._with_targets(whole(), prediction)
         if prepared and is_first_epoch:
-            batch.whole = WholeBatch(functools.partial(self._nested, prepared))
+            batch.whole = WholeBatch(functools.partial(nested, self.model, prepared))
+        deal = batch.shuffler.deal(np.random.default_rng([self._seed, self.updates]))
+        return functools.partial(shuffled_parts, batch, prepared, deal)
 
-        by_unit = prepared and prepared.map(batch.shuffler.as_units)
-        rng = np.random.default_rng([self._seed, self.updates])
-        for units, valid_steps in batch.shuffler.deal(rng):
-            select = functools.partial(torch.index_select, dim=1, index=units)
-            columns = by_unit.map(select) if by_unit else batch.columns
-            yield Minibatch(columns, valid_steps, False, RecordedGather(self.group), batch, units)
-        if is_first_epoch and batch.has_skipped:
-            moments_before.restore()
+    def _predict(self, minibatch: Minibatch) -> Prediction:
+        columns = minibatch.columns
+        dense = self.model.dense
+        if dense and minibatch.inputs is not None and not dense.has_hooks:
+            shape = minibatch.inputs.shape[:2]
+            outputs, values = dense(minibatch.inputs.flatten(0, 1))
+            prediction = Prediction(outputs.unflatten(0, shape), values.view(shape))
+        else:
+            prediction = self.model(columns["obs"], columns["first"], columns["state"][0])
+        if minibatch.batch and not minibatch.batch.has_masks:
+            return prediction
+        return prediction._replace(outputs=masked_like(prediction.outputs, columns["outputs"]))
 
-    def _predict(self, batch: Batch) -> Prediction:
-        outputs, values, losses = self.model(batch["obs"], batch["first"], batch["state"][0])
-        return Prediction(masked_like(outputs, batch["outputs"]), values, losses)
+    def _predict_for_targets(self, whole: Minibatch) -> Prediction:
+        """Once the target policy is settled for the batch, only the values change."""
+        target = whole.batch and whole.batch.target
+        if not (target and self.model.dense and whole.inputs is not None):
+            return self._predict(whole)
+        values = self.model.dense.values(whole.inputs.flatten(0, 1))
+        return Prediction(target.outputs, values.view(whole.inputs.shape[:2]))
 
     def _outputs(self, model: Model, batch: Batch, rows: int | None = None) -> Tensor:
         """Return a policy's outputs for the first `rows` steps, as it would act on them."""
@@ -218,10 +258,8 @@ class ImpalaLearner:
         prepared = None
         if prediction:
             values = prediction.values.detach()
-            outputs = self._target_outputs(whole, prediction)
-            prepared = with_targets(
-                columns, rewards, values, outputs, self.model.distribution, config
-            )
+            target = self._target_policy(whole, prediction)
+            prepared = with_targets(columns, rewards, values, target, config)
             if self.magnet:
                 prepared["magnet_outputs"] = self._magnet_outputs(self.magnet, whole)
         if not config.standardize_advantages:
@@ -230,7 +268,7 @@ class ImpalaLearner:
         advantages = prepared["advantages"] if prepared else rewards
         advantages, deviation = standardized(advantages, columns.valid, whole.gather)
         if whole.batch and config.has_minibatches and config.scale_rewards:
-            whole.batch.advantage_deviation = deviation.item()
+            whole.batch.advantage_deviation = deviation
         return prepared and Batch(prepared, advantages=advantages)
 
     def _magnet_outputs(self, magnet: Model, whole: Minibatch) -> Tensor:
@@ -241,80 +279,87 @@ class ImpalaLearner:
             batch.magnet_outputs = self._outputs(magnet, whole.columns)
         return batch.magnet_outputs
 
-    def _target_outputs(self, whole: Minibatch, current: Prediction) -> Tensor:
-        """Return the outputs of the policy whose values and advantages are estimated."""
-        return current.outputs[:-1].detach()
+    def _target_policy(self, whole: Minibatch, current: Prediction) -> TargetPolicy:
+        return TargetPolicy.of(whole.columns, current.outputs[:-1], self.model.distribution)
+
+    def _with_latest_target(self, batch: Batch) -> Batch:
+        return batch
+
+    def _with_latest(self, settings: Settings) -> Settings:
+        """Add the settings that may change within an epoch."""
+        return settings
 
     def _loss(
-        self, batch: Batch, current: Prediction, entropy_coeff: float
-    ) -> tuple[Tensor, Stats]:
-        coefficients = Coefficients(entropy_coeff)
-        return impala_loss(batch, current, self.model.distribution, self.config, coefficients)
+        self, batch: Batch, current: Prediction, settings: Settings, valid_steps: int
+    ) -> Tensor:
+        coefficients = Coefficients(settings["entropy_coeff"], settings.get("kl_coeff", 0.0))
+        distribution = self.model.distribution
+        return total_loss(batch, current, distribution, self.config, coefficients, valid_steps)
 
-    @torch.no_grad()
-    def _as_numbers(self, terms: Stats, norm: Tensor | float) -> tuple[Numbers, Tensor | float]:
-        """Read the values on a CPU. On a GPU only detach them, so that the host need not wait."""
-        if self.group.device.type != "cpu":
-            return {name: term.detach() for name, term in terms.items()}, norm
-        groups: list[Numbers] = [terms, {"norm": norm}]
-        stats, norms = to_host(groups)
-        return stats, norms["norm"]
+    def _as_number(self, value: Tensor | float) -> Tensor | float:
+        """Read a value on a CPU. On a GPU it stays there, so that the host need not wait."""
+        return value.item() if isinstance(value, Tensor) and value.is_cpu else value
 
-    def _policy_lag(self, minibatch: Minibatch) -> Numbers:
-        if not minibatch.valid_steps:
-            return {}
-        lags = (self.updates - minibatch.columns["version"]) * minibatch.columns.valid
-        return {"policy_lag": lags.sum() / minibatch.valid_steps}
-
-    def _after_step(self, valid_steps: int, stats: Numbers) -> None:
+    def _after_step(self, taken: TakenUpdate) -> None:
         """Do what an algorithm has to do after the optimizer's step. IMPALA has nothing."""
 
     def _update_scalers(self, batch: Batch) -> None:
         if self.model.scalers:
+            self._scaler_updates += 1
             observed = [leaf[:-1] for leaf in batch["obs"]]
             self.model.update_scalers(observed, batch.valid & batch["fresh"], self.group.gather)
 
-    def _end_batch(self, batch: TrainBatch, step: int) -> None:
-        if batch.outputs_before is not None:
-            self._adapt_lr(batch, batch.outputs_before, step)
+    def _end_batch(self, batch: TrainBatch, epoch: Epoch, step: int) -> None:
+        if (kl := epoch.kl_over_batch()) is not None:
+            updates = self.config.num_epochs * (batch.shuffler.count if batch.shuffler else 1)
+            self.adaptive_lr = adapted_lr(self.adaptive_lr, kl, updates, step)
+            self._lr_adapted_at = self.updates
         if self.config.has_minibatches:  # Only now, so that all epochs have seen the same inputs.
             self._update_scalers(batch.columns)
         if self.magnet:
             self.magnet.move_towards(self.model, 1 / _MAGNET_BATCHES)
 
-    def _adapt_lr(self, batch: TrainBatch, outputs_before: Tensor, step: int) -> None:
-        # Not by the KL from the behaviour policy: its lag alone would push the rate to its floor.
+    def _kl_over(self, batch: TrainBatch) -> Tensor | None:
+        """Return how far a batch has moved the policy, if the learning rate is due to follow that.
+
+        The KL from the behaviour policy would not do: its lag alone would push the rate down.
+        """
+        if batch.outputs_before is None:
+            return None
         kl = torch.zeros((), device=self.group.device)
         steps = int(batch.valid[:_KL_ROWS].sum())
         if steps:
             outputs_after = self._outputs(self.model, batch.columns, _KL_ROWS)
-            kl = self.model.distribution.kl(outputs_before, outputs_after).sum() / steps
+            kl = self.model.distribution.kl(batch.outputs_before, outputs_after).sum() / steps
         self.group.average([kl], steps)
-        updates = self.config.num_epochs * (batch.shuffler.count if batch.shuffler else 1)
-        self.adaptive_lr = adapted_lr(self.adaptive_lr, kl.item(), updates, step)
-        self._lr_adapted_at = self.updates
+        return kl
 
-    def _settings(self, batch: TrainBatch, step: int) -> dict[str, float]:
-        """Return the values that the next update uses for the settings that change during a run."""
+    def _settings(self, batch: TrainBatch, step: int) -> Settings:
+        """Return the values that an epoch uses for the settings that change during a run."""
         config = self.config
-        lr = (
-            damped_lr(self.adaptive_lr, batch.advantage_deviation)
-            if config.lr is None
-            else config.lr
-        )
-        settings = {
-            "learning_rate": self.lr_scale * scheduled(config.lr_schedule, lr, step),
+        lr: Tensor | float = self.adaptive_lr
+        if config.lr is not None or config.lr_schedule is not None:
+            lr = scheduled(config.lr_schedule, config.lr or 0.0, step)
+        elif batch.advantage_deviation is not None:
+            lr = self._as_number(damped_lr(self.adaptive_lr, batch.advantage_deviation))
+        lr = self.lr_scale * lr
+        settings: Settings = {
+            "learning_rate": lr.float() if isinstance(lr, Tensor) else lr,
             "entropy_coeff": scheduled(config.entropy_coeff_schedule, config.entropy_coeff, step),
         }
         if batch.shuffler:
             settings["updates_per_batch"] = batch.shuffler.count * config.num_epochs
         return settings
 
+    def stateful_modules(self) -> list[nn.Module]:
+        """Return the modules whose buffers an update may change."""
+        return [self.model, self.return_moments] if self.config.scale_rewards else [self.model]
+
     def state(self) -> dict[str, Any]:
         return {
             "model": self.model.state_dict(),
             "opt_type": self.config.opt_type,
-            "optimizer": self.optimizer.state_dict()["state"],
+            "optimizer": dict(self.optimizer.state),
             "return_moments": self.return_moments.state_dict(),
             "updates": self.updates,
             "adaptive_lr": self.adaptive_lr,
@@ -338,92 +383,7 @@ class ImpalaLearner:
         self.adaptive_lr = state["adaptive_lr"]
         self.lr_scale = state["lr_scale"]
         is_same_optimizer = state["opt_type"] == self.config.opt_type
-        load_moments(self.optimizer, state["optimizer"] if is_same_optimizer else {})
-
-    # Nothing below runs unless the learner is watched.
-
-    def _stateful_modules(self) -> list[nn.Module]:
-        return [self.model, self.return_moments] if self.config.scale_rewards else [self.model]
-
-    def _nested(self, batch: Batch) -> dict[str, Any]:
-        """Return the columns with the observations nested as their space is."""
-        return {**batch, "obs": self.model.observations.unflatten(batch["obs"])}
-
-    def _describe(
-        self,
-        minibatch: Minibatch,
-        settings: dict[str, float],
-        prediction: Prediction | None,
-        **fields: Any,
-    ) -> Update:
-        log_stds = self.model.distribution.num_log_stds
-        return Update(
-            policy=self.policy,
-            tower=self.group.rank,
-            model=self.model,
-            live_batch=ColumnsOnDemand(functools.partial(self._nested, minibatch.columns)),
-            live_weights=self.weights,
-            log_std=prediction.outputs[..., -log_stds:] if log_stds and prediction else None,
-            real_steps=lambda: minibatch.columns.valid,
-            is_empty=not minibatch.valid_steps,
-            whole_batch=minibatch.batch.whole if minibatch.batch else None,
-            replay_context=functools.partial(self._replay_context, minibatch, settings),
-            for_audit=functools.partial(
-                self._for_audit, minibatch, prediction, fields.get("live_loss")
-            ),
-            **fields,
-        )
-
-    def _for_audit(self, minibatch: Minibatch, prediction: Prediction | None, loss: Any) -> Audited:
-        columns = minibatch.columns
-        if prediction is None or self.updates:  # From then on, its samples lag.
-            return Audited([loss])
-        log_prob = functools.partial(self.model.distribution.log_prob, actions=columns["actions"])
-        shown = {
-            "logp": log_prob(of_valid_steps(columns["outputs"], columns.valid)),
-            "new_logp": log_prob(
-                of_valid_steps(prediction.outputs[: len(columns.valid)], columns.valid)
-            ),
-        }
-        # Only a custom model can differ between samplers and towers by more than their precision.
-        is_rounded = not self.model.spec.config.has_own_code or self.config.precision == "bfloat16"
-        return Audited([loss], shown, columns.valid, is_low_precision=is_rounded)
-
-    def _replay_context(self, minibatch: Minibatch, settings: dict[str, float]) -> ReplayContext:
-        spec = self.model.spec
-        state = {
-            "config": {**vars(self.config), "precision": self.model.precision},
-            "spec": describe_model(spec),
-            "learner": {**self.state(), "model": None, "optimizer": {}},
-            "valid_steps": minibatch.valid_steps,
-            "is_first_epoch": minibatch.is_first_epoch,
-            "entropy_coeff": settings["entropy_coeff"],
-            "gathered": minibatch.gather.results,
-        }
-        code = SimpleNamespace(**code_of(spec.config)) if spec.config.has_own_code else None
-
-        batch = minibatch.batch
-        assert batch
-        whole_labels = _labels(batch.columns)
-        labels = whole_labels
-        is_part = minibatch.columns is not batch.columns
-        if batch.shuffler and is_part:
-            by_unit = {name: batch.shuffler.as_units(rows[:-1]) for name, rows in labels.items()}
-            labels = {name: units[:, minibatch.units] for name, units in by_unit.items()}
-        optimizer = {
-            "state": self.optimizer.state_dict()["state"],
-            "param_groups": [{"lr": settings["learning_rate"]}],
-        }
-        return ReplayContext(
-            trainer=BUNDLED,
-            optimizers={"default": optimizer},
-            state=state,
-            code=code,
-            labels=labels,
-            train_batch=self._nested(batch.columns) if is_part else {},
-            train_batch_labels=whole_labels,
-            precision=self.model.precision,
-        )
+        self.optimizer.load_state(state["optimizer"] if is_same_optimizer else {})
 
 
 class AppoLearner(ImpalaLearner):
@@ -433,60 +393,55 @@ class AppoLearner(ImpalaLearner):
         super().__init__(*args, **kwargs)
         self.target = _frozen_copy(self.model)
         self.kl_coeff = self.config.kl_coeff
-        self._latest_kl: tuple[Tensor | float, int] = 0.0, 0  # With its valid steps.
+        self._latest: TakenUpdate | None = None  # Only if the KL penalty follows it.
         self._refreshed_at: int | None = None  # The count of updates at the last refresh.
 
-    def _end_batch(self, batch: TrainBatch, step: int) -> None:
-        super()._end_batch(batch, step)
+    def _end_batch(self, batch: TrainBatch, epoch: Epoch, step: int) -> None:
+        super()._end_batch(batch, epoch, step)
         if self.config.target_network_update_freq is None:
             self._refresh_target()
 
-    def _target_outputs(self, whole: Minibatch, current: Prediction) -> Tensor:
+    def _target_policy(self, whole: Minibatch, current: Prediction) -> TargetPolicy:
         batch = whole.batch
-        if batch is None or self.config.target_network_update_freq:
-            return self._outputs(self.target, whole.columns)
-        if batch.target_outputs is None:  # The target stays the same for all of its epochs.
-            is_same_network = self._refreshed_at == self.updates and self.config.has_minibatches
-            if is_same_network:
-                batch.target_outputs = of_valid_steps(current.outputs[:-1], whole.columns.valid)
-            else:
-                batch.target_outputs = self._outputs(self.target, whole.columns)
-        return batch.target_outputs
+        if batch and batch.target:
+            return batch.target
+        is_settled = not self.config.target_network_update_freq  # For all epochs of the batch.
+        is_same_network = self._refreshed_at == self.updates and self.config.has_minibatches
+        if is_settled and is_same_network:
+            outputs = current.outputs[:-1]
+        else:
+            outputs = self._outputs(self.target, whole.columns)
+        target = TargetPolicy.of(whole.columns, outputs, self.model.distribution)
+        if batch and is_settled:
+            batch.target = target
+        return target
 
-    def _loss(
-        self, batch: Batch, current: Prediction, entropy_coeff: float
-    ) -> tuple[Tensor, Stats]:
-        config = self.config
-        distribution = self.model.distribution
-        if config.has_minibatches and config.target_network_update_freq:
-            # The target network may have been refreshed since the epoch began.
-            outputs = self.target.outputs(batch["obs"], batch["first"], batch["state"][0])
-            outputs = of_valid_steps(masked_like(outputs, batch["outputs"]), batch.valid)
-            log_rho = distribution.log_prob(outputs, batch["actions"]) - batch["action_logp"]
-            batch = Batch(batch, target_outputs=outputs, log_rho=log_rho)
-        coefficients = Coefficients(entropy_coeff, self.kl_coeff if config.use_kl_loss else 0.0)
-        return appo_loss(batch, current, distribution, config, coefficients)
+    def _with_latest_target(self, batch: Batch) -> Batch:
+        """The target network may have been refreshed since the epoch began."""
+        if not (self.config.has_minibatches and self.config.target_network_update_freq):
+            return batch
+        outputs = self.target.outputs(batch["obs"], batch["first"], batch["state"][0])
+        outputs = of_valid_steps(masked_like(outputs, batch["outputs"]), batch.valid)
+        log_prob = self.model.distribution.log_prob(outputs, batch["actions"])
+        return Batch(batch, target_outputs=outputs, log_rho=log_prob - batch["action_logp"])
 
-    def _after_step(self, valid_steps: int, stats: Numbers) -> None:
-        self._latest_kl = stats.get("target_kl", 0.0), valid_steps
+    def _with_latest(self, settings: Settings) -> Settings:
+        return {**settings, "kl_coeff": self.kl_coeff} if self.config.use_kl_loss else settings
+
+    def _after_step(self, taken: TakenUpdate) -> None:
+        if self.config.use_kl_loss:
+            self._latest = taken
         period = self.config.target_network_update_freq
         if period and self.updates % period == 0:
             self._refresh_target()
 
     def _refresh_target(self) -> None:
-        if self.config.use_kl_loss:
-            latest, valid_steps = self._latest_kl
-            kl = torch.zeros((), device=self.group.device) + latest
-            self.group.average([kl], valid_steps)
+        if latest := self._latest:
+            kl = torch.zeros((), device=self.group.device) + latest.terms().get("target_kl", 0.0)
+            self.group.average([kl], latest.valid_steps)
             self.kl_coeff = adapted(self.kl_coeff, kl.item(), self.config.kl_target)
         self.target.copy_weights(self.model)
         self._refreshed_at = self.updates
-
-    def _settings(self, batch: TrainBatch, step: int) -> dict[str, float]:
-        settings = super()._settings(batch, step)
-        if self.config.use_kl_loss:
-            settings["kl_coeff"] = self.kl_coeff
-        return settings
 
     def state(self) -> dict[str, Any]:
         kl = {"kl_coeff": self.kl_coeff, "first_kl_coeff": self.config.kl_coeff}
@@ -535,14 +490,3 @@ def _evaluating(model: Model) -> Iterator[None]:
     finally:
         if is_switched:
             model.train()
-
-
-def _labels(batch: Batch) -> dict[str, Tensor]:
-    """Say where each row came from, as [T + 1, B]. Step 0 acts on the first observation."""
-    sampler, environment, before = batch["source"]
-    steps = torch.cat([before[None], before + batch.valid.cumsum(0)])
-    return {
-        "sampler": sampler.expand_as(steps),
-        "environment": environment.expand_as(steps),
-        "step": steps,
-    }

@@ -136,15 +136,16 @@ class DeviceLoader:
 
     def _load(self, fetch: Callable[[], Batch]) -> TrainBatch:
         fragment = fetch()
+        has_masks = bool(np.isneginf(fragment["outputs"]).any())
         if self._stream is None:
-            return TrainBatch(fragment.map(self._to_device), fragment.valid)
+            return TrainBatch(fragment.map(self._to_device), fragment.valid, has_masks)
         torch.cuda.set_device(self._stream.device)  # Each thread starts on card 0.
         with torch.cuda.stream(self._stream):  # A stream of its own, so that training goes on.
             batch = fragment.map(self._to_device)
         self._stream.synchronize()  # Only this thread waits.
         training = torch.cuda.default_stream(self._device)
         batch.map(lambda tensor: tensor.record_stream(training))  # Training uses this memory.
-        return TrainBatch(batch, fragment.valid)
+        return TrainBatch(batch, fragment.valid, has_masks)
 
     def _to_device(self, array: Array | FrameStacks) -> Tensor:
         if isinstance(array, FrameStacks):

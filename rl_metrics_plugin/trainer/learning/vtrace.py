@@ -1,5 +1,6 @@
 """Computes value targets and advantages: V-trace (Espeholt et al. 2018, section 4), and GAE."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -37,6 +38,7 @@ def vtrace(
     """
     assert {tensor.shape for tensor in steps} == {log_rho_t.shape}
 
+    @functools.cache  # By default, all three thresholds are the same.
     def clipped_rho(threshold: float) -> Tensor:
         return log_rho_t.clamp(max=math.log(threshold)).exp()
 
@@ -61,10 +63,15 @@ def _td_errors(steps: Steps) -> Tensor:
 
 
 def _scan(x_t: Tensor, weight_t: Tensor, ends_t: Tensor) -> Tensor:
-    """Compute y[t] = x[t] + weight[t] * y[t + 1], within one episode and one fragment."""
+    """Compute y[t] = x[t] + weight[t] * y[t + 1], within one episode and one fragment.
+
+    Each round doubles the steps that y[t] covers, so 64 steps take 6 rounds.
+    """
     y_t = x_t.clone()
-    rows = y_t.unbind()
-    weights = weight_t.masked_fill(ends_t, 0).unbind()
-    for t in reversed(range(len(rows) - 1)):
-        rows[t].addcmul_(weights[t], rows[t + 1])
+    weight_t = weight_t.masked_fill(ends_t, 0)[:-1]
+    span = 1
+    while span < len(y_t):  # weight_t[t] is the product of the weights from t to t + span - 1.
+        y_t[:-span].add_(weight_t * y_t[span:])
+        weight_t = weight_t[:-span] * weight_t[span:]
+        span *= 2
     return y_t

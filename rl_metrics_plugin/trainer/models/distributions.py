@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import tree
 from gymnasium import spaces
-from torch import Tensor
+from torch import Tensor, nn
 
 from rl_metrics_plugin.common.action_masks import num_choices
 from rl_metrics_plugin.common.nested import Array
@@ -40,6 +40,9 @@ class Distribution(Protocol):
     def log_prob(self, outputs: Tensor, actions: Tensor) -> Tensor: ...
     def entropy(self, outputs: Tensor) -> Tensor: ...
     def kl(self, p_outputs: Tensor, q_outputs: Tensor) -> Tensor: ...
+
+    def log_prob_and_entropy(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        return self.log_prob(outputs, actions), self.entropy(outputs)
 
 
 def distribution_for(space: spaces.Space[Any]) -> Distribution:
@@ -92,11 +95,14 @@ class Categorical(Distribution):
         return outputs.argmax(-1) + self._start
 
     def log_prob(self, outputs: Tensor, actions: Tensor) -> Tensor:
-        return _log_softmax(outputs).gather(0, actions[None])[0]
+        return _picked(_log_softmax(outputs), actions)
 
     def entropy(self, outputs: Tensor) -> Tensor:
+        return _entropy(_log_softmax(outputs))
+
+    def log_prob_and_entropy(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         log_p = _log_softmax(outputs)
-        return -(log_p.exp() * log_p).sum(0)
+        return _picked(log_p, actions), _entropy(log_p)
 
     def kl(self, p_outputs: Tensor, q_outputs: Tensor) -> Tensor:
         log_p = _log_softmax(p_outputs)
@@ -107,9 +113,18 @@ def _log_softmax(logits: Tensor) -> Tensor:
     """Return the log-probabilities of [..., n] logits, with the action axis first: [n, ...].
 
     With few actions, PyTorch is three times slower along the last axis. The result is finite even
-    for an action that is masked with -inf, so that 0 * log 0 comes out as 0.
+    for an action that is masked with -inf, so that 0 * log 0 comes out as 0. `hardtanh` is a clamp
+    with a shorter backward pass.
     """
-    return logits.movedim(-1, 0).log_softmax(0).clamp(min=-1e9)
+    return nn.functional.hardtanh(logits.movedim(-1, 0).log_softmax(0), -1e9, math.inf)
+
+
+def _picked(log_p: Tensor, actions: Tensor) -> Tensor:
+    return log_p.gather(0, actions[None]).squeeze(0)
+
+
+def _entropy(log_p: Tensor) -> Tensor:
+    return -(log_p.exp() * log_p).sum(0)
 
 
 class MultiCategorical(Distribution):
@@ -198,7 +213,7 @@ class Gaussian(Distribution):
     def log_prob(self, outputs: Tensor, actions: Tensor) -> Tensor:
         mean, log_std = outputs.chunk(2, -1)
         z = (actions - mean) * (-log_std).exp()
-        return -(0.5 * z.square() + log_std + 0.5 * _LOG_2PI).sum(-1)
+        return -0.5 * _LOG_2PI * self._size - log_std.add(z * z, alpha=0.5).sum(-1)
 
     def entropy(self, outputs: Tensor) -> Tensor:
         return (outputs[..., self._size :] + 0.5 * (1 + _LOG_2PI)).sum(-1)

@@ -3,6 +3,8 @@
 An observation is a list of leaves: one array for each part of a Dict or Tuple space.
 """
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
@@ -31,9 +33,10 @@ from rl_metrics_plugin.trainer.models.custom import (
     Losses,
     Pass,
 )
+from rl_metrics_plugin.trainer.models.dense import DenseNetwork
 from rl_metrics_plugin.trainer.models.distributions import distribution_for
 from rl_metrics_plugin.trainer.models.encoders import without_padding
-from rl_metrics_plugin.trainer.models.networks import DensePolicy, Network
+from rl_metrics_plugin.trainer.models.networks import Network
 from rl_metrics_plugin.trainer.models.repeated_patches import is_worth_searching
 
 # The values of `observation_filter`, as `ModelSpec` and checkpoints hold them.
@@ -230,12 +233,21 @@ class Model(nn.Module):
             num_outputs = self.distribution.num_outputs
             self._custom = CustomNetwork(self.network, self.observations, self.grids, num_outputs)
         self.state_size = self._runner.state_size
-        self._dense_policy = DensePolicy.of(self.network)
+        self._dense_size = math.prod(self.observations.leaves[0].shape or ())
         self._kept_tensors: list[Tensor] | None = None  # Cached at first use, on that device.
 
     @property
     def _runner(self) -> Network | CustomNetwork:
         return self._custom or cast(Network, self.network)
+
+    @functools.cached_property
+    def dense(self) -> DenseNetwork | None:
+        """The network's fast path, if it has one. Ask for it once the model is on its device."""
+        return DenseNetwork.of(self.network) if self.precision == "float32" else None
+
+    def dense_inputs(self, leaves: Sequence[Tensor]) -> Tensor:
+        """Return observations [T, B, ...] as `dense` reads them, but still as [T, B, features]."""
+        return self._scaled(0, leaves[0]).reshape(*leaves[0].shape[:2], self._dense_size)
 
     def _new_scalers(self) -> dict[int, RunningMoments]:
         """Return running moments for each leaf that is standardized. A grid has them by channel."""
@@ -318,19 +330,19 @@ class Model(nn.Module):
         self.precision = precision
         self.takes_shortcuts = True
         if precision == "bfloat16" and isinstance(self.network, Network):
-            self._dense_policy = None
             for torso in filter(None, (self.network.torso, self.network.value_torso)):
                 nn.ModuleList([torso.encoders, torso.dense]).bfloat16()
         self.to(device).eval()
-        self._dense_policy = self._dense_policy and DensePolicy.of(self.network)
         return self
 
     @torch.inference_mode()
     def step(self, leaves: Sequence[Array], first: Array, state: Array) -> tuple[Array, Array]:
         """Return the outputs and the next LSTM state for one step of B agents."""
-        if self._dense_policy is not None:
-            observations = self._scaled(0, self._on_device(leaves[0]))
-            return self._on_host(self._dense_policy(observations)), state
+        if dense := self.dense:
+            inputs = self._scaled(0, self._on_device(leaves[0]))
+            if inputs.ndim != 2:
+                inputs = inputs.reshape(len(inputs), self._dense_size)
+            return self._on_host(dense.outputs(inputs)), state
         # Only a state can depend on the critic's leaves, and only a sampler has to keep that.
         if not self.state_size or len(leaves) < len(self.observations.leaves):
             leaves = leaves[: self.observations.num_policy_leaves]

@@ -94,48 +94,18 @@ class Network(nn.Module):
         features, new_state = self.torso(
             leaves, first, state[:, :size] if size else state, is_reduced
         )
-        outputs = _with_log_std(self.policy_head(features), self.log_std)
+        outputs = with_log_std(self.policy_head(features), self.log_std).unflatten(0, first.shape)
         # The value torso's LSTM must see every step, even when no values are wanted.
         if self.value_torso is not None and (with_values or size):
             value_state = state[:, size:]
             if len(leaves) == self._num_leaves:
                 features, value_state = self.value_torso(leaves, first, value_state, is_reduced)
-            new_state = torch.cat([new_state, value_state], -1)
-        return outputs, self.value_head(features).squeeze(-1) if with_values else None, new_state
+            new_state = torch.cat([new_state, value_state], -1) if size else state
+        values = self.value_head(features).reshape(first.shape) if with_values else None
+        return outputs, values, new_state
 
 
-class DensePolicy:
-    """Computes the outputs of a `Network` that is only dense layers on one vector, but faster.
-
-    It shares the network's weights and skips the module calls, which take longer than the
-    arithmetic on the few rows of one step.
-    """
-
-    def __init__(self, network: Network) -> None:
-        layers: list[Any] = list(network.torso.dense)
-        self._hidden = [
-            (linear.weight, linear.bias, activation.forward)
-            for linear, activation in zip(layers[::2], layers[1::2], strict=True)
-        ]
-        self._head: Any = network.policy_head.weight, network.policy_head.bias
-        self._log_std = network.log_std
-
-    @classmethod
-    def of(cls, network: nn.Module) -> "DensePolicy | None":
-        """Return the fast path for `network`, or None if the network does not qualify."""
-        if not isinstance(network, Network) or network.state_size:
-            return None
-        return cls(network) if list(map(type, network.torso.encoders)) == [Flat] else None
-
-    def __call__(self, observations: Tensor) -> Tensor:
-        """Map observations [B, ...] to outputs [B, num_outputs]."""
-        x = observations if observations.ndim == 2 else observations.reshape(len(observations), -1)
-        for weight, bias, activate in self._hidden:
-            x = activate(nn.functional.linear(x, weight, bias))
-        return _with_log_std(nn.functional.linear(x, *self._head), self._log_std)
-
-
-def _with_log_std(outputs: Tensor, log_std: Tensor | None) -> Tensor:
+def with_log_std(outputs: Tensor, log_std: Tensor | None) -> Tensor:
     """Append a Gaussian's log standard deviations to `outputs`, if there are any."""
     if log_std is None:
         return outputs
@@ -180,7 +150,7 @@ class Torso(nn.Module):
     def forward(
         self, leaves: Sequence[Tensor], first: Tensor, state: Tensor, is_reduced: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """Return the features [T, B, size] in float32, and the LSTM's state after a single step.
+        """Return the features [T * B, size] in float32, and the LSTM's state after a single step.
 
         `first` [T, B] marks the observations that begin an episode, where the state is cleared.
         Nobody goes on from several steps, so then `state` is returned as it came. With
@@ -188,15 +158,17 @@ class Torso(nn.Module):
         """
         with in_bfloat16(first.device, is_reduced):
             encoded = self._encode(leaves)
-            features = self.dense(encoded[0] if len(encoded) == 1 else torch.cat(encoded, -1))
+            joined = encoded[0] if len(encoded) == 1 else torch.cat(encoded, -1)
+            features = self.dense(joined.flatten(0, 1))  # Or each layer would reshape twice.
         features = features.float() if is_reduced else features
         if self.lstm is None:
             return features, state
-        if features.shape[0] > 1:
-            return over_episodes(self.lstm, features, first, state), state
+        if first.shape[0] > 1:
+            by_step = features.unflatten(0, first.shape)
+            return over_episodes(self.lstm, by_step, first, state).flatten(0, 1), state
         # Multiplying by 0 would carry a NaN into every later episode.
-        hidden, cell = self.lstm(features[0], state.masked_fill(first[0, :, None], 0).chunk(2, -1))
-        return hidden[None], torch.cat([hidden, cell], -1)
+        hidden, cell = self.lstm(features, state.masked_fill(first[0, :, None], 0).chunk(2, -1))
+        return hidden, torch.cat([hidden, cell], -1)
 
     def _encode(self, leaves: Sequence[Tensor]) -> list[Tensor]:
         encoded = [self.custom_encoder(leaves)] if self.custom_encoder else []

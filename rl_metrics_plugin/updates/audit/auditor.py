@@ -49,6 +49,7 @@ class Auditor:
         self._weights: dict[int, WeightAudit] = {}  # By model.
         self._policies: dict[str, PolicyAudit] = defaultdict(lambda: PolicyAudit(self.verdicts))
         self._updates: Counter[str] = Counter()
+        self._last_graphs: Counter[str] = Counter()  # The last update whose graph was audited.
         self._stepped: set[int] = set()  # The weights of each optimizer that has taken a step.
         self._next_audit = _FIRST_REPEAT
         self._given: set[str] = set()  # The columns that have been shown.
@@ -84,7 +85,26 @@ class Auditor:
 
     def _is_graph_due(self, policy: str) -> bool:
         number = self._updates[policy]
-        return number <= _FIRST_GRAPHS or number.bit_count() == 1 or self._locator.is_waiting
+        has_doubled = number.bit_length() > self._last_graphs[policy].bit_length()
+        return number <= _FIRST_GRAPHS or has_doubled or self._locator.is_waiting
+
+    def wants_update(self, policy: str) -> bool:
+        """Whether it has to see the next update. A graph that is due waits for one that it sees."""
+        is_new = self._updates[policy] < max(_FIRST_GRAPHS, _UPDATES_WITHOUT_RECORD)
+        has_rows = self.record.has_environment or self.is_users_loop
+        return (
+            is_new
+            or (has_rows and self._wants_rows)
+            or bool(self._observed)
+            or self._is_graph_due(policy)
+            or any(weights.lacks_gradients(policy) for weights in self._weights.values())
+        )
+
+    def add_unseen(self, policy: str) -> None:
+        self._updates[policy] += 1
+        for weights in self._weights.values():
+            weights.add_unseen(policy)
+        self._count_update()
 
     def observe(self, loss: Any, columns: Mapping[str, Any]) -> None:
         if not self._wants_rows:
@@ -105,6 +125,9 @@ class Auditor:
             if self._updates[update.policy] == 1:
                 self._stepped.update(map(id, update.live_weights.values()))
         self._locator.after_update()
+        self._count_update()
+
+    def _count_update(self) -> None:
         self.record.updates += 1
         if self._is_auditing:
             self._spent["updates"] += 1
@@ -137,6 +160,7 @@ class Auditor:
             rows.look_up(self.record)
             shown = [(rows, update.live_loss, {})]
         if is_graph_due:
+            self._last_graphs[update.policy] = self._updates[update.policy]
             self._audit_graphs(audited.losses, [columns for _, _, columns in shown], weights)
         for rows, loss, _ in shown:
             if rows.is_finite and rows.count:  # The rules see to the rest.

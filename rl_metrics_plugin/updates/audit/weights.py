@@ -168,6 +168,14 @@ class WeightAudit:
         if not lacking:
             self._verdicts.passed("weight_without_gradient")
 
+    def lacks_gradients(self, policy: str) -> bool:
+        """Whether it still waits for the first gradient of any weight."""
+        return bool(self._lacking.get(policy))
+
+    def add_unseen(self, policy: str) -> None:
+        if policy in self._updates:
+            self._updates[policy] += 1
+
     def see_leaves(self, leaves: Iterable[Tensor]) -> None:
         """Take in the tensors that one backward pass has filled."""
         reached = {id(leaf): leaf for leaf in leaves}

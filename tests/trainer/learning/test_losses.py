@@ -6,21 +6,19 @@ import torch
 from gymnasium import spaces
 from torch import distributions as reference
 
-from rl_metrics_plugin.trainer.config import APPOConfig
+from rl_metrics_plugin.trainer.config import APPOConfig, Config
 from rl_metrics_plugin.trainer.learning.collectives import UpdateStats
 from rl_metrics_plugin.trainer.learning.learner import adapted
-from rl_metrics_plugin.trainer.learning.losses import (
-    Coefficients,
-    appo_loss,
-    impala_loss,
-    with_targets,
-)
+from rl_metrics_plugin.trainer.learning.losses import Coefficients, total_loss
 from rl_metrics_plugin.trainer.learning.optimizers import clip_gradients
+from rl_metrics_plugin.trainer.learning.statistics import ForwardPass, statistics
+from rl_metrics_plugin.trainer.learning.targets import TargetPolicy, with_targets
 from rl_metrics_plugin.trainer.models.distributions import Categorical, distribution_for
 from rl_metrics_plugin.trainer.models.model import Prediction, RunningMoments
 from rl_metrics_plugin.trainer.sampling.batches import Batch
 
-CONFIG = APPOConfig(env="unused", vf_loss_coeff=0.5, clip_param=0.4)
+IMPALA = Config(env="unused", vf_loss_coeff=0.5).for_learner(is_continuous=False)
+APPO = APPOConfig(env="unused", vf_loss_coeff=0.5, clip_param=0.4).for_learner(is_continuous=False)
 
 
 def logits(p):
@@ -47,18 +45,17 @@ def predicting(outputs):
     return Prediction(padded, torch.tensor([[0.0], [50], [-50]]))
 
 
-def loss_of(function, batch, prediction, coefficients, target=None):
-    current = prediction.without_last_row()
-    target = current.outputs if target is None else target
-    minibatch = with_targets(
-        batch, batch["rewards"], prediction.values, target, Categorical(2), CONFIG
-    )
-    return function(minibatch, current, Categorical(2), CONFIG, coefficients)
+def loss_of(config, batch, prediction, coefficients, target=None):
+    current, distribution = prediction.without_last_row(), Categorical(2)
+    target = TargetPolicy.of(batch, current.outputs if target is None else target, distribution)
+    columns = with_targets(batch, batch["rewards"], prediction.values, target, config)
+    loss = total_loss(columns, current, distribution, config, coefficients, valid_steps=1)
+    return loss, statistics([ForwardPass.of(columns, current, loss, 0)], distribution, config)
 
 
 def test_impalas_loss_on_paper():
     loss, stats = loss_of(
-        impala_loss,
+        IMPALA,
         one_step(logits(0.5), reward=2),
         predicting(logits(0.25)),
         Coefficients(entropy=0.1),
@@ -80,7 +77,7 @@ def test_impalas_loss_on_paper():
     ],
 )
 def test_appos_surrogate_on_paper(behaviour, target, current, reward, expected):
-    arguments = appo_loss, one_step(logits(behaviour), reward), predicting(logits(current))
+    arguments = APPO, one_step(logits(behaviour), reward), predicting(logits(current))
     free, stats = loss_of(*arguments, Coefficients(0), logits(target))
     penalized, _ = loss_of(*arguments, Coefficients(0, kl=3), logits(target))
     assert stats["policy_loss"].item() == pytest.approx(expected)
@@ -95,11 +92,12 @@ def test_losses_and_gradients_stay_finite_when_a_probability_underflows(low, whi
     behaviour, target, current = (tiny if (which + 1) >> i & 1 else logits(0.5) for i in range(3))
     batch, prediction = one_step(behaviour, reward=-1), predicting(current)
     for loss, stats in (
-        loss_of(impala_loss, batch, prediction, Coefficients(0.01)),
-        loss_of(appo_loss, batch, prediction, Coefficients(0.01, kl=1), target),
+        loss_of(IMPALA, batch, prediction, Coefficients(0.01)),
+        loss_of(APPO, batch, prediction, Coefficients(0.01, kl=1), target),
     ):
         (gradient,) = torch.autograd.grad(loss, prediction.outputs)
-        assert all(map(math.isfinite, UpdateStats(1, stats, {}).read().values()))
+        numbers = {name: value.item() for name, value in stats.items()}
+        assert all(map(math.isfinite, UpdateStats(1, numbers.copy).read().values()))
         assert gradient.isfinite().all()
 
 

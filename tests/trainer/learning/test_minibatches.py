@@ -30,10 +30,16 @@ def test_an_epoch_deals_out_each_valid_step_once(rows, columns, size, by_sequenc
     numbered = shuffler.as_units(
         torch.arange(1, valid.size + 1).reshape(valid.shape) * torch.tensor(valid)
     )
-    dealt = [(numbered[:, units], steps) for units, steps in shuffler.deal(rng)]
-    assert [int(numbers.count_nonzero()) for numbers, _ in dealt] == [steps for _, steps in dealt]
-    seen = sorted(n for numbers, _ in dealt for n in numbers.ravel().tolist() if n)
+    deal = shuffler.deal(rng)
+    dealt = [
+        numbered[:, units] * real for units, real in zip(deal.units, deal.is_real, strict=True)
+    ]
+    assert [int(numbers.count_nonzero()) for numbers in dealt] == deal.valid_steps
+    seen = sorted(n for numbers in dealt for n in numbers.ravel().tolist() if n)
     assert seen == (np.flatnonzero(valid) + 1).tolist()
+    assert deal.units.shape[1] == (math.ceil(size / rows) if by_sequence else size)
+    for units, real in zip(deal.units, deal.is_real, strict=True):
+        assert not real.any() or set(units.tolist()) == set(units[real].tolist())
 
 
 def updates_of(kind, folder, read, **config):
@@ -218,7 +224,7 @@ def test_the_defaults_fit_any_given_sizes_and_replace_none(kind, given):
 
 
 def test_faint_advantages_lower_the_rate_down_to_a_tenth():
-    rates = [damped_lr(1e-3, size) for size in (1, 0.05, 0.025, 0, math.nan)]
+    rates = damped_lr(1e-3, torch.tensor([1, 0.05, 0.025, 0, math.nan])).tolist()
     assert rates == pytest.approx([1e-3, 1e-3, 5e-4, 1e-4, 1e-3])
 
 

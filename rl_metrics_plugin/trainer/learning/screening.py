@@ -1,0 +1,97 @@
+"""Lets a learner run an epoch unseen, and shows its watcher only the numbers at the end.
+
+That costs the watcher next to nothing, and the host waits for a GPU once. If a number stands out,
+the learner goes back and runs the epoch again in full view. So a dump holds the very update that
+went wrong, with the weights from before it.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from rl_metrics_plugin.trainer.learning.description import describe_update
+from rl_metrics_plugin.trainer.learning.epochs import Epoch
+from rl_metrics_plugin.trainer.learning.optimizers import norm_after_clipping
+from rl_metrics_plugin.updates.update import UnseenUpdate
+
+if TYPE_CHECKING:
+    from rl_metrics_plugin.trainer.learning.learner import ImpalaLearner
+
+IsShown = Callable[[int], bool]  # Whether the watcher sees the epoch's update with this index.
+
+
+def may_screen(learner: "ImpalaLearner") -> bool:
+    """Whether an epoch can be run again exactly, and the copy that this needs is worth making."""
+    config = learner.config
+    return (
+        learner.watcher.can_wait
+        and not learner.model.spec.config.has_own_code  # It may have state that we cannot see.
+        and not config.target_network_update_freq
+        and config.opt_type == "adam"
+        and norm_after_clipping(config, 1.0) is not None
+        and (config.has_minibatches or learner.group.device.type != "cpu")
+    )
+
+
+def run_screened(learner: "ImpalaLearner", run: Callable[[IsShown], Epoch]) -> Epoch:
+    """Run an epoch, and show the watcher as many of its first updates as it asks for."""
+    watcher = learner.watcher
+    before = _SavedLearner(learner)
+    shown = 0
+
+    def is_wanted(index: int) -> bool:
+        nonlocal shown
+        if index == shown and watcher.wants_update(learner.policy, learner.group.rank):
+            shown += 1
+        return index < shown
+
+    epoch = run(is_wanted)
+    passed = shown
+    if shown < len(epoch.updates):
+        passed += _screen(learner, epoch, shown)
+    if learner.group.highest(int(passed < len(epoch.updates))):  # The towers share their gradients.
+        before.restore()
+        epoch = run(lambda index: index >= passed)
+    return epoch
+
+
+def _screen(learner: "ImpalaLearner", epoch: Epoch, start: int) -> int:
+    """Return how many of the updates from `start` on the watcher lets pass."""
+    last = epoch.updates[-1]
+    prediction = last.forward.prediction if last.forward else None
+    latest = describe_update(learner, epoch.last_minibatch, last.settings, prediction)
+    sizes = learner.watcher.measure_epoch(latest)
+    norms = {f"norm {index}": each.norm for index, each in enumerate(epoch.updates)}
+    numbers = epoch.read_along({**sizes, **norms})
+
+    unseen = []
+    for index in range(start, len(epoch.updates)):
+        terms = epoch.terms(index)
+        norm = numbers[f"norm {index}"]
+        clipped_norm = norm_after_clipping(learner.config, norm)
+        assert isinstance(clipped_norm, float)
+        unseen.append(UnseenUpdate(terms.get("total_loss", 0.0), terms, norm, clipped_norm))
+    return learner.watcher.screen(latest, {name: numbers[name] for name in sizes}, unseen)
+
+
+class _SavedLearner:
+    """Holds copies of all that an epoch's updates change."""
+
+    @torch.no_grad()
+    def __init__(self, learner: "ImpalaLearner") -> None:
+        self._learner = learner
+        self._updates = learner.updates
+        self._optimizer_state = dict(learner.optimizer.state)
+        self._tensors: list[Tensor] = list(learner.weights.values())
+        self._tensors += [each for own in self._optimizer_state.values() for each in own.values()]
+        if not learner.config.has_minibatches:  # Such an update also moves the running moments.
+            self._tensors += [b for module in learner.stateful_modules() for b in module.buffers()]
+        self._copies = torch._foreach_mul(self._tensors, 1)
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        torch._foreach_copy_(self._tensors, self._copies)
+        self._learner.optimizer.state = self._optimizer_state
+        self._learner.updates = self._updates
