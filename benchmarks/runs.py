@@ -71,13 +71,17 @@ def run(
 
 
 def _end(process: subprocess.Popen) -> None:
-    """With all its children, so that none takes time from the next run."""
+    end_with_children(process.pid)
+    process.wait()
+
+
+def end_with_children(process_id: int) -> None:
+    """So that none takes time from the next run."""
     with suppress(psutil.NoSuchProcess):
-        family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(True)]
-        for member in family:
+        process = psutil.Process(process_id)
+        for member in [process, *process.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
                 member.send_signal(signal.SIGKILL)
-    process.wait()
 
 
 def steps_per_second(points: list[Point], warm_up_s: float) -> float:

@@ -122,7 +122,7 @@ def _resolved(config: Config, spec: ModelSpec) -> dict[str, Any]:
     open_values = {
         "seed": _Words("drawn at the start"),
         "lr": _Words("adapts to the KL"),
-        "clip_rewards": resolve_env(config).is_atari,
+        "clip_rewards": resolve_env(config).clips_rewards_by_default,
         "target_network_update_freq": _Words("once per batch"),
     }
     resolved |= {

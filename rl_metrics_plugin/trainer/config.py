@@ -54,6 +54,7 @@ from rl_metrics_plugin.trainer.setting_types import (
 M = TypeVar("M", bound=BaseModel)
 
 _DISCRETE_ENTROPY_COEFF = 0.01
+_OF_SAMPLERS = ("num_workers", "num_envs_per_worker", "num_cpus_per_worker", "num_gpus_per_worker")
 
 # The settings of a model that are code, or its arguments. No checkpoint holds them.
 CODE_KEYS = ("custom_model", "custom_model_config", "custom_encoder", "custom_encoder_config")
@@ -258,7 +259,11 @@ class Config(Validated):
         description='plays the other agents: `"random"`, a function, or a frozen checkpoint',
     )
     num_workers: CountOrZero = Field(
-        default=1, description="sampler actors; 0 samples in the trainer's process"
+        default=1,
+        description=(
+            "sampler actors, or 0 to sample in the trainer's process; the default one may be"
+            " [split in two](trainer.md#samplers)"
+        ),
     )
     num_envs_per_worker: Count = Field(default=32, description="environments per sampler")
     num_cpus_per_worker: Count = Field(
@@ -320,7 +325,7 @@ class Config(Validated):
     num_epochs: Count = Field(default=1, description="passes over each batch")
     minibatch_size: Count | None = Field(
         default=None,
-        description="about this many shuffled steps per update; `None` is the whole batch",
+        description="the most shuffled steps per update; `None` is the whole batch",
     )
     minibatch_buffer_size: Count = Field(
         default=1, description="batches that are kept and trained on in turn, one epoch at a time"
@@ -456,6 +461,16 @@ class Config(Validated):
     @property
     def num_towers(self) -> int:
         return max(1, int(self.num_gpus))
+
+    @property
+    def has_real_gpus(self) -> bool:
+        return self.num_gpus > 0 and not self.fake_gpus
+
+    @property
+    def may_split_sampler(self) -> bool:
+        """Whether the user has left the samplers open, and the learner awaits each batch."""
+        is_left_open = self.model_fields_set.isdisjoint(_OF_SAMPLERS)
+        return is_left_open and self.num_towers == 1 and self.learner_queue_size == 0
 
     @property
     def tower_stacks(self) -> int:

@@ -28,6 +28,7 @@ from rl_metrics_plugin.trainer.sampling.batches import (
     SequenceQueue,
     join,
 )
+from rl_metrics_plugin.trainer.sampling.sampler import Sample
 
 _TIMEOUT_S = 60
 
@@ -149,21 +150,35 @@ class BatchFeed:
             config.minibatch_buffer_size, config.num_epochs
         )
         self._free_stacks = config.tower_stacks
+        self._uncounted: list[Sample] = []  # Those that were collected early.
 
     def next(self, iteration: Iteration) -> PlannedBatch:
         """Return the batch for the next update, with this epoch already counted in `passes`."""
         if len(self._waiting) < self._config.learner_queue_size:
             self._collect(iteration, wait=False)  # Collecting also requests more samples.
         batch, _ = self._epochs.next(lambda: self._new_batch(iteration))
+        if self._config.num_gpus and not (self._waiting or self._config.learner_queue_size):
+            self._collect_early()
         self._load()
         batch.epochs += 1
         if batch.epochs == self._config.num_epochs:
             self._free_stacks += 1
         return batch
 
+    def needs_weights_after(self, batch: PlannedBatch) -> bool:
+        """Whether a sampler may be asked for a sample before the next epoch has ended."""
+        config = self._config
+        goes_on = batch.epochs < config.num_epochs and config.minibatch_buffer_size == 1
+        return not goes_on or config.learner_queue_size > 0
+
     def _new_batch(self, iteration: Iteration) -> PlannedBatch:
         """Wait for the next unused batch, load it, and count its steps in `iteration`."""
         start = last_progress = time.perf_counter()
+        if self._uncounted:
+            for sample in self._uncounted:
+                self._progress.add_sample(sample, iteration)
+            self._uncounted = []
+            self._parts.samplers.renew()
         while not self._waiting:
             if self._collect(iteration, wait=True):
                 last_progress = time.perf_counter()
@@ -200,12 +215,25 @@ class BatchFeed:
         trainable = False
         for sample, fragments in self._parts.samplers.collect(wait=wait):
             self._progress.add_sample(sample, iteration)
-            for policy, steps in sample.sequence_steps.items():
-                trainable = trainable or bool(steps.any())
-                for fragment_slice in self._replays[policy].mix(FragmentSlice(fragments, steps)):
-                    self._queues[policy].put(fragment_slice)
-                self._plan(policy)
+            trainable |= any(steps.any() for steps in sample.sequence_steps.values())
+            self._queue(sample, fragments)
         return trainable
+
+    def _collect_early(self) -> None:
+        """Let the next batch load during this one's updates.
+
+        Its steps are counted, and its successor is asked for, only when it is needed. So the run
+        learns exactly what it would without this.
+        """
+        for sample, fragments in self._parts.samplers.collect_early():
+            self._uncounted.append(sample)
+            self._queue(sample, fragments)
+
+    def _queue(self, sample: Sample, fragments: Any) -> None:
+        for policy, steps in sample.sequence_steps.items():
+            for fragment_slice in self._replays[policy].mix(FragmentSlice(fragments, steps)):
+                self._queues[policy].put(fragment_slice)
+            self._plan(policy)
 
     def _plan(self, policy: str) -> None:
         """Cut the policy's queued sequences into batches, and start aggregating their shards."""

@@ -97,7 +97,9 @@ class TrainingLoop:
             trained=self._trained,
             num_envs=config.num_envs_per_worker,
             fragment_length=config.rollout_fragment_length,
-            clip_rewards=env.is_atari if config.clip_rewards is None else config.clip_rewards,
+            clip_rewards=env.clips_rewards_by_default
+            if config.clip_rewards is None
+            else config.clip_rewards,
             return_discounts={p: own.gamma for p, own in scaled.items() if own.scale_rewards},
             device="cuda" if config.num_gpus_per_worker else "cpu",
             precision=config.precision,
@@ -187,6 +189,8 @@ class TrainingLoop:
         with _threads(config.num_cpus_for_main_process):
             while not (iteration.updates and self._is_long_enough(iteration)):
                 self._train_epoch(iteration)
+        if config.num_gpus:
+            iteration.learner_wait_s += max(self.towers.each(Tower.take_loader_wait))
         self.progress.sampler_restarts += self._samplers.take_replacements()
         return self.progress.result(iteration, list(self.models))
 
@@ -215,7 +219,8 @@ class TrainingLoop:
         updates = list(zip(*by_tower, strict=True))
         iteration.updates += [(batch.policy, tower_stats) for tower_stats in updates]
         self._unpublished_updates += len(updates)
-        if self._unpublished_updates >= config.broadcast_interval:
+        is_due = self._unpublished_updates >= config.broadcast_interval
+        if is_due and self._feed.needs_weights_after(batch):
             self._samplers.publish(self.towers.promise(Tower.weights))
             self._unpublished_updates = 0
         if config.after_train_step is not None:

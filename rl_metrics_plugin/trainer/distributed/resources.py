@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.trainer.config import Config, ConfigError
 
-Role = Literal["tower", "aggregator", "sampler"]
+Role = Literal["trial", "tower", "aggregator", "sampler"]
 
 _TURNED_OFF = ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_USAGE_STATS_ENABLED")
 
@@ -60,6 +60,7 @@ def placement(config: Config, role: Role, index: int) -> dict[str, Any]:
         return {}
     first_sampler = len(wanted) - config.num_workers
     first = {
+        "trial": 0,
         "tower": 1,
         "aggregator": first_sampler - config.num_aggregation_workers,
         "sampler": first_sampler,

@@ -2,7 +2,7 @@
 
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -41,6 +41,13 @@ class SamplerPool(Protocol):
     def collect(self, *, wait: bool) -> Collected:
         """Return the samples that are ready. With `wait`, block until there is at least one."""
 
+    def collect_early(self) -> Collected:
+        """Return the samples that are ready, and ask for no others until `renew`."""
+        return []
+
+    def renew(self) -> None:
+        """Ask for a sample in place of each that was collected early."""
+
     def take_replacements(self) -> int:
         """Return how many samplers have been replaced since the last call."""
 
@@ -52,7 +59,11 @@ class SamplerPool(Protocol):
 
 
 def start_samplers(spec: SamplerSpec, config: Config) -> SamplerPool:
-    return RemoteSamplerPool(spec, config) if config.num_workers else LocalSamplerPool(spec)
+    if not config.num_workers:
+        return LocalSamplerPool(spec)
+    if spec.env.can_be_split and config.may_split_sampler:
+        return SplitSamplerPool(spec, config)
+    return RemoteSamplerPool(spec, config, config.num_workers)
 
 
 class LocalSamplerPool(SamplerPool):
@@ -128,6 +139,7 @@ class _Worker:
     actor: Actor
     starting: Any = None  # The call to `reset`, until it has returned.
     requests: dict[Any, Any] = field(default_factory=dict)  # Sample ref -> fragments ref.
+    received: Collected = field(default_factory=list)  # The samples that are not collected yet.
     heard_at: float = field(default_factory=time.monotonic)
     outdated: bool = True  # The actor has not been sent the latest weights.
     failures: list[Exception] = field(default_factory=list)  # Consecutive failures.
@@ -144,17 +156,18 @@ class _Worker:
 class RemoteSamplerPool:
     """Keeps each sampler actor busy with a fixed number of requests, renewed when collected."""
 
-    def __init__(self, spec: SamplerSpec, config: Config) -> None:
+    def __init__(self, spec: SamplerSpec, config: Config, count: int) -> None:
         self._spec = spec
         self._config = config
         self._faults = Faults()
         self._replacements = 0
-        self._workers = [_Worker(n + 1, _new_actor(config, n)) for n in range(config.num_workers)]
+        self._workers = [_Worker(n + 1, _new_actor(config, n)) for n in range(count)]
 
     def restart(self, weights: Any, seed: int) -> None:
         self.publish(weights)
         self._rng = np.random.default_rng(seed)
         for worker in self._workers:
+            worker.received.clear()
             self._start(worker)
         starts = [worker.starting for worker in self._workers]
         if ray.wait(starts, num_returns=len(starts), timeout=self._start_timeout_s)[1]:
@@ -188,7 +201,7 @@ class RemoteSamplerPool:
         while True:
             if wait:
                 self._wait(began)
-            collected = self._take_ready()
+            collected = self._take_ready(renews=True)
             if collected or not wait:
                 break
         # If some samplers deliver while another stays silent, the silent sampler is hanging.
@@ -202,6 +215,13 @@ class RemoteSamplerPool:
                     worker, TimeoutError(f"{worker.status()}, past learner_queue_timeout")
                 )
         return collected
+
+    def collect_early(self) -> Collected:
+        return self._take_ready(renews=False)
+
+    def renew(self) -> None:
+        for worker in self._workers:
+            self._keep_busy(worker)
 
     def _calls(self) -> dict[Any, _Worker]:
         """Map each pending call to its worker."""
@@ -219,20 +239,34 @@ class RemoteSamplerPool:
             raise self._starvation_error(time.monotonic() - began)
 
     def _starvation_error(self, seconds: float) -> TimeoutError:
+        silent = [worker for worker in self._workers if worker.starting or worker.requests]
         return TimeoutError(
             f"The learner is starved: it has waited {seconds:.0f} s for its samplers, and"
-            f" {'; '.join(worker.status() for worker in self._workers)}. The environment may hang."
+            f" {'; '.join(worker.status() for worker in silent)}. The environment may hang."
             " If it is just slow, raise learner_queue_timeout, or lower rollout_fragment_length"
             " or num_envs_per_worker."
         )
 
-    def _take_ready(self) -> Collected:
-        """Return the finished samples, renew their requests, and replace samplers that failed."""
-        calls = self._calls()
+    def _take_ready(self, *, renews: bool) -> Collected:
         collected = []
-        for call in ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]:
-            worker = calls[call]
-            if call != worker.starting and call not in worker.requests:  # Actor was replaced.
+        for worker in self._receive():
+            collected += worker.received
+            worker.received.clear()
+            if renews:
+                self._keep_busy(worker)
+        return collected
+
+    def _receive(self) -> list[_Worker]:
+        """Take in the calls that have ended, and return the workers that have answered.
+
+        A sampler that has failed is replaced.
+        """
+        calls = self._calls()
+        ended = set(ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]) if calls else set()
+        answered = {}
+        for call, worker in calls.items():
+            is_current = call == worker.starting or call in worker.requests  # Or it was replaced.
+            if call not in ended or not is_current:
                 continue
             try:
                 sample = ray.get(call)
@@ -240,13 +274,17 @@ class RemoteSamplerPool:
                 self._handle_failure(worker, error)
                 continue
             if not worker.starting:
-                collected.append((sample, worker.requests.pop(call)))
+                worker.received.append((sample, worker.requests.pop(call)))
                 worker.fragments_since_failure += 1
             worker.starting = None
             worker.heard_at = time.monotonic()
-            while len(worker.requests) < self._config.max_sample_requests_in_flight_per_worker:
-                self._request(worker)
-        return collected
+            answered[worker.number] = worker
+        return list(answered.values())
+
+    def _keep_busy(self, worker: _Worker, extra: int = 0) -> None:
+        wanted = self._config.max_sample_requests_in_flight_per_worker + extra
+        while not worker.starting and len(worker.requests) + len(worker.received) < wanted:
+            self._request(worker)
 
     def _request(self, worker: _Worker) -> None:
         """Request one sample, and send the latest weights if the worker does not have them."""
@@ -295,8 +333,49 @@ class RemoteSamplerPool:
         end_actors((worker.actor for worker in workers), politely=True)
 
 
+class SplitSamplerPool(RemoteSamplerPool):
+    """Splits one sampler's environments between two actors, of which one shares the learner's CPU.
+
+    So the environments get whatever time the learner leaves. The two always give one sample each,
+    in the same order and with the same weights, so timing changes nothing that is learned.
+    """
+
+    def __init__(self, spec: SamplerSpec, config: Config) -> None:
+        super().__init__(_halved(spec), config, count=2)
+
+    def update(self, spec: SamplerSpec) -> None:
+        super().update(_halved(spec))
+
+    def collect(self, *, wait: bool) -> Collected:
+        began = time.monotonic()
+        while wait:
+            for worker in self._workers:  # One more, so that neither has to wait for the other.
+                self._keep_busy(worker, extra=1)
+            if collected := self._take_pair():
+                return collected
+            self._wait(began)
+            self._receive()
+        return []
+
+    def collect_early(self) -> Collected:
+        self._receive()
+        return self._take_pair()
+
+    def _take_pair(self) -> Collected:
+        if not all(worker.received for worker in self._workers):
+            return []
+        return [worker.received.pop(0) for worker in self._workers]
+
+
+def _halved(spec: SamplerSpec) -> SamplerSpec:
+    return replace(spec, num_envs=spec.num_envs // 2)
+
+
 def _new_actor(config: Config, index: int) -> Actor:
     wanted = sampler_resources(config)
-    kind: Any = SamplerActor
     where = placement(config, "sampler", index)
+    if index == config.num_workers:  # The second half of a split sampler.
+        wanted = dict.fromkeys(wanted, 0)
+        where = placement(config, "trial", 0)
+    kind: Any = SamplerActor
     return kind.options(num_cpus=wanted["CPU"], num_gpus=wanted["GPU"], **where).remote()  # type: ignore[no-any-return]

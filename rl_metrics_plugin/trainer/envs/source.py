@@ -6,7 +6,7 @@ import inspect
 import pkgutil
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec as find_module
 from types import ModuleType
 from typing import Any, cast
@@ -19,6 +19,7 @@ from rl_metrics_plugin.environments.layers import autoreset_mode
 from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
 from rl_metrics_plugin.trainer.config import Config, ConfigError
 from rl_metrics_plugin.trainer.curriculum import env_config_at
+from rl_metrics_plugin.trainer.envs import env_pool
 from rl_metrics_plugin.trainer.envs.spaces import ReadingRules
 from rl_metrics_plugin.trainer.envs.tables import is_parallel, is_turn_based
 from rl_metrics_plugin.trainer.envs.turns import NewOpponent
@@ -59,6 +60,7 @@ class EnvSource:
     reading: ReadingRules = field(default_factory=ReadingRules)
     draw_policy: Callable[[Any, int], str] | None = None  # From an agent and an episode's id.
     opponent: NewOpponent | None = None
+    can_be_split: bool = False  # Whether two halves step as fast as the whole, once that is known.
     is_self_play: bool = False  # Then the samplers bring in opponents of their own.
 
     def policies_of(self, agent: Any) -> tuple[str, ...]:
@@ -68,6 +70,12 @@ class EnvSource:
     @property
     def is_atari(self) -> bool:
         return isinstance(self.creator, EnvSpec) and "ale_py" in str(self.creator.entry_point)
+
+    @property
+    def clips_rewards_by_default(self) -> bool:
+        if isinstance(self.creator, env_pool.EnvPoolCreator):
+            return self.creator.is_atari
+        return self.is_atari
 
     def build(self, num_envs: int, worker: int = 0) -> Built:
         """Build one vector environment if there is one, or else a list of single environments."""
@@ -145,6 +153,8 @@ def env_source(
     creator = config.env
     if isinstance(creator, str):
         creator = registered(creator) or find_spec(creator)
+    if isinstance(creator, env_pool.EnvPoolCreator):
+        creator = replace(creator, threads=config.num_cpus_per_worker)
     wrappers = [
         functools.partial(find_wrapper(name), **kwargs)
         for name, kwargs in config.env_wrappers or ()
@@ -164,6 +174,8 @@ def find_spec(env_id: str) -> EnvSpec | Callable[..., Any]:
     If that registers no such id, `module:name` may be a class or a function in the module. So may
     `module.name`, as RLlib writes it.
     """
+    if env_id.startswith(env_pool.PREFIX):
+        return env_pool.EnvPoolCreator.named(env_id)
     module, _, name = env_id.rpartition(":")
     if env_id not in gym.registry and _DOTTED_PATH.fullmatch(env_id):
         module, _, name = env_id.rpartition(".")
@@ -196,8 +208,10 @@ def _creator_in(module: ModuleType, name: str) -> Callable[..., Any] | None:
 
 def is_registered(env_id: object) -> bool:
     """Whether `env_id` names an installed environment, and no module to import."""
-    if not isinstance(env_id, str) or ":" in env_id:
+    if not isinstance(env_id, str):
         return False
+    if ":" in env_id:
+        return env_id.startswith(env_pool.PREFIX)
     # Gymnasium's ids for old Gym environments import whatever their arguments name.
     return _is_atari_id(env_id) or (env_id in gym.registry and not env_id.startswith("GymV"))
 

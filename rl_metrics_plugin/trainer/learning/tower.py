@@ -1,6 +1,7 @@
 """One replica of every policy's learner, on one device."""
 
 import functools
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -60,6 +61,7 @@ class Tower:
         self._fetch = fetch
         self._loader = DeviceLoader(group.device, ahead=spec.loads_ahead)
         self._stacks: dict[int, tuple[str, Callable[[], TrainBatch]]] = {}
+        self._loader_wait_s = 0.0
 
     def set_watcher(self, watcher: Watcher) -> None:
         """Have the learners of all policies call `watcher` in each update."""
@@ -80,12 +82,20 @@ class Tower:
     def train_epoch(self, number: int, step: int) -> list[UpdateStats]:
         """Make one pass over a loaded batch, and drop the batch after its last epoch."""
         policy, wait = self._stacks[number]
+        start = time.perf_counter()
         batch = wait()
+        self._loader_wait_s += time.perf_counter() - start
         learner = self.learners[policy]
         updates = learner.train_epoch(batch, step)
         if batch.epochs == learner.config.num_epochs:
             del self._stacks[number]
         return updates if self.group.size == 1 else [stats.on_host() for stats in updates]
+
+    def take_loader_wait(self) -> float:
+        """Return the seconds that it has waited for batches to load, since the last call."""
+        seconds = self._loader_wait_s
+        self._loader_wait_s = 0.0
+        return seconds
 
     def drop_batches(self) -> None:
         self._stacks.clear()

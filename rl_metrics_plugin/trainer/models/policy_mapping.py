@@ -15,6 +15,7 @@ from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
 from rl_metrics_plugin.trainer.config import Config, ConfigError
 from rl_metrics_plugin.trainer.envs.batched import BatchedEnv, PolicySlots, as_batched
+from rl_metrics_plugin.trainer.envs.env_pool import EnvPoolCreator
 from rl_metrics_plugin.trainer.envs.games import Games
 from rl_metrics_plugin.trainer.envs.pettingzoo import PettingZooEnvs
 from rl_metrics_plugin.trainer.envs.source import EnvSource
@@ -67,6 +68,8 @@ def find_policies(config: Config, env: EnvSource) -> Policies:
         env = dataclasses.replace(probe, policy_of=agents.__getitem__, agents=agents)
     else:
         _refuse_settings_for_several_agents(config)
+        can_be_split = isinstance(built, list) or isinstance(env.creator, EnvPoolCreator)
+        env = dataclasses.replace(env, can_be_split=can_be_split)
     _check_opponent(config, env)
     for key in ("policies", "policies_to_train"):
         for policy in getattr(config, key) or ():

@@ -1,0 +1,103 @@
+"""Builds and steps EnvPool's vector environments, which take a seed only as they are built."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rl_metrics_plugin.common.nested import Array
+from rl_metrics_plugin.trainer.config import ConfigError
+from rl_metrics_plugin.trainer.envs.spaces import ReadingRules
+from rl_metrics_plugin.trainer.envs.steppers import VectorStepper
+
+PREFIX = "envpool:"
+
+_SET_BY_THE_TRAINER = ("num_envs", "batch_size", "seed", "env_seed")
+# With these, an episode's return would not be the game's score.
+_HIDE_THE_SCORE = {"reward_clip": "Use clip_rewards instead.", "episodic_life": "Leave it out."}
+
+
+@dataclass(frozen=True)
+class EnvPoolCreator:
+    """Builds the task that an `env` such as "envpool:Ant-v5" names."""
+
+    task: str
+    is_atari: bool
+    threads: int = 1
+
+    @classmethod
+    def named(cls, env_id: str) -> "EnvPoolCreator":
+        task = env_id.removeprefix(PREFIX)
+        try:
+            import envpool
+        except ImportError as error:
+            message = f'env {env_id!r} needs the extra "envpool": {error}'
+            raise ConfigError(message, ("env",)) from None
+        if task not in envpool.list_all_envs():
+            message = f"EnvPool has no task {task!r}. envpool.list_all_envs() names its tasks."
+            raise ConfigError(message, ("env",))
+        return cls(task, is_atari=type(envpool.make_spec(task)).__name__.startswith("Atari"))
+
+    def __call__(self, context: Any) -> Any:
+        """`context` is an `EnvContext`."""
+        import envpool
+
+        if given := [key for key in _SET_BY_THE_TRAINER if key in context]:
+            message = f"env_config has {given[0]}, which the trainer sets for EnvPool."
+            raise ConfigError(message, ("env_config", given[0]))
+        options = {"num_threads": self.threads, **context}
+        try:
+            return envpool.make_gymnasium(self.task, num_envs=context.num_envs, **options)
+        except TypeError as error:
+            message = f"EnvPool's {self.task} cannot take this env_config: {error}"
+            raise ConfigError(message, ("env_config",)) from None
+
+
+def is_env_pool(env: Any) -> bool:
+    """Whether `env` is a pool, or a wrapper around one. This imports nothing."""
+    return any(kind.__module__.startswith("envpool.") for kind in type(env.unwrapped).__mro__)
+
+
+class EnvPoolStepper(VectorStepper):
+    """Builds its pool anew on each reset, since `reset` ignores the seed.
+
+    Otherwise every sampler, every evaluation and every seed would play the same episodes.
+    """
+
+    def __init__(self, env: Any, rules: ReadingRules) -> None:
+        super().__init__(env, rules)
+        _refuse_unfit(env.unwrapped.config)
+
+    def reset(self, seed: int) -> list[Array]:
+        old = self._env.unwrapped
+        pool = _with_seed(old, seed)
+        holder: Any = self._env
+        if holder is old:
+            self._env = pool
+        else:
+            while holder.env is not old:
+                holder = holder.env
+            holder.env = pool
+        old.close()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "EnvPool seeds are fixed")
+            return super().reset(seed)
+
+
+def _with_seed(pool: Any, seed: int) -> Any:
+    spec = pool.spec
+    config = spec.config._replace(seed=seed % 2**31, env_seed=[])
+    return type(pool)(type(spec)(config))
+
+
+def _refuse_unfit(config: Mapping[str, Any]) -> None:
+    if config["batch_size"] != config["num_envs"]:
+        raise ConfigError(
+            "An EnvPool with a batch_size below num_envs returns other environments on each step."
+            " Leave batch_size out.",
+            ("env",),
+        )
+    for key, advice in _HIDE_THE_SCORE.items():
+        if config.get(key):
+            message = f"With EnvPool's {key}, the returns would not be the game's scores. {advice}"
+            raise ConfigError(message, ("env",))
