@@ -1,8 +1,8 @@
 """Tells what share of a running process's time is spent watching, from samples of its stacks.
 
 py-spy samples from outside, so the process runs as it would unmeasured. A sample is ours if the
-innermost call that is either ours or the trainer's is ours. So PyTorch's work counts for whoever has
-asked for it, and the trainer's work does not count when it runs inside a wrapper of ours.
+innermost call that is either ours or the trainer's is ours. So PyTorch's work counts for whoever
+has asked for it, and the trainer's work does not count when it runs inside a wrapper of ours.
 """
 
 import re
@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-SAMPLES_PER_S = 400
+SAMPLES_PER_S = 250
 
 # Both sides call these, so they count for their caller.
 _SHARED = re.compile(
@@ -27,8 +27,8 @@ _OURS = re.compile(
 _TRAINERS = re.compile(
     r"\brun \(.*integrations/patches\.py|stable_baselines3/|ray/rllib/|ray/tune/(tune|trainable/)"
     r"|trainer/(trainable|loop)\.py|\b_run_epoch \("
-    # An unwatched learner reads these numbers too, for its own result.
-    r"|\bon_host \(.*epochs\.py"
+    # An unwatched learner also reads these numbers, and calls a watcher that does nothing.
+    r"|\bon_host \(.*epochs\.py|^Watcher\."
 )
 
 
@@ -50,7 +50,7 @@ def our_call(stack: Sequence[str]) -> str | None:
 def sample(process_ids: Sequence[int], seconds: int) -> list[Samples]:
     """Sample several processes at the same time."""
     spy = [Path(sys.executable).with_name("py-spy"), "record", "--format=raw", "--full-filenames"]
-    spy += ["--function", f"--rate={SAMPLES_PER_S}", f"--duration={seconds}"]
+    spy += ["--function", "--nonblocking", f"--rate={SAMPLES_PER_S}", f"--duration={seconds}"]
     with tempfile.TemporaryDirectory() as folder:
         files = {pid: Path(folder, str(pid)) for pid in process_ids}
         spies = [

@@ -127,7 +127,12 @@ def _trials_that_fit(experiment: Experiment) -> int:
 
 def _callbacks(record: ExperimentRecord) -> list[tune.Callback]:
     # Stopping before the step keeps the weights finite, and so the last checkpoint usable.
-    stop = Rule("diverged", lambda update: {"gradients", "weights"} & {*update.non_finite}, "stop")
+    stop = Rule(
+        "diverged",
+        lambda update: {"gradients", "weights"} & {*update.non_finite},
+        "stop",
+        only_alarms=True,
+    )
     return [
         *default_callbacks(),
         Rollback() if record.rollback else DebugHooks([stop]),

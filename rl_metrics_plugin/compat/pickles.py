@@ -93,5 +93,6 @@ def _marked_if_default(rule: Any) -> Any:
     """Rules did not say whether they were defaults. An `attrgetter` pickles as its attribute."""
     if isinstance(rule.when, attrgetter) and rule.do == ("warn", "dump"):
         condition = (_DEFAULT_CONDITIONS.get(rule.name),)
-        vars(rule)["is_default"] = rule.when.__reduce__()[1] == condition
+        is_default = rule.when.__reduce__()[1] == condition
+        vars(rule).update(is_default=is_default, only_alarms=is_default)
     return rule

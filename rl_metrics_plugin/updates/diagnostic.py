@@ -22,7 +22,7 @@ from rl_metrics_plugin.updates.tensors import (
     to_host,
     without_overflow,
 )
-from rl_metrics_plugin.updates.update import UnseenUpdate, Update
+from rl_metrics_plugin.updates.update import Update
 
 Values = Mapping[str, Any] | None
 
@@ -82,8 +82,8 @@ class WaitingDiagnostic(Diagnostic):
         """Whether it has to see the next update."""
         return True
 
-    def add_unseen(self, update: UnseenUpdate) -> None:
-        """Run in place of the hooks, for an update that it has not seen."""
+    def add_norms(self, before: float, after: Tensor | float) -> None:
+        """Run in place of the hooks, with the gradient norms of an update that it has not seen."""
 
 
 def validate_diagnostic(diagnostic: Diagnostic) -> None:
@@ -230,9 +230,9 @@ class DiagnosticRunner:
     def wants_update(self, policy: str, tower: int) -> bool:
         return any(each.wants_update for each in self._waiting[policy, tower])
 
-    def add_unseen(self, policy: str, tower: int, update: UnseenUpdate) -> None:
-        for diagnostic in self._waiting[policy, tower]:
-            diagnostic.add_unseen(update)
+    def add_norms(self, update: Update, before: float, after: Tensor | float) -> None:
+        for diagnostic in self._waiting[update.policy, update.tower]:
+            diagnostic.add_norms(before, after)
 
     def _call(self, hook: str) -> None:
         for diagnostic in self._diagnostics:

@@ -11,7 +11,7 @@ from rl_metrics_plugin.metrics.record import BUCKETS, Histogram
 from rl_metrics_plugin.metrics.reduce import Reducer
 from rl_metrics_plugin.updates.diagnostic import Values, WaitingDiagnostic
 from rl_metrics_plugin.updates.tensors import Tensors, global_norm, to_host
-from rl_metrics_plugin.updates.update import UnseenUpdate, Update
+from rl_metrics_plugin.updates.update import Update
 
 _ROUNDING = 1e-6
 _LARGEST_IN_FLOAT32 = 1e18  # The square of a larger norm would overflow.
@@ -44,9 +44,6 @@ class GradientStatsCollector(WaitingDiagnostic):
     def wants_update(self) -> bool:
         return bool(self._interval) and self._iterations_to_snapshot <= 0
 
-    def add_unseen(self, update: UnseenUpdate) -> None:
-        self._add_norms(update.grad_norm, update.clipped_norm)
-
     def after_backward(self, update: Update) -> None:
         self._has_gradients = bool(update.live_gradients)
         if update.is_sharded:  # The norm of a shard is neither the model's nor a layer's.
@@ -63,9 +60,9 @@ class GradientStatsCollector(WaitingDiagnostic):
         is_huge = update.grad_norm > _LARGEST_IN_FLOAT32
         if after is None or (is_huge and not update.is_sharded):
             after = global_norm(update.live_gradients, wide=is_huge)
-        self._add_norms(update.grad_norm, after)
+        self.add_norms(update.grad_norm, after)
 
-    def _add_norms(self, before: float, after: Tensor | float) -> None:
+    def add_norms(self, before: float, after: Tensor | float) -> None:
         self._norms.append({"before": before, "after": after})
         if len(self._norms) == _NORMS_HELD:
             self._reduce_norms()

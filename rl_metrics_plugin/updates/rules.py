@@ -46,15 +46,18 @@ class Rule:
             clipping, once for each policy and tower.
         do: An action or several: `"warn"`, `"dump"`, `"skip"`, `"stop"`, `"debug"`, or a function
             of the `Update`.
+        only_alarms: Whether to ask `when` only of updates that have `non_finite` values or
+            `outliers`. If all rules are like that, the other updates cost next to nothing to watch.
 
     Example:
-        >>> skip = Rule("non_finite", when=lambda update: update.non_finite, do=("warn", "skip"))
+        >>> skip = Rule("non_finite", lambda update: update.non_finite, "skip", only_alarms=True)
         >>> callbacks = [*default_callbacks(), DebugHooks([skip])]
     """
 
     name: str
     when: Callable[[Update], object]
     do: tuple[Action, ...]
+    only_alarms: bool = False
     is_default = False  # A rule of the same name takes the place of one of `DEFAULT_RULES`.
 
     def __init__(
@@ -62,7 +65,13 @@ class Rule:
         name: str,
         when: Callable[[Update], object],
         do: Action | Sequence[Action] = ("warn", "dump"),
+        *,
+        only_alarms: bool = False,
     ) -> None:
+        if not isinstance(only_alarms, bool):
+            raise TypeError(
+                f"Rule {name!r}: only_alarms must be True or False, not {only_alarms!r}"
+            )
         if not isinstance(name, str):
             raise TypeError(f"A rule's name must be a string, not {name!r}")
         if not name or "/" in name:
@@ -76,11 +85,12 @@ class Rule:
             if not callable(action) and action not in get_args(Named):
                 known = ", ".join(get_args(Named))
                 raise ValueError(f"Rule {name!r}: {action!r} is not {known} or a callable")
-        vars(self).update(name=name, when=when, do=tuple(actions))
+        vars(self).update(name=name, when=when, do=tuple(actions), only_alarms=only_alarms)
 
 
 def _default_rule(name: str, field_name: str) -> Rule:
-    rule = Rule(name, attrgetter(field_name))  # A function would put this module into its pickle.
+    # A function would put this module into its pickle.
+    rule = Rule(name, attrgetter(field_name), only_alarms=True)
     vars(rule)["is_default"] = True
     return rule
 
@@ -135,6 +145,8 @@ class RuleRunner:
         """Return the rules whose condition holds for `update`, and count their firings."""
         fired = []
         for rule in self._rules:
+            if rule.only_alarms and not (update.non_finite or update.outliers):
+                continue
             try:
                 if rule.when(update):
                     fired.append(rule)

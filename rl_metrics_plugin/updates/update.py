@@ -84,7 +84,7 @@ class WholeBatch:
 class UnseenUpdate(NamedTuple):
     """All that a watcher is told of an update which it has not seen."""
 
-    loss: float | None
+    loss: float
     terms: Mapping[str, float]
     grad_norm: float
     clipped_norm: float

@@ -1,14 +1,15 @@
 """Watches the updates of one learner. No fault in here reaches the trainer.
 
-Every update takes the same path. Its loss and its gradient norm are always read, which shows a
-non-finite value before the step. A batch is measured once, however many minibatches it is cut into.
-The weights are measured on a schedule. After an alarm, all of that is measured at once.
+The loss and the gradient norm of every update are read, which shows a non-finite value. A batch is
+measured once, however many minibatches it is cut into, and the weights on a schedule. If nothing
+stands out, and no rule, diagnostic or audit asks for the update, it is only counted. After an
+alarm, all is measured at once.
 """
 
 import functools
 import math
 import threading
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -29,12 +30,9 @@ from rl_metrics_plugin.metrics.reduce import Reducer
 from rl_metrics_plugin.updates.audit.auditor import Auditor
 from rl_metrics_plugin.updates.audit.verdicts import AuditReport
 from rl_metrics_plugin.updates.diagnostic import Diagnostic, DiagnosticReport, DiagnosticRunner
-from rl_metrics_plugin.updates.dumps.columns import UNBOUNDED, Columns, magnitudes
 from rl_metrics_plugin.updates.dumps.format import Dump
-from rl_metrics_plugin.updates.dumps.root_cause import COLLAPSED_LOG_STD
 from rl_metrics_plugin.updates.dumps.store import DumpStore
 from rl_metrics_plugin.updates.forward_state import Buffers, Generators, distributions_unchecked
-from rl_metrics_plugin.updates.outliers import OutlierDetector
 from rl_metrics_plugin.updates.rules import (
     CrashReporter,
     Debugger,
@@ -43,26 +41,30 @@ from rl_metrics_plugin.updates.rules import (
     RuleLimits,
     RuleRunner,
 )
+from rl_metrics_plugin.updates.sizes import (
+    History,
+    Terms,
+    as_sizes,
+    column_sizes,
+    comparable,
+    due_column_sizes,
+    has_collapsed,
+    weight_numbers,
+)
 from rl_metrics_plugin.updates.tensors import (
     Numbers,
     Tensors,
     global_norm,
     to_host,
-    without_overflow,
 )
 from rl_metrics_plugin.updates.update import UnseenUpdate, Update
 
 UNWATCHED = "An update is not watched"
 NON_FINITE = ("non_finite_updates",)
 SKIPPED = ("skipped_updates",)
-RECENT_UPDATES = 32
-WEIGHTS_INTERVAL = 8  # Updates. The first ones are all measured, since a wrong rate shows there.
-
-_UNBOUNDED = frozenset(f"batch/{name}" for name in UNBOUNDED)
 
 Updates = Callable[[], Sequence[Update]]
 Models = Callable[[], Iterable[nn.Module]]
-Terms = Mapping[str, float]
 
 
 class ProcessGroup(Protocol):
@@ -175,7 +177,7 @@ class Watcher:
         """Whether a watcher that `can_wait` has to see the next update all the same."""
         return True
 
-    def measure_epoch(self, latest: Update) -> Numbers:
+    def measure_for_screen(self, latest: Update) -> Numbers:
         """Measure the batch and the weights for `screen`. The numbers stay on their device."""
         return {}
 
@@ -184,7 +186,7 @@ class Watcher:
     ) -> int:
         """Take in updates that it has not seen, up to the first that stands out. Return how many.
 
-        The trainer has to show it the others in full. `numbers` are those of `measure_epoch`.
+        The trainer has to show it the others in full. `numbers` are those of `measure_for_screen`.
         """
         return len(unseen)
 
@@ -201,32 +203,10 @@ class Verdict(IntEnum):
     STOP = 3
 
 
-class _History:
-    """What later updates of one policy on one tower are compared with."""
-
-    def __init__(self) -> None:
-        self.detector = OutlierDetector()
-        self.recent: deque[dict[str, float]] = deque(maxlen=RECENT_UPDATES)  # For a dump.
-        self.suspect_updates = 0  # So many of the next are measured in full, after an alarm.
-        self._updates = 0
-
-    @property
-    def wants_update(self) -> bool:
-        return self._updates < WEIGHTS_INTERVAL or self.suspect_updates > 0
-
-    @property
-    def are_weights_due(self) -> bool:
-        return self.wants_update or self._updates % WEIGHTS_INTERVAL == 0
-
-    def add(self, step: int, loss: float | None, terms: Terms, sizes: Mapping[str, float]) -> None:
-        summary = {**terms, "step": step, "grad_norm": sizes["gradients"]}
-        if loss is not None:
-            summary["loss"] = loss
-        if "weights" in sizes:
-            summary["weight_norm"] = sizes["weights"]
-        self.recent.append(summary)
-        self.detector.add(sizes, step)
-        self._updates += 1
+class _Measured(NamedTuple):
+    update: Update
+    terms: Terms
+    numbers: dict[str, float]
 
 
 class _Checked(NamedTuple):
@@ -269,14 +249,17 @@ class UpdateWatcher(Watcher):
             self.auditor = Auditor(setup.audit_ignores, is_untrained=not setup.earlier_updates)
         self._lock = threading.Lock()  # RLlib's IMPALA and APPO update in a thread of their own.
         self._guard = self.faults.guard(UNWATCHED)
-        # The default rules fire only on what stands out, and leave the update as it is.
-        has_own_rules = not all(rule.is_default for rule in setup.rules)
-        self.can_wait = not (holds_back or has_own_rules) and self._diagnostics.can_wait
+        # Learners that may skip have to agree on each update, so none of them can leave one out.
+        must_agree = self.may_skip and self._group.size > 1
+        asks_of_all = not all(rule.only_alarms for rule in setup.rules)
+        self.can_wait = self._diagnostics.can_wait and not (must_agree or asks_of_all)
 
-        self._histories: dict[tuple[str, int], _History] = defaultdict(_History)
+        self._histories: dict[tuple[str, int], History] = defaultdict(History)
         self._tower_stats: dict[tuple[str, int], Reducer] = defaultdict(Reducer)
         self._counts: Counter[KeyPath] = Counter()
         self._verdict = Verdict.STEP
+        self._is_shown = False  # Whether the diagnostics see the running update.
+        self._awaiting_clip: list[_Measured] = []  # If not, they still lack its clipped norm.
         self._buffers = Buffers([])
         self._generators = Generators()
 
@@ -305,18 +288,25 @@ class UpdateWatcher(Watcher):
         """Run the rules if a distribution has refused a NaN, which is how most such runs end."""
         if "to satisfy the constraint" in str(error) or "within the support" in str(error):
             with self._guard, torch.no_grad():
-                self._act(self._check(unfinished), error=masked_text(str(error)[:500]))
+                self._act(
+                    self._check(self._measure(unfinished)), error=masked_text(str(error)[:500])
+                )
 
     def without_step(self, updates: Updates) -> None:
         """Run the rules on an update that the trainer has dropped. This joins no collective."""
         with self._guard, torch.no_grad():
-            self._act(self._check(updates))
+            self._act(self._check(self._measure(updates)))
 
     def after_backward(self, updates: Updates) -> bool:
         checked: list[_Checked] = []
+        self._awaiting_clip = []
         with torch.no_grad():
             with self._guard:
-                checked = self._check(updates)
+                measured = self._measure(updates)
+                self._is_shown = not (self.can_wait and self._lets_pass(measured))
+                if not self._is_shown:
+                    return True
+                checked = self._check(measured)
             if self.may_skip:  # First, so that no learner waits here for a dump or a debugger.
                 self._agree(checked)
             with self._guard:
@@ -353,27 +343,36 @@ class UpdateWatcher(Watcher):
         self.auditor = None
 
     def before_optimizer_step(self, gradients: Callable[[], Mapping[str, Tensors]]) -> None:
-        if self._setup.diagnostics:
+        if self._setup.diagnostics and self._is_shown:
             with self._guard, self._lock, torch.no_grad():
                 self._diagnostics.before_optimizer_step(gradients())
+        for update, _, numbers in self._awaiting_clip:
+            with self._guard, self._lock, torch.no_grad():
+                clipped = global_norm(gradients()[update.policy])
+                self._diagnostics.add_norms(update, numbers["gradients"], clipped)
 
     def after_optimizer_step(self) -> None:
-        if self._setup.diagnostics:
+        self._awaiting_clip = []
+        if self._setup.diagnostics and self._is_shown:
             with self._guard, self._lock, torch.no_grad():
                 self._diagnostics.after_optimizer_step()
 
     def wants_update(self, policy: str, tower: int) -> bool:
         return (
-            self._histories[policy, tower].wants_update
+            self.is_stopping
+            or self._histories[policy, tower].wants_update
             or self._diagnostics.wants_update(policy, tower)
             or bool(self.auditor and self.auditor.wants_update(policy))
         )
 
-    def measure_epoch(self, latest: Update) -> Numbers:
+    def are_weights_due(self, update: Update) -> bool:
+        return self._histories[update.policy, update.tower].are_weights_due
+
+    def measure_for_screen(self, latest: Update) -> Numbers:
         numbers: dict[str, Tensor | float] = {}
         with self._guard, torch.no_grad():
-            numbers |= _due_column_sizes(latest)
-            numbers |= _weight_numbers(latest)
+            numbers |= due_column_sizes(latest)
+            numbers |= weight_numbers(latest)
         return numbers
 
     def screen(
@@ -387,30 +386,57 @@ class UpdateWatcher(Watcher):
         self, latest: Update, numbers: Mapping[str, float], unseen: Sequence[UnseenUpdate]
     ) -> int:
         history = self._histories[latest.policy, latest.tower]
-        whole = latest.whole_batch
-        shared = _comparable(numbers)
-        has_collapsed = numbers.get("log_std", 0) < COLLAPSED_LOG_STD
-        is_suspect = has_collapsed or (whole is not None and whole.is_ordinary is False)
         for index, update in enumerate(unseen):
-            sizes = {**shared, "gradients": update.grad_norm}
-            if update.loss is not None:
-                sizes["loss"] = abs(update.loss)
-            if is_suspect or not history.detector.are_ordinary(sizes):
+            own = {**numbers, "gradients": update.grad_norm, "loss": update.loss}
+            if not history.is_ordinary(latest, own):
                 # One more, since the last of these may have spoilt the weights.
                 history.suspect_updates = len(unseen) - index + 1
                 return index
-            shared = {}
-            if whole:
-                whole.is_ordinary = True
+            numbers = {}
             self.updates += 1
-            history.add(self.step, update.loss, update.terms, sizes)
-            self._diagnostics.add_unseen(latest.policy, latest.tower, update)
+            self._count_unseen(_Measured(latest, update.terms, own))
+            self._diagnostics.add_norms(latest, update.grad_norm, update.clipped_norm)
             if self.auditor:
-                self.auditor.add_unseen(latest.policy)
+                self.auditor.add_unseen([latest.policy])
         return len(unseen)
 
-    def _check(self, describe: Updates) -> list[_Checked]:
-        """Measure what is due on all towers in one transfer, and test the rules on each tower."""
+    def _lets_pass(self, measured: list[_Measured]) -> bool:
+        """Only count an update in which nothing stands out, and for which nobody asks."""
+        for update, _, numbers in measured:
+            # The norms of shards, and of towers that have yet to be averaged, are not the model's.
+            is_whole = not update.is_sharded and update.tower == measured[0].update.tower
+            if not (is_whole and update.live_gradients):
+                return False
+            if self.wants_update(update.policy, update.tower):
+                return False
+            if not self._histories[update.policy, update.tower].is_ordinary(update, numbers):
+                return False
+
+        with self._lock:
+            for each in measured:
+                self._count_unseen(each)
+                update = each.update
+                if update.live_clipped_norm is not None:
+                    before = each.numbers["gradients"]
+                    self._diagnostics.add_norms(update, before, update.live_clipped_norm)
+                elif self._setup.diagnostics:
+                    self._awaiting_clip.append(each)
+            if self.auditor:
+                self.auditor.add_unseen([each.update.policy for each in measured])
+        return True
+
+    def _count_unseen(self, measured: _Measured) -> None:
+        update, terms, numbers = measured
+        if update.whole_batch:
+            update.whole_batch.is_ordinary = True
+        history = self._histories[update.policy, update.tower]
+        history.add(self.step, numbers.get("loss"), self._named(terms), comparable(numbers))
+
+    def _named(self, terms: Terms) -> Terms:
+        return self._name_terms(terms) if self._name_terms else terms
+
+    def _measure(self, describe: Updates) -> list[_Measured]:
+        """Measure what is due on all towers, in one transfer."""
         self.updates += 1
         self._generators.after_backward()
         updates = describe()
@@ -424,19 +450,20 @@ class UpdateWatcher(Watcher):
             for update, own_terms in zip(updates, terms, strict=True):
                 if self._name_terms:
                     self._tower_stats[update.policy, update.tower].add(own_terms)
-        if not is_measured:
-            return []
+        return list(map(_Measured, updates, terms, numbers[len(updates) :]))
 
-        checked = list(map(self._judge, updates, terms, numbers[len(updates) :]))
+    def _check(self, measured: list[_Measured]) -> list[_Checked]:
+        """Test the rules on each tower."""
+        checked = [self._judge(*each) for each in measured]
         if any(_would_spoil_weights(each.update) for each in checked):
             self._counts[NON_FINITE] += 1
         return checked
 
     def _due_numbers(self, update: Update) -> dict[str, Tensor | float]:
         """Measure what this update is due for. The numbers stay on their device."""
-        numbers = _due_column_sizes(update)
-        if self._histories[update.policy, update.tower].are_weights_due:
-            numbers |= _weight_numbers(update)
+        numbers = due_column_sizes(update)
+        if self.are_weights_due(update):
+            numbers |= weight_numbers(update)
 
         loss = update.live_loss
         known_norm = update.live_grad_norm
@@ -450,7 +477,7 @@ class UpdateWatcher(Watcher):
     def _judge(self, update: Update, terms: Terms, numbers: dict[str, float]) -> _Checked:
         """Compare an update with the earlier ones, and find the rules that fire on it."""
         detector = self._histories[update.policy, update.tower].detector
-        sizes = _as_sizes(numbers, update)
+        sizes = as_sizes(numbers, update)
         whole = update.whole_batch
         if whole and whole.is_ordinary is None:
             # One minibatch may lack a task's large values, so the levels start from a whole batch.
@@ -460,21 +487,21 @@ class UpdateWatcher(Watcher):
 
         odd: dict[str, float] = {}
         if not detector.are_ordinary(sizes) or (whole and not whole.is_ordinary):
-            (dear,) = to_host([{**_column_sizes(update.live_batch), **_weight_numbers(update)}])
+            (dear,) = to_host([{**column_sizes(update.live_batch), **weight_numbers(update)}])
             numbers = dear | {
                 name: numbers[name] for name in ("loss", "gradients") if name in numbers
             }
-            sizes = _as_sizes(numbers, update)
+            sizes = as_sizes(numbers, update)
             limits = detector.limits(sizes)
             odd = {name: size for name, size in sizes.items() if not size <= limits[name]}
-        if numbers.get("log_std", 0) < COLLAPSED_LOG_STD:
+        if has_collapsed(numbers):
             odd["log_std"] = 0
 
         update = update.measured(
             step=self.step,
             number=self.updates,
             loss=numbers.get("loss"),
-            terms=MappingProxyType(dict(self._name_terms(terms) if self._name_terms else terms)),
+            terms=MappingProxyType(dict(self._named(terms))),
             grad_norm=sizes["gradients"],
             non_finite=tuple(name for name, size in odd.items() if not math.isfinite(size)),
             outliers=tuple(name for name, size in odd.items() if math.isfinite(size)),
@@ -543,43 +570,3 @@ class UpdateWatcher(Watcher):
 
 def _would_spoil_weights(update: Update) -> bool:
     return not math.isfinite((update.loss or 0) + update.grad_norm)
-
-
-def _column_sizes(batch: Columns) -> dict[str, Tensor | float]:
-    return {f"batch/{name}": size for name, size in magnitudes(batch).items()}
-
-
-def _due_column_sizes(update: Update) -> dict[str, Tensor | float]:
-    """A train batch is measured once, in place of each minibatch that is cut from it."""
-    whole = update.whole_batch
-    if whole is None:
-        return _column_sizes(update.live_batch)
-    return _column_sizes(whole.columns()) if whole.is_ordinary is None else {}
-
-
-def _weight_numbers(update: Update) -> dict[str, Tensor | float]:
-    numbers = {"weights": global_norm(update.live_weights)}
-    if update.log_std is not None:
-        # The mean over the batch, since a sound policy may well be certain in a few states.
-        by_row = update.log_std.detach().reshape(-1, update.log_std.shape[-1])
-        numbers["log_std"] = by_row.mean(0).min()
-    return numbers
-
-
-def _comparable(numbers: Mapping[str, float]) -> dict[str, float]:
-    return {
-        name: size
-        for name, size in numbers.items()
-        if name != "log_std" and (name not in _UNBOUNDED or math.isnan(size))
-    }
-
-
-def _as_sizes(numbers: Mapping[str, float], update: Update) -> dict[str, float]:
-    """Turn what has been measured into the magnitudes that are compared with earlier updates."""
-    sizes = _comparable(numbers)
-    if "loss" in sizes:
-        sizes["loss"] = abs(sizes["loss"])
-    sizes["gradients"] = without_overflow(sizes["gradients"], update.live_gradients)
-    if "weights" in sizes:
-        sizes["weights"] = without_overflow(sizes["weights"], update.live_weights)
-    return sizes

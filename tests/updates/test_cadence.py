@@ -11,7 +11,7 @@ from rl_metrics_plugin.updates.dumps.columns import magnitudes
 from rl_metrics_plugin.updates.dumps.format import read_dump
 from rl_metrics_plugin.updates.forward_state import Generators, set_generator_states
 from rl_metrics_plugin.updates.outliers import OutlierDetector
-from rl_metrics_plugin.updates.watcher import WEIGHTS_INTERVAL
+from rl_metrics_plugin.updates.sizes import WEIGHTS_INTERVAL
 from tests.gpu.rig import CPU, POLICY, Rig
 
 
@@ -96,7 +96,7 @@ def test_a_batch_is_measured_once_for_all_its_minibatches(tmp_path, monkeypatch)
     rig.watch(tmp_path)
     rig.train(1)
     monkeypatch.setattr(
-        "rl_metrics_plugin.updates.watcher.magnitudes",
+        "rl_metrics_plugin.updates.sizes.magnitudes",
         lambda x: measured.append(x) or magnitudes(x),
     )
     rig.load()

@@ -6,7 +6,6 @@ norm at that moment is enough to work the gradient out again.
 """
 
 import functools
-import itertools
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,7 +15,7 @@ from weakref import WeakSet
 import torch.nn.utils.clip_grad
 from torch import Tensor
 
-from rl_metrics_plugin.integrations.pytorch.backward import callers, outside_graphs
+from rl_metrics_plugin.integrations.pytorch.backward import outside_graphs
 from rl_metrics_plugin.updates.tensors import Tensors
 
 # Both ways of clipping call this helper first. It is wrapped, since the functions themselves may
@@ -29,8 +28,15 @@ _listeners: "WeakSet[ClipListener]" = WeakSet()
 _helper = getattr(torch.nn.utils.clip_grad, _HELPER, None)
 
 
+class NormClip(NamedTuple):
+    """The arguments with which PyTorch is about to clip by the global norm."""
+
+    total_norm: Tensor
+    max_norm: float
+
+
 class ClipListener(Protocol):
-    def before_clipping(self, gradients: Sequence[Tensor]) -> None: ...
+    def before_clipping(self, gradients: Sequence[Tensor], clip: NormClip | None) -> None: ...
 
 
 def listen(listener: ClipListener) -> None:
@@ -48,16 +54,19 @@ def stop_listening(listener: ClipListener) -> None:
 def _announcing_helper(lists: Any, *args: Any, **kwargs: Any) -> Any:
     assert _helper
     if not torch.compiler.is_compiling():
-        _announce(lists[0])
+        caller = sys._getframe(1)
+        if caller.f_code.co_name in _CLIPPERS:
+            _announce(lists[0], caller.f_locals)
     return _helper(lists, *args, **kwargs)
 
 
 @outside_graphs
-def _announce(gradients: Sequence[Tensor]) -> None:
-    nearest = itertools.islice(callers(sys._getframe()), 6)
-    if any(frame.f_code.co_name in _CLIPPERS for frame in nearest):
-        for listener in list(_listeners):
-            listener.before_clipping(gradients)
+def _announce(gradients: Sequence[Tensor], variables: Mapping[str, Any]) -> None:
+    clip = None
+    if "total_norm" in variables and "max_norm" in variables:
+        clip = NormClip(variables["total_norm"], variables["max_norm"])
+    for listener in list(_listeners):
+        listener.before_clipping(gradients, clip)
 
 
 def layer_norms(gradients: Tensors) -> Tensor:

@@ -24,6 +24,7 @@ from rl_metrics_plugin.integrations.pytorch.backward import (
     scaling_of,
 )
 from rl_metrics_plugin.integrations.pytorch.clipping import (
+    NormClip,
     Rescaled,
     Unclipped,
     has_grown,
@@ -40,6 +41,7 @@ from rl_metrics_plugin.integrations.pytorch.loop import (
     watched_optimizers,
 )
 from rl_metrics_plugin.integrations.pytorch.ranks import Ranks, world_size
+from rl_metrics_plugin.integrations.pytorch.screen import ClipScreen
 from rl_metrics_plugin.updates.dumps.columns import Columns
 from rl_metrics_plugin.updates.dumps.format import USERS_LOOP
 from rl_metrics_plugin.updates.forward_state import distributions_unchecked
@@ -156,6 +158,8 @@ class _WatchedOptimizer:
         self._is_sharded = False
         self._log_std: Tensor | None = None
         self._listener: BackwardListener | None = None
+        self._screen: ClipScreen | None = None
+        self._has_passed = False  # The screen has let the running update pass.
         self._passes: list[_Pass] = []  # Since the gradients were last cleared.
         self._unclipped: Unclipped | None = None
         self._hidden: dict[Tensor, Tensor] = {}
@@ -194,7 +198,13 @@ class _WatchedOptimizer:
         self._log_std = next((p for k, p in self._weights.items() if _LOG_STD.search(k)), None)
         if self._listener:
             self._listener.close()
-        self._listener = BackwardListener(self._weights, self._add_pass, self._watcher.faults)
+        if self._loop.only_loss is None:
+            self._listener = BackwardListener(self._weights, self._add_pass, self._watcher.faults)
+        # The library's norm is that of the whole model.
+        is_whole = set(trained) == {weights for weights in names if weights.requires_grad}
+        self._screen = None
+        if self._loop.only_loss and is_whole and self._watcher.can_wait:
+            self._screen = ClipScreen(self._loop, self._watcher, self.describe)
 
     def close(self) -> None:
         watched_optimizers.discard(self.optimizer)
@@ -217,14 +227,16 @@ class _WatchedOptimizer:
         if self._may_clip_by_hand and not self._has_announced_clip:
             self._unclipped = Unclipped.of(gradients_of(self._weights), is_at_clip=False)
 
-    def before_clipping(self, gradients: Sequence[Tensor]) -> None:
+    def before_clipping(self, gradients: Sequence[Tensor], clip: NormClip | None) -> None:
         """Measure all layers when the first of them is about to be clipped."""
-        if self._unclipped and self._unclipped.is_at_clip:
+        if self._has_passed or (self._unclipped and self._unclipped.is_at_clip):
             return
         with self._guard:
             clipped = set(map(id, gradients))
             if any(id(weights.grad) in clipped for weights in self._weights.values()):
-                self._unclipped = Unclipped.of(gradients_of(self._weights), is_at_clip=True)
+                self._has_passed = bool(clip and self._screen and self._screen.lets_pass(clip))
+                if not self._has_passed:
+                    self._unclipped = Unclipped.of(gradients_of(self._weights), is_at_clip=True)
 
     def drop_passes(self, *, are_cleared: bool = False) -> None:
         """Look at the passes that have led to no step, and forget them if they never will.
@@ -275,7 +287,8 @@ class _WatchedOptimizer:
 
     @outside_graphs
     def _watch_update(self) -> None:
-        if self._is_stepping:  # The step of a subclass has called that of its base class.
+        # The step of a subclass may have called that of its base class.
+        if self._is_stepping or self._has_passed:
             return
         with self._guard:
             scaler = running_scaler() if self._may_be_scaled else None
@@ -303,14 +316,14 @@ class _WatchedOptimizer:
     def _measured(self, gradients: Tensors, scaling: Scaling) -> dict[str, Any]:
         """Return the fields that describe the gradients, before and after clipping."""
         norms = layer_norms(gradients) if gradients else torch.zeros(0, dtype=torch.float64)
-        after = norms / scaling.remaining
+        after = _divided(norms, scaling.remaining)
         before = after
         copies = None
         unclipped = self._unclipped
         self._has_announced_clip = bool(unclipped and unclipped.is_at_clip)
         if unclipped and unclipped.layers == list(gradients):
             scale = scaling.remaining if unclipped.is_at_clip else scaling.backward
-            before = unclipped.norms / scale
+            before = _divided(unclipped.norms, scale)
             if unclipped.copies:
                 copies = _unscaled(unclipped.copies, scale)
             elif not unclipped.is_at_clip and has_grown(before, after):
@@ -336,6 +349,8 @@ class _WatchedOptimizer:
         passes = self._passes
         if self._is_sharded and loop.observed:  # FSDP shows only the passes that it reduces.
             passes = [_Pass(loss, None, batch) for loss, batch in loop.observed]
+        elif loop.only_loss:
+            passes = [_Pass(None, loop.only_loss()[0], loop.batch)]
         elif not passes:  # The loop has set the gradients itself.
             passes = [_Pass(loop.loss, None, loop.batch)]
         batches = list({each.batch: None for each in passes if each.batch.columns})
@@ -354,8 +369,11 @@ class _WatchedOptimizer:
 
     @outside_graphs
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if self._is_stepping:
+        if self._is_stepping or self._has_passed:
             self._loop.rates[self.policy] = rates_of(self.optimizer)
+        if self._has_passed:
+            self._has_passed = False
+            self._owner.after_step_of(self)
         if self._unscaled_rates is not None:
             for group, rate in zip(self.optimizer.param_groups, self._unscaled_rates, strict=True):
                 group["lr"] = rate
@@ -434,6 +452,10 @@ def _share(weights: Any, ranks: int) -> float:
         weights.device_mesh.size(n) for n, each in placements if not each.is_replicate()
     )
     return float(parts / ranks)
+
+
+def _divided(norms: Tensor, scale: float) -> Tensor:
+    return norms if scale == 1 else norms / scale
 
 
 def _unscaled(gradients: Tensors, scale: float) -> Tensors:

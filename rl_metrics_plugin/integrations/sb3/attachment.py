@@ -192,7 +192,6 @@ class _Callback(BaseCallback):
         self._patches = patches
         self._loop = attachment._loop
         self._faults = attachment._monitor.faults
-        self._guard = self._faults.guard("The model's episodes are not counted")
         self._rollout: Rollout | None = None
         self._records: list[StepRecord] = []  # Of this rollout, for an on-policy model.
         self._first_step = 0
@@ -241,14 +240,16 @@ class _Callback(BaseCallback):
 
     def _on_step(self) -> bool:
         attachment = self._attachment
-        with self._guard:
-            self._count_step(self._step["rewards"], self._step["dones"], self._step["infos"])
-        watched = attachment._integration.watched
-        if attachment._recorder and watched and watched.watcher.auditor:
-            try:
-                record_step(attachment._recorder, self.model.env, self._step)
-            except Exception as error:
-                watched.watcher.end_audit(error)
+        step = self._step
+        try:  # A guard would take as long as all the rest of most steps.
+            has_ends = True in step["dones"].tolist()
+            self._count_step(step["rewards"], step["dones"], step["infos"], has_ends=has_ends)
+        except Exception as error:
+            has_ends = True
+            self._faults.report_error("The model's episodes are not counted", error)
+        recorder = attachment._recorder
+        if recorder and (has_ends or not recorder.passes_over(step.get("new_obs"))):
+            self._record_step(recorder)
         # The next evaluation would overwrite this one. After a rollout's last step, it can wait
         # for the result of the update, which is at the same step.
         if attachment._has_new_evaluation:
@@ -258,13 +259,20 @@ class _Callback(BaseCallback):
                 self._report()
         return self._may_go_on
 
-    def _count_step(self, rewards: Any, dones: Any, infos: Any) -> None:
+    def _record_step(self, recorder: Recorder) -> None:
+        watched = self._attachment._integration.watched
+        if watched and watched.watcher.auditor:
+            try:
+                record_step(recorder, self.model.env, self._step)
+            except Exception as error:
+                watched.watcher.end_audit(error)
+
+    def _count_step(self, rewards: Any, dones: Any, infos: Any, *, has_ends: bool) -> None:
         attachment = self._attachment
         true_episodes = self._true_episodes
         if self._is_on_policy:
-            raw_rewards = true_episodes.rewards(None)
-            self._records.append(StepRecord(infos, attachment._episode_numbers, raw_rewards))
-        if True not in dones.tolist():  # A monitor adds up the rewards itself.
+            self._records.append((infos, attachment._episode_numbers, true_episodes.rewards(None)))
+        if not has_ends:  # A monitor adds up the rewards itself.
             own_sum = None if true_episodes.is_monitored else true_episodes.rewards(rewards)
             attachment._episodes.go_on(own_sum)
             return

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -99,12 +99,10 @@ def finite_rows(columns: Sequence[Any], rows: int) -> Any:
     return is_finite
 
 
-class StepRecord(NamedTuple):
-    """What one step of all environments has returned, beside what the buffer keeps."""
-
-    infos: Sequence[Mapping[str, Any]]
-    episodes: Any  # The number of each environment's episode, from 0 when it was first watched.
-    raw_rewards: Any  # None unless the buffer has normalized ones.
+# What one step of all environments has returned, beside what the buffer keeps: the infos, the
+# number of each environment's episode, and the raw rewards if the buffer has normalized ones. It is
+# a plain tuple, since one is made on every step.
+StepRecord = tuple[Sequence[Mapping[str, Any]], Any, Any]
 
 
 class Rollout:
@@ -116,11 +114,11 @@ class Rollout:
     def __init__(self, buffer: Any, first_step: int, records: Sequence[StepRecord]) -> None:
         self._steps = buffer.buffer_size  # Of one environment.
         self._first_step = first_step
-        self._records = records
+        self._infos, self._episodes, raw_rewards = zip(*records, strict=True)
         # `VecNormalize` spreads one environment's NaN to all, so only raw rewards show its source.
         rewards = buffer.rewards
-        if records[0].raw_rewards is not None:
-            rewards = np.asarray([each.raw_rewards for each in records], np.float32)
+        if raw_rewards[0] is not None:
+            rewards = np.asarray(raw_rewards, np.float32)
         self._buffer = buffer
         self._rewards = rewards.T.ravel()
         self._has_discrete_actions = type(buffer.action_space).__name__ == "Discrete"
@@ -155,8 +153,8 @@ class Rollout:
         whole = {"obs": buffer.observations, "actions": buffer.actions, "rewards": self._rewards}
         finals = {
             environment * self._steps + step: info["terminal_observation"]
-            for step, record in enumerate(self._records)
-            for environment, info in enumerate(record.infos)
+            for step, infos in enumerate(self._infos)
+            for environment, info in enumerate(infos)
             if info.get("TimeLimit.truncated") and "terminal_observation" in info
         }
         if finals:  # Their values are added to the rewards of truncated episodes.
@@ -174,8 +172,8 @@ class Rollout:
 
     def _details_of(self, row: tuple[int, ...]) -> dict[str, Any]:
         environment, step = divmod(row[0], self._steps)
-        record = self._records[step]
-        return {"episode": int(record.episodes[environment]), "info": record.infos[environment]}
+        episode = int(self._episodes[step][environment])
+        return {"episode": episode, "info": self._infos[step][environment]}
 
     def _labels(self, rows: Any) -> dict[str, Any]:
         return {"environment": rows // self._steps, "step": self._first_step + rows % self._steps}

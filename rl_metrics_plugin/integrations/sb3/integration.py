@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 import tree
-from stable_baselines3 import TD3
+from stable_baselines3 import A2C, PPO, TD3
 from torch import Tensor
 
 from rl_metrics_plugin.common.action_masks import RandomActions
 from rl_metrics_plugin.integrations.patches import Call
-from rl_metrics_plugin.integrations.pytorch.backward import callers
 from rl_metrics_plugin.integrations.pytorch.episodes import FairEpisodes
 from rl_metrics_plugin.integrations.pytorch.integration import LoopIntegration
 from rl_metrics_plugin.integrations.pytorch.loop import Loop
@@ -49,8 +48,15 @@ _OFF_POLICY_COLUMNS = ("obs", "new_obs", "actions", "rewards")
 
 
 def _variables_of_train() -> Mapping[str, Any]:
-    frames = (each for each in callers(sys._getframe()) if each.f_code.co_name == "train")
-    return next((frame.f_locals for frame in frames), {})
+    frame = sys._getframe().f_back
+    while frame and frame.f_code.co_name != "train":
+        frame = frame.f_back
+    return frame.f_locals if frame else {}
+
+
+def _loss_of_train() -> tuple[Tensor, dict[str, Tensor]]:
+    variables = _variables_of_train()
+    return variables["loss"], {name: variables[name] for name in _LOSS_TERMS[DEFAULT_POLICY]}
 
 
 def _terms_among(variables: Mapping[str, Any], policy: str) -> dict[str, Tensor]:
@@ -71,6 +77,7 @@ class ModelIntegration(LoopIntegration):
             optimizers_of(model),
             library=SB3,
             loss_terms=self._loss_terms,
+            only_loss=_loss_of_train if type(model).train in (PPO.train, A2C.train) else None,
             for_audit=self._for_audit,
             for_replay=functools.partial(for_replay, model),
         )

@@ -47,6 +47,7 @@ class SamplerPool(Protocol):
 
     def renew(self) -> None:
         """Ask for a sample in place of each that was collected early."""
+        return
 
     def take_replacements(self) -> int:
         """Return how many samplers have been replaced since the last call."""

@@ -72,6 +72,7 @@ class ImpalaLearner:
         self.group = group
         self.policy = policy
         self.watcher = Watcher()
+        self.saved_copies: list[Tensor] = []  # Room for what `run_screened` goes back to.
         self.model = Model(spec, seed, config.initial_log_std).to(group.device)
         self.model.precision = precision_for(config.precision, spec, group.device)
         self.model.takes_shortcuts = True
@@ -138,7 +139,7 @@ class ImpalaLearner:
         def describe(**fields: Any) -> list[Update]:
             return [describe_update(self, minibatch, settings, prediction, **fields)]
 
-        with watcher.around_backward(self.stateful_modules, describe):
+        with watcher.around_backward(self._stateful_modules, describe):
             self.optimizer.zero_grad()
             columns: Batch | None = minibatch.columns
             if valid_steps:
@@ -153,7 +154,9 @@ class ImpalaLearner:
                 loss.backward()
                 taken.forward = ForwardPass.of(columns, current, loss, self.updates)
             self.group.average_gradients(self._parameters, valid_steps)
-        if self.model.spec.config.has_own_code:  # Its outputs may be views of its weights.
+        # A lone update has no others to wait for, and a custom model's outputs may be views of
+        # its weights.
+        if self.model.spec.config.has_own_code or not config.has_minibatches:
             taken.measure_now()
 
         gradients = {name: p.grad for name, p in self.weights.items() if p.grad is not None}
@@ -312,7 +315,9 @@ class ImpalaLearner:
     def _end_batch(self, batch: TrainBatch, epoch: Epoch, step: int) -> None:
         if (kl := epoch.kl_over_batch()) is not None:
             updates = self.config.num_epochs * (batch.shuffler.count if batch.shuffler else 1)
-            self.adaptive_lr = adapted_lr(self.adaptive_lr, kl, updates, step)
+            self.adaptive_lr = adapted_lr(
+                self.adaptive_lr, kl, updates, step, self.config.algorithm
+            )
             self._lr_adapted_at = self.updates
         if self.config.has_minibatches:  # Only now, so that all epochs have seen the same inputs.
             self._update_scalers(batch.columns)
@@ -351,9 +356,10 @@ class ImpalaLearner:
             settings["updates_per_batch"] = batch.shuffler.count * config.num_epochs
         return settings
 
-    def stateful_modules(self) -> list[nn.Module]:
-        """Return the modules whose buffers an update may change."""
-        return [self.model, self.return_moments] if self.config.scale_rewards else [self.model]
+    def _stateful_modules(self) -> list[nn.Module]:
+        """Return the modules whose buffers may change before the optimizer's step."""
+        modules: list[nn.Module] = [self.return_moments] if self.config.scale_rewards else []
+        return [self.model, *modules] if self.model.spec.config.has_own_code else modules
 
     def state(self) -> dict[str, Any]:
         return {

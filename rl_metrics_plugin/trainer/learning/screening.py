@@ -27,23 +27,25 @@ def may_screen(learner: "ImpalaLearner") -> bool:
     config = learner.config
     return (
         learner.watcher.can_wait
+        and (config.has_minibatches or learner.group.device.type != "cpu")
         and not learner.model.spec.config.has_own_code  # It may have state that we cannot see.
         and not config.target_network_update_freq
         and config.opt_type == "adam"
         and norm_after_clipping(config, 1.0) is not None
-        and (config.has_minibatches or learner.group.device.type != "cpu")
     )
 
 
 def run_screened(learner: "ImpalaLearner", run: Callable[[IsShown], Epoch]) -> Epoch:
     """Run an epoch, and show the watcher as many of its first updates as it asks for."""
     watcher = learner.watcher
+    group = learner.group
     before = _SavedLearner(learner)
     shown = 0
 
     def is_wanted(index: int) -> bool:
         nonlocal shown
-        if index == shown and watcher.wants_update(learner.policy, learner.group.rank):
+        has_skipped = learner.updates < before.updates + index  # That could not be done again.
+        if index == shown and (has_skipped or watcher.wants_update(learner.policy, group.rank)):
             shown += 1
         return index < shown
 
@@ -51,7 +53,7 @@ def run_screened(learner: "ImpalaLearner", run: Callable[[IsShown], Epoch]) -> E
     passed = shown
     if shown < len(epoch.updates):
         passed += _screen(learner, epoch, shown)
-    if learner.group.highest(int(passed < len(epoch.updates))):  # The towers share their gradients.
+    if group.highest(int(passed < len(epoch.updates))):  # The towers share their gradients.
         before.restore()
         epoch = run(lambda index: index >= passed)
     return epoch
@@ -62,7 +64,7 @@ def _screen(learner: "ImpalaLearner", epoch: Epoch, start: int) -> int:
     last = epoch.updates[-1]
     prediction = last.forward.prediction if last.forward else None
     latest = describe_update(learner, epoch.last_minibatch, last.settings, prediction)
-    sizes = learner.watcher.measure_epoch(latest)
+    sizes = learner.watcher.measure_for_screen(latest)
     norms = {f"norm {index}": each.norm for index, each in enumerate(epoch.updates)}
     numbers = epoch.read_along({**sizes, **norms})
 
@@ -82,16 +84,18 @@ class _SavedLearner:
     @torch.no_grad()
     def __init__(self, learner: "ImpalaLearner") -> None:
         self._learner = learner
-        self._updates = learner.updates
+        self.updates = learner.updates
         self._optimizer_state = dict(learner.optimizer.state)
         self._tensors: list[Tensor] = list(learner.weights.values())
         self._tensors += [each for own in self._optimizer_state.values() for each in own.values()]
         if not learner.config.has_minibatches:  # Such an update also moves the running moments.
-            self._tensors += [b for module in learner.stateful_modules() for b in module.buffers()]
-        self._copies = torch._foreach_mul(self._tensors, 1)
+            self._tensors += [*learner.model.buffers(), *learner.return_moments.buffers()]
+        if len(learner.saved_copies) != len(self._tensors):  # The first step makes the moments.
+            learner.saved_copies = list(map(torch.empty_like, self._tensors))
+        torch._foreach_copy_(learner.saved_copies, self._tensors)
 
     @torch.no_grad()
     def restore(self) -> None:
-        torch._foreach_copy_(self._tensors, self._copies)
+        torch._foreach_copy_(self._tensors, self._learner.saved_copies)
         self._learner.optimizer.state = self._optimizer_state
-        self._learner.updates = self._updates
+        self._learner.updates = self.updates

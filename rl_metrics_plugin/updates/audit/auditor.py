@@ -100,10 +100,12 @@ class Auditor:
             or any(weights.lacks_gradients(policy) for weights in self._weights.values())
         )
 
-    def add_unseen(self, policy: str) -> None:
-        self._updates[policy] += 1
-        for weights in self._weights.values():
-            weights.add_unseen(policy)
+    def add_unseen(self, policies: Iterable[str]) -> None:
+        """Count one update, of these policies, that it has not seen."""
+        for policy in policies:
+            self._updates[policy] += 1
+            for weights in self._weights.values():
+                weights.add_unseen(policy)
         self._count_update()
 
     def observe(self, loss: Any, columns: Mapping[str, Any]) -> None:

@@ -180,6 +180,14 @@ class Recorder:
             self._add_steps(actions, outcome, final_observation)
         self._latest = observations, terminated, truncated
 
+    def passes_over(self, observations: Any) -> bool:
+        """Take a step in which no episode has ended, unless an audit needs the whole of it."""
+        if self._record.is_on:
+            return False
+        self._record.steps += 1
+        self._latest = observations, False, False
+        return True
+
     def _catch_up(self) -> None:
         """Find out where the copies stand, as an audit begins."""
         if self._stretch == self._record.stretch:

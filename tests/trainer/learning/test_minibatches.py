@@ -174,7 +174,9 @@ def test_only_an_unset_learning_rate_adapts():
 
 
 def test_the_learning_rate_moves_against_the_kl_and_ignores_a_nan():
-    rates = [adapted_lr(3e-4, kl, updates=40, step=0) for kl in (0, 0.02, 1, math.nan)]
+    rates = [
+        adapted_lr(3e-4, kl, updates=40, step=0, algorithm="APPO") for kl in (0, 0.02, 1, math.nan)
+    ]
     assert rates == pytest.approx([4.5e-4, 3e-4, 2e-4, 3e-4])
 
 
