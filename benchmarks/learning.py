@@ -9,6 +9,7 @@ import math
 import statistics
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,16 +21,23 @@ import rl_metrics_plugin
 
 ROOT = Path(__file__).parents[1]
 CURVES, PLOT = ROOT / "results/learning", ROOT / "docs/learning.png"
-SEEDS = (0, 1, 2)
 
 
 class Task(NamedTuple):
-    """An APPO run is judged at the end of its budget. An IMPALA run ends once it is at its goal."""
+    """An APPO run is judged at the end of its budget. An IMPALA run ends once it is at its goal.
+
+    The median of three seeds has to reach the goal. With more seeds, all of them have to.
+    """
 
     algorithm: str
     env: str
     steps: int
     goal: float
+    seeds: range = range(3)
+
+    def is_met_by(self, returns: Sequence[float]) -> bool:
+        judged = statistics.median(returns) if len(self.seeds) == 3 else min(returns)
+        return judged >= self.goal
 
     @property
     def name(self) -> str:
@@ -44,10 +52,12 @@ TASKS = (
     Task("APPO", "Acrobot-v1", 400_000, -90),
     Task("APPO", "Pendulum-v1", 500_000, -230),
     Task("APPO", "LunarLander-v3", 1_000_000, 240),
-    Task("APPO", "HalfCheetah-v5", 1_000_000, 4000),
+    Task("APPO", "HalfCheetah-v5", 1_000_000, 3500, range(8)),
+    Task("APPO", "Ant-v5", 1_000_000, 2500),
     Task("APPO", "Hopper-v5", 1_000_000, 2300),
     Task("APPO", "benchmarks.minatar_ids:MinAtar/Breakout-v1", 3_000_000, 15),
     Task("APPO", "minigrid:MiniGrid-DoorKey-5x5-v0", 300_000, 0.9),
+    Task("IMPALA", "CartPole-v1", 500_000, 450, range(8)),
     Task("IMPALA", "LunarLander-v3", 3_000_000, 200),
     Task("IMPALA", "HalfCheetah-v5", 3_000_000, 2500),
 )
@@ -79,7 +89,7 @@ def train(algorithm: str, tasks: dict[str, Task]) -> None:
         return has_arrived or rl["step"] >= task.steps
 
     missing = [
-        {"env": t.env, "seed": s} for t in tasks.values() for s in SEEDS if not t.file(s).exists()
+        {"env": t.env, "seed": s} for t in tasks.values() for s in t.seeds if not t.file(s).exists()
     ]
     if not missing:
         return
@@ -88,8 +98,10 @@ def train(algorithm: str, tasks: dict[str, Task]) -> None:
         search = tune.search.BasicVariantGenerator(points_to_evaluate=missing)
         tune.Tuner(
             getattr(rl_metrics_plugin, algorithm),
-            param_space={"env": tune.choice(list(tasks)), "seed": tune.choice(SEEDS)},
-            tune_config=tune.TuneConfig(search_alg=search, num_samples=len(missing)),
+            param_space={"env": tune.choice(list(tasks)), "seed": tune.randint(0, 100)},
+            tune_config=tune.TuneConfig(
+                search_alg=search, num_samples=len(missing), reuse_actors=True
+            ),
             run_config=tune.RunConfig(
                 storage_path=folder, stop=is_over, callbacks=callbacks, verbose=0
             ),
@@ -103,28 +115,28 @@ def kept_share(run: dict) -> float:
 
 
 def print_table(runs: dict[Task, list[dict]]) -> bool:
-    """Print a row for each task, and return whether every median has reached its goal."""
+    """Print a row for each task, and return whether every goal is met."""
     print("| task | steps | goal | median | by seed | least gain kept |")
     print("| --- " * 6 + "|")
-    medians = {}
+    are_met = []
     for task, seeds in runs.items():
         steps, returns = zip(*(run["points"][-1] for run in seeds), strict=True)
-        medians[task] = statistics.median(returns)
+        are_met.append(task.is_met_by(returns))
         cells = (
             task.name.replace("-", ", ", 1),
             f"{statistics.median(steps) / 1e6:.1f}M",
-            f"{task.goal:g}",
-            f"{medians[task]:.4g}{', a miss' * (medians[task] < task.goal)}",
+            f"{task.goal:g}" if are_met[-1] else f"{task.goal:g}, missed",
+            f"{statistics.median(returns):.4g}",
             ", ".join(f"{mean:.4g}" for mean in returns),
             f"{min(map(kept_share, seeds)):.0%}",
         )
         print(f"| {' | '.join(cells)} |")
-    return all(median >= task.goal for task, median in medians.items())
+    return all(are_met)
 
 
 def plot(runs: dict[Task, list[dict]]) -> None:
-    figure = Figure(figsize=(12, 5), layout="constrained")
-    for axes, (task, seeds) in zip(figure.subplots(2, 5).flat, runs.items(), strict=False):
+    figure = Figure(figsize=(12, 7), layout="constrained")
+    for axes, (task, seeds) in zip(figure.subplots(3, 4).flat, runs.items(), strict=False):
         for run in seeds:
             steps, returns = zip(*run["points"], strict=True)
             axes.plot([step / 1e6 for step in steps], returns, linewidth=1)
@@ -142,9 +154,9 @@ def main(names: list[str]) -> bool:
     for algorithm in ("APPO", "IMPALA"):
         train(algorithm, {task.env: task for task in chosen if task.algorithm == algorithm})
     runs = {
-        task: [json.loads(task.file(seed).read_text()) for seed in SEEDS]
+        task: [json.loads(task.file(seed).read_text()) for seed in task.seeds]
         for task in TASKS
-        if all(task.file(seed).exists() for seed in SEEDS)
+        if all(task.file(seed).exists() for seed in task.seeds)
     }
     plot(runs)
     return print_table(runs) and runs.keys() >= set(chosen)

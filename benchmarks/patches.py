@@ -14,7 +14,7 @@ from rl_metrics_plugin.trainer.config import ModelConfig
 from rl_metrics_plugin.trainer.models.model import Model, ModelSpec
 
 GAMES = "Pong Breakout Qbert Seaquest MsPacman SpaceInvaders Riverraid Enduro BeamRider"
-ENVIRONMENTS, STEPS, WARM_UP_STEPS, ROUNDS = 32, 8, 500, 15
+ENVIRONMENTS, STEPS, WARM_UP_STEPS, ROUNDS = 32, 8, 500, 9
 
 
 def frames_of(game: str) -> torch.Tensor:
@@ -29,15 +29,22 @@ def frames_of(game: str) -> torch.Tensor:
 
 
 def time_ratio(model: Model, frames: torch.Tensor, *, trains: bool) -> float:
-    """Return the time of a pass that skips repeated patches, over that of a plain one."""
-    first, state = torch.zeros(frames.shape[:2], dtype=torch.bool), torch.zeros(ENVIRONMENTS, 0)
+    """Return the time of the default passes, over that of plain ones.
+
+    One choice of whether to search lasts for a batch in training, and for a fragment in acting.
+    """
+    batches = [frames] if trains else frames.split(1) * 2
+    first, state = torch.zeros(batches[0].shape[:2], dtype=torch.bool), torch.zeros(ENVIRONMENTS, 0)
     seconds = {True: [], False: []}
     for model.takes_shortcuts in [True, False] * ROUNDS:
         start = time.process_time()
-        with torch.set_grad_enabled(trains):
-            outputs, values, *_ = model.run([frames], first, state, with_values=True)
-        if trains:
-            (outputs.sum() + values.sum()).backward()
+        if model.takes_shortcuts:
+            model.choose_shortcuts([batches[0].flatten(0, 1)], trains=trains)
+        for batch in batches:
+            with torch.set_grad_enabled(trains):
+                outputs, values, *_ = model.run([batch], first, state, with_values=True)
+            if trains:
+                (outputs.sum() + values.sum()).backward()
         seconds[model.takes_shortcuts].append(time.process_time() - start)
     return statistics.median(seconds[True]) / statistics.median(seconds[False])
 
@@ -54,7 +61,7 @@ def main() -> None:
     print("| frames | training | acting |\n| --- | --- | --- |")
     for name, frames in batches.items():
         training = time_ratio(model, frames, trains=True)
-        print(f"| {name} | {training:.2f} | {time_ratio(model, frames[:1], trains=False):.2f} |")
+        print(f"| {name} | {training:.2f} | {time_ratio(model, frames, trains=False):.2f} |")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import torch
 from rl_metrics_plugin.cli.experiment_file import Experiment, Tried
 from rl_metrics_plugin.common.secrets import masked
 from rl_metrics_plugin.trainer.config import CODE_KEYS, Config, default_of, key_of
-from rl_metrics_plugin.trainer.distributed.resources import needed
+from rl_metrics_plugin.trainer.distributed.resources import needed, unused_gpus
 from rl_metrics_plugin.trainer.envs.sequences import PaddedSequence
 from rl_metrics_plugin.trainer.models.model import SCALING, ModelSpec, precision_for
 from rl_metrics_plugin.trainer.setting_relations import unmet_needs
@@ -97,7 +97,7 @@ def _of_policy(config: Config, spec: ModelSpec, *, plays_matches: bool) -> dict[
 def _resolved(config: Config, spec: ModelSpec) -> dict[str, Any]:
     """Return the settings whose values depend on others, or on the environment."""
     learner = config.for_learner(is_continuous=spec.is_continuous)
-    is_on_gpu = bool(config.num_gpus and not config.fake_gpus)
+    is_on_gpu = config.has_real_gpus
     has_device = not is_on_gpu or torch.cuda.is_available()
     device = torch.device("cuda" if is_on_gpu else "cpu")
     stages = [
@@ -115,6 +115,7 @@ def _resolved(config: Config, spec: ModelSpec) -> dict[str, Any]:
         "train_batch_size": config.sequences_per_batch * config.rollout_fragment_length,
         "minibatch_size": learner.minibatch_size or _Words("the whole batch"),
         "entropy_coeff": learner.entropy_coeff,
+        "evaluation_parallel_to_training": config.evaluates_in_parallel,
         "observation_filter": _FILTERS[spec.scale_observations],
         "min_sample_timesteps_per_iteration": config.steps_per_iteration,
         "evaluation_config": masked(config.evaluation_config.model_dump(exclude_none=True)),
@@ -157,4 +158,5 @@ def _resources(configs: list[Config]) -> str:
     for kind, setting in (("CPU", "num_workers"), ("GPU", "num_gpus")):
         if most[kind] > here[kind]:
             text += f" This machine has {here[kind]} {kind}s: use a larger one, or lower {setting}."
-    return text
+    note = unused_gpus(configs, here["GPU"])
+    return f"{text} {note}" if note else text

@@ -38,7 +38,12 @@ from rl_metrics_plugin.metrics.record import Event
 from rl_metrics_plugin.metrics.typed import Metrics
 from rl_metrics_plugin.stored.discover import ExperimentRecord
 from rl_metrics_plugin.trainer.checkpoint import NewerFormatError
-from rl_metrics_plugin.trainer.distributed.resources import missing_gpus, needed, start_ray
+from rl_metrics_plugin.trainer.distributed.resources import (
+    missing_gpus,
+    needed,
+    start_ray,
+    unused_gpus,
+)
 
 _FAILED = 1
 _SIGNAL_POLL_S = 0.02
@@ -240,6 +245,9 @@ def _start_ray(runs: Sequence[_Run], signals: Signals) -> None:
                 run.folder.release()
                 run.folder.place.delete_folder()
         raise InputError(problem)
+    for run in runs:
+        if note := unused_gpus(run.experiment.configs, ray.cluster_resources().get("GPU", 0)):
+            say(f"{run.experiment.name}: {note}")
 
 
 def _missing_resources(experiment: Experiment) -> str | None:

@@ -1,7 +1,7 @@
 """Upgrades the checkpoints and the dumps of earlier releases to today's formats.
 
-Checkpoint format 2 stores no architecture, and its defaults are still today's. Whoever changes one
-of those has to resolve that format's architectures here, as is done for format 1.
+Checkpoint format 2 stores no architecture, and the defaults for that are still today's. Whoever
+changes one of those has to resolve that format's architectures here, as is done for format 1.
 """
 
 import json
@@ -57,7 +57,7 @@ def upgrade_checkpoint(contents: dict[str, Any], folder: StoragePath) -> dict[st
     """
     if contents["format_version"] >= 3:
         return contents
-    earlier_settings: dict[str, Any] = {}
+    earlier_settings = _defaults_of_format_2(contents)
     if contents.get("is_earlier_run", contents["format_version"] == 1):
         earlier_settings |= FIRST_DEFAULTS[contents["algorithm"]]
     specs = [policy["spec"] for policy in contents["policies"].values()]
@@ -83,6 +83,28 @@ def upgrade_checkpoint(contents: dict[str, Any], folder: StoragePath) -> dict[st
         "progress": {**progress, "evaluation": evaluation["rl"]["evaluation"]},
         "score": None,
     }
+
+
+def _defaults_of_format_2(contents: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those that may differ from today's, for this run. They apply to format 1 as well."""
+    settings = contents.get("settings", {})
+    defaults: dict[str, Any] = {}
+    if settings.get("num_gpus"):
+        defaults |= {"num_envs_per_worker": 32, "evaluation_parallel_to_training": False}
+    if contents.get("algorithm") != "APPO":
+        return defaults
+    defaults["lambda_"] = 0.95
+    policies = contents["policies"].values()
+    has_convolutions = any(
+        ".encoders." in name and weights.ndim == 4
+        for policy in policies
+        if not policy["spec"]["custom_model"]
+        for name, weights in policy["model"].items()
+    )
+    actions = [leaf for policy in policies for leaf in _leaves(policy["spec"]["action_space"])]
+    if has_convolutions and not any("Box" in leaf for leaf in actions):
+        defaults["entropy_coeff"] = 0.02
+    return defaults
 
 
 def _settings_of_trial(checkpoint: StoragePath) -> dict[str, Any]:

@@ -339,7 +339,7 @@ class Config(Validated):
     gamma: Share = Field(default=0.99, description="discount")
     lambda_: Share = Field(
         default=1.0,
-        description="trace decay, of V-trace or GAE; APPO's default is 0.95",
+        description="trace decay, of V-trace or GAE; APPO's default depends on the task, as above",
         alias="lambda",
     )
     vtrace: Flag = Field(default=True, description="`False` uses GAE")
@@ -423,6 +423,13 @@ class Config(Validated):
         default=None, description="iterations between evaluations"
     )
     evaluation_duration: Count = Field(default=10, description="episodes per evaluation")
+    evaluation_parallel_to_training: Flag | None = Field(
+        default=None,
+        description=(
+            "play the weights from an iteration's start while it trains, in an actor; `None` does"
+            " so on a GPU"
+        ),
+    )
     evaluation_sample_timeout_s: Positive = Field(
         default=120, description="seconds after which an evaluation cuts its episodes short"
     )
@@ -465,6 +472,12 @@ class Config(Validated):
     @property
     def has_real_gpus(self) -> bool:
         return self.num_gpus > 0 and not self.fake_gpus
+
+    @property
+    def evaluates_in_parallel(self) -> bool:
+        wanted = self.evaluation_parallel_to_training
+        is_wanted = self.has_real_gpus if wanted is None else wanted
+        return bool(is_wanted and self.evaluation_interval and self.num_workers)
 
     @property
     def may_split_sampler(self) -> bool:

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from rl_metrics_plugin.trainer.config import (
     APPOConfig,
@@ -15,6 +17,7 @@ from rl_metrics_plugin.trainer.config import (
 )
 from rl_metrics_plugin.trainer.from_rllib import translate
 from rl_metrics_plugin.trainer.game_traits import GameTraits
+from rl_metrics_plugin.trainer.models.distributions import distribution_for
 from rl_metrics_plugin.trainer.models.model import ModelSpec
 from rl_metrics_plugin.trainer.rllib_conversions import TranslatedConfig
 from rl_metrics_plugin.trainer.setting_relations import contradictions
@@ -43,12 +46,47 @@ _SIZES_OF_TURNS: dict[type[Config], dict[str, int]] = {
 # The adaptive rate would fall sooner, while there are still many positions to learn.
 _BOARD_GAME_RATES = ((0, 1.5e-3), (3e6, 3e-4))
 
+# A continuous action with many entries moves the agent about enough with less noise in each. And
+# that noise adds up along a trace, so a shorter one tells more about each entry. Between these two
+# numbers of entries, APPO's defaults go from the first value to the second.
+_ACTION_ENTRIES = 3, 8
+_BY_ACTION_ENTRIES = {"initial_log_std": (-0.5, -1.2), "lambda_": (0.95, 0.75)}
+
+# On a small grid, a policy that turns certain early never sees the states that would improve it.
+_OF_SMALL_GRIDS = {"lambda_": 0.98, "entropy_coeff": 0.04}
+
+# On a minibatch of 256, a GPU would mostly wait for the host to start each operation.
+_GROWTH_ON_A_GPU = 4
+
 SETTING_KEYS = frozenset(
     prefix + key_of(kind, name)
     for prefix, kind in (("", APPOConfig), ("model.", ModelConfig))
     for name in kind.model_fields
 )
 _MOST_MINIBATCHES = 16  # In a larger batch, the default minibatch grows too.
+
+
+class _Networks(NamedTuple):
+    """What the defaults take from the spaces and the networks of all policies."""
+
+    has_convolutions: bool = False
+    is_continuous: bool = False
+    is_recurrent: bool = False
+    has_only_small_grids: bool = False  # In the built-in network.
+    action_entries: int = 0  # The fewest continuous ones that any policy has.
+
+    @classmethod
+    def of(cls, models: Collection[ModelSpec]) -> "_Networks":
+        grids = [grid for spec in models for grid in spec.architecture.grids if grid]
+        has_own_code = any(spec.config.has_own_code for spec in models)
+        has_frames = any(grid.is_frame for grid in grids)
+        return cls(
+            has_convolutions=bool(grids),
+            is_continuous=any(spec.is_continuous for spec in models),
+            is_recurrent=any(spec.is_recurrent for spec in models),
+            has_only_small_grids=bool(grids) and not (has_frames or has_own_code),
+            action_entries=min(distribution_for(spec.action_space).num_log_stds for spec in models),
+        )
 
 
 def parse_config(kind: type[Config], given: Any) -> Config:
@@ -85,12 +123,7 @@ def for_spaces(
     config: Config, models: Collection[ModelSpec], game: GameTraits | None = None
 ) -> Config:
     """Choose the defaults again, now that the spaces of each policy are known."""
-    has_convolutions = any(any(spec.architecture.grids) for spec in models)
-    is_continuous = any(spec.is_continuous for spec in models)
-    is_recurrent = any(spec.is_recurrent for spec in models)
-    config = _complete(
-        type(config), _given(config), has_convolutions, is_continuous, is_recurrent, game
-    )
+    config = _complete(type(config), _given(config), _Networks.of(models), game)
     if errors := contradictions(config):
         raise ConfigError.of_all(errors)
     return config
@@ -118,9 +151,7 @@ def _given(config: Config) -> dict[str, Any]:
 def _complete(
     kind: type[Config],
     given: dict[str, Any],
-    has_convolutions: bool = False,
-    is_continuous: bool = False,
-    is_recurrent: bool = False,
+    networks: _Networks = _Networks(),  # noqa: B008
     game: GameTraits | None = None,
 ) -> Config:
     """Add the defaults, so that they fit the given settings."""
@@ -129,22 +160,27 @@ def _complete(
         return given.get(name, defaults.get(name, default_of(kind, name)))
 
     model = given.get("model", ModelConfig())
-    network = "convolutional" if has_convolutions else "dense"
-    if is_recurrent or model.use_lstm:
+    is_continuous = networks.is_continuous
+    network = "convolutional" if networks.has_convolutions else "dense"
+    if networks.is_recurrent or model.use_lstm:
         network = "recurrent"
     special = RECIPES.get((kind, f"{network}, continuous actions")) if is_continuous else None
     defaults: dict[str, Any] = dict(zip(_SIZES, special or RECIPES[kind, network], strict=True))
     if kind is APPOConfig:
-        defaults["lambda_"] = 0.95
-    if kind is APPOConfig and has_convolutions:
-        # The critic shares its torso, whose features it must help to shape before exploration ends.
-        defaults |= {"vf_loss_coeff": 2.0, "entropy_coeff": None if is_continuous else 0.02}
+        defaults |= _for_appo(networks, is_self_play=value("self_play"))
     if given.get("self_play"):
         defaults |= _for_self_play(kind, network, game or GameTraits(), is_continuous=is_continuous)
     if "lr" in given:
         defaults.pop("lr_schedule", None)
     usual_envs = defaults.get("num_envs_per_worker", default_of(Config, "num_envs_per_worker"))
     usual_round = usual_envs * defaults["rollout_fragment_length"]
+    is_on_gpu = value("num_gpus") > 0 and not value("fake_gpus")
+    has_own_sizes = "num_envs_per_worker" in given or "train_batch_size" in given
+    if is_on_gpu and not (has_own_sizes or value("self_play")):
+        growth = math.ceil(_GROWTH_ON_A_GPU / max(value("num_workers"), 1))
+        defaults["num_envs_per_worker"] = usual_envs * growth
+        if defaults["minibatch_size"]:
+            defaults["minibatch_size"] *= _GROWTH_ON_A_GPU
     if "train_batch_size" in given:
         defaults["rollout_fragment_length"] = min(
             value("rollout_fragment_length"), given["train_batch_size"]
@@ -163,6 +199,23 @@ def _complete(
         ahead = math.ceil(value("train_batch_size") / one_round)
         defaults |= {"max_sample_requests_in_flight_per_worker": ahead, "learner_queue_size": 0}
     return kind.model_construct(set(given), **{**defaults, **given})
+
+
+def _for_appo(networks: _Networks, *, is_self_play: bool) -> dict[str, Any]:
+    defaults: dict[str, Any] = {"lambda_": 0.95}
+    if networks.has_convolutions:
+        # The critic shares its torso, whose features it must help to shape before exploration ends.
+        defaults["vf_loss_coeff"] = 2.0
+        defaults["entropy_coeff"] = None if networks.is_continuous else 0.02
+    if is_self_play:  # It has defaults of its own.
+        return defaults
+    if networks.has_only_small_grids and not networks.is_continuous:
+        defaults |= _OF_SMALL_GRIDS
+    if not networks.has_convolutions:
+        for name, values in _BY_ACTION_ENTRIES.items():
+            value = np.interp(networks.action_entries, _ACTION_ENTRIES, values)
+            defaults[name] = round(float(value), 2)
+    return defaults
 
 
 def _for_self_play(

@@ -15,7 +15,7 @@ from rl_metrics_plugin.trainer.config import Config
 from rl_metrics_plugin.trainer.envs.batched import open_envs
 from rl_metrics_plugin.trainer.envs.source import EnvSource
 from rl_metrics_plugin.trainer.league import RIVALS, League
-from rl_metrics_plugin.trainer.models.model import ModelSpec
+from rl_metrics_plugin.trainer.models.model import Model, ModelSpec
 from rl_metrics_plugin.trainer.sampling.frozen import FrozenOpponent, models_with
 from rl_metrics_plugin.trainer.sampling.rollout import (
     Camera,
@@ -46,25 +46,31 @@ class Evaluator:
         weights: Mapping[str, Array],
         seed: int,
     ) -> None:
-        self._config = config
         self._env = env
         self._specs = specs
-        self._models = models_with(specs, weights)
+        self._weights = weights
         self._seed = seed
         self._explore = config.evaluation_config.explore
+        self._most_envs = config.num_envs_per_worker
+        self._timeout_s = config.evaluation_sample_timeout_s
+
+    @functools.cached_property
+    def _models(self) -> dict[str, Model]:
+        """They are built where they play, which may be in an actor."""
+        return models_with(self._specs, self._weights)
 
     def play(self, episodes: int, max_steps: float = math.inf) -> Played:
         return self._play_in(self._env, self._seed, episodes, max_steps)
 
     def _play_in(self, env: EnvSource, seed: int, episodes: int, max_steps: float) -> Played:
-        with closing(open_envs(env, min(episodes, self._config.num_envs_per_worker))) as envs:
+        with closing(open_envs(env, min(episodes, self._most_envs))) as envs:
             return play_episodes(
                 functools.partial(roll_out, self._models, envs, explore=self._explore),
                 envs,
                 episodes,
                 seed,
                 max_steps=max_steps,
-                timeout_s=self._config.evaluation_sample_timeout_s,
+                timeout_s=self._timeout_s,
             )
 
     def match(self, league: League, games: int) -> Match:

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import math
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from rl_metrics_plugin.trainer.best_checkpoint import Score, scoring_effort
 from rl_metrics_plugin.trainer.config import Config, ConfigError
 from rl_metrics_plugin.trainer.curriculum import Curriculum, env_config_at
 from rl_metrics_plugin.trainer.defaults import for_spaces
+from rl_metrics_plugin.trainer.distributed.evaluation_actor import ParallelEvaluation
 from rl_metrics_plugin.trainer.distributed.resources import claim
 from rl_metrics_plugin.trainer.distributed.sampler_pool import start_samplers
 from rl_metrics_plugin.trainer.distributed.tower_pool import start_towers
@@ -117,6 +118,12 @@ class TrainingLoop:
             )
             aggregators = Aggregators(config)
             started.callback(aggregators.close)
+            self._parallel: ParallelEvaluation | None = None
+            if config.evaluates_in_parallel and not self.league:
+                self._parallel = started.enter_context(
+                    contextlib.closing(ParallelEvaluation(config))
+                )
+            self._running_evaluation: Callable[[], Played] | None = None
             self._parts = Parts(self._samplers, aggregators, self.towers)
             if first_weights:
                 self.towers.each(Tower.start_from, first_weights)
@@ -196,7 +203,8 @@ class TrainingLoop:
 
     def actors(self) -> dict[str, Any]:
         parts = self._parts
-        return {**parts.samplers.actors(), **parts.aggregators.actors(), **parts.towers.actors()}
+        actors = {**parts.samplers.actors(), **parts.aggregators.actors(), **parts.towers.actors()}
+        return {**actors, "the evaluator": self._parallel.actor} if self._parallel else actors
 
     def enter_stage(self, name: str | None) -> None:
         if name is not None and name != self.stage.name:
@@ -246,8 +254,23 @@ class TrainingLoop:
         seed = self._seed_for(_EVALUATION)
         return Evaluator(self.config, self.evaluation_env, self.models, weights, seed)
 
+    def begin_evaluation(self) -> None:
+        """Let the evaluation that is due after this iteration begin now, if it runs in parallel."""
+        if self._parallel:
+            evaluator = self._evaluator(self._flat_weights())
+            episodes = self.config.evaluation_duration
+            self._running_evaluation = self._parallel.start(evaluator, episodes)
+
     def evaluate(self) -> Played:
-        """Evaluate the policies. Unless that runs out of time, it is their score too."""
+        """Evaluate the policies. Unless that runs out of time, it is their score too.
+
+        An evaluation that has run in parallel is of earlier weights, and so is no score.
+        """
+        if wait := self._running_evaluation:
+            self._running_evaluation = None
+            played = wait()
+            self.progress.add_evaluation(played.metrics())
+            return played
         weights = self._flat_weights()
         if self.league is None:
             played = self._play(weights, self.config.evaluation_duration, math.inf)

@@ -95,7 +95,7 @@ WITHOUT_EFFECT = {
         " *_health_probe_timeout_s *_restore_timeout_s"
     ),
     "where evaluations run": (
-        "evaluation_num_workers evaluation_num_env_runners evaluation_parallel_to_training"
+        "evaluation_num_workers evaluation_num_env_runners"
         " evaluation_auto_* evaluation_unhealthy_* evaluation_error_* evaluation_force_*"
         " enable_async_evaluation in_evaluation"
     ),

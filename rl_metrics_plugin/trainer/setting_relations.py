@@ -135,6 +135,11 @@ _NEEDS: tuple[tuple[str, str, Callable[[Any], object]], ...] = (
     ("initial_policy", "initial_weights", lambda c: c.initial_weights is not None),
     ("evaluation_duration", "evaluation_interval", lambda c: c.evaluation_interval),
     (
+        "evaluation_parallel_to_training",
+        "evaluation_interval, and num_workers above 0",
+        lambda c: c.evaluation_interval and c.num_workers,
+    ),
+    (
         "evaluation_sample_timeout_s",
         "evaluation_interval",
         lambda c: c.evaluation_interval or c.keep_best_checkpoint,
@@ -152,12 +157,15 @@ def unmet_needs(config: Config, *, plays_matches: bool) -> dict[str, str]:
     if plays_matches:  # They are evaluations, which need no interval.
         config = config.model_copy(update={"evaluation_interval": 1})
     configs = [config.of_policy(policy) for policy in config.policies or ()] or [config]
-    return {
+    unmet = {
         name: condition
         for names, condition, holds in _NEEDS
         for name in names.split()
         if not any(map(holds, configs))
     }
+    if plays_matches:  # Training goes on with the snapshot that a match has rated.
+        unmet["evaluation_parallel_to_training"] = "a task other than a competitive game"
+    return unmet
 
 
 def settings_without_effect(config: Config, *, plays_matches: bool) -> list[str]:
@@ -167,6 +175,7 @@ def settings_without_effect(config: Config, *, plays_matches: bool) -> list[str]
         f"{key_of(kind, name)} has no effect: it needs {condition}."
         for name, condition in unmet_needs(config, plays_matches=plays_matches).items()
         if name in config.model_fields_set and getattr(config, name) != default_of(kind, name)
+        if getattr(config, name) is not False or default_of(kind, name)  # It turns nothing on.
     ]
     model = config.model
     if model.lstm_cell_size != default_of(ModelConfig, "lstm_cell_size") and not model.use_lstm:

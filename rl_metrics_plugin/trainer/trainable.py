@@ -114,6 +114,8 @@ class Trainer(tune.Trainable):
             self._film()
         loop = self._loop
         loop.begin_next_stage()
+        if self._is_evaluation_due():
+            loop.begin_evaluation()
         started = time.monotonic()
         result = loop.iterate()
         if loop.curriculum:

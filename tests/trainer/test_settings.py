@@ -80,7 +80,7 @@ HAVE_THEIR_OWN_TEST = """
     num_aggregation_workers sampler_failures_tolerance policies policy_mapping_fn policies_to_train
     evaluation_config record_video keep_best_checkpoint from_checkpoint num_cpus_per_worker
     num_gpus_per_worker curriculum critic_only max_sequence_length map_each_episode self_play
-    opponent random_opening_moves initial_weights initial_policy
+    opponent random_opening_moves initial_weights initial_policy evaluation_parallel_to_training
 """
 
 

@@ -12,6 +12,7 @@ import torch
 from ray.actor import ActorHandle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from rl_metrics_plugin.common.display import counted
 from rl_metrics_plugin.common.faults import Faults
 from rl_metrics_plugin.trainer.config import Config, ConfigError
 
@@ -94,6 +95,16 @@ def missing_gpus(config: Config) -> str | None:
     return (
         f"num_gpus is {config.num_gpus:g}, but Ray has {available:g} GPUs."
         " With _fake_gpus=True the towers run on CPUs."
+    )
+
+
+def unused_gpus(configs: Iterable[Config], available: float) -> str | None:
+    """Return a note if there are GPUs, and no trial would use one."""
+    if not available or any(needed(config, "GPU") for config in configs):
+        return None
+    return (
+        f"{counted(int(available), 'GPU')} found, but this run uses none. Set num_gpus: 1 to learn"
+        " on one, which helps most with frames or a large network."
     )
 
 

@@ -98,6 +98,8 @@ class ImpalaLearner:
         config = self.config
         self.watcher.step = step
         is_first = batch.epochs == 0
+        if is_first:
+            self._choose_shortcuts([leaf.flatten(0, 1) for leaf in batch.columns["obs"]])
         is_adaptive = config.lr is None and config.lr_schedule is None
         if is_first and is_adaptive and self.updates >= self._lr_adapted_at + _KL_INTERVAL:
             batch.outputs_before = self._outputs(self.model, batch.columns, _KL_ROWS)
@@ -183,6 +185,9 @@ class ImpalaLearner:
             minibatch.batch.has_skipped = True
         watcher.after_optimizer_step()
         return taken
+
+    def _choose_shortcuts(self, observations: list[Tensor]) -> None:
+        self.model.choose_shortcuts(observations, trains=True)
 
     def _minibatches(self, batch: TrainBatch) -> Minibatches:
         """Prepare what each update of an epoch trains on. Shuffled parts share their targets."""
@@ -401,6 +406,10 @@ class AppoLearner(ImpalaLearner):
         self.kl_coeff = self.config.kl_coeff
         self._latest: TakenUpdate | None = None  # Only if the KL penalty follows it.
         self._refreshed_at: int | None = None  # The count of updates at the last refresh.
+
+    def _choose_shortcuts(self, observations: list[Tensor]) -> None:
+        super()._choose_shortcuts(observations)
+        self.target.choose_shortcuts(observations, trains=False)
 
     def _end_batch(self, batch: TrainBatch, epoch: Epoch, step: int) -> None:
         super()._end_batch(batch, epoch, step)

@@ -35,9 +35,9 @@ from rl_metrics_plugin.trainer.models.custom import (
 )
 from rl_metrics_plugin.trainer.models.dense import DenseNetwork
 from rl_metrics_plugin.trainer.models.distributions import distribution_for
-from rl_metrics_plugin.trainer.models.encoders import without_padding
+from rl_metrics_plugin.trainer.models.encoders import Convolutions, without_padding
 from rl_metrics_plugin.trainer.models.networks import Network
-from rl_metrics_plugin.trainer.models.repeated_patches import is_worth_searching
+from rl_metrics_plugin.trainer.models.repeated_patches import is_worth_searching, repeats_enough
 
 # The values of `observation_filter`, as `ModelSpec` and checkpoints hold them.
 SCALING: dict[str, bool | str] = {
@@ -205,6 +205,7 @@ class Model(nn.Module):
         # Whether equal patches of frames are convolved once, and the padding of sequences is left
         # out. Such a pass cannot be exported.
         self.takes_shortcuts = False
+        self._busy_frames: set[int] = set()  # The leaves in which too few patches repeat.
         # Where `step` runs.
         self.device = torch.device("cpu")
         self._is_on_cpu = True
@@ -394,13 +395,28 @@ class Model(nn.Module):
                 return grid.as_floats(leaf)
             if self.precision == "bfloat16":
                 return grid.as_floats(leaf, torch.bfloat16)
-            is_raw = self.takes_shortcuts and grid.is_frame and is_worth_searching(leaf)
+            is_searched = self.takes_shortcuts and grid.is_frame and index not in self._busy_frames
+            is_raw = is_searched and is_worth_searching(leaf)
             return leaf if is_raw else grid.as_floats(leaf)
         if grid:
             leaf = grid.channels_last(leaf).float()
         elif leaf.dtype == torch.uint8 and not is_image(self.observations.leaves[index]):
             leaf = leaf.float()
         return scaler.forward(leaf) if scaler else leaf
+
+    def choose_shortcuts(self, leaves: Sequence[Tensor], *, trains: bool) -> None:
+        """Decide from these observations [N, ...] whether later passes look for equal patches."""
+        if self.precision != "float32" or self._num_custom_leaves:
+            return
+        encoders = cast(Network, self.network).torso.encoders
+        self._busy_frames = {
+            index
+            for index, (leaf, grid, encoder) in enumerate(
+                zip(leaves, self.grids, encoders, strict=False)
+            )
+            if grid and grid.is_frame and index not in self._scaler_of and is_worth_searching(leaf)
+            if not repeats_enough(cast(Convolutions, encoder).layers, leaf, grid, trains=trains)
+        }
 
     def update_scalers(
         self, leaves: Sequence[Tensor], mask: Tensor, gather: Callable[[Tensor], Tensor]

@@ -24,6 +24,11 @@ _FEWEST_BYTES = 2**18  # In a smaller batch of frames, the search costs more tha
 # has less arithmetic for each byte that has to be gathered.
 _FIRST_LAYER_SHARE = 0.3
 _LATER_LAYER_SHARE = 0.65
+# A search that finds too little is wasted, so a sample of this many frames decides beforehand. A
+# backward pass saves as much again with no second search, so in training fewer repeats will do.
+_SAMPLE = 32
+_SAMPLE_SHARE_IN_ACTING = 0.16
+_SAMPLE_SHARE_IN_TRAINING = 0.25
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,15 @@ class Patches:
 def is_worth_searching(frames: Tensor) -> bool:
     """Whether to look for equal patches. A GPU would make the host wait for their number."""
     return frames.dtype == torch.uint8 and frames.is_cpu and frames.numel() >= _FEWEST_BYTES
+
+
+def repeats_enough(layers: nn.Sequential, frames: Tensor, grid: Grid, *, trains: bool) -> bool:
+    """Whether the search would save time on frames that are like these, which are [N, ...]."""
+    if not (len(layers) and _takes_patches(layer := layers[0]) and len(frames)):
+        return False
+    hashes = _hashes(*_as_words(layer, frames[:_SAMPLE], grid))
+    largest_share = _SAMPLE_SHARE_IN_TRAINING if trains else _SAMPLE_SHARE_IN_ACTING
+    return len(hashes.unique()) <= largest_share * hashes.numel()
 
 
 def convolve(layers: nn.Sequential, frames: Tensor, grid: Grid) -> Tensor:
@@ -74,6 +88,19 @@ def _patches_of_frames(layer: nn.Module, frames: Tensor, grid: Grid) -> tuple[Te
     """Return the distinct patches as floats [D, height * width * channels], and their index."""
     if not _takes_patches(layer):
         return None
+    patches = distinct_patches(*_as_words(layer, frames, grid), _FIRST_LAYER_SHARE)
+    if not patches:
+        return None
+    pixels = torch.from_numpy(patches.distinct.view(np.uint8)).unflatten(
+        -1, (layer.kernel_size[1], -1)
+    )
+    return Grid(pixels.shape[1:], 1, grid.divisor).as_floats(pixels).flatten(1), patches.index
+
+
+def _as_words(
+    layer: nn.Conv2d, frames: Tensor, grid: Grid
+) -> tuple[Array, Sequence[int], Sequence[int]]:
+    """Return the frames as words, with the layer's kernel and stride counted in those."""
     (height, width) = layer.kernel_size
     (down, across) = layer.stride
     planes = grid.as_planes(frames).contiguous()
@@ -81,13 +108,7 @@ def _patches_of_frames(layer: nn.Module, frames: Tensor, grid: Grid) -> tuple[Te
     # Up to four bytes are read as one word, if no patch and no row begins or ends among them.
     size = math.gcd(4, width * colours, across * colours, grid.sides[1] * colours)
     words = planes.flatten(-2).numpy().view(f"u{size}")
-    kernel = (height, width * colours // size)
-    stride = (down, across * colours // size)
-    patches = distinct_patches(words, kernel, stride, _FIRST_LAYER_SHARE)
-    if not patches:
-        return None
-    pixels = torch.from_numpy(patches.distinct.view(np.uint8)).unflatten(-1, (width, colours))
-    return Grid(pixels.shape[1:], 1, grid.divisor).as_floats(pixels).flatten(1), patches.index
+    return words, (height, width * colours // size), (down, across * colours // size)
 
 
 def _patches_of_outputs(layer: nn.Module, index: Array) -> Patches | None:

@@ -145,6 +145,9 @@ class Sampler:
         """Return each trained policy's fragment, and the valid steps that have been recorded."""
         runners = self._runners.items()
         recorders = self._recorders.items()
+        for _, runner in runners:
+            observations = list(map(torch.from_numpy, runner.slots.observations))
+            runner.model.choose_shortcuts(observations, trains=False)
         for _, recorder in recorders:
             recorder.begin()
         for t in range(self._spec.fragment_length):
