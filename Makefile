@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS ?= learning time_to_score examples peers shares patches watching logger_cpu scaling \
+BENCHMARKS ?= learning speed time_to_score examples peers shares patches watching logger_cpu scaling \
 	memory sizing health rollback precision page reading verdicts silent_bugs pong self_play
 
 .PHONY: docs demo test test-fast test-all test-oldest lint format check-wheel benchmark test-gpu \
@@ -48,7 +48,7 @@ format: .venv/installed
 check-wheel: .venv/installed
 	bash .ci/check-wheel
 
-benchmark: .venv/installed .venv-sample-factory/installed
+benchmark: .venv/installed .venv-sample-factory/installed .venv-sbx/installed
 	$(BIN)/pip install --quiet -c constraints.txt -r benchmarks/requirements.txt
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
@@ -57,7 +57,7 @@ benchmark: .venv/installed .venv-sample-factory/installed
 .venv/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt \
-		-e ".[alerts,rllib,tensorboard,atari,onnx,optuna,pettingzoo,report,sb3,video,dev]"
+		-e ".[alerts,rllib,tensorboard,atari,envpool,onnx,optuna,pettingzoo,report,sb3,video,dev]"
 	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
 	touch $@
 
@@ -76,4 +76,10 @@ benchmark: .venv/installed .venv-sample-factory/installed
 	.venv-sample-factory/bin/pip install --quiet sample-factory==2.1.1 \
 		"numpy<2" box2d mujoco imageio pygame \
 		$$(grep -E '^(torch|ale-py)==' constraints.txt)
+	touch $@
+
+.venv-sbx/installed: constraints.txt
+	$(PYTHON) -m venv .venv-sbx
+	.venv-sbx/bin/pip install --quiet sbx-rl==0.28.0 box2d "gymnasium[mujoco]" pygame \
+		$$(grep -E '^(torch|gymnasium)==' constraints.txt)
 	touch $@

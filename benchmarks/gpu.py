@@ -9,15 +9,17 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from unittest import mock
 
 import gymnasium as gym
 import numpy as np
 import torch
+from torch import nn
 
 from rl_metrics_plugin.common.storage import StoragePath
 from rl_metrics_plugin.run.options import default_options
-from rl_metrics_plugin.trainer.config import Config
+from rl_metrics_plugin.trainer.config import APPOConfig, Config
 from rl_metrics_plugin.trainer.defaults import parse_config
 from rl_metrics_plugin.trainer.envs.source import env_source
 from rl_metrics_plugin.trainer.learning.collectives import Collectives
@@ -53,9 +55,11 @@ def like_pong():
 class Rig:
     """A tower that trains on the same batch again and again, and the sampler that has made it."""
 
-    def __init__(self, device: torch.device, columns: int, length: int, **settings) -> None:
+    def __init__(
+        self, device: torch.device, columns: int, length: int, kind=Config, **settings
+    ) -> None:
         sizes = {"rollout_fragment_length": length, "train_batch_size": columns * length}
-        config = parse_config(Config, {"lr": 1e-5, **sizes, **settings})
+        self.config = config = parse_config(kind, {"lr": 1e-5, **sizes, **settings})
         env, models, trained = find_policies(config, env_source(config))
         self.tower = Tower(TowerSpec.of(models, config, 0), Collectives(device), lambda data: data)
         acting = str(device), config.precision, True
@@ -77,8 +81,11 @@ class Rig:
         return self
 
     def update(self) -> None:
+        """Train on the batch for all of its epochs."""
         self.tower.load(0, POLICY, self.batch)
-        self.tower.train_epoch(0, 0)
+        for _ in range(self.config.num_epochs):
+            stats = self.tower.train_epoch(0, 0)
+        stats[-1].read()
 
     def act(self) -> None:
         self.sampler.sample(None)
@@ -117,6 +124,59 @@ def pixels(device: torch.device) -> None:
     )
     race(f"an update on {columns * 16} stacks of frames", updates, device)
     race("acting on as many", {name: rig.act for name, rig in rigs.items()}, device)
+
+
+def plain_ppo(device: torch.device, config: Config) -> Callable[[], None]:
+    """Return a batch's updates as a short PPO script makes them, with no targets or statistics."""
+
+    def net(outputs: int) -> nn.Module:
+        layers = nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs)
+        return nn.Sequential(*layers).to(device)
+
+    actor, critic = net(2), net(1)
+    weights = [*actor.parameters(), *critic.parameters()]
+    optimizer = torch.optim.Adam(weights, 1e-5, fused=True)
+    steps = config.train_batch_size
+    observations = torch.randn(steps, 4, device=device)
+    actions = torch.randint(2, (steps,), device=device)
+    old_logp, advantages, returns = -torch.rand(3, steps, device=device)
+
+    def update(rows: torch.Tensor) -> None:
+        policy = torch.distributions.Categorical(
+            logits=actor(observations[rows]), validate_args=False
+        )
+        ratio = (policy.log_prob(actions[rows]) - old_logp[rows]).exp()
+        gain = torch.minimum(ratio * advantages[rows], ratio.clamp(0.8, 1.2) * advantages[rows])
+        errors = critic(observations[rows])[:, 0] - returns[rows]
+        loss = (0.25 * errors.square() - gain - 0.01 * policy.entropy()).mean()
+        optimizer.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(weights, 40)
+        optimizer.step()
+
+    def train() -> None:
+        for _ in range(config.num_epochs):
+            for rows in torch.randperm(steps, device=device).split(config.minibatch_size):
+                update(rows)
+
+    return train
+
+
+def default_appo(device: torch.device) -> None:
+    config = parse_config(
+        APPOConfig, {"env": "CartPole-v1", "num_gpus": int(device.type == "cuda")}
+    )
+    sizes = config.num_envs_per_worker, config.rollout_fragment_length
+    settings = {"env": config.env, "lr": None, "minibatch_size": config.minibatch_size}
+    ways = {
+        "a plain eager PPO loop": plain_ppo(device, config),
+        "default APPO, with its targets and statistics": Rig(
+            device, *sizes, APPOConfig, **settings
+        ).update,
+        "default APPO, watched": Rig(device, *sizes, APPOConfig, **settings).watched().update,
+    }
+    updates = config.num_epochs * config.train_batch_size // config.minibatch_size
+    race(f"{updates} updates of {config.minibatch_size} steps", ways, device)
 
 
 def recurrence(device: torch.device) -> None:
@@ -169,7 +229,7 @@ def main(name: str = "cuda") -> None:
     torch.set_num_threads(1)
     device = torch.device(name)
     print(torch.cuda.get_device_name() if name == "cuda" else "One CPU core", torch.__version__)
-    for part in (pixels, recurrence, snapshot):
+    for part in (default_appo, pixels, recurrence, snapshot):
         part(device)
     if name == "cuda" and torch.cuda.device_count() > 1 and importlib.util.find_spec("ray"):
         two_towers()

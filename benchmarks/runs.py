@@ -21,7 +21,8 @@ import psutil
 from .systems.task import REPORT_MARK
 
 HERE = Path(__file__).parent
-SAMPLE_FACTORY_PYTHON = HERE.parent / ".venv-sample-factory/bin/python"
+# These need other releases of NumPy, gymnasium or JAX than the package's own environment has.
+OWN_ENVIRONMENTS = {"sample_factory": ".venv-sample-factory", "sbx": ".venv-sbx"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Entrant:
     name: str
     system: str  # A module of `systems`.
     settings: dict
+    source: str = ""  # A folder with another release of this package, to run in place of this one.
 
 
 class Point(NamedTuple):
@@ -41,14 +43,17 @@ def run(
     entrant: Entrant, task: str, seed: int, is_over: Callable[[list[Point]], bool], limit_s: float
 ) -> list[Point]:
     """Return the reports from the first update on."""
-    python = SAMPLE_FACTORY_PYTHON if "sample_factory" in entrant.system else Path(sys.executable)
+    python = Path(sys.executable)
+    if folder := OWN_ENVIRONMENTS.get(entrant.system.rpartition(".")[2]):
+        python = HERE.parent / folder / "bin/python"
     if not python.exists():
-        sys.exit("Sample Factory is not installed. Run `make benchmark`, which installs it.")
+        sys.exit(f"{entrant.name} is not installed. Run `make benchmark`, which installs it.")
     module = f"systems.{entrant.system}"
     command = [python, "-m", module, task, str(seed), json.dumps(entrant.settings)]
     start, points = time.time(), []
     with tempfile.TemporaryFile("w+") as errors, tempfile.TemporaryDirectory(dir="/tmp") as scratch:
         environment = {**os.environ, "TMPDIR": scratch, "RAY_TMPDIR": scratch}
+        environment["PYTHONPATH"] = entrant.source or str(HERE.parent)
         process = subprocess.Popen(
             command, cwd=HERE, env=environment, stdout=subprocess.PIPE, stderr=errors, text=True
         )

@@ -1,12 +1,14 @@
 """Seconds to a score, start-up included: `python -m benchmarks.time_to_score [env ...]`.
 
-Each system runs alone on the machine. The two slow ones run only the first seed.
+Each system runs alone on the machine. The slow ones run only the first seed.
 """
 
+import argparse
 import json
 import math
 import statistics
 import sys
+from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
@@ -15,8 +17,10 @@ from .runs import HERE, Entrant, Point, run, seconds_to
 GOALS = {"LunarLander-v3": 200, "HalfCheetah-v5": 3000}
 SEEDS = (0, 1, 2)
 LIMIT_S = 600
+REPORT_GAP_S = 5  # So that a peer's last report comes after its time is up.
 # A peer is stopped once it has taken this many times as long as the bundled trainer's median.
-FAST_PEERS_LEAD, SLOW_PEERS_LEAD = 3, 6
+FAST_PEERS_LEAD = 4
+SLOW_PEERS_LEAD = {"LunarLander-v3": 12, "HalfCheetah-v5": 6}
 CURVES, PLOT = HERE.parent / "results/time_to_score", HERE.parent / "docs/return_against_time.png"
 
 # The settings in RL Baselines3 Zoo's `hyperparams/ppo.yml`.
@@ -91,33 +95,47 @@ SAMPLE_FACTORY = {
     "value_bootstrap": True,
 }
 OURS = Entrant("bundled APPO", "learners.ours", {})
+ON_ENVPOOL = Entrant("bundled APPO, on EnvPool", "learners.ours", {})
 FAST_PEER = Entrant("Sample Factory", "learners.sample_factory", SAMPLE_FACTORY)
 
 Runs = dict[str, list[list[Point]]]  # By entrant, then by seed.
 
 
-def race(env: str) -> Runs:
+def peers_on(env: str) -> list[Entrant]:
+    """Return those that run only the first seed."""
+    is_continuous = env.startswith("HalfCheetah")
+    rllib = {**RLLIB, "model_config": {**RLLIB["model_config"], "free_log_std": is_continuous}}
+    sbx = dict(ZOO[env])
+    if network := sbx.get("policy_kwargs"):
+        sbx["policy_kwargs"] = {**network, "activation_fn": network["activation_fn"].lower()}
+    return [
+        Entrant("Stable-Baselines3 PPO", "learners.sb3", ZOO[env]),
+        Entrant("SBX PPO", "learners.sbx", sbx),
+        Entrant("RLlib PPO", "learners.rllib", rllib),
+    ]
+
+
+def race(env: str, left_out: Sequence[str]) -> Runs:
     runs: Runs = {}
 
-    def enter(entrant: Entrant, seed: int, limit_s: float) -> None:
-        points = run(entrant, env, seed, lambda seen: seen[-1].mean_return >= GOALS[env], limit_s)
+    def enter(entrant: Entrant, seed: int, limit_s: float, task: str = env) -> None:
+        if any(name in entrant.name for name in left_out):
+            return
+        points = run(entrant, task, seed, lambda seen: seen[-1].mean_return >= GOALS[env], limit_s)
         print(f"{env}, seed {seed}, {entrant.name}: {points[-1]}", file=sys.stderr)
         runs.setdefault(entrant.name, []).append(points)
 
     def limit(lead: float) -> float:
         ours = statistics.median(seconds_to(points, GOALS[env]) for points in runs[OURS.name])
-        return min(lead * ours, LIMIT_S)
+        return min(math.ceil(lead * ours) + REPORT_GAP_S, LIMIT_S)
 
-    for seed in SEEDS:  # They take turns, since the machine's speed drifts.
+    for seed in SEEDS:
         enter(OURS, seed, LIMIT_S)
+    for seed in SEEDS:
         enter(FAST_PEER, seed, limit(FAST_PEERS_LEAD))
-    is_continuous = env.startswith("HalfCheetah")
-    rllib = {**RLLIB, "model_config": {**RLLIB["model_config"], "free_log_std": is_continuous}}
-    for entrant in (
-        Entrant("Stable-Baselines3 PPO", "learners.sb3", ZOO[env]),
-        Entrant("RLlib PPO", "learners.rllib", rllib),
-    ):
-        enter(entrant, SEEDS[0], limit(SLOW_PEERS_LEAD))
+    enter(ON_ENVPOOL, SEEDS[0], limit(FAST_PEERS_LEAD), f"envpool:{env}")
+    for entrant in peers_on(env):
+        enter(entrant, SEEDS[0], limit(SLOW_PEERS_LEAD[env]))
     return runs
 
 
@@ -142,8 +160,10 @@ def print_table(env: str, runs: Runs) -> None:
 
 def plot(races: dict[str, Runs]) -> None:
     figure = Figure(figsize=(10, 4), layout="constrained")
+    names = list({name: None for runs in races.values() for name in runs})
     for axes, (env, runs) in zip(figure.subplots(1, len(GOALS)), races.items(), strict=False):
-        for index, (name, seeds) in enumerate(runs.items()):
+        for name, seeds in runs.items():
+            index = names.index(name)
             for seed, points in enumerate(seeds):
                 seconds, _, returns = zip(*points, strict=True)
                 axes.plot(seconds, returns, f"C{index}", label=None if seed else name, linewidth=1)
@@ -154,16 +174,20 @@ def plot(races: dict[str, Runs]) -> None:
     figure.savefig(PLOT, dpi=100)
 
 
-def main(envs: list[str]) -> None:
+def main(envs: list[str], left_out: list[str]) -> None:
     """Race on `envs`. The plot also shows the other task, if an earlier call has stored it."""
     if unknown := set(envs) - GOALS.keys():
         sys.exit(f"{', '.join(unknown)}: the tasks are {', '.join(GOALS)}.")
     CURVES.mkdir(parents=True, exist_ok=True)
     for env in envs:
-        print_table(env, runs := race(env))
+        print_table(env, runs := race(env, left_out))
         (CURVES / env).write_text(json.dumps(runs))
     plot({env: json.loads((CURVES / env).read_text()) for env in GOALS if (CURVES / env).exists()})
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(GOALS))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("envs", nargs="*", default=list(GOALS))
+    parser.add_argument("--without", nargs="+", default=[], help="Parts of the peers' names.")
+    asked = parser.parse_args()
+    main(asked.envs, asked.without)

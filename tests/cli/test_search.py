@@ -64,6 +64,17 @@ def test_the_guides_search_is_valid_and_shows_its_ranges(tmp_path):
     assert "* model.fcnet_hiddens: choice [[64], [64, 64]]\n" in text
 
 
+@pytest.mark.parametrize(
+    ("gpus", "config", "is_told"), [(2, "{}", True), (0, "{}", False), (2, "{num_gpus: 1}", False)]
+)
+def test_a_dry_run_tells_of_a_gpu_that_is_not_used(gpus, config, is_told, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
+    done = command(
+        "train", "--run", "APPO", "--env", "CartPole-v1", "--config", config, "--dry-run"
+    )
+    assert ("2 GPUs found, but this run uses none. Set num_gpus: 1" in done.stdout) == is_told
+
+
 def test_a_dry_run_resolves_the_settings_in_use_and_leaves_out_the_others():
     def shown(env, config):
         done = command("train", "--run", "APPO", "--env", env, "--config", config, "--dry-run")

@@ -47,13 +47,20 @@ def stacked_frames(side=36, depth=3):
 
 
 class Rig:
-    def __init__(self, device, kind=APPOConfig, acts_on=CPU, **settings):
+    def __init__(self, device, kind=APPOConfig, acts_on=CPU, columns=4, length=6, **settings):
         given = {"env": Noise, "num_epochs": 2, "lr": 1e-4, "precision": "float32", **SIZES}
         self.config = config = parse_config(kind, {**given, **settings})
         env, self.models, trained = find_policies(config, env_source(config))
         self.tower = Tower(TowerSpec.of(self.models, config, 0), Collectives(device), lambda x: x)
         spec = SamplerSpec(
-            env, self.models, trained, 4, 6, False, dict.fromkeys(trained, 0.99), str(acts_on)
+            env,
+            self.models,
+            trained,
+            columns,
+            length,
+            False,
+            dict.fromkeys(trained, 0.99),
+            str(acts_on),
         )
         self.sampler = Sampler(
             dataclasses.replace(spec, precision=config.precision, packs_frames=True), 0

@@ -115,6 +115,38 @@ def test_a_watched_update_makes_the_host_wait_once(case, tmp_path):
             assert stand_in.counts.syncs == ["tolist"] * len(updates)
 
 
+@pytest.mark.parametrize("actions", [spaces.Discrete(3), spaces.Box(-1, 1, (2,))])
+def test_default_appo_waits_once_in_an_epoch_and_makes_few_operations_of_one_shape(
+    actions, tmp_path
+):
+    defaults = {"rollout_fragment_length": 64, "train_batch_size": 2048, "minibatch_size": 256}
+    with stand_in.standing_in() as device:
+        settings = {"num_epochs": 5, "lr": None, "env_config": {"actions": actions}, **defaults}
+        rig = Rig(device, columns=32, length=64, **settings)
+        rig.watch(tmp_path)
+        rig.train(1)  # The first updates are all seen.
+        rig.load()
+        learner, shapes = rig.tower.learners[POLICY], set()
+        learner._after_step = lambda taken: shapes.add(taken.forward.prediction.values.shape)
+        stand_in.counts.clear()
+        updates = [each.read() for each in rig.epochs()]
+    assert stand_in.counts.syncs == ["tolist"] * 5
+    assert stand_in.counts.operations / len(updates) <= 130
+    assert shapes == {(1, 256)}
+
+
+def test_impala_waits_once_in_an_update_in_which_its_rate_adapts(tmp_path):
+    with stand_in.standing_in() as device:
+        rig = Rig(device, Config, num_epochs=1, lr=None)
+        rig.watch(tmp_path)
+        rig.train(9)
+        for _ in range(8):
+            rig.load()
+            stand_in.counts.clear()
+            rig.epochs()[0].read()
+            assert stand_in.counts.syncs == ["tolist"]
+
+
 def test_a_sampler_waits_once_in_a_step():
     with stand_in.standing_in() as device:
         rig = Rig(CPU, acts_on=device, **CASES["LSTM"])

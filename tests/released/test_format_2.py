@@ -5,9 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from ray.tune.utils import flatten_dict
 
 import rl_metrics_plugin as plugin
+from rl_metrics_plugin.common.storage import StoragePath
+from rl_metrics_plugin.compat.checkpoints import upgrade_checkpoint
 from tests.board import Run
 from tests.released import format_2_cases as cases
 from tests.released.test_released import assert_same_checkpoint, renamed
@@ -81,3 +84,23 @@ def test_report_takes_from_tunes_record_which_trial_is_unfinished():
 def test_the_best_checkpoint_of_an_experiment_loads():
     policy = plugin.load_policy(FROZEN / "command/sweep/seed=0/best_checkpoint")
     assert policy.act([0, 0, 0, 0]) in (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("has_convolutions", "entropy"), [(False, {}), (True, {"entropy_coeff": 0.02})]
+)
+def test_its_appo_run_keeps_the_trace_the_bonus_and_the_sizes_that_it_had(
+    has_convolutions, entropy
+):
+    folder = FROZEN / "trainers" / "lstm" / "saved"
+    contents = torch.load(folder / "checkpoint.pt", weights_only=True)
+    contents["settings"]["num_gpus"] = 1
+    if has_convolutions:
+        weights = contents["policies"]["default_policy"]["model"]
+        weights["network.torso.encoders.0.layers.0.weight"] = torch.zeros(16, 4, 3, 3)
+    assert upgrade_checkpoint(contents, StoragePath.of(folder))["earlier_settings"] == {
+        "lambda_": 0.95,
+        "num_envs_per_worker": 32,
+        "evaluation_parallel_to_training": False,
+        **entropy,
+    }

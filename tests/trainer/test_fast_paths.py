@@ -1,6 +1,8 @@
 """Each short cut gives what PyTorch's own long way does."""
 
 import copy
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from rl_metrics_plugin.trainer.learning.optimizers import Optimizer
 from rl_metrics_plugin.trainer.models.architecture import Grid, architecture_for
 from rl_metrics_plugin.trainer.models.model import Model, ModelSpec
 from rl_metrics_plugin.trainer.models.networks import Convolutions
+from tests.gpu.rig import CPU, POLICY, Rig
 
 
 @pytest.mark.parametrize(
@@ -69,3 +72,25 @@ def test_the_order_of_channels_in_memory_changes_no_feature():
     images = torch.randint(256, (2, 3, 4, 40, 38), dtype=torch.uint8, generator=torch.Generator())
     expected = encoder.layers(images.flatten(0, 1) / 255).reshape(2, 3, -1)
     torch.testing.assert_close(encoder(grid.channels_last(images) / 255), expected)
+
+
+@pytest.mark.parametrize("model", [{}, {"vf_share_layers": True, "fcnet_activation": "relu"}])
+@pytest.mark.parametrize("actions", [spaces.Discrete(3), spaces.Box(-1, 1, (2,))])
+def test_a_hook_on_a_dense_layer_is_called_and_changes_no_bit(model, actions):
+    rigs = [Rig(CPU, minibatch_size=8, model=model, env_config={"actions": actions}) for _ in "ab"]
+    calls = []
+    head = rigs[1].tower.learners[POLICY].model.network.policy_head
+    head.register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))
+    for rig in rigs:
+        rig.train(3)
+    assert calls.count(True) == rigs[1].tower.learners[POLICY].updates
+    assert rigs[0].weights().tobytes() == rigs[1].weights().tobytes()
+
+
+@pytest.mark.slow
+def test_training_does_not_import_pytorchs_compiler():
+    script = (
+        "import sys; from tests.gpu.rig import CPU, Rig; Rig(CPU).train(1);"
+        " assert 'torch._dynamo' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -14,7 +14,7 @@ from rl_metrics_plugin.trainer.config import Config, ModelConfig
 from rl_metrics_plugin.trainer.models.architecture import Grid, architecture_for
 from rl_metrics_plugin.trainer.models.networks import Convolutions
 from rl_metrics_plugin.trainer.models.repeated_patches import distinct_patches
-from tests.gpu.rig import CPU, POLICY, Rig
+from tests.gpu.rig import CPU, POLICY, Rig, stacked_frames
 
 GRIDS = [
     Grid((4, 36, 40), 1, 255),  # A stack.
@@ -108,3 +108,11 @@ def test_a_replay_gets_the_same_gradients_and_names_the_convolution_at_fault(tmp
     again = replay(tmp_path)
     assert (again.loss_reproduced, again.gradients_reproduced) == (True, True)
     assert ("in layer network.torso.encoders.0.layers.2," in str(again)) == is_broken
+
+
+def test_frames_with_few_repeats_are_searched_only_as_a_sample(monkeypatch):
+    monkeypatch.setattr(
+        f"{distinct_patches.__module__}.convolve", lambda *_: pytest.fail("searched")
+    )
+    rig = Rig(CPU, columns=12, env=lambda: stacked_frames(84, 4), model={"fcnet_hiddens": [8]})
+    assert math.isfinite(rig.train(1)["total_loss"])

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from types import ModuleType
 
 import gymnasium
 import torch
@@ -22,7 +23,8 @@ class Reporter(BaseCallback):
         report(self.num_timesteps, statistics.fmean(returns or [math.nan]))
 
 
-def main() -> None:
+def train(kind: type, activations: ModuleType) -> None:
+    """`kind` is a class with the interface of this PPO, and `activations` has its network's."""
     env, seed, settings = arguments()
     torch.set_num_threads(settings.pop("threads"))
     # Given an id, it would set a render mode, in which LunarLander also simulates its exhaust.
@@ -30,9 +32,9 @@ def main() -> None:
     if settings.pop("normalize", False):
         envs = VecNormalize(envs, gamma=settings["gamma"])
     if network := settings.get("policy_kwargs"):
-        network["activation_fn"] = getattr(torch.nn, network["activation_fn"])
-    PPO("MlpPolicy", envs, seed=seed, **settings).learn(10**9, Reporter())
+        network["activation_fn"] = getattr(activations, network["activation_fn"])
+    kind("MlpPolicy", envs, seed=seed, **settings).learn(10**9, Reporter())
 
 
 if __name__ == "__main__":
-    main()
+    train(PPO, torch.nn)

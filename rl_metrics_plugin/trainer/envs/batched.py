@@ -9,7 +9,6 @@ import numpy as np
 from rl_metrics_plugin.common.nested import Array
 from rl_metrics_plugin.metrics.episodes import Episode, finished_episode
 from rl_metrics_plugin.metrics.reduce import DEFAULT_POLICY
-from rl_metrics_plugin.trainer.envs.env_pool import EnvPoolStepper, is_env_pool
 from rl_metrics_plugin.trainer.envs.games import Games
 from rl_metrics_plugin.trainer.envs.pettingzoo import PettingZooEnvs
 from rl_metrics_plugin.trainer.envs.source import Built, EnvSource
@@ -228,8 +227,7 @@ def as_batched(built: Built, source: EnvSource, fragment_length: int | None = No
 
 def _batched(built: Built, source: EnvSource, fragment_length: int | None) -> BatchedEnv:
     if not isinstance(built, list):
-        kind = EnvPoolStepper if is_env_pool(built) else VectorStepper
-        return GymEnvs(kind(built, source.reading))
+        return GymEnvs(VectorStepper(built, source.reading))
     if not isinstance(built[0], gymnasium.Env):
         has_lists = any(source.policies_of(agent)[1:] for agent in possible_agents_of(built[0]))
         do_players_change = (

@@ -1,14 +1,13 @@
-"""Builds and steps EnvPool's vector environments, which take a seed only as they are built."""
+"""Builds EnvPool's vector environments, which take a seed only as they are built."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rl_metrics_plugin.common.nested import Array
+from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector.utils import batch_space
+
 from rl_metrics_plugin.trainer.config import ConfigError
-from rl_metrics_plugin.trainer.envs.spaces import ReadingRules
-from rl_metrics_plugin.trainer.envs.steppers import VectorStepper
 
 PREFIX = "envpool:"
 
@@ -53,35 +52,35 @@ class EnvPoolCreator:
             raise ConfigError(message, ("env_config",)) from None
 
 
-def is_env_pool(env: Any) -> bool:
-    """Whether `env` is a pool, or a wrapper around one. This imports nothing."""
-    return any(kind.__module__.startswith("envpool.") for kind in type(env.unwrapped).__mro__)
+def seedable(env: Any) -> Any:
+    """Wrap a pool so that it can be seeded, and return any other environment as it is."""
+    kinds = type(env.unwrapped).__mro__ if isinstance(env, VectorEnv) else ()
+    is_pool = any(kind.__module__.startswith("envpool.") for kind in kinds)
+    return SeedablePool(env) if is_pool else env
 
 
-class EnvPoolStepper(VectorStepper):
-    """Builds its pool anew on each reset, since `reset` ignores the seed.
+class SeedablePool(VectorWrapper):
+    """Builds the pool anew for each seed, since its own `reset` ignores that.
 
-    Otherwise every sampler, every evaluation and every seed would play the same episodes.
+    Otherwise every sampler, every evaluation and every run would play the same episodes.
     """
 
-    def __init__(self, env: Any, rules: ReadingRules) -> None:
-        super().__init__(env, rules)
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
         _refuse_unfit(env.unwrapped.config)
+        # A pool gives the spaces of one environment here.
+        self.observation_space = batch_space(env.single_observation_space, env.num_envs)
+        self.action_space = batch_space(env.single_action_space, env.num_envs)
 
-    def reset(self, seed: int) -> list[Array]:
-        old = self._env.unwrapped
-        pool = _with_seed(old, seed)
-        holder: Any = self._env
-        if holder is old:
-            self._env = pool
-        else:
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        if seed is not None:
+            old = self.unwrapped
+            holder: Any = self
             while holder.env is not old:
                 holder = holder.env
-            holder.env = pool
-        old.close()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "EnvPool seeds are fixed")
-            return super().reset(seed)
+            holder.env = _with_seed(old, seed)
+            old.close()
+        return self.env.reset(options=options)
 
 
 def _with_seed(pool: Any, seed: int) -> Any:

@@ -110,7 +110,8 @@ class EnvSource:
         return self._wrapped(gym.make(self.creator, **{"disable_env_checker": True, **self.config}))
 
     def _created(self, creator: Callable[..., Any], context: EnvContext) -> Any:
-        return self._wrapped(creator(**context) if _takes_keywords(creator) else creator(context))
+        env = creator(**context) if _takes_keywords(creator) else creator(context)
+        return self._wrapped(env_pool.seedable(env))
 
     def _wrapped(self, env: Any) -> Any:
         for wrap in self.wrappers:

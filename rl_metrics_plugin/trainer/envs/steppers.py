@@ -29,6 +29,7 @@ _BOOKKEEPING = {
     "PassiveEnvChecker",
     "RecordEpisodeStatistics",
     "RecordVideo",
+    "SeedablePool",
     "TimeLimit",
     "TransformReward",
 }

@@ -6,15 +6,17 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rl_metrics_plugin import APPO, IMPALA, DebugHooks, Rule, attach, explain, replay
 from rl_metrics_plugin.trainer.config import APPOConfig, Config
-from rl_metrics_plugin.trainer.defaults import parse_config
+from rl_metrics_plugin.trainer.defaults import for_spaces, parse_config
 from rl_metrics_plugin.trainer.learning.collectives import Collectives
 from rl_metrics_plugin.trainer.learning.minibatches import Shuffler
 from rl_metrics_plugin.trainer.learning.optimizers import FIRST_LR, adapted_lr, damped_lr
+from rl_metrics_plugin.trainer.models.model import ModelSpec
 from tests.planted import Faulty, dumps, state_of
 from tests.trainer.crews import COMINGS_AND_GOINGS
 from tests.trainer.probes import MINIBATCHES, TINY, Chain, learner_of, stats, towers, trainer
@@ -237,3 +239,66 @@ def test_only_an_unset_rate_is_lowered_when_nothing_is_left_to_learn(given, shar
         *_, result = (built.train() for _ in range(12))
         full = given or learner_of(built).adaptive_lr
     assert stats(result)["learning_rate"] == pytest.approx(share * full, rel=0.01)
+
+
+def test_impalas_rate_stays_lower_than_appos():
+    rates = [adapted_lr(3e-3, 0, updates=1, step=0, algorithm=name) for name in ("IMPALA", "APPO")]
+    assert rates == [1.2e-3, 3e-3]
+
+
+def defaults_for(observations, actions, kind=APPOConfig, **given):
+    config = parse_config(kind, {"env": "x", **given})
+    return for_spaces(config, [ModelSpec.of(observations, actions, config.model, "auto")])
+
+
+@pytest.mark.parametrize(
+    ("entries", "expected"),
+    [(1, (-0.5, 0.95)), (3, (-0.5, 0.95)), (6, (-0.92, 0.83)), (17, (-1.2, 0.75))],
+)
+def test_an_action_with_more_entries_gets_less_noise_and_a_shorter_trace(entries, expected):
+    task = spaces.Box(-1, 1, (4,)), spaces.Box(-1, 1, (entries,))
+    config = defaults_for(*task)
+    assert (config.initial_log_std, config.lambda_) == expected
+    given = defaults_for(*task, initial_log_std=-0.5, lambda_=0.95)
+    assert (given.initial_log_std, given.lambda_) == (-0.5, 0.95)
+    assert defaults_for(*task, Config).lambda_ == 1
+
+
+@pytest.mark.parametrize(("side", "expected"), [(10, (0.98, 0.04)), (84, (0.95, 0.02))])
+def test_a_small_grid_explores_for_longer_than_a_frame(side, expected):
+    config = defaults_for(spaces.Box(0, 255, (side, side, 3), np.uint8), spaces.Discrete(3))
+    assert (config.lambda_, config.entropy_coeff) == expected
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"num_gpus": 1}, (128, 8192, 1024)),
+        ({"num_gpus": 1, "num_workers": 8}, (32, 16384, 1024)),
+        ({"num_gpus": 1, "train_batch_size": 2048}, (32, 2048, 256)),
+        ({"num_gpus": 1, "num_envs_per_worker": 32}, (32, 2048, 256)),
+        ({"num_gpus": 1, "_fake_gpus": True}, (32, 2048, 256)),
+    ],
+)
+def test_the_default_sizes_grow_on_a_gpu(given, expected):
+    config = parse_config(APPOConfig, {"env": "x", **given})
+    assert (config.num_envs_per_worker, config.train_batch_size, config.minibatch_size) == expected
+
+
+@pytest.mark.parametrize("model", [{}, LSTM])
+def test_each_update_reports_its_own_statistics_although_an_epochs_are_computed_together(
+    model, tmp_path
+):
+    reported = []
+    terms = updates_of(
+        APPO, tmp_path, lambda update: dict(update.terms), minibatch_size=24, **model
+    )
+    settings = {"minibatch_size": 24, "after_train_step": reported.append, **model}
+    with trainer(APPO, MINIBATCHES, **settings) as built:
+        built.train()
+    for alone, together in zip(terms, reported, strict=True):
+        together = together["default_policy"]["learner_stats"]
+        shared = alone.keys() & together.keys()
+        assert len(shared) > 10
+        expected = pytest.approx({name: alone[name] for name in shared}, abs=1e-5)
+        assert {name: together[name] for name in shared} == expected
