@@ -12,7 +12,7 @@ from rich.table import Table
 from rl_metrics_plugin.cli.run_table import RUNNING, RunRow, table_of
 from rl_metrics_plugin.common.nested import count, flatten, scalar
 from rl_metrics_plugin.health.checks.values import NON_FINITE_RULE, NanOrInf
-from rl_metrics_plugin.health.goal import STAGE, Goal, at_step_zero, noun_for
+from rl_metrics_plugin.health.goal import Goal, comparable_baseline, noun_for
 from rl_metrics_plugin.loggers.base import LoggedRun, Logger
 from rl_metrics_plugin.metrics.budget import used_share
 from rl_metrics_plugin.metrics.record import Event, Record
@@ -96,7 +96,7 @@ def _row_of(name: str, trial: _Trial) -> RunRow:
     flat = flatten({**trial.result, "config": None})
     metric = trial.goal.metric_for(trial.result)
     problems = sorted(trial.problems.items(), key=lambda item: item[1].severity != "error")
-    is_in_later_stage = trial.is_in_later_stage or (count(flat.get(STAGE)) or 1) > 1
+    random = comparable_baseline(trial.result, "random", metric)
     return RunRow(
         name=name,
         state="stalled" if "stalled" in trial.problems and trial.state == RUNNING else trial.state,
@@ -105,7 +105,7 @@ def _row_of(name: str, trial: _Trial) -> RunRow:
         seconds=scalar(flat.get("time_total_s")),
         speed=scalar(flat.get("rl/throughput/sampled_steps_per_s")),
         values=np.array(trial.values),
-        random=None if is_in_later_stage else at_step_zero(trial.result, "random", metric),
+        random=None if trial.is_in_later_stage else random,
         problems=[f"NaN from {e.step:,}" if each == "NaN" else each for each, e in problems],
         severity=problems[0][1].severity if problems else "info",
         metric=noun_for(metric),

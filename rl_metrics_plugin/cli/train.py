@@ -28,7 +28,7 @@ from rl_metrics_plugin.cli.terminal import Signals, exit_now, say
 from rl_metrics_plugin.cli.tune_run import TuneRun
 from rl_metrics_plugin.common.display import as_number, as_table
 from rl_metrics_plugin.common.storage import FolderInUseError, StoragePath
-from rl_metrics_plugin.health.goal import Goal, at_step_zero, noun_for
+from rl_metrics_plugin.health.goal import Goal, comparable_baseline, noun_for
 from rl_metrics_plugin.loggers.alerts.logger import Alerts
 from rl_metrics_plugin.loggers.base import Logger
 from rl_metrics_plugin.loggers.console import ConsoleOutput
@@ -386,8 +386,8 @@ def summary(trials: Sequence[TrialFolder], goal: Goal) -> str:
                 trial.status.state if trial.status else "not started",
                 f"{metrics.step or 0:,}",
                 f"{trial.last_result.get('time_total_s', 0):.0f}",
-                as_number(at_step_zero(trial.last_result, "random", metric)),
-                as_number(at_step_zero(trial.last_result, "untrained", metric)),
+                as_number(comparable_baseline(trial.last_result, "random", metric)),
+                as_number(comparable_baseline(trial.last_result, "untrained", metric)),
                 as_number(goal.value_in(trial.last_result)),
             )
         )

@@ -125,3 +125,9 @@ def at_step_zero(result: Mapping[str, Any], baseline: str, metric: str) -> float
     if path in mapping_at(episodes, "extended"):
         episodes = episodes["extended"]
     return None if path is None or is_placeholder(episodes) else scalar(value_at(episodes, path))
+
+
+def comparable_baseline(result: Mapping[str, Any], baseline: str, metric: str) -> float | None:
+    """Do what `at_step_zero` does, unless a curriculum has left the stage in which that was."""
+    is_in_later_stage = (scalar(result.get(STAGE)) or 1) > 1
+    return None if is_in_later_stage else at_step_zero(result, baseline, metric)

@@ -11,7 +11,7 @@ from typing import Any
 
 from rl_metrics_plugin.common.display import as_number, printable
 from rl_metrics_plugin.common.nested import flatten
-from rl_metrics_plugin.health.goal import RETURN, WIN_RATE, Goal, at_step_zero, noun_for
+from rl_metrics_plugin.health.goal import RETURN, WIN_RATE, Goal, comparable_baseline, noun_for
 from rl_metrics_plugin.loggers.base import LoggedRun, Logger
 from rl_metrics_plugin.metrics.budget import is_budget, used_share
 from rl_metrics_plugin.metrics.record import Record
@@ -25,11 +25,13 @@ class _Progress:
     goal: Goal
     best: float | None = None  # Of the judged metric, in the current stage.
     stage: str | None = None
+    is_in_later_stage: bool = False  # Step zero was played in the first.
     printed_at: float = -math.inf
 
     def add(self, result: Mapping[str, Any]) -> None:
         stage = self.goal.stage_in(result)
         if stage not in (None, self.stage):
+            self.is_in_later_stage |= self.stage is not None
             self.stage = stage
             self.best = None
         value = self.goal.value_in(result)
@@ -67,13 +69,14 @@ def _line(run: LoggedRun, result: Mapping[str, Any], progress: _Progress) -> str
     counts = metrics.step, metrics.throughput.sampled_steps_per_s
     step, speed = ("-" if number is None else f"{number:,.0f}" for number in counts)
     metric = progress.goal.metric_for(result)
+    random = comparable_baseline(result, "random", metric)
     parts = (
         f"step {step:>11}",
         f"stage {progress.stage}" if progress.stage else "",
         f"{noun_for(metric)} {as_number(progress.goal.value_in(result)):>8}",
         _rest_of_match(metrics) if metric == WIN_RATE else "",
         f"best {as_number(progress.best):>8}",
-        f"random {as_number(at_step_zero(result, 'random', metric))}",
+        "" if progress.is_in_later_stage else f"random {as_number(random)}",
         f"{speed:>7} steps/s",
         str(timedelta(seconds=round(result.get("time_total_s", 0)))),
         _distance_to_stop(run.stop, flatten(result)),

@@ -68,7 +68,7 @@ def due_column_sizes(update: Update) -> dict[str, Tensor | float]:
 
 
 def weight_numbers(update: Update) -> dict[str, Tensor | float]:
-    numbers = {"weights": global_norm(update.live_weights)}
+    numbers = {"weights": global_norm(update.live_weights)} if update.live_weights else {}
     if update.log_std is not None:
         # The mean over the batch, since a sound policy may well be certain in a few states.
         by_row = update.log_std.detach().reshape(-1, update.log_std.shape[-1])

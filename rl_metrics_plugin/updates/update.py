@@ -226,6 +226,9 @@ class Update:
         """Return this update with other gradients, such as the clipped ones."""
         return self._with(live_gradients=gradients, gradients=CopiedOnRead(gradients), **fields)
 
+    def with_weights(self, weights: Tensors) -> "Update":
+        return self._with(live_weights=weights)
+
     def _with(self, **fields: Any) -> "Update":
         """Do what `dataclasses.replace` does, in a tenth of its time."""
         changed = object.__new__(Update)

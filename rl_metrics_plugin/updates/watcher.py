@@ -186,7 +186,8 @@ class Watcher:
     ) -> int:
         """Take in updates that it has not seen, up to the first that stands out. Return how many.
 
-        The trainer has to show it the others in full. `numbers` are those of `measure_for_screen`.
+        The trainer has to show it the others in full. `numbers` are those of `measure_for_screen`,
+        from before the first of these updates.
         """
         return len(unseen)
 
@@ -389,8 +390,7 @@ class UpdateWatcher(Watcher):
         for index, update in enumerate(unseen):
             own = {**numbers, "gradients": update.grad_norm, "loss": update.loss}
             if not history.is_ordinary(latest, own):
-                # One more, since the last of these may have spoilt the weights.
-                history.suspect_updates = len(unseen) - index + 1
+                history.suspect_updates = len(unseen) - index
                 return index
             numbers = {}
             self.updates += 1

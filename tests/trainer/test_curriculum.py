@@ -1,7 +1,12 @@
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import yaml
 
 from rl_metrics_plugin import APPO, attach
+from rl_metrics_plugin.cli.train import summary
+from rl_metrics_plugin.health.goal import Goal
 from rl_metrics_plugin.trainer.best_checkpoint import find_checkpoint
 from tests.cli.test_policies import evaluated
 from tests.stored.files import reported
@@ -101,3 +106,12 @@ def test_the_guides_curriculum_changes_gravity():
     with trainer(env=experiment["env"], curriculum=stages) as built:
         gravities = [built.train() and built._loop.env.build_one().unwrapped.g for _ in stages]
     assert gravities == [2, 6, 10]
+
+
+@pytest.mark.parametrize(("stage", "random"), [(1, "-18.00"), (2, "-")])
+def test_the_first_stages_baseline_is_not_shown_beside_a_later_stages_return(stage, random):
+    result = {"stage": stage, "rl": {"step_zero": {"random": {"return_mean": -18, "episodes": 9}}}}
+    trial = SimpleNamespace(name="0", status=None, last_result=result)
+    with mock.patch("rl_metrics_plugin.cli.train._remarks", return_value=[]):
+        row = summary([trial], Goal()).splitlines()[1]
+    assert row.split()[5] == random

@@ -9,6 +9,8 @@ from gymnasium import spaces
 
 from rl_metrics_plugin import APPO, DEFAULT_RULES, DebugHooks, Rule, attach, explain, replay
 from rl_metrics_plugin.trainer.config import Config
+from rl_metrics_plugin.updates.dumps.columns import suspects
+from rl_metrics_plugin.updates.tensors import global_norm
 from rl_metrics_plugin.updates.watcher import UpdateWatcher
 from tests.gpu import stand_in
 from tests.gpu.rig import CPU, POLICY, Rig
@@ -126,6 +128,43 @@ def test_a_weight_that_an_epochs_last_step_spoils_is_found_in_the_next_update(tm
     assert watcher.updates == last
     rig.train(1)
     assert first_dump(tmp_path).number == last + 1
+
+
+def test_the_history_has_the_weights_norm_from_before_an_update_and_not_from_a_pass_undone(
+    tmp_path,
+):
+    rig = Rig(CPU, minibatch_size=4)
+    watcher = rig.watch(tmp_path)
+    learner, norms = rig.tower.learners[POLICY], {}
+    rig.train(3)
+    last = learner.updates + 14
+
+    def after_step(_):
+        if learner.updates >= last:
+            learner.weights["network.value_head.weight"].data.mul_(30)
+        norms[learner.updates + 1] = float(global_norm(learner.weights).detach())
+
+    learner._after_step = after_step
+    rig.train(2)
+    dump = first_dump(tmp_path)
+    numbered = enumerate(dump.history, dump.number - len(dump.history))
+    recorded = {
+        n: each["weight_norm"] for n, each in numbered if "weight_norm" in each and n in norms
+    }
+    assert watcher.updates > dump.number > last
+    assert recorded
+    assert recorded == pytest.approx({number: norms[number] for number in recorded})
+
+
+def test_padding_is_not_counted_in_a_diagnosis(tmp_path):
+    rig = Rig(CPU, minibatch_size=23, scale_rewards=False)
+    rig.watch(tmp_path)
+    rig.load(lambda fragment: fragment["obs"][0].fill(math.nan))
+    rig.epochs()
+    dump = first_dump(tmp_path)
+    real, width = int(dump.batch["valid"].sum()), dump.batch["valid"].numel()
+    (observations,) = (s for s in suspects(dump.batch, dump.labels, {}) if s.column == "obs")
+    assert observations.count == observations.size == 4 * real < 4 * width
 
 
 def test_towers_go_back_together_if_only_one_has_seen_an_outlier(cluster, tmp_path):

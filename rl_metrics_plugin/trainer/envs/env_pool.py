@@ -12,6 +12,7 @@ from rl_metrics_plugin.trainer.config import ConfigError
 PREFIX = "envpool:"
 
 _SET_BY_THE_TRAINER = ("num_envs", "batch_size", "seed", "env_seed")
+_BOOKKEEPING = ("env_id", "players", "elapsed_step")
 # With these, an episode's return would not be the game's score.
 _HIDE_THE_SCORE = {"reward_clip": "Use clip_rewards instead.", "episodic_life": "Leave it out."}
 
@@ -22,6 +23,7 @@ class EnvPoolCreator:
 
     task: str
     is_atari: bool
+    reward_threshold: float | None  # As in a spec of gymnasium's.
     threads: int = 1
 
     @classmethod
@@ -35,7 +37,8 @@ class EnvPoolCreator:
         if task not in envpool.list_all_envs():
             message = f"EnvPool has no task {task!r}. envpool.list_all_envs() names its tasks."
             raise ConfigError(message, ("env",))
-        return cls(task, is_atari=type(envpool.make_spec(task)).__name__.startswith("Atari"))
+        spec = envpool.make_spec(task)
+        return cls(task, type(spec).__name__.startswith("Atari"), spec.reward_threshold)
 
     def __call__(self, context: Any) -> Any:
         """`context` is an `EnvContext`."""
@@ -80,13 +83,29 @@ class SeedablePool(VectorWrapper):
                 holder = holder.env
             holder.env = _with_seed(old, seed)
             old.close()
-        return self.env.reset(options=options)
+        return _without_bookkeeping(self.env.reset(options=options))
+
+    def step(self, actions: Any) -> Any:
+        return _without_bookkeeping(self.env.step(actions))
+
+    def render(self) -> Any:
+        pictures: Any = self.env.render()
+        return tuple(pictures)
+
+
+def _without_bookkeeping(returned: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Leave those entries out of the `info` that would be logged as metrics of an episode."""
+    *outcome, info = returned
+    return *outcome, {key: value for key, value in info.items() if key not in _BOOKKEEPING}
 
 
 def _with_seed(pool: Any, seed: int) -> Any:
     spec = pool.spec
     config = spec.config._replace(seed=seed % 2**31, env_seed=[])
-    return type(pool)(type(spec)(config))
+    rebuilt = type(pool)(type(spec)(config))
+    # EnvPool keeps the options for rendering beside the spec.
+    vars(rebuilt).update({k: v for k, v in vars(pool).items() if k.startswith("_render_")})
+    return rebuilt
 
 
 def _refuse_unfit(config: Mapping[str, Any]) -> None:

@@ -115,6 +115,17 @@ class EnvSource:
 
     def _wrapped(self, env: Any) -> Any:
         for wrap in self.wrappers:
+            kind = getattr(wrap, "func", None)
+            if (
+                isinstance(env, VectorEnv)
+                and isinstance(kind, type)
+                and issubclass(kind, gym.Wrapper)
+            ):
+                raise ConfigError(
+                    f"{kind.__name__} wraps a single environment, and env builds a vector"
+                    " environment. Take a wrapper from gymnasium.wrappers.vector.",
+                    ("env_wrappers",),
+                )
             env = wrap(env)
         return env
 

@@ -94,7 +94,8 @@ def _replay_context(
     is_part = minibatch.columns is not batch.columns
     if batch.shuffler and is_part:
         by_unit = {name: batch.shuffler.as_units(rows[:-1]) for name, rows in labels.items()}
-        labels = {name: units[:, minibatch.units] for name, units in by_unit.items()}
+        is_real = minibatch.columns.valid.any(0)  # The padding comes last.
+        labels = {name: units[:, minibatch.units][:, is_real] for name, units in by_unit.items()}
     optimizer = {
         "state": learner.optimizer.state,
         "param_groups": [{"lr": float(settings["learning_rate"])}],

@@ -14,6 +14,7 @@ from torch import Tensor
 from rl_metrics_plugin.trainer.learning.description import describe_update
 from rl_metrics_plugin.trainer.learning.epochs import Epoch
 from rl_metrics_plugin.trainer.learning.optimizers import norm_after_clipping
+from rl_metrics_plugin.updates.tensors import Tensors
 from rl_metrics_plugin.updates.update import UnseenUpdate
 
 if TYPE_CHECKING:
@@ -52,18 +53,22 @@ def run_screened(learner: "ImpalaLearner", run: Callable[[IsShown], Epoch]) -> E
     epoch = run(is_wanted)
     passed = shown
     if shown < len(epoch.updates):
-        passed += _screen(learner, epoch, shown)
+        passed += _screen(learner, epoch, shown, before.weights() if shown == 0 else {})
     if group.highest(int(passed < len(epoch.updates))):  # The towers share their gradients.
         before.restore()
         epoch = run(lambda index: index >= passed)
     return epoch
 
 
-def _screen(learner: "ImpalaLearner", epoch: Epoch, start: int) -> int:
-    """Return how many of the updates from `start` on the watcher lets pass."""
-    last = epoch.updates[-1]
-    prediction = last.forward.prediction if last.forward else None
-    latest = describe_update(learner, epoch.last_minibatch, last.settings, prediction)
+def _screen(learner: "ImpalaLearner", epoch: Epoch, start: int, weights: Tensors) -> int:
+    """Return how many of the updates from `start` on the watcher lets pass.
+
+    `weights` are those from before the first of them, if there is a copy.
+    """
+    first = epoch.updates[start]
+    prediction = first.forward.prediction if first.forward else None
+    described = describe_update(learner, epoch.last_minibatch, first.settings, prediction)
+    latest = described.with_weights(weights)
     sizes = learner.watcher.measure_for_screen(latest)
     norms = {f"norm {index}": each.norm for index, each in enumerate(epoch.updates)}
     numbers = epoch.read_along({**sizes, **norms})
@@ -93,6 +98,9 @@ class _SavedLearner:
         if len(learner.saved_copies) != len(self._tensors):  # The first step makes the moments.
             learner.saved_copies = list(map(torch.empty_like, self._tensors))
         torch._foreach_copy_(learner.saved_copies, self._tensors)
+
+    def weights(self) -> Tensors:
+        return dict(zip(self._learner.weights, self._learner.saved_copies, strict=False))
 
     @torch.no_grad()
     def restore(self) -> None:

@@ -71,12 +71,17 @@ class Suspect:
 
 
 def suspects(batch: Columns, labels: Columns, limits: Mapping[str, float]) -> list[Suspect]:
-    """Return a `Suspect` for each column with a value that is not finite or is past its limit."""
+    """Return a `Suspect` for each column with a value that is not finite or is past its limit.
+
+    In a batch of sequences, those that have no labels are padding, and are left out.
+    """
     found = []
     sources = {name: _array(label) for name, label in labels.items()}
     row_axes = max((source.ndim for source in sources.values()), default=1)
     for path, column in float_columns(batch).items():
         values = np.atleast_1d(_array(column))
+        if row_axes == 2 and values.ndim >= 2:
+            values = values[:, : max(each.shape[1] for each in sources.values() if each.ndim == 2)]
         broken = np.isnan(values) if path in UNBOUNDED else ~np.isfinite(values)
         sizes = np.abs(values)
         bad = broken if broken.any() else sizes > np.float64(limits.get(path, math.inf))

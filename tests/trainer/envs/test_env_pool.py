@@ -4,6 +4,7 @@ import gymnasium as gym
 import pytest
 
 from rl_metrics_plugin import APPO, attach, load_policy
+from rl_metrics_plugin.trainer.sampling.rollout import Camera
 from tests.trainer.probes import MINIBATCHES, trainer, weights
 
 envpool = pytest.importorskip("envpool")
@@ -71,3 +72,18 @@ def asynchronous(context):
 def test_a_pool_that_cannot_be_trained_on_is_refused(env, env_config, message):
     with pytest.raises(ValueError, match=message):
         APPO(config={**MINIBATCHES, "env": env, "env_config": env_config})
+
+
+def test_a_pool_is_filmed_and_logs_none_of_its_bookkeeping():
+    with trainer(APPO, MINIBATCHES, env="envpool:CartPole-v1") as built:
+        assert "info" not in built.train()["rl"]["sampling"]
+        camera = Camera(built._loop.env)
+        pictures = list(camera.film(built._loop.copy_of_models(), 0, 2, explore=True))
+        assert built._loop.env.creator.reward_threshold == 475
+    assert [each.shape for each in pictures] == [(400, 600, 3)] * 2
+
+
+def test_a_wrapper_for_single_environments_is_refused():
+    wrappers = ["gymnasium.wrappers.FlattenObservation"]
+    with pytest.raises(ValueError, match="FlattenObservation wraps a single environment"):
+        APPO(config={**MINIBATCHES, "env": "envpool:CartPole-v1", "env_wrappers": wrappers})
