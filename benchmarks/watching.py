@@ -110,9 +110,12 @@ def samples_under_the_command(algorithm: str) -> list[Samples]:
     """Return those of the trial's process, and then those of the command's own."""
     command = [Path(sys.executable).with_name("rl-metrics"), "train", "--run", algorithm]
     command += ["--env", "CartPole-v1", "--stop", "{time_total_s: 600}"]
-    with tempfile.TemporaryDirectory() as folder, subprocess.Popen(
-        [*command, "--output", folder], stdout=subprocess.PIPE, text=True
-    ) as process:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen(
+            [*command, "--output", folder], stdout=subprocess.PIPE, text=True
+        ) as process,
+    ):
         try:
             next(line for line in process.stdout if "steps/s" in line)
             family = psutil.Process(process.pid).children(recursive=True)
