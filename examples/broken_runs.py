@@ -105,7 +105,7 @@ TINY = {"num_envs_per_worker": 2, "rollout_fragment_length": 8, "train_batch_siz
 
 BROKEN = {
     "nan_or_inf": impala("a NaN reward", 1, env=NanReward, num_envs_per_worker=128),
-    "entropy_collapsed": impala("`lr=1`", 10, lr=1, entropy_coeff=0),
+    "entropy_collapsed": impala("`lr=1`", 10, lr=1, entropy_coeff=0, seed=1),
     "kl_spike": impala("`lr=0.3` and 8 passes", 3, lr=0.3, num_sgd_iter=8),
     "always_clipped": impala("`grad_clip=1e-10`", 11, grad_clip=1e-10),
     "vanishing_gradients": impala("rewards and observations all 0", 4, env=blank),

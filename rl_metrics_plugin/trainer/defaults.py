@@ -80,12 +80,13 @@ class _Networks(NamedTuple):
         grids = [grid for spec in models for grid in spec.architecture.grids if grid]
         has_own_code = any(spec.config.has_own_code for spec in models)
         has_frames = any(grid.is_frame for grid in grids)
+        entries = [distribution_for(spec.action_space).num_log_stds for spec in models]
         return cls(
             has_convolutions=bool(grids),
             is_continuous=any(spec.is_continuous for spec in models),
             is_recurrent=any(spec.is_recurrent for spec in models),
             has_only_small_grids=bool(grids) and not (has_frames or has_own_code),
-            action_entries=min(distribution_for(spec.action_space).num_log_stds for spec in models),
+            action_entries=min(entries, default=0),
         )
 
 

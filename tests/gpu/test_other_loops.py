@@ -91,4 +91,4 @@ def test_a_fault_of_sb3_in_the_middle_of_an_epoch_is_dumped_before_clipping(devi
         model.learn(128)
     (finding,) = explain(tmp_path)
     assert (first_dump(tmp_path).number, finding.name) == (23, "value_net")
-    assert replay(tmp_path).loss_reproduced
+    assert replay(tmp_path, allow_pickle=True).loss_reproduced

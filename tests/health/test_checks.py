@@ -1,4 +1,5 @@
 import math
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -288,8 +289,11 @@ METRICS = st.dictionaries(
 @given(st.lists(st.tuples(st.floats(), METRICS), max_size=20))
 def test_no_numbers_make_a_check_fail_or_speak_twice(rows):
     found = findings(rows, {"vtrace": True, "train_batch_size": 1}, steps=200_000)
-    checks = [each.check for each in found if each.check != "return_fell"]
-    assert len(set(checks)) == len(checks)
+    told = [each for each in found if each.check != "return_fell"]
+    counts = Counter((each.check, each.severity) for each in told)
+    # Only an error that has ended and come back is told again.
+    assert all(n <= (3 if severity == "error" else 1) for (_, severity), n in counts.items())
+    assert len({each.check for each in told}) == len(counts)
     assert all(len(str(each).splitlines()) == 2 for each in found)
 
 

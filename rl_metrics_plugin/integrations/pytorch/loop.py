@@ -76,8 +76,9 @@ class Loop:
     )
     # Returns the running update's loss and its terms, if the library is known to make one backward
     # pass, clip all of the model's gradients by their norm, and step. Then nothing has to listen to
-    # the backward pass, and PyTorch's own norm is enough for most updates.
-    only_loss: Callable[[], tuple[Tensor, Mapping[str, Tensor]]] | None = None
+    # the backward pass, and PyTorch's own norm is enough for most updates. It returns None for a
+    # step that is not the library's.
+    only_loss: Callable[[], tuple[Tensor, Mapping[str, Tensor]] | None] | None = None
     is_lone_rank: bool = False  # Whether it is a rank of a distributed run, with no `group`.
     saves_generators: bool = False  # Whether a replay needs them from before each update.
     batch: ShownBatch = field(default_factory=ShownBatch)

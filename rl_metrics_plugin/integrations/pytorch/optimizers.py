@@ -349,8 +349,8 @@ class _WatchedOptimizer:
         passes = self._passes
         if self._is_sharded and loop.observed:  # FSDP shows only the passes that it reduces.
             passes = [_Pass(loss, None, batch) for loss, batch in loop.observed]
-        elif loop.only_loss:
-            passes = [_Pass(None, loop.only_loss()[0], loop.batch)]
+        elif loop.only_loss and (known := loop.only_loss()):
+            passes = [_Pass(None, known[0], loop.batch)]
         elif not passes:  # The loop has set the gradients itself.
             passes = [_Pass(loop.loss, None, loop.batch)]
         batches = list({each.batch: None for each in passes if each.batch.columns})

@@ -32,14 +32,14 @@ class ClipScreen:
         if self._described is None or self._described.whole_batch is not batch.whole:
             self._described = self._describe([batch])
         update = self._described
-        if watcher.wants_update(update.policy, update.tower):
+        known = self._loop.only_loss() if self._loop.only_loss else None
+        if known is None or watcher.wants_update(update.policy, update.tower):
             return False
 
         numbers: dict[str, float] = {}
         if watcher.are_weights_due(update):
             (numbers,) = to_host([watcher.measure_for_screen(update)])
-        assert self._loop.only_loss
-        loss, terms = self._loop.only_loss()
+        loss, terms = known
         norm = clip.total_norm.item()
         clipped = norm * min(clip.max_norm / (norm + 1e-6), 1.0)
         unseen = UnseenUpdate(loss.item(), {k: v.item() for k, v in terms.items()}, norm, clipped)

@@ -54,8 +54,10 @@ def _variables_of_train() -> Mapping[str, Any]:
     return frame.f_locals if frame else {}
 
 
-def _loss_of_train() -> tuple[Tensor, dict[str, Tensor]]:
+def _loss_of_train(model: Any) -> tuple[Tensor, dict[str, Tensor]] | None:
     variables = _variables_of_train()
+    if variables.get("self") is not model:  # A callback has taken this step.
+        return None
     return variables["loss"], {name: variables[name] for name in _LOSS_TERMS[DEFAULT_POLICY]}
 
 
@@ -72,12 +74,13 @@ class ModelIntegration(LoopIntegration):
     """`on_restore` is called once a rollback has reset the model's environments."""
 
     def __init__(self, model: Any, env: Any, on_restore: Callable[[], None]) -> None:
+        is_plain = type(model).train in (PPO.train, A2C.train)
         loop = Loop(
             model.policy,
             optimizers_of(model),
             library=SB3,
             loss_terms=self._loss_terms,
-            only_loss=_loss_of_train if type(model).train in (PPO.train, A2C.train) else None,
+            only_loss=functools.partial(_loss_of_train, model) if is_plain else None,
             for_audit=self._for_audit,
             for_replay=functools.partial(for_replay, model),
         )

@@ -362,9 +362,7 @@ class ImpalaLearner:
         return settings
 
     def _stateful_modules(self) -> list[nn.Module]:
-        """Return the modules whose buffers may change before the optimizer's step."""
-        modules: list[nn.Module] = [self.return_moments] if self.config.scale_rewards else []
-        return [self.model, *modules] if self.model.spec.config.has_own_code else modules
+        return [self.model, self.return_moments] if self.config.scale_rewards else [self.model]
 
     def state(self) -> dict[str, Any]:
         return {

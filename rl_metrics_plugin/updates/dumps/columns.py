@@ -45,15 +45,10 @@ def _add_float_leaves(found: dict[str, Tensor | Array], prefix: str, items: Iter
 
 def magnitudes(batch: Columns) -> dict[str, Tensor | float]:
     """Return each column's largest absolute value, or NaN. Tensors stay on their device."""
-    return {path: _magnitude(column) for path, column in float_columns(batch).items()}
-
-
-def _magnitude(column: Tensor | Array) -> Tensor | float:
-    if isinstance(column, Tensor):
-        if not (column.is_cpu and column.dtype == torch.float32 and type(column) is Tensor):
-            return column.abs().max()
-        column = column.numpy(force=True)  # NumPy is faster on a small column.
-    return float(np.abs(column).max())
+    return {
+        path: column.abs().max() if isinstance(column, Tensor) else float(np.abs(column).max())
+        for path, column in float_columns(batch).items()
+    }
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,8 @@ def trial():
         return ray.get(calls, timeout=120)
 
     config = parse_config(Config, settings)
-    samplers = [each.actor for each in sampler_pool.RemoteSamplerPool(None, config)._workers]
+    pool = sampler_pool.RemoteSamplerPool(None, config, config.num_workers)
+    samplers = [each.actor for each in pool._workers]
     of_samplers = cards(samplers)
     return of_samplers, cards(tower_pool.RemoteTowerPool(TowerSpec.of({}, config, 0),
     config)._actors)
