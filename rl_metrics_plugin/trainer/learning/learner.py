@@ -192,7 +192,6 @@ class ImpalaLearner:
     def _minibatches(self, batch: TrainBatch) -> Minibatches:
         """Prepare what each update of an epoch trains on. Shuffled parts share their targets."""
         is_first_epoch = batch.epochs == 0
-
         valid_steps = int(batch.valid.sum())
         if self.model.dense and valid_steps and batch.scaled_at != self._scaler_updates:
             batch.scaled_at = self._scaler_updates

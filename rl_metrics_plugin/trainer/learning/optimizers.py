@@ -119,7 +119,8 @@ class Optimizer:
 
     def _state_for(self, parameter: Tensor, saved: Tensors) -> dict[str, Tensor]:
         """Fused kernels need each moment in its parameter's layout, which a stored one may lack."""
-        state = {"step": torch.zeros((), device=parameter.device if self._is_adam else "cpu")}
+        device = parameter.device if self._is_adam else "cpu"
+        state = {"step": torch.zeros((), dtype=torch.float32, device=device)}
         state |= {name: torch.zeros_like(parameter) for name in self._moments}
         for name in state.keys() & saved.keys():  # Momentum may have been switched on since.
             state[name].copy_(saved[name])
