@@ -2,6 +2,8 @@
 
 import pdb
 import queue
+import subprocess
+import sys
 import threading
 import time
 
@@ -175,3 +177,8 @@ def test_a_real_loop_stalls_only_when_nothing_moves(tmp_path):
         assert "It waits here" in reported(tmp_path)["stall"]
         run.report(20)
         assert heard.events.get(timeout=60).kind == "recovery"
+
+
+def test_sampling_a_running_threads_stack_does_not_crash_the_process():
+    command = [sys.executable, "-m", "tests.run.stack_race", "2000"]
+    assert subprocess.run(command, timeout=120).returncode == 0

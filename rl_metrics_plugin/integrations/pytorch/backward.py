@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.common.threads import reading_other_stacks
 from rl_metrics_plugin.updates.tensors import Tensors, local
 from rl_metrics_plugin.updates.watcher import UNWATCHED
 
@@ -136,11 +137,16 @@ def _running_roots() -> list[Sequence[Any]]:
 
     On a GPU the pass ends in a thread of PyTorch's, so the other threads are searched too.
     """
-    for top in _stacks():
-        frames = [frame for frame in callers(top) if frame.f_code is _BACKWARD]
-        if frames:
-            return [frame.f_locals["tensors"] for frame in frames]
-    return []
+    frames = _calls_of_backward(sys._getframe(1))
+    if not frames:
+        with reading_other_stacks():
+            by_thread = map(_calls_of_backward, sys._current_frames().values())
+            frames = next(filter(None, by_thread), [])
+    return [frame.f_locals["tensors"] for frame in frames]
+
+
+def _calls_of_backward(innermost: FrameType) -> list[FrameType]:
+    return [frame for frame in callers(innermost) if frame.f_code is _BACKWARD]
 
 
 def _loss_of(roots: Sequence[Any]) -> Tensor | None:
@@ -149,11 +155,6 @@ def _loss_of(roots: Sequence[Any]) -> Tensor | None:
     losses = [local(root) if root.ndim == 0 else local(root).reshape(()) for root in roots]
     loss: Tensor = sum(losses[1:], losses[0])
     return loss
-
-
-def _stacks() -> Iterator[FrameType | None]:
-    yield sys._getframe().f_back
-    yield from sys._current_frames().values()
 
 
 class Scaling(NamedTuple):

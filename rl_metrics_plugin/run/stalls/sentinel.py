@@ -16,6 +16,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from rl_metrics_plugin.common.faults import Faults
+from rl_metrics_plugin.common.threads import reading_other_stacks
 
 THREAD_PREFIX = "rl-metrics"  # Threads with such names are no part of training.
 SAMPLES_PER_SIGHTING = 5
@@ -126,11 +127,12 @@ class Sentinel:
         steps = {}
         forward_places = {}
         threads = []
-        for ident, innermost in sys._current_frames().items():
+        with reading_other_stacks():
+            stacks = {ident: _walk(frame) for ident, frame in sys._current_frames().items()}
+        for ident, (frames, step) in stacks.items():
             name = names.get(ident, "")
             if name.startswith(THREAD_PREFIX):
                 continue
-            frames, step = _walk(innermost)
             if step is not None:
                 known = self._steps.get(ident)
                 steps[ident] = known if known and known[0] is step else (step, now)
