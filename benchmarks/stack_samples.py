@@ -59,7 +59,7 @@ def sample(process_ids: Sequence[int], seconds: int) -> list[Samples]:
         ]
         if any([each.wait() for each in spies]):  # noqa: C419
             sys.exit("py-spy has failed. It needs the right to trace another process.")
-        return [_counted(file.read_text()) for file in files.values()]
+        return [_counted(file.read_text(errors="replace")) for file in files.values()]
 
 
 def _counted(folded_stacks: str) -> Samples:
@@ -67,6 +67,8 @@ def _counted(folded_stacks: str) -> Samples:
     ours: Counter[str] = Counter()
     for line in folded_stacks.splitlines():
         stack, _, count = line.rpartition(" ")
+        if not count.isdecimal():  # The process has changed this stack as it was being read.
+            continue
         total += int(count)
         if call := our_call(stack.split(";")):
             ours[call] += int(count)

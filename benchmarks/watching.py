@@ -52,12 +52,15 @@ def bundled(algorithm: str):
 
 class Trainer(NamedTuple):
     build: Callable[[], Any]
-    warm_up: int  # Iterations. On Stable-Baselines3, the first audit lasts for 7.
+    warm_up: int  # Iterations.
     pairs: int  # Of iterations, in each round.
+    audit: bool = True
 
 
 TRAINERS = {
-    "Stable-Baselines3 PPO": Trainer(sb3_ppo, 8, 8),
+    # Its second audit begins with the first time limit, which comes at about the ninth iteration.
+    "Stable-Baselines3 PPO, in an audit": Trainer(sb3_ppo, 8, 8),
+    "Stable-Baselines3 PPO, with no audit": Trainer(sb3_ppo, 1, 8, audit=False),
     "RLlib PPO": Trainer(rllib_ppo, 1, 2),
     "bundled APPO": Trainer(functools.partial(bundled, "APPO"), 2, 16),
     "bundled IMPALA": Trainer(functools.partial(bundled, "IMPALA"), 2, 32),
@@ -80,7 +83,11 @@ def watched(name: str) -> Iterator[Any]:
     """Yield a watched trainer that has warmed up."""
     torch.set_num_threads(1)  # As in a trial with one CPU.
     trainer = TRAINERS[name].build()
-    with tempfile.TemporaryDirectory() as folder, rl_metrics_plugin.attach(trainer, logdir=folder):
+    callbacks = rl_metrics_plugin.default_callbacks(audit=TRAINERS[name].audit)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        rl_metrics_plugin.attach(trainer, logdir=folder, callbacks=callbacks),
+    ):
         train(trainer, TRAINERS[name].warm_up)
         yield trainer
 
