@@ -14,7 +14,7 @@ from rl_metrics_plugin.trainer.config import ModelConfig
 from rl_metrics_plugin.trainer.models.model import Model, ModelSpec
 
 GAMES = "Pong Breakout Qbert Seaquest MsPacman SpaceInvaders Riverraid Enduro BeamRider"
-ENVIRONMENTS, STEPS, WARM_UP_STEPS, ROUNDS = 32, 8, 500, 9
+ENVIRONMENTS, STEPS, WARM_UP_STEPS, ROUNDS = 32, 8, 250, 9
 
 
 def frames_of(game: str) -> torch.Tensor:
