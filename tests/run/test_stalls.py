@@ -167,6 +167,11 @@ def test_a_real_loop_stalls_only_when_nothing_moves(tmp_path):
     heard = Heard()
     model = torch.nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters())
+    # A first report imports for seconds in this very thread, which would end the stall.
+    with attach(model, optimizer=optimizer, logdir=tmp_path / "earlier") as run:
+        run.report(10)
+    reported(tmp_path / "earlier")
+    tmp_path /= "stalled"
     callbacks = [*default_callbacks(), StallWatchdog(0.6), heard]
     with attach(model, optimizer=optimizer, logdir=tmp_path, callbacks=callbacks) as run:
         run.report(10)
