@@ -81,7 +81,7 @@ def _end(process: subprocess.Popen) -> None:
 
 
 def end_with_children(process_id: int) -> None:
-    """So that none takes time from the next run."""
+    """End a process and its descendants, so that they take no time from the next run."""
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(process_id)
         for member in [process, *process.children(recursive=True)]:

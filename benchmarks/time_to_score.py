@@ -102,7 +102,7 @@ Runs = dict[str, list[list[Point]]]  # By entrant, then by seed.
 
 
 def peers_on(env: str) -> list[Entrant]:
-    """Return those that run only the first seed."""
+    """Return the other libraries that enter the race on `env` with the first seed only."""
     is_continuous = env.startswith("HalfCheetah")
     rllib = {**RLLIB, "model_config": {**RLLIB["model_config"], "free_log_std": is_continuous}}
     sbx = dict(ZOO[env])

@@ -86,7 +86,7 @@ def upgrade_checkpoint(contents: dict[str, Any], folder: StoragePath) -> dict[st
 
 
 def _defaults_of_format_2(contents: Mapping[str, Any]) -> dict[str, Any]:
-    """Return those that may differ from today's, for this run. They apply to format 1 as well."""
+    """Return the defaults that a run saved in format 1 or 2 had, where today's may differ."""
     settings = contents.get("settings", {})
     defaults: dict[str, Any] = {}
     if settings.get("num_gpus"):

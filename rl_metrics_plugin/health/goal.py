@@ -128,6 +128,6 @@ def at_step_zero(result: Mapping[str, Any], baseline: str, metric: str) -> float
 
 
 def comparable_baseline(result: Mapping[str, Any], baseline: str, metric: str) -> float | None:
-    """Do what `at_step_zero` does, unless a curriculum has left the stage in which that was."""
+    """Return the step-zero value, or None once a curriculum has left its first stage."""
     is_in_later_stage = (scalar(result.get(STAGE)) or 1) > 1
     return None if is_in_later_stage else at_step_zero(result, baseline, metric)

@@ -56,7 +56,7 @@ class Evaluator:
 
     @functools.cached_property
     def _models(self) -> dict[str, Model]:
-        """They are built where they play, which may be in an actor."""
+        """Build the models on first use, in the process that evaluates, which may be an actor."""
         return models_with(self._specs, self._weights)
 
     def play(self, episodes: int, max_steps: float = math.inf) -> Played:

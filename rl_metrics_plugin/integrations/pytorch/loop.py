@@ -78,7 +78,7 @@ class Loop:
     # pass, clip all of the model's gradients by their norm, and step. Then nothing has to listen to
     # the backward pass, and PyTorch's own norm is enough for most updates. It returns None for a
     # step that is not the library's.
-    only_loss: Callable[[], tuple[Tensor, Mapping[str, Tensor]] | None] | None = None
+    loss_of_update: Callable[[], tuple[Tensor, Mapping[str, Tensor]] | None] | None = None
     is_lone_rank: bool = False  # Whether it is a rank of a distributed run, with no `group`.
     saves_generators: bool = False  # Whether a replay needs them from before each update.
     batch: ShownBatch = field(default_factory=ShownBatch)

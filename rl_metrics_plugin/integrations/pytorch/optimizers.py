@@ -198,12 +198,12 @@ class _WatchedOptimizer:
         self._log_std = next((p for k, p in self._weights.items() if _LOG_STD.search(k)), None)
         if self._listener:
             self._listener.close()
-        if self._loop.only_loss is None:
+        if self._loop.loss_of_update is None:
             self._listener = BackwardListener(self._weights, self._add_pass, self._watcher.faults)
         # The library's norm is that of the whole model.
         is_whole = set(trained) == {weights for weights in names if weights.requires_grad}
         self._screen = None
-        if self._loop.only_loss and is_whole and self._watcher.can_wait:
+        if self._loop.loss_of_update and is_whole and self._watcher.can_wait:
             self._screen = ClipScreen(self._loop, self._watcher, self.describe)
 
     def close(self) -> None:
@@ -349,7 +349,7 @@ class _WatchedOptimizer:
         passes = self._passes
         if self._is_sharded and loop.observed:  # FSDP shows only the passes that it reduces.
             passes = [_Pass(loss, None, batch) for loss, batch in loop.observed]
-        elif loop.only_loss and (known := loop.only_loss()):
+        elif loop.loss_of_update and (known := loop.loss_of_update()):
             passes = [_Pass(None, known[0], loop.batch)]
         elif not passes:  # The loop has set the gradients itself.
             passes = [_Pass(loop.loss, None, loop.batch)]

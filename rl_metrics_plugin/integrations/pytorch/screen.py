@@ -14,7 +14,7 @@ from rl_metrics_plugin.updates.watcher import UpdateWatcher
 
 
 class ClipScreen:
-    """Screens the updates of a loop that has `only_loss`."""
+    """Screens the updates of a loop that has `loss_of_update`."""
 
     def __init__(
         self, loop: Loop, watcher: UpdateWatcher, describe: Callable[[Sequence[ShownBatch]], Update]
@@ -32,7 +32,7 @@ class ClipScreen:
         if self._described is None or self._described.whole_batch is not batch.whole:
             self._described = self._describe([batch])
         update = self._described
-        known = self._loop.only_loss() if self._loop.only_loss else None
+        known = self._loop.loss_of_update() if self._loop.loss_of_update else None
         if known is None or watcher.wants_update(update.policy, update.tower):
             return False
 

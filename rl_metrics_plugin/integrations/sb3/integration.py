@@ -80,7 +80,7 @@ class ModelIntegration(LoopIntegration):
             optimizers_of(model),
             library=SB3,
             loss_terms=self._loss_terms,
-            only_loss=functools.partial(_loss_of_train, model) if is_plain else None,
+            loss_of_update=functools.partial(_loss_of_train, model) if is_plain else None,
             for_audit=self._for_audit,
             for_replay=functools.partial(for_replay, model),
         )

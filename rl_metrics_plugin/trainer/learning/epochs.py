@@ -13,7 +13,8 @@ from rl_metrics_plugin.trainer.learning.minibatches import Minibatch
 from rl_metrics_plugin.trainer.learning.statistics import ForwardPass, Stats
 from rl_metrics_plugin.updates.tensors import Numbers
 
-# The values of those that change during a run. On a GPU, the learning rate may be a tensor there.
+# The current values of the settings that change during a run, by name.
+# On a GPU, the learning rate may be a tensor on the device.
 Settings = dict[str, Any]
 
 _NOT_OF_THE_LOSS = "policy_lag"

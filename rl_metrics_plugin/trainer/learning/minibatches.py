@@ -112,7 +112,7 @@ class Minibatch:
     gather: RecordedGather
     batch: TrainBatch | None = None  # A replay has none.
     units: Tensor | None = None  # Which of the batch's steps or sequences it holds.
-    inputs: Tensor | None = None  # Its part of the batch's.
+    inputs: Tensor | None = None  # The rows of `batch.inputs` that belong to this minibatch.
 
 
 def shuffled_parts(batch: TrainBatch, prepared: Batch | None, deal: Deal) -> Iterator[Minibatch]:
