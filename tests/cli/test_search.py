@@ -7,6 +7,7 @@ import subprocess
 import time
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import yaml
 from gymnasium import spaces
@@ -158,8 +159,26 @@ def test_optuna_learns_from_the_trials_of_an_earlier_command(tmp_path):
     assert sorted(abs(pay - 7) for pay in pays[20:30])[5] < 1.5  # At random, it would be 2.
 
 
+def results_under_asha(pays):
+    """How many results each trial has, if they run in turn, with rungs at results 1 and 3."""
+    rungs = {1: [], 3: []}
+    lengths = []
+    for pay in pays:
+        length = 9
+        for result, earlier in rungs.items():
+            is_behind = bool(earlier) and pay < np.quantile(earlier, 2 / 3)
+            earlier.append(pay)
+            if is_behind:
+                length = result
+                break
+        lengths.append(length)
+    return lengths
+
+
 @pytest.mark.ray
-def test_optuna_and_asha_go_on_after_a_kill_and_the_best_get_new_seeds(tmp_path):
+def test_optuna_and_asha_go_on_after_a_kill_and_the_best_get_new_seeds(tmp_path, monkeypatch):
+    # ASHA judges a trial by those that have come before it. With one CPU, their order is fixed.
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"CPU": 1}')
     search = {"search": "optuna", "scheduler": "asha", "rerun_best": {"configs": 2, "seeds": 2}}
     file = file_with(tmp_path, PAY, **search, num_samples=8, stop={"rl/step": 2304})
     arguments = [*COMMAND, "-f", file, "-o", tmp_path]
@@ -179,7 +198,7 @@ def test_optuna_and_asha_go_on_after_a_kill_and_the_best_get_new_seeds(tmp_path)
         assert results[-1]["rl"]["sampling"]["return_mean"] == pytest.approx(pay)
         lengths[name] = len(results)
     best = max(pays, key=pays.get)
-    assert (lengths[best], lengths[min(list(pays)[4:], key=pays.get)]) == (9, 1)
+    assert list(lengths.values()) == results_under_asha(pays.values())
     reruns = sorted(each.name for each in (tmp_path / "s_reruns").glob("trial=*"))
     assert (len(reruns), f"{best},rerun=1" in reruns) == (4, True)
     assert "stopped early" in done.stdout
