@@ -34,7 +34,6 @@ class _Trial:
     result: Mapping[str, Any] = field(default_factory=dict)
     stop: Mapping[str, Any] = field(default_factory=dict)
     values: list[float] = field(default_factory=list)
-    is_in_later_stage: bool = False  # Step zero was played in the first.
     problems: dict[str, Event] = field(default_factory=dict)  # The first event of each that lasts.
 
 
@@ -64,7 +63,6 @@ class LiveTable(Logger):
 
     def on_event(self, run: LoggedRun, event: Event) -> None:
         trial = self._trials[run.name]
-        trial.is_in_later_stage |= event.kind == "stage"
         name = _NAMES_OF_PROBLEMS.get(event.name, event.name)
         over = {"recovery": name, "rollback": "NaN"}.get(event.kind)
         # The table is drawn in another thread, so it gets a new dict.
@@ -96,7 +94,6 @@ def _row_of(name: str, trial: _Trial) -> RunRow:
     flat = flatten({**trial.result, "config": None})
     metric = trial.goal.metric_for(trial.result)
     problems = sorted(trial.problems.items(), key=lambda item: item[1].severity != "error")
-    random = comparable_baseline(trial.result, "random", metric)
     return RunRow(
         name=name,
         state="stalled" if "stalled" in trial.problems and trial.state == RUNNING else trial.state,
@@ -105,7 +102,7 @@ def _row_of(name: str, trial: _Trial) -> RunRow:
         seconds=scalar(flat.get("time_total_s")),
         speed=scalar(flat.get("rl/throughput/sampled_steps_per_s")),
         values=np.array(trial.values),
-        random=None if trial.is_in_later_stage else random,
+        random=comparable_baseline(trial.result, "random", metric),
         problems=[f"NaN from {e.step:,}" if each == "NaN" else each for each, e in problems],
         severity=problems[0][1].severity if problems else "info",
         metric=noun_for(metric),

@@ -15,6 +15,7 @@ RETURN = "rl/sampling/return_mean"
 EVALUATION_RETURN = "rl/evaluation/return_mean"
 WIN_RATE = "rl/evaluation/win_rate"
 STAGE = "stage"  # The key of a result that marks stages, unless the user names another.
+STAGE_BEGAN_AT = "stage_began_at"  # Under `rl/health`, from the second stage on.
 
 _OF_EPISODES = re.compile("rl/(sampling|evaluation)/(.+)")
 
@@ -127,7 +128,11 @@ def at_step_zero(result: Mapping[str, Any], baseline: str, metric: str) -> float
     return None if path is None or is_placeholder(episodes) else scalar(value_at(episodes, path))
 
 
+def is_in_later_stage(result: Mapping[str, Any]) -> bool:
+    """Whether a curriculum has left the stage in which step zero was played."""
+    return STAGE_BEGAN_AT in mapping_at(result, "rl", "health")
+
+
 def comparable_baseline(result: Mapping[str, Any], baseline: str, metric: str) -> float | None:
     """Return the step-zero value, or None once a curriculum has left its first stage."""
-    is_in_later_stage = (scalar(result.get(STAGE)) or 1) > 1
-    return None if is_in_later_stage else at_step_zero(result, baseline, metric)
+    return None if is_in_later_stage(result) else at_step_zero(result, baseline, metric)

@@ -11,7 +11,14 @@ from typing import Any
 
 from rl_metrics_plugin.common.display import as_number, printable
 from rl_metrics_plugin.common.nested import flatten
-from rl_metrics_plugin.health.goal import RETURN, WIN_RATE, Goal, comparable_baseline, noun_for
+from rl_metrics_plugin.health.goal import (
+    RETURN,
+    WIN_RATE,
+    Goal,
+    at_step_zero,
+    is_in_later_stage,
+    noun_for,
+)
 from rl_metrics_plugin.loggers.base import LoggedRun, Logger
 from rl_metrics_plugin.metrics.budget import is_budget, used_share
 from rl_metrics_plugin.metrics.record import Record
@@ -25,11 +32,12 @@ class _Progress:
     goal: Goal
     best: float | None = None  # Of the judged metric, in the current stage.
     stage: str | None = None
-    is_in_later_stage: bool = False  # Step zero was played in the first.
+    is_in_later_stage: bool = False  # Without health checks, no result says so.
     printed_at: float = -math.inf
 
     def add(self, result: Mapping[str, Any]) -> None:
         stage = self.goal.stage_in(result)
+        self.is_in_later_stage |= is_in_later_stage(result)
         if stage not in (None, self.stage):
             self.is_in_later_stage |= self.stage is not None
             self.stage = stage
@@ -69,7 +77,7 @@ def _line(run: LoggedRun, result: Mapping[str, Any], progress: _Progress) -> str
     counts = metrics.step, metrics.throughput.sampled_steps_per_s
     step, speed = ("-" if number is None else f"{number:,.0f}" for number in counts)
     metric = progress.goal.metric_for(result)
-    random = comparable_baseline(result, "random", metric)
+    random = at_step_zero(result, "random", metric)
     parts = (
         f"step {step:>11}",
         f"stage {progress.stage}" if progress.stage else "",

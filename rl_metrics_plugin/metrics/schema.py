@@ -197,6 +197,7 @@ HEALTH = (
         "factor by which a few extreme values have raised a normalizer's standard deviation",
     ),
     Metric("marked_stages", "times so far that `new_stage` has been called"),
+    Metric("stage_began_at", "step at which the current stage began; absent in the first one"),
     Metric("rollbacks", "times so far that `Rollback` has put back a snapshot"),
     Metric("notes/<name>", "text that says what a check or a rule has seen, and what to try"),
     Metric("replica_gap", "largest relative difference between the ranks' copies of a layer"),

@@ -11,7 +11,7 @@ from rl_metrics_plugin.common.nested import count, mapping_at, scalar, with_valu
 from rl_metrics_plugin.common.storage import StoragePath
 from rl_metrics_plugin.compat.results import STATE_VERSION, upgrade_state
 from rl_metrics_plugin.health.findings import HealthCheckRunner
-from rl_metrics_plugin.health.goal import STAGE
+from rl_metrics_plugin.health.goal import STAGE, STAGE_BEGAN_AT
 from rl_metrics_plugin.health.invariants import INVARIANTS
 from rl_metrics_plugin.metrics.episodes import best_return
 from rl_metrics_plugin.metrics.record import Event, Record
@@ -295,6 +295,8 @@ class RunMonitor:
             self._stop_if_hopeless(result["rl"])
 
         counts = {"rollbacks": state.rollbacks.count} if self.options.rollback else {}
+        if stage_step := state.health.history.stage_step:
+            counts[STAGE_BEGAN_AT] = stage_step
         counts[_PLUGIN_FAULTS] = state.earlier_faults + self.faults.count
         result["rl"] = {**result["rl"], "health": {**mapping_at(result, "rl", "health"), **counts}}
         state.health.history.count_rollbacks(state.rollbacks.count)

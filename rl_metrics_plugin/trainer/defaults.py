@@ -46,11 +46,11 @@ _SIZES_OF_TURNS: dict[type[Config], dict[str, int]] = {
 # The adaptive rate would fall sooner, while there are still many positions to learn.
 _BOARD_GAME_RATES = ((0, 1.5e-3), (3e6, 3e-4))
 
-# A continuous action with many entries moves the agent about enough with less noise in each. And
-# that noise adds up along a trace, so a shorter one tells more about each entry. Between these two
-# numbers of entries, APPO's defaults go from the first value to the second.
-_ACTION_ENTRIES = 3, 8
-_BY_ACTION_ENTRIES = {"initial_log_std": (-0.5, -1.2), "lambda_": (0.95, 0.75)}
+# A continuous action with many dimensions explores enough with less noise in each. That noise also
+# adds up in the advantages, which a lower lambda makes less noisy. Between these two numbers of
+# dimensions, APPO's defaults go from the first value to the second.
+_ACTION_DIMENSIONS = 3, 8
+_BY_ACTION_DIMENSIONS = {"initial_log_std": (-0.5, -1.2), "lambda_": (0.95, 0.75)}
 
 # On a small grid, a policy that turns certain early never sees the states that would improve it.
 _OF_SMALL_GRIDS = {"lambda_": 0.98, "entropy_coeff": 0.04}
@@ -73,20 +73,20 @@ class _Networks(NamedTuple):
     is_continuous: bool = False
     is_recurrent: bool = False
     has_only_small_grids: bool = False  # In the built-in network.
-    action_entries: int = 0  # The fewest continuous ones that any policy has.
+    action_dimensions: int = 0  # The fewest continuous ones that any policy has.
 
     @classmethod
     def of(cls, models: Collection[ModelSpec]) -> "_Networks":
         grids = [grid for spec in models for grid in spec.architecture.grids if grid]
         has_own_code = any(spec.config.has_own_code for spec in models)
         has_frames = any(grid.is_frame for grid in grids)
-        entries = [distribution_for(spec.action_space).num_log_stds for spec in models]
+        dimensions = [distribution_for(spec.action_space).num_log_stds for spec in models]
         return cls(
             has_convolutions=bool(grids),
             is_continuous=any(spec.is_continuous for spec in models),
             is_recurrent=any(spec.is_recurrent for spec in models),
             has_only_small_grids=bool(grids) and not (has_frames or has_own_code),
-            action_entries=min(entries, default=0),
+            action_dimensions=min(dimensions, default=0),
         )
 
 
@@ -177,11 +177,10 @@ def _complete(
     usual_round = usual_envs * defaults["rollout_fragment_length"]
     is_on_gpu = value("num_gpus") > 0 and not value("fake_gpus")
     has_own_sizes = "num_envs_per_worker" in given or "train_batch_size" in given
-    if is_on_gpu and not (has_own_sizes or value("self_play")):
+    grows_for_gpu = is_on_gpu and not (has_own_sizes or value("self_play"))
+    if grows_for_gpu:
         growth = math.ceil(_GROWTH_ON_A_GPU / max(value("num_workers"), 1))
         defaults["num_envs_per_worker"] = usual_envs * growth
-        if defaults["minibatch_size"]:
-            defaults["minibatch_size"] *= _GROWTH_ON_A_GPU
     if "train_batch_size" in given:
         defaults["rollout_fragment_length"] = min(
             value("rollout_fragment_length"), given["train_batch_size"]
@@ -189,10 +188,14 @@ def _complete(
     # A round is one fragment from each environment. The batch grows with it, and the lag does not.
     length = value("rollout_fragment_length")
     one_round = max(value("num_workers"), 1) * value("num_envs_per_worker") * length
+    usual_batch = defaults["train_batch_size"]
     defaults["train_batch_size"] = max(
-        defaults["train_batch_size"] * max(one_round, usual_round) // usual_round, length
+        usual_batch * max(one_round, usual_round) // usual_round, length
     )
     if defaults["minibatch_size"]:
+        if grows_for_gpu:  # No more than the batch has, which short fragments keep small.
+            growth = min(defaults["train_batch_size"] // usual_batch, _GROWTH_ON_A_GPU)
+            defaults["minibatch_size"] *= growth
         smallest = value("train_batch_size") // _MOST_MINIBATCHES
         defaults["minibatch_size"] = max(defaults["minibatch_size"], smallest)
     if value("num_epochs") > 1 or value("train_batch_size") < one_round:
@@ -213,8 +216,8 @@ def _for_appo(networks: _Networks, *, is_self_play: bool) -> dict[str, Any]:
     if networks.has_only_small_grids and not networks.is_continuous:
         defaults |= _OF_SMALL_GRIDS
     if not networks.has_convolutions:
-        for name, values in _BY_ACTION_ENTRIES.items():
-            value = np.interp(networks.action_entries, _ACTION_ENTRIES, values)
+        for name, values in _BY_ACTION_DIMENSIONS.items():
+            value = np.interp(networks.action_dimensions, _ACTION_DIMENSIONS, values)
             defaults[name] = round(float(value), 2)
     return defaults
 

@@ -170,12 +170,10 @@ def unmet_needs(config: Config, *, plays_matches: bool) -> dict[str, str]:
 
 def settings_without_effect(config: Config, *, plays_matches: bool) -> list[str]:
     """Return a warning for each setting that has been changed in vain."""
-    kind = type(config)
     found = [
-        f"{key_of(kind, name)} has no effect: it needs {condition}."
+        f"{key_of(type(config), name)} has no effect: it needs {condition}."
         for name, condition in unmet_needs(config, plays_matches=plays_matches).items()
-        if name in config.model_fields_set and getattr(config, name) != default_of(kind, name)
-        if getattr(config, name) is not False or default_of(kind, name)  # It turns nothing on.
+        if name in config.model_fields_set and _is_changed(config, name)
     ]
     model = config.model
     if model.lstm_cell_size != default_of(ModelConfig, "lstm_cell_size") and not model.use_lstm:
@@ -187,3 +185,11 @@ def settings_without_effect(config: Config, *, plays_matches: bool) -> list[str]
             if key in (config.env_config or {})
         ]
     return found
+
+
+def _is_changed(config: Config, name: str) -> bool:
+    """Switching off what is not on by default is no change."""
+    value = getattr(config, name)
+    default = default_of(type(config), name)
+    stays_off = value is False and not default
+    return value != default and not stays_off

@@ -1,5 +1,5 @@
+import itertools
 import math
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -289,11 +289,13 @@ METRICS = st.dictionaries(
 @given(st.lists(st.tuples(st.floats(), METRICS), max_size=20))
 def test_no_numbers_make_a_check_fail_or_speak_twice(rows):
     found = findings(rows, {"vtrace": True, "train_batch_size": 1}, steps=200_000)
-    told = [each for each in found if each.check != "return_fell"]
-    counts = Counter((each.check, each.severity) for each in told)
-    # Only an error that has ended and come back is told again.
-    assert all(n <= (3 if severity == "error" else 1) for (_, severity), n in counts.items())
-    assert len({each.check for each in told}) == len(counts)
+    for check in {each.check for each in found} - {"return_fell"}:
+        told = [each for each in found if each.check == check]
+        assert len(told) <= 3
+        # Only an error that has ended and come back is told again.
+        for earlier, later in itertools.pairwise(told):
+            assert earlier.severity == later.severity == "error"
+            assert earlier.step < earlier.recovered_at < later.onset
     assert all(len(str(each).splitlines()) == 2 for each in found)
 
 

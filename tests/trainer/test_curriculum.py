@@ -7,6 +7,8 @@ import yaml
 from rl_metrics_plugin import APPO, attach
 from rl_metrics_plugin.cli.train import summary
 from rl_metrics_plugin.health.goal import Goal
+from rl_metrics_plugin.run.monitor import RunMonitor
+from rl_metrics_plugin.run.options import HealthOptions, Options
 from rl_metrics_plugin.trainer.best_checkpoint import find_checkpoint
 from tests.cli.test_policies import evaluated
 from tests.stored.files import reported
@@ -108,9 +110,16 @@ def test_the_guides_curriculum_changes_gravity():
     assert gravities == [2, 6, 10]
 
 
-@pytest.mark.parametrize(("stage", "random"), [(1, "-18.00"), (2, "-")])
-def test_the_first_stages_baseline_is_not_shown_beside_a_later_stages_return(stage, random):
-    result = {"stage": stage, "rl": {"step_zero": {"random": {"return_mean": -18, "episodes": 9}}}}
+@pytest.mark.parametrize(
+    ("stages", "random"), [([1, 1], "-18.00"), ([5, 5], "-18.00"), ([1, 2], "-"), ([0, 1], "-")]
+)
+def test_the_first_stages_baseline_is_not_shown_beside_a_later_stages_return(stages, random):
+    monitor = RunMonitor(Options(health=HealthOptions()))
+    monitor.state.baselines = {"random": {"return_mean": -18, "episodes": 9}}
+    for iteration, stage in enumerate(stages, 1):
+        result = {"stage": stage, "training_iteration": iteration, "timesteps_total": iteration}
+        result["rl"] = {"step": iteration, "sampling": {"return_mean": 3, "episodes": 9}}
+        monitor.process(result)
     trial = SimpleNamespace(name="0", status=None, last_result=result)
     with mock.patch("rl_metrics_plugin.cli.train._remarks", return_value=[]):
         row = summary([trial], Goal()).splitlines()[1]

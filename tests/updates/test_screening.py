@@ -163,8 +163,15 @@ def test_padding_is_not_counted_in_a_diagnosis(tmp_path):
     rig.epochs()
     dump = first_dump(tmp_path)
     real, width = int(dump.batch["valid"].sum()), dump.batch["valid"].numel()
-    (observations,) = (s for s in suspects(dump.batch, dump.labels, {}) if s.column == "obs")
-    assert observations.count == observations.size == 4 * real < 4 * width
+    assert real < width
+    assert f"{4 * real} of {4 * real} " in str(explain(tmp_path))
+
+
+def test_a_column_that_is_wider_than_its_labels_is_searched_whole():
+    state = np.zeros((2, 64))
+    state[1, 40] = math.nan
+    (suspect,) = suspects({"state_in": state}, {"t": np.zeros((2, 20))}, {})
+    assert (suspect.row, suspect.size) == ((1, 40), 128)
 
 
 def test_towers_go_back_together_if_only_one_has_seen_an_outlier(cluster, tmp_path):

@@ -96,6 +96,7 @@ def _replay_context(
         by_unit = {name: batch.shuffler.as_units(rows[:-1]) for name, rows in labels.items()}
         is_real = minibatch.columns.valid.any(0)  # The padding comes last.
         labels = {name: units[:, minibatch.units][:, is_real] for name, units in by_unit.items()}
+        state["real_sequences"] = int(is_real.sum())
     optimizer = {
         "state": learner.optimizer.state,
         "param_groups": [{"lr": float(settings["learning_rate"])}],

@@ -65,18 +65,20 @@ class Suspect:
     details: dict[str, Any] = field(default_factory=dict)  # Such as its episode, and its `info`.
 
 
-def suspects(batch: Columns, labels: Columns, limits: Mapping[str, float]) -> list[Suspect]:
+def suspects(
+    batch: Columns, labels: Columns, limits: Mapping[str, float], real_sequences: int | None = None
+) -> list[Suspect]:
     """Return a `Suspect` for each column with a value that is not finite or is past its limit.
 
-    In a batch of sequences, those that have no labels are padding, and are left out.
+    A batch [T, B, ...] that ends with padding gives `real_sequences`, and the rest is left out.
     """
     found = []
     sources = {name: _array(label) for name, label in labels.items()}
     row_axes = max((source.ndim for source in sources.values()), default=1)
     for path, column in float_columns(batch).items():
         values = np.atleast_1d(_array(column))
-        if row_axes == 2 and values.ndim >= 2:
-            values = values[:, : max(each.shape[1] for each in sources.values() if each.ndim == 2)]
+        if real_sequences is not None:
+            values = values[:, :real_sequences]
         broken = np.isnan(values) if path in UNBOUNDED else ~np.isfinite(values)
         sizes = np.abs(values)
         bad = broken if broken.any() else sizes > np.float64(limits.get(path, math.inf))

@@ -104,7 +104,8 @@ def _bad_input(wanted: Callable[[str], bool], cap: float = math.inf) -> Detector
 
     def check(dump: Dump) -> RootCause | None:
         limits = {k.removeprefix("batch/"): min(limit, cap) for k, limit in dump.limits.items()}
-        found = [(suspect, "batch") for suspect in suspects(dump.batch, dump.labels, limits)]
+        in_batch = suspects(dump.batch, dump.labels, limits, dump.state.get("real_sequences"))
+        found = [(suspect, "batch") for suspect in in_batch]
         found += [(suspect, "whole train batch") for suspect in dump.train_batch_suspects]
         found = [pair for pair in found if wanted(_top_column(pair[0]))]
         if not found:

@@ -274,6 +274,7 @@ def test_a_small_grid_explores_for_longer_than_a_frame(side, expected):
     ("given", "expected"),
     [
         ({"num_gpus": 1}, (128, 8192, 1024)),
+        ({"num_gpus": 1, "rollout_fragment_length": 8}, (128, 2048, 256)),
         ({"num_gpus": 1, "num_workers": 8}, (32, 16384, 1024)),
         ({"num_gpus": 1, "train_batch_size": 2048}, (32, 2048, 256)),
         ({"num_gpus": 1, "num_envs_per_worker": 32}, (32, 2048, 256)),
