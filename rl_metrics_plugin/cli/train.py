@@ -46,7 +46,7 @@ from rl_metrics_plugin.trainer.distributed.resources import (
 )
 
 _FAILED = 1
-_SIGNAL_POLL_S = 0.02
+_SIGNAL_POLL_S = 0.1
 _TUNE_SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # The new output prints a table even when told to be silent.
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",

@@ -5,6 +5,7 @@ import inspect
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from types import NoneType
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from rl_metrics_plugin.common.codec import decode, encode
@@ -111,6 +112,8 @@ def _encoded(value: Any) -> Any:
 
 
 def _fingerprint(value: Any) -> str:
+    if type(value) in (int, float, bool, str, NoneType):  # Most are, and `encode` is slow.
+        return repr(value)
     try:
         return repr(encode(value))  # An array's own `repr` rounds its values, and leaves some out.
     except TypeError:

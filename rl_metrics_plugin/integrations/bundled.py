@@ -18,6 +18,7 @@ from rl_metrics_plugin.trainer.envs.batched import open_envs
 from rl_metrics_plugin.trainer.learning.collectives import Collectives, RecordedGather
 from rl_metrics_plugin.trainer.learning.learner import new_learner
 from rl_metrics_plugin.trainer.learning.minibatches import Minibatch
+from rl_metrics_plugin.trainer.learning.screening import Audience
 from rl_metrics_plugin.trainer.learning.tower import Tower
 from rl_metrics_plugin.trainer.sampling.batches import Batch
 from rl_metrics_plugin.trainer.sampling.rollout import roll_out, uniform_actions
@@ -106,7 +107,7 @@ class BundledIntegration(Integration):
         gather = RecordedGather(learner.group, replayed=state["gathered"])
         minibatch = Minibatch(columns, state["valid_steps"], state["is_first_epoch"], gather)
         settings = {"learning_rate": 0.0, "entropy_coeff": state["entropy_coeff"]}
-        learner.update(minibatch, settings, watcher)
+        learner.update(minibatch, settings, Audience(watcher))
 
 
 def _install(tower: Tower, setup: LearnerSetup) -> None:

@@ -78,6 +78,12 @@ class Reducer:
         if len(self._held) == _MAX_HELD:
             self._fold()
 
+    def add_columns(self, columns: Mapping[Any, Sequence[float]]) -> None:
+        """Add the metrics of one or more updates, with all values of each metric together."""
+        self._fold()
+        for name, values in columns.items():
+            self._fold_in(name, values)
+
     def result(self) -> dict[Any, float]:
         """Return each metric, reduced over all updates so far."""
         self._fold()
@@ -87,12 +93,17 @@ class Reducer:
         held = self._held
         self._held = []
         for name in dict.fromkeys(itertools.chain.from_iterable(held)):
-            values = [metrics[name] for metrics in held if name in metrics]
-            weights = [1] * len(values)
-            if earlier := self._folded.get(name):
-                values = [earlier[0], *values]
-                weights = [earlier[1], *weights]
-            self._folded[name] = combine(self._reduction_of(name), values, weights), sum(weights)
+            self._fold_in(name, [metrics[name] for metrics in held if name in metrics])
+
+    def _fold_in(self, name: Any, values: Sequence[float]) -> None:
+        how = self._reduction_of(name)
+        value = combine(how, values)
+        count = len(values)
+        if name in self._folded:
+            earlier, earlier_count = self._folded[name]
+            value = combine(how, [earlier, value], [earlier_count, count])
+            count += earlier_count
+        self._folded[name] = value, count
 
 
 @public

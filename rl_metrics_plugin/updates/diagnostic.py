@@ -25,6 +25,7 @@ from rl_metrics_plugin.updates.tensors import (
 from rl_metrics_plugin.updates.update import Update
 
 Values = Mapping[str, Any] | None
+Norms = tuple[float, Tensor | float]  # Of one update's gradients, before and after clipping.
 
 
 @public
@@ -82,8 +83,8 @@ class WaitingDiagnostic(Diagnostic):
         """Whether it has to see the next update."""
         return True
 
-    def add_norms(self, before: float, after: Tensor | float) -> None:
-        """Run in place of the hooks, with the gradient norms of an update that it has not seen."""
+    def add_norms(self, norms: Sequence[Norms]) -> None:
+        """Run in place of the hooks, for updates that it has not seen."""
 
 
 def validate_diagnostic(diagnostic: Diagnostic) -> None:
@@ -230,9 +231,9 @@ class DiagnosticRunner:
     def wants_update(self, policy: str, tower: int) -> bool:
         return any(each.wants_update for each in self._waiting[policy, tower])
 
-    def add_norms(self, update: Update, before: float, after: Tensor | float) -> None:
-        for diagnostic in self._waiting[update.policy, update.tower]:
-            diagnostic.add_norms(before, after)
+    def add_norms(self, policy: str, tower: int, norms: Sequence[Norms]) -> None:
+        for diagnostic in self._waiting[policy, tower]:
+            diagnostic.add_norms(norms)
 
     def _call(self, hook: str) -> None:
         for diagnostic in self._diagnostics:

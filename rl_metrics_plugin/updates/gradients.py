@@ -1,6 +1,7 @@
 """Measures gradient norms and clipping on every update, and each layer now and then."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from rl_metrics_plugin.metrics import schema
 from rl_metrics_plugin.metrics.record import BUCKETS, Histogram
 from rl_metrics_plugin.metrics.reduce import Reducer
-from rl_metrics_plugin.updates.diagnostic import Values, WaitingDiagnostic
+from rl_metrics_plugin.updates.diagnostic import Norms, Values, WaitingDiagnostic
 from rl_metrics_plugin.updates.tensors import Tensors, global_norm, to_host
 from rl_metrics_plugin.updates.update import Update
 
@@ -35,7 +36,7 @@ class GradientStatsCollector(WaitingDiagnostic):
         self._interval = layer_interval
         self._iterations_to_snapshot = 0
         self._has_gradients = False  # In the running update.
-        self._norms: list[dict[str, Tensor | float]] = []  # They wait on the device.
+        self._norms: list[Norms] = []  # They wait on the device.
         self._reducer = Reducer(_REDUCTIONS.__getitem__)
         self._started: LayerSnapshot | None = None
         self._finished: LayerSnapshot | None = None
@@ -60,11 +61,11 @@ class GradientStatsCollector(WaitingDiagnostic):
         is_huge = update.grad_norm > _LARGEST_IN_FLOAT32
         if after is None or (is_huge and not update.is_sharded):
             after = global_norm(update.live_gradients, wide=is_huge)
-        self.add_norms(update.grad_norm, after)
+        self.add_norms([(update.grad_norm, after)])
 
-    def add_norms(self, before: float, after: Tensor | float) -> None:
-        self._norms.append({"before": before, "after": after})
-        if len(self._norms) == _NORMS_HELD:
+    def add_norms(self, norms: Sequence[Norms]) -> None:
+        self._norms += norms
+        if len(self._norms) >= _NORMS_HELD:
             self._reduce_norms()
 
     def after_optimizer_step(self, update: Update) -> None:
@@ -84,21 +85,25 @@ class GradientStatsCollector(WaitingDiagnostic):
         return values
 
     def _reduce_norms(self) -> None:
-        for norms in to_host(self._norms):
-            self._reducer.add(_clipping_metrics(**norms))
-        self._norms.clear()
+        if self._norms:
+            before, after = zip(*self._norms, strict=True)
+            (on_host,) = to_host([dict(enumerate(after))])
+            self._reducer.add_columns(_clipping_metrics(before, list(on_host.values())))
+            self._norms = []
 
 
-def _clipping_metrics(before: float, after: float) -> dict[str, float]:
-    """Return one update's metrics. Any way of clipping shows as a change in the global norm."""
-    is_clipped = abs(after - before) > _ROUNDING * before
+def _clipping_metrics(
+    before: Sequence[float], after: Sequence[float]
+) -> dict[str, Sequence[float]]:
+    """Return each update's metrics. Any way of clipping shows as a change in the global norm."""
+    pairs = zip(before, after, strict=True)
     return {
         "norm_before_clip_mean": before,
         "norm_before_clip_max": before,
         "norm_after_clip_mean": after,
         "norm_after_clip_max": after,
-        "clipped_fraction": float(is_clipped),
-        "non_finite_count": int(not math.isfinite(before)),
+        "clipped_fraction": [float(abs(new - old) > _ROUNDING * old) for old, new in pairs],
+        "non_finite_count": [int(not math.isfinite(norm)) for norm in before],
     }
 
 

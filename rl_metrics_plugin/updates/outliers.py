@@ -47,11 +47,11 @@ class OutlierDetector:
 
     def are_ordinary(self, sizes: Mapping[str, float]) -> bool:
         """A quick test that is true only if no size is an outlier. A NaN fails it."""
-        levels = self._levels
-        return all(
-            size <= (FACTOR * levels[name] if name in levels else FIRST_LIMIT)
-            for name, size in sizes.items()
-        )
+        return all(size <= self.lowest_limit(name) for name, size in sizes.items())
+
+    def lowest_limit(self, name: str) -> float:
+        """Return a magnitude up to which this value is no outlier, whatever the others are."""
+        return FACTOR * self._levels[name] if name in self._levels else FIRST_LIMIT
 
     def start_from(self, sizes: Mapping[str, float]) -> None:
         """Set the first level of each name that has no history."""
@@ -59,9 +59,9 @@ class OutlierDetector:
             if name not in self._levels and size <= FIRST_LIMIT:
                 self._levels[name] = self._peaks[name] = max(size, 1.0)
 
-    def add(self, sizes: Mapping[str, float], step: int) -> None:
-        """Record one update's magnitudes. All updates on one batch have the same `step`."""
-        self._updates += 1
+    def add(self, sizes: Mapping[str, float], step: int, updates: int = 1) -> None:
+        """Record the largest magnitudes of some updates. All on one batch have the same `step`."""
+        self._updates += updates
         for name, size in sizes.items():
             level = self._levels.get(name)
             seen_at = self._seen_at.get(name, 0)

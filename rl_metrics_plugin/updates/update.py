@@ -59,10 +59,10 @@ class Audited(NamedTuple):
     location: str | None = None  # The line of the user's loop that takes the step.
 
 
-class ColumnsOnDemand(UserDict[str, Any]):
-    """Builds a batch's dict of columns at its first use. Most updates never read it."""
+class DictOnDemand(UserDict[str, Any]):
+    """Builds a dict, such as a batch's columns, at its first use. Most are never read."""
 
-    def __init__(self, build: Callable[[], dict[str, Any]]) -> None:
+    def __init__(self, build: Callable[[], Mapping[str, Any]]) -> None:
         self._build = build
 
     def __bool__(self) -> bool:
@@ -70,7 +70,7 @@ class ColumnsOnDemand(UserDict[str, Any]):
 
     @functools.cached_property
     def data(self) -> dict[str, Any]:  # type: ignore[override]
-        return self._build()
+        return dict(self._build())
 
 
 @dataclass
@@ -81,13 +81,15 @@ class WholeBatch:
     is_ordinary: bool | None = None  # Whether no value stands out. It is None until measured.
 
 
-class UnseenUpdate(NamedTuple):
-    """All that a watcher is told of an update which it has not seen."""
+class UpdateSummary(NamedTuple):
+    """What a watcher keeps of an update. Of one that it has not seen, it is told no more."""
 
-    loss: float
-    terms: Mapping[str, float]
+    step: int
+    loss: float | None
     grad_norm: float
-    clipped_norm: float
+    terms: Mapping[str, float]
+    clipped_norm: float | None = None
+    weight_norm: float | None = None  # From before the update, if it was due.
 
 
 class Transitions(CopiedOnRead):

@@ -1,7 +1,7 @@
 """Watches the updates of one learner. No fault in here reaches the trainer.
 
 The loss and the gradient norm of every update are read, which shows a non-finite value. A batch is
-measured once, however many minibatches it is cut into, and the weights on a schedule. If nothing
+measured once, however many minibatches it is cut into, and the weights as time allows. If nothing
 stands out, and no rule, diagnostic or audit asks for the update, it is only counted. After an
 alarm, all is measured at once.
 """
@@ -15,7 +15,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from enum import IntEnum
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 import torch
@@ -41,6 +41,7 @@ from rl_metrics_plugin.updates.rules import (
     RuleLimits,
     RuleRunner,
 )
+from rl_metrics_plugin.updates.screen import Screen
 from rl_metrics_plugin.updates.sizes import (
     History,
     Terms,
@@ -52,12 +53,11 @@ from rl_metrics_plugin.updates.sizes import (
     weight_numbers,
 )
 from rl_metrics_plugin.updates.tensors import (
-    Numbers,
     Tensors,
     global_norm,
     to_host,
 )
-from rl_metrics_plugin.updates.update import UnseenUpdate, Update
+from rl_metrics_plugin.updates.update import Update, UpdateSummary
 
 UNWATCHED = "An update is not watched"
 NON_FINITE = ("non_finite_updates",)
@@ -157,11 +157,13 @@ class Watcher:
     def __init__(self, run_name: str = "") -> None:
         self.step = 0  # The trainer keeps this at the number of environment steps sampled so far.
         self.faults = Faults(run_name)
-        self.can_wait = False  # Whether it may be left out of an update, and `screen` that later.
 
     def around_backward(self, models: Models, unfinished: Updates) -> AbstractContextManager[None]:
         """Enclose the forward and the backward pass. `unfinished` describes them if they raise."""
         return nullcontext()
+
+    def before_forward(self, models: Models) -> None:
+        """Run in place of `around_backward`, with the models' buffers as they were before it."""
 
     def after_backward(self, updates: Updates) -> bool:
         """Run before clipping, with an update for each policy and tower. Return whether to step."""
@@ -173,23 +175,12 @@ class Watcher:
     def after_optimizer_step(self) -> None:
         """Run once the optimizers have stepped, or have been skipped."""
 
-    def wants_update(self, policy: str, tower: int) -> bool:
-        """Whether a watcher that `can_wait` has to see the next update all the same."""
-        return True
+    def screen_for(self, policy: str, tower: int) -> Screen | None:
+        """Return a test for ordinary updates, unless the watcher has to see them all.
 
-    def measure_for_screen(self, latest: Update) -> Numbers:
-        """Measure the batch and the weights for `screen`. The numbers stay on their device."""
-        return {}
-
-    def screen(
-        self, latest: Update, numbers: Mapping[str, float], unseen: Sequence[UnseenUpdate]
-    ) -> int:
-        """Take in updates that it has not seen, up to the first that stands out. Return how many.
-
-        The trainer has to show it the others in full. `numbers` are those of `measure_for_screen`,
-        from before the first of these updates.
+        For an update that passes it, a trainer calls neither `after_backward` nor what follows.
         """
-        return len(unseen)
+        return None
 
     def close(self) -> None:
         """Run when the learner is no longer watched."""
@@ -212,6 +203,7 @@ class _Measured(NamedTuple):
 
 class _Checked(NamedTuple):
     update: Update
+    own_terms: Terms  # Under the trainer's names.
     sizes: dict[str, float]  # The magnitudes that were measured.
     fired: list[Rule]
 
@@ -236,7 +228,7 @@ class UpdateWatcher(Watcher):
         holds_back: bool = False,
     ) -> None:
         super().__init__(setup.run_name)
-        self.updates = setup.earlier_updates
+        self._counted_updates = setup.earlier_updates
         self.may_skip = holds_back or setup.may("skip", "stop")
         self.has_held_back = False
         self._holds_back = holds_back
@@ -253,9 +245,10 @@ class UpdateWatcher(Watcher):
         # Learners that may skip have to agree on each update, so none of them can leave one out.
         must_agree = self.may_skip and self._group.size > 1
         asks_of_all = not all(rule.only_alarms for rule in setup.rules)
-        self.can_wait = self._diagnostics.can_wait and not (must_agree or asks_of_all)
+        self._can_wait = self._diagnostics.can_wait and not (must_agree or asks_of_all)
 
         self._histories: dict[tuple[str, int], History] = defaultdict(History)
+        self._screens: dict[tuple[str, int], Screen] = {}
         self._tower_stats: dict[tuple[str, int], Reducer] = defaultdict(Reducer)
         self._counts: Counter[KeyPath] = Counter()
         self._verdict = Verdict.STEP
@@ -263,6 +256,10 @@ class UpdateWatcher(Watcher):
         self._awaiting_clip: list[_Measured] = []  # If not, they still lack its clipped norm.
         self._buffers = Buffers([])
         self._generators = Generators()
+
+    @property
+    def updates(self) -> int:
+        return self._counted_updates + sum(len(each.passed) for each in self._screens.values())
 
     @property
     def is_stopping(self) -> bool:
@@ -304,7 +301,7 @@ class UpdateWatcher(Watcher):
         with torch.no_grad():
             with self._guard:
                 measured = self._measure(updates)
-                self._is_shown = not (self.can_wait and self._lets_pass(measured))
+                self._is_shown = not (self._can_wait and self._lets_pass(measured))
                 if not self._is_shown:
                     return True
                 checked = self._check(measured)
@@ -350,7 +347,8 @@ class UpdateWatcher(Watcher):
         for update, _, numbers in self._awaiting_clip:
             with self._guard, self._lock, torch.no_grad():
                 clipped = global_norm(gradients()[update.policy])
-                self._diagnostics.add_norms(update, numbers["gradients"], clipped)
+                norms = numbers["gradients"], clipped
+                self._diagnostics.add_norms(update.policy, update.tower, [norms])
 
     def after_optimizer_step(self) -> None:
         self._awaiting_clip = []
@@ -358,47 +356,43 @@ class UpdateWatcher(Watcher):
             with self._guard, self._lock, torch.no_grad():
                 self._diagnostics.after_optimizer_step()
 
-    def wants_update(self, policy: str, tower: int) -> bool:
+    def screen_for(self, policy: str, tower: int) -> Screen | None:
+        def catch_up() -> bool:
+            self.catch_up()
+            return not self._wants_update(policy, tower)
+
+        if self._can_wait and (policy, tower) not in self._screens:
+            screen = Screen(self._histories[policy, tower], catch_up, self._guard)
+            self._screens = {**self._screens, (policy, tower): screen}  # A thread may be reading.
+        return self._screens.get((policy, tower))
+
+    def catch_up(self) -> None:
+        """Take in the updates that have passed a screen. Each screen then has to open again."""
+        with self._guard, self._lock:
+            for (policy, tower), screen in self._screens.items():
+                updates, sizes = screen.take()
+                if updates:
+                    self._add_screened(policy, tower, updates, sizes)
+
+    def _add_screened(
+        self, policy: str, tower: int, updates: list[UpdateSummary], sizes: dict[str, float]
+    ) -> None:
+        self._counted_updates += len(updates)
+        self._histories[policy, tower].add(updates, sizes)
+        norms = [(each.grad_norm, each.clipped_norm) for each in updates]
+        self._diagnostics.add_norms(policy, tower, cast(list[tuple[float, float]], norms))
+        if self.auditor:
+            self.auditor.add_unseen([policy], len(updates))
+        for update in updates if self._name_terms else ():
+            self._tower_stats[policy, tower].add(update.terms)
+
+    def _wants_update(self, policy: str, tower: int) -> bool:
         return (
             self.is_stopping
             or self._histories[policy, tower].wants_update
             or self._diagnostics.wants_update(policy, tower)
             or bool(self.auditor and self.auditor.wants_update(policy))
         )
-
-    def are_weights_due(self, update: Update) -> bool:
-        return self._histories[update.policy, update.tower].are_weights_due
-
-    def measure_for_screen(self, latest: Update) -> Numbers:
-        numbers: dict[str, Tensor | float] = {}
-        with self._guard, torch.no_grad():
-            numbers |= due_column_sizes(latest)
-            numbers |= weight_numbers(latest)
-        return numbers
-
-    def screen(
-        self, latest: Update, numbers: Mapping[str, float], unseen: Sequence[UnseenUpdate]
-    ) -> int:
-        with self._guard, self._lock:
-            return self._screen(latest, numbers, unseen)
-        return len(unseen)  # After a fault of ours.
-
-    def _screen(
-        self, latest: Update, numbers: Mapping[str, float], unseen: Sequence[UnseenUpdate]
-    ) -> int:
-        history = self._histories[latest.policy, latest.tower]
-        for index, update in enumerate(unseen):
-            own = {**numbers, "gradients": update.grad_norm, "loss": update.loss}
-            if not history.is_ordinary(latest, own):
-                history.suspect_updates = len(unseen) - index
-                return index
-            numbers = {}
-            self.updates += 1
-            self._count_unseen(_Measured(latest, update.terms, own))
-            self._diagnostics.add_norms(latest, update.grad_norm, update.clipped_norm)
-            if self.auditor:
-                self.auditor.add_unseen([latest.policy])
-        return len(unseen)
 
     def _lets_pass(self, measured: list[_Measured]) -> bool:
         """Only count an update in which nothing stands out, and for which nobody asks."""
@@ -407,20 +401,15 @@ class UpdateWatcher(Watcher):
             is_whole = not update.is_sharded and update.tower == measured[0].update.tower
             if not (is_whole and update.live_gradients):
                 return False
-            if self.wants_update(update.policy, update.tower):
+            is_in_odd_batch = update.whole_batch and update.whole_batch.is_ordinary is False
+            if is_in_odd_batch or self._wants_update(update.policy, update.tower):
                 return False
-            if not self._histories[update.policy, update.tower].is_ordinary(update, numbers):
+            if not self._histories[update.policy, update.tower].are_ordinary(numbers):
                 return False
 
         with self._lock:
             for each in measured:
                 self._count_unseen(each)
-                update = each.update
-                if update.live_clipped_norm is not None:
-                    before = each.numbers["gradients"]
-                    self._diagnostics.add_norms(update, before, update.live_clipped_norm)
-                elif self._setup.diagnostics:
-                    self._awaiting_clip.append(each)
             if self.auditor:
                 self.auditor.add_unseen([each.update.policy for each in measured])
         return True
@@ -429,15 +418,28 @@ class UpdateWatcher(Watcher):
         update, terms, numbers = measured
         if update.whole_batch:
             update.whole_batch.is_ordinary = True
-        history = self._histories[update.policy, update.tower]
-        history.add(self.step, numbers.get("loss"), self._named(terms), comparable(numbers))
+        self._add_to_history(update, numbers.get("loss"), terms, comparable(numbers))
+        if update.live_clipped_norm is not None:
+            norms = numbers["gradients"], update.live_clipped_norm
+            self._diagnostics.add_norms(update.policy, update.tower, [norms])
+        elif self._setup.diagnostics:
+            self._awaiting_clip.append(measured)
+
+    def _add_to_history(
+        self, update: Update, loss: float | None, terms: Terms, sizes: dict[str, float]
+    ) -> None:
+        summary = UpdateSummary(
+            self.step, loss, sizes["gradients"], terms, weight_norm=sizes.get("weights")
+        )
+        self._histories[update.policy, update.tower].add([summary], sizes)
 
     def _named(self, terms: Terms) -> Terms:
         return self._name_terms(terms) if self._name_terms else terms
 
     def _measure(self, describe: Updates) -> list[_Measured]:
         """Measure what is due on all towers, in one transfer."""
-        self.updates += 1
+        self.catch_up()
+        self._counted_updates += 1
         self._generators.after_backward()
         updates = describe()
         is_measured = bool(
@@ -462,8 +464,10 @@ class UpdateWatcher(Watcher):
     def _due_numbers(self, update: Update) -> dict[str, Tensor | float]:
         """Measure what this update is due for. The numbers stay on their device."""
         numbers = due_column_sizes(update)
-        if self.are_weights_due(update):
-            numbers |= weight_numbers(update)
+        history = self._histories[update.policy, update.tower]
+        if not history.updates_until_weights:
+            with history.budget.spending():
+                numbers |= weight_numbers(update.live_weights, update.log_std)
 
         loss = update.live_loss
         known_norm = update.live_grad_norm
@@ -487,7 +491,8 @@ class UpdateWatcher(Watcher):
 
         odd: dict[str, float] = {}
         if not detector.are_ordinary(sizes) or (whole and not whole.is_ordinary):
-            (dear,) = to_host([{**column_sizes(update.live_batch), **weight_numbers(update)}])
+            of_weights = weight_numbers(update.live_weights, update.log_std)
+            (dear,) = to_host([column_sizes(update.live_batch) | of_weights])
             numbers = dear | {
                 name: numbers[name] for name in ("loss", "gradients") if name in numbers
             }
@@ -506,7 +511,8 @@ class UpdateWatcher(Watcher):
             non_finite=tuple(name for name, size in odd.items() if not math.isfinite(size)),
             outliers=tuple(name for name, size in odd.items() if math.isfinite(size)),
         )
-        return _Checked(update, sizes, [] if self.is_stopping else self._rules.fired(update))
+        fired = [] if self.is_stopping else self._rules.fired(update)
+        return _Checked(update, terms, sizes, fired)
 
     def _agree(self, checked: list[_Checked]) -> None:
         """Settle with the other learners whether this update steps."""
@@ -527,11 +533,11 @@ class UpdateWatcher(Watcher):
         self.has_held_back |= self._verdict is Verdict.HOLD_BACK
 
     def _act(self, checked: list[_Checked], error: str | None = None) -> None:
-        for update, sizes, fired in checked:
+        for update, terms, sizes, fired in checked:
             if fired:
                 self._rules.act(update, fired, functools.partial(self._dump, update, sizes, error))
+            self._add_to_history(update, update.loss, terms, sizes)
             history = self._histories[update.policy, update.tower]
-            history.add(update.step, update.loss, update.terms, sizes)
             is_odd = bool(update.non_finite or update.outliers)
             history.suspect_updates = max(history.suspect_updates - 1, int(is_odd))
 
@@ -545,12 +551,13 @@ class UpdateWatcher(Watcher):
                 self._group.size,
                 rules=rules,
                 error=error,
-                history=list(history.recent),
+                history=history.for_dump(self._named),
                 generators=self._generators.states(),
             )
 
     def report(self) -> LearnerReport:
         """End an iteration, and return what it has seen. Any thread may call this."""
+        self.catch_up()
         report = LearnerReport(updates=self.updates)
         report.firings, report.events = self._rules.finish_iteration()
         with self.faults.guard("An iteration lacks its diagnostics"), self._lock, torch.no_grad():

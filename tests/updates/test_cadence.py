@@ -1,12 +1,14 @@
 """What is measured on every update, and what only on a schedule or after an alarm."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from rl_metrics_plugin import DEFAULT_RULES, Rule
+from rl_metrics_plugin.common.time_budget import TimeBudget
 from rl_metrics_plugin.updates.dumps.columns import magnitudes
 from rl_metrics_plugin.updates.dumps.format import read_dump
 from rl_metrics_plugin.updates.forward_state import Generators, set_generator_states
@@ -77,6 +79,37 @@ def test_a_bad_weight_that_leaves_the_loss_finite_is_found_when_the_weights_are_
     dump = first_dump(tmp_path)
     assert dump.rules == ["non_finite"]
     assert first_bad_update <= dump.number < first_bad_update + WEIGHTS_INTERVAL
+
+
+@pytest.mark.parametrize(("has_time", "interval"), [(True, 8), (False, 32)])
+@pytest.mark.parametrize("settings", [{}, {"grad_clip": 1, "grad_clip_by": "value"}])
+def test_the_weights_are_measured_less_often_once_their_time_is_spent(
+    tmp_path, monkeypatch, has_time, interval, settings
+):
+    monkeypatch.setattr(TimeBudget, "has_time", has_time)
+    rig = minibatch_rig(**settings)
+    rig.watch(tmp_path)
+    rig.train(8)
+    rig.load(lambda fragment: fragment["rewards"].fill(math.nan))
+    rig.epochs()
+    history = first_dump(tmp_path).history
+    weighed = [index for index, update in enumerate(history) if "weight_norm" in update]
+    assert weighed == list(range(weighed[0] % interval, 32, interval))
+
+
+def test_a_budget_keeps_work_to_its_share_once_its_credit_is_spent(monkeypatch):
+    clock = SimpleNamespace(now=1000.0)
+    fake = SimpleNamespace(monotonic=lambda: clock.now, thread_time=lambda: clock.now)
+    monkeypatch.setattr("rl_metrics_plugin.common.time_budget.time", fake)
+    budget, worked = TimeBudget(share=0.01), []
+    for _ in range(100_000):
+        clock.now += 0.001
+        worked.append(budget.has_time)
+        if worked[-1]:
+            with budget.spending():
+                clock.now += 0.001
+    assert all(worked[:50])
+    assert np.mean(worked[1000:]) == pytest.approx(0.01, rel=0.05)
 
 
 def test_a_rule_of_the_users_own_changes_no_metric(tmp_path):

@@ -1,6 +1,7 @@
 """Updates that a watcher lets pass unseen, against the same updates in full view."""
 
 import math
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from gymnasium import spaces
 from rl_metrics_plugin import APPO, DEFAULT_RULES, DebugHooks, Rule, attach, explain, replay
 from rl_metrics_plugin.trainer.config import Config
 from rl_metrics_plugin.updates.dumps.columns import suspects
+from rl_metrics_plugin.updates.sizes import WEIGHTS_INTERVAL
 from rl_metrics_plugin.updates.tensors import global_norm
 from rl_metrics_plugin.updates.watcher import UpdateWatcher
 from tests.gpu import stand_in
@@ -29,6 +31,13 @@ CASES = {
     "LSTM": {"minibatch_size": 6, "model": {"use_lstm": True, "lstm_cell_size": 4}},
     "whole batches": {"kind": Config, "num_epochs": 3},
 }
+
+
+@pytest.fixture(params=["on a CPU", "on a GPU"])
+def device(request):
+    """A CPU screens each update before its step, and a GPU each epoch after its last."""
+    with stand_in.standing_in() if request.param == "on a GPU" else nullcontext(CPU) as chosen:
+        yield chosen
 
 
 def spoil_with(column, value):
@@ -69,10 +78,24 @@ def test_most_ordinary_updates_are_only_counted_and_give_the_same_metrics(
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(("column", "value"), [("rewards", math.nan), ("obs", 1e9)])
 def test_a_fault_among_unseen_updates_is_dumped_as_if_all_were_seen(case, column, value, tmp_path):
-    spoil = spoil_with(column, value)
-    weights, report = run(tmp_path / "unseen", case, DEFAULT_RULES, spoil)
-    _, expected = run(tmp_path / "seen", case, (*DEFAULT_RULES, SEES_ALL), spoil)
-    assert weights == run(tmp_path, case, None, spoil)[0]
+    assert_dumped_as_if_all_were_seen(tmp_path, case, spoil_with(column, value), CPU)
+
+
+@pytest.mark.parametrize(
+    ("case", "column", "value"),
+    [("Gaussian, clipped", "obs", 1e9), ("whole batches", "rewards", math.nan)],
+)
+def test_an_epoch_that_a_gpu_runs_again_is_dumped_as_if_all_were_seen(
+    case, column, value, tmp_path
+):
+    with stand_in.standing_in() as device:
+        assert_dumped_as_if_all_were_seen(tmp_path, case, spoil_with(column, value), device)
+
+
+def assert_dumped_as_if_all_were_seen(tmp_path, case, spoil, device):
+    weights, report = run(tmp_path / "unseen", case, DEFAULT_RULES, spoil, device)
+    _, expected = run(tmp_path / "seen", case, (*DEFAULT_RULES, SEES_ALL), spoil, device)
+    assert weights == run(tmp_path, case, None, spoil, device)[0]
     assert report.updates == expected.updates
     assert report.counts == {key: n for key, n in expected.counts.items() if "sees_all" not in key}
     dump, expected_dump = first_dump(tmp_path / "unseen"), first_dump(tmp_path / "seen")
@@ -81,6 +104,8 @@ def test_a_fault_among_unseen_updates_is_dumped_as_if_all_were_seen(case, column
         torch.testing.assert_close(
             getattr(dump, stored), getattr(expected_dump, stored), rtol=0, atol=0
         )
+    moments = (each.state["learner"]["return_moments"] for each in (dump, expected_dump))
+    torch.testing.assert_close(*moments, rtol=0, atol=0, equal_nan=True)
     for ours, theirs in zip(dump.history, expected_dump.history, strict=True):
         for update in (ours, theirs):  # Either has measured the weights at its own times.
             update.pop("weight_norm", None)
@@ -111,8 +136,8 @@ def test_a_rule_for_alarms_is_asked_of_no_other_update(tmp_path):
         Rule("spy", bool, only_alarms="yes")
 
 
-def test_a_weight_that_an_epochs_last_step_spoils_is_found_in_the_next_update(tmp_path):
-    rig = Rig(CPU, minibatch_size=4, model={"fcnet_activation": "tanh"})
+def test_a_weight_that_an_epochs_last_step_spoils_is_found_as_soon_as_promised(tmp_path, device):
+    rig = Rig(device, minibatch_size=4, model={"fcnet_activation": "tanh"})
     watcher = rig.watch(tmp_path)
     rig.train(3)
     rig.load()
@@ -127,13 +152,14 @@ def test_a_weight_that_an_epochs_last_step_spoils_is_found_in_the_next_update(tm
     rig.tower.train_epoch(rig.batches, 0)
     assert watcher.updates == last
     rig.train(1)
-    assert first_dump(tmp_path).number == last + 1
+    latest = last + (WEIGHTS_INTERVAL if device == CPU else 1)
+    assert last < first_dump(tmp_path).number <= latest
 
 
 def test_the_history_has_the_weights_norm_from_before_an_update_and_not_from_a_pass_undone(
-    tmp_path,
+    tmp_path, device
 ):
-    rig = Rig(CPU, minibatch_size=4)
+    rig = Rig(device, minibatch_size=4)
     watcher = rig.watch(tmp_path)
     learner, norms = rig.tower.learners[POLICY], {}
     rig.train(3)

@@ -41,12 +41,14 @@ from rl_metrics_plugin.integrations.pytorch.loop import (
     watched_optimizers,
 )
 from rl_metrics_plugin.integrations.pytorch.ranks import Ranks, world_size
-from rl_metrics_plugin.integrations.pytorch.screen import ClipScreen
+from rl_metrics_plugin.integrations.pytorch.screen import passes_at_clip
 from rl_metrics_plugin.updates.dumps.columns import Columns
 from rl_metrics_plugin.updates.dumps.format import USERS_LOOP
 from rl_metrics_plugin.updates.forward_state import distributions_unchecked
 from rl_metrics_plugin.updates.graph import has_low_precision
-from rl_metrics_plugin.updates.tensors import Tensors, local, vector_norm
+from rl_metrics_plugin.updates.screen import Screen
+from rl_metrics_plugin.updates.sizes import weight_numbers
+from rl_metrics_plugin.updates.tensors import Numbers, Tensors, local, vector_norm
 from rl_metrics_plugin.updates.update import ReplayContext, Update
 from rl_metrics_plugin.updates.watcher import UNWATCHED, LearnerReport, LearnerSetup, UpdateWatcher
 
@@ -158,7 +160,7 @@ class _WatchedOptimizer:
         self._is_sharded = False
         self._log_std: Tensor | None = None
         self._listener: BackwardListener | None = None
-        self._screen: ClipScreen | None = None
+        self._screen: Screen | None = None
         self._has_passed = False  # The screen has let the running update pass.
         self._passes: list[_Pass] = []  # Since the gradients were last cleared.
         self._unclipped: Unclipped | None = None
@@ -203,8 +205,8 @@ class _WatchedOptimizer:
         # The library's norm is that of the whole model.
         is_whole = set(trained) == {weights for weights in names if weights.requires_grad}
         self._screen = None
-        if self._loop.loss_of_update and is_whole and self._watcher.can_wait:
-            self._screen = ClipScreen(self._loop, self._watcher, self.describe)
+        if self._loop.loss_of_update and is_whole:
+            self._screen = self._watcher.screen_for(self.policy, self._ranks.rank)
 
     def close(self) -> None:
         watched_optimizers.discard(self.optimizer)
@@ -232,11 +234,27 @@ class _WatchedOptimizer:
         if self._has_passed or (self._unclipped and self._unclipped.is_at_clip):
             return
         with self._guard:
-            clipped = set(map(id, gradients))
-            if any(id(weights.grad) in clipped for weights in self._weights.values()):
-                self._has_passed = bool(clip and self._screen and self._screen.lets_pass(clip))
-                if not self._has_passed:
-                    self._unclipped = Unclipped.of(gradients_of(self._weights), is_at_clip=True)
+            if not self._has_any_of(gradients):
+                return
+            if clip and self._screen:
+                step = self._watcher.step
+                self._has_passed = passes_at_clip(
+                    self._screen, self._loop, step, clip, self._weight_numbers
+                )
+            if not self._has_passed:
+                self._unclipped = Unclipped.of(gradients_of(self._weights), is_at_clip=True)
+
+    def _has_any_of(self, gradients: Sequence[Tensor]) -> bool:
+        clipped = set(map(id, gradients))
+        return any(id(weights.grad) in clipped for weights in self._weights.values())
+
+    def _weight_numbers(self) -> Numbers:
+        return weight_numbers(self._weights, self._whole_log_std)
+
+    @property
+    def _whole_log_std(self) -> Tensor | None:
+        is_known = self._log_std is not None and not self._is_sharded
+        return torch.atleast_1d(self._log_std) if is_known else None
 
     def drop_passes(self, *, are_cleared: bool = False) -> None:
         """Look at the passes that have led to no step, and forget them if they never will.
@@ -413,7 +431,6 @@ class _WatchedOptimizer:
                 **known,
             )
 
-        has_log_std = self._log_std is not None and not self._is_sharded
         return Update(
             policy=self.policy,
             tower=self._ranks.rank,
@@ -421,7 +438,7 @@ class _WatchedOptimizer:
             live_batch=batch.columns,
             live_weights=weights,
             replay_context=replay_context,
-            log_std=torch.atleast_1d(self._log_std) if has_log_std else None,
+            log_std=self._whole_log_std,
             real_steps=batch.every_row,
             is_sharded=self._is_sharded,
             whole_batch=batch.whole,

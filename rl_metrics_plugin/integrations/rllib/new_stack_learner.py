@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
+from ray.rllib.core.learner.learner import Learner
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 from torch import Tensor, nn
 
@@ -24,9 +25,16 @@ from rl_metrics_plugin.integrations.rllib.shared import (
     single_number,
     with_first_ratio,
 )
-from rl_metrics_plugin.updates.tensors import Tensors
-from rl_metrics_plugin.updates.update import Audited, ReplayContext, Update, WholeBatch
-from rl_metrics_plugin.updates.watcher import Watcher
+from rl_metrics_plugin.updates.sizes import weight_numbers
+from rl_metrics_plugin.updates.tensors import Numbers, Tensors, global_norm, to_host
+from rl_metrics_plugin.updates.update import (
+    Audited,
+    ReplayContext,
+    Update,
+    UpdateSummary,
+    WholeBatch,
+)
+from rl_metrics_plugin.updates.watcher import UNWATCHED, Watcher
 
 NEW_STACK = "rllib_new"
 
@@ -43,7 +51,12 @@ class LearnerWrappers:
             raise NotImplementedError("the whole update is compiled; compile only forward_train")
         self._learner = learner
         self._watcher = watcher
+        self._guard = watcher.faults.guard(UNWATCHED)
         self._tower = tower
+        self._has_stock_postprocessing = all(
+            getattr(getattr(learner, name), "__func__", None) is getattr(Learner, name)
+            for name in ("postprocess_gradients", "postprocess_gradients_for_module")
+        )
         self._layers: dict[Any, tuple[nn.Module, Tensors]] = {}
         self.lock = threading.Lock()  # It is held in each update, which may have its own thread.
         self.normalizer: Mapping[str, Any] = {}  # The state of the env runners' connectors.
@@ -77,6 +90,7 @@ class LearnerWrappers:
         self._td_errors: list[Any] = []
         self._unclipped: Gradients = {}
         self._may_step = True
+        self._has_passed = False  # Whether the screen has let the running update pass.
 
     def _note_train_batch(self, call: Call) -> Any:
         """Remember the train batch, which passes here before it is cut into minibatches."""
@@ -137,12 +151,40 @@ class LearnerWrappers:
         return call.run()
 
     def _postprocess_gradients(self, call: Call) -> Any:
-        if self._thread == threading.get_ident():
-            self._unclipped = call.argument(0, "gradients_dict")
+        if self._thread != threading.get_ident():
+            return call.run()
+        self._unclipped = call.argument(0, "gradients_dict")
+        with self._guard:
+            self._has_passed = self._passes_screen()
+        if not self._has_passed:
             self._may_step = self._watcher.after_backward(
                 lambda: [*map(self._describe, self._policies())]
             )
         return call.run()
+
+    def _passes_screen(self) -> bool:
+        """Screen the update if it is of one policy, and if RLlib is going to leave its norm be."""
+        if len(self._batch) != 1:
+            return False
+        (policy,) = self._batch
+        screen = self._watcher.screen_for(str(policy), self._tower)
+        batch = self._whole_batch(policy)
+        if not (screen and batch and policy in self._losses and self._is_unclipped(policy)):
+            return False
+        gradients = self._by_layer(policy, self._unclipped)
+        if not gradients:
+            return False
+        terms, numbers = to_host([self._terms_of(policy), {"norm": global_norm(gradients)}])
+        norm = numbers["norm"]
+        summary = UpdateSummary(self._watcher.step, terms["total_loss"], norm, terms, norm)
+        return screen.lets_pass(summary, batch, functools.partial(self._weight_numbers, policy))
+
+    def _is_unclipped(self, policy: Any) -> bool:
+        config = self._learner.config.get_config_for_module(policy)
+        return self._has_stock_postprocessing and not config.grad_clip
+
+    def _weight_numbers(self, policy: Any) -> Numbers:
+        return weight_numbers(self._weights(policy), self._log_std(policy))
 
     def _apply_gradients(self, call: Call) -> Any:
         def by_policy() -> dict[str, Tensors]:
@@ -150,7 +192,7 @@ class LearnerWrappers:
             applied = {**self._unclipped, **call.argument(0, "gradients_dict")}
             return {str(policy): self._by_layer(policy, applied) for policy in self._policies()}
 
-        if self._thread != threading.get_ident():
+        if self._has_passed or self._thread != threading.get_ident():
             return call.run()
         self._watcher.before_optimizer_step(by_policy)
         returned = call.run() if self._may_step else None
@@ -189,26 +231,32 @@ class LearnerWrappers:
         return list(map(self._describe, unlogged[:1] if self._outputs else unlogged))
 
     def _describe(self, policy: Any) -> Update:
-        loss = single_number(self._losses.get(policy, math.nan))
-        model = self._model(policy)
-        outputs = self._outputs.get(policy, {})
-        distribution = getattr(model, "action_dist_cls", None)
+        terms = self._terms_of(policy)
+        loss = terms["total_loss"]
         columns = columns_of(self._batch[policy])
         return Update(
             policy=str(policy),
             tower=self._tower,
-            model=model,
+            model=self._model(policy),
             live_batch=columns,
             live_loss=loss,
-            live_terms={**self._terms.get(policy, {}), "total_loss": loss},
+            live_terms=terms,
             live_weights=self._weights(policy),
             live_gradients=self._by_layer(policy, self._unclipped),
             replay_context=functools.partial(self._replay_context, policy),
-            log_std=log_std_of(outputs.get("action_dist_inputs"), distribution),
+            log_std=self._log_std(policy),
             real_steps=functools.partial(real_steps, columns),
             whole_batch=self._whole_batch(policy),
             for_audit=functools.partial(self._for_audit, policy, loss, columns),
         )
+
+    def _terms_of(self, policy: Any) -> dict[str, Any]:
+        loss = single_number(self._losses.get(policy, math.nan))
+        return {**self._terms.get(policy, {}), "total_loss": loss}
+
+    def _log_std(self, policy: Any) -> Tensor | None:
+        outputs = self._outputs.get(policy, {}).get("action_dist_inputs")
+        return log_std_of(outputs, getattr(self._model(policy), "action_dist_cls", None))
 
     def _for_audit(self, policy: Any, loss: Any, columns: Mapping[str, Any]) -> Audited:
         learner = self._learner

@@ -217,6 +217,7 @@ class _Callback(BaseCallback):
         self._rollout = None
         if watched := self._attachment._integration.watched:
             watched.check_distributions()
+            watched.watcher.catch_up()  # An audit notes how many updates have come before a step.
         self._report()
         self._start_recording()
         self._first_step = self.model.num_timesteps

@@ -10,7 +10,7 @@ import tree
 
 from rl_metrics_plugin.integrations.patches import Call
 from rl_metrics_plugin.integrations.pytorch.loop import Loop, ShownBatch
-from rl_metrics_plugin.updates.update import ColumnsOnDemand, WholeBatch
+from rl_metrics_plugin.updates.update import DictOnDemand, WholeBatch
 
 _STEPS_BEFORE = 8  # Of each row that is drawn from a replay buffer, a dump has this many.
 
@@ -137,7 +137,7 @@ class Rollout:
         if samples.advantages.shape != rows.shape:  # A recurrent policy's batch is padded.
             loop.batch = ShownBatch(_columns(samples), origin=self._origin, replay_inputs=inputs)
         else:
-            columns = ColumnsOnDemand(functools.partial(self._minibatch_columns, samples, rows))
+            columns = DictOnDemand(functools.partial(self._minibatch_columns, samples, rows))
             origin = functools.partial(self._origin, rows)
             loop.batch = ShownBatch(columns, self._whole, origin, inputs)
         return samples

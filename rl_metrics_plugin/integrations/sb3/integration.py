@@ -16,6 +16,7 @@ from torch import Tensor
 
 from rl_metrics_plugin.common.action_masks import RandomActions
 from rl_metrics_plugin.integrations.patches import Call
+from rl_metrics_plugin.integrations.pytorch.backward import callers
 from rl_metrics_plugin.integrations.pytorch.episodes import FairEpisodes
 from rl_metrics_plugin.integrations.pytorch.integration import LoopIntegration
 from rl_metrics_plugin.integrations.pytorch.loop import Loop
@@ -48,10 +49,16 @@ _OFF_POLICY_COLUMNS = ("obs", "new_obs", "actions", "rewards")
 
 
 def _variables_of_train() -> Mapping[str, Any]:
-    frame = sys._getframe().f_back
-    while frame and frame.f_code.co_name != "train":
-        frame = frame.f_back
-    return frame.f_locals if frame else {}
+    frames = (each for each in callers(sys._getframe(1)) if each.f_code.co_name == "train")
+    frame = next(frames, None)
+    if frame is None:
+        return {}
+    variables = frame.f_locals
+    copies = dict(variables)
+    # Before Python 3.13 this is a snapshot, which would keep the update's graph until the next.
+    if isinstance(variables, dict):
+        variables.clear()
+    return copies
 
 
 def _loss_of_train(model: Any) -> tuple[Tensor, dict[str, Tensor]] | None:

@@ -127,6 +127,8 @@ class Observations:
 
     def unflatten(self, leaves: Sequence[Any]) -> Any:
         """Nest the leaves. With a `critic_space`, the two parts are `actor` and `critic`."""
+        if isinstance(self._structure, spaces.Space):  # `tree` is slow to see that.
+            return leaves[0]
         return tree.unflatten_as(self._structure, leaves)
 
 

@@ -13,7 +13,7 @@ from rl_metrics_plugin.trainer.learning.losses import of_valid_steps
 from rl_metrics_plugin.trainer.learning.minibatches import Minibatch
 from rl_metrics_plugin.trainer.models.model import Model, Prediction
 from rl_metrics_plugin.trainer.sampling.batches import Batch
-from rl_metrics_plugin.updates.update import Audited, ColumnsOnDemand, ReplayContext, Update
+from rl_metrics_plugin.updates.update import Audited, DictOnDemand, ReplayContext, Update
 
 if TYPE_CHECKING:
     from rl_metrics_plugin.trainer.learning.learner import ImpalaLearner
@@ -26,6 +26,11 @@ def nested(model: Model, batch: Batch) -> dict[str, Any]:
     return {**batch, "obs": model.observations.unflatten(batch["obs"])}
 
 
+def log_std_in(prediction: Prediction | None, model: Model) -> Tensor | None:
+    count = model.distribution.num_log_stds
+    return prediction.outputs[..., -count:] if count and prediction else None
+
+
 def describe_update(
     learner: "ImpalaLearner",
     minibatch: Minibatch,
@@ -33,14 +38,13 @@ def describe_update(
     prediction: Prediction | None,
     **fields: Any,
 ) -> Update:
-    log_stds = learner.model.distribution.num_log_stds
     return Update(
         policy=learner.policy,
         tower=learner.group.rank,
         model=learner.model,
-        live_batch=ColumnsOnDemand(functools.partial(nested, learner.model, minibatch.columns)),
+        live_batch=DictOnDemand(functools.partial(nested, learner.model, minibatch.columns)),
         live_weights=learner.weights,
-        log_std=prediction.outputs[..., -log_stds:] if log_stds and prediction else None,
+        log_std=log_std_in(prediction, learner.model),
         real_steps=lambda: minibatch.columns.valid,
         is_empty=not minibatch.valid_steps,
         whole_batch=minibatch.batch.whole if minibatch.batch else None,

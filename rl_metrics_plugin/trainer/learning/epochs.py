@@ -64,9 +64,9 @@ class Epoch:
     def kl_over_batch(self) -> float | None:
         return self._unread.on_host.others["kl"] if self._has_kl else None
 
-    def terms(self, index: int) -> dict[str, float]:
-        stats = self._unread.on_host.stats[index]
-        return {name: value for name, value in stats.items() if name != _NOT_OF_THE_LOSS}
+    def terms_for_later(self) -> list[Callable[[], dict[str, float]]]:
+        """Return a function for each update, which gives what its loss reports."""
+        return [functools.partial(self._unread.terms, index) for index in range(len(self.updates))]
 
     def stats(self) -> list[UpdateStats]:
         return [
@@ -104,6 +104,10 @@ class _UnreadNumbers:
         others: dict[str, Any] = {**self.others, **dict(zip(tensors, numbers, strict=True))}
         self._groups = []
         return _HostNumbers(by_update, others)
+
+    def terms(self, index: int) -> dict[str, float]:
+        stats = self.on_host.stats[index]
+        return {name: value for name, value in stats.items() if name != _NOT_OF_THE_LOSS}
 
     def of_update(self, index: int) -> dict[str, float]:
         numbers = self.on_host

@@ -30,7 +30,7 @@ from rl_metrics_plugin.trainer.learning.optimizers import (
     damped_lr,
     norm_after_clipping,
 )
-from rl_metrics_plugin.trainer.learning.screening import IsShown, may_screen, run_screened
+from rl_metrics_plugin.trainer.learning.screening import Audience, run_watched
 from rl_metrics_plugin.trainer.learning.statistics import ForwardPass, statistics
 from rl_metrics_plugin.trainer.learning.targets import TargetPolicy, standardized, with_targets
 from rl_metrics_plugin.trainer.models.distributions import masked_like
@@ -52,8 +52,6 @@ _KL_INTERVAL = 8  # and after at least this many updates since the last measurem
 _MAGNET_BATCHES = 20  # Over about this many, the magnet averages the weights.
 _MIN_KL_COEFF = 1e-4  # Halving without end would leave it too far down to ever come back.
 
-_NOBODY = Watcher()
-
 Minibatches = Callable[[], Iterator[Minibatch]]  # Gives the same ones on each call.
 
 
@@ -71,8 +69,9 @@ class ImpalaLearner:
         self.config = config
         self.group = group
         self.policy = policy
+        self.has_own_code = spec.config.has_own_code
         self.watcher = Watcher()
-        self.saved_copies: list[Tensor] = []  # Room for what `run_screened` goes back to.
+        self.saved_copies: list[Tensor] = []  # Room for what `run_watched` goes back to.
         self.model = Model(spec, seed, config.initial_log_std).to(group.device)
         self.model.precision = precision_for(config.precision, spec, group.device)
         self.model.takes_shortcuts = True
@@ -109,7 +108,7 @@ class ImpalaLearner:
 
         minibatches = self._minibatches(batch)
         run = functools.partial(self._run_epoch, batch, minibatches, self._settings(batch, step))
-        epoch = run_screened(self, run) if may_screen(self) else run(lambda index: True)
+        epoch = run_watched(self, run)
 
         batch.epochs += 1
         if batch.has_skipped:
@@ -119,17 +118,16 @@ class ImpalaLearner:
         return epoch.stats()
 
     def _run_epoch(
-        self, batch: TrainBatch, minibatches: Minibatches, settings: Settings, is_shown: IsShown
+        self, batch: TrainBatch, minibatches: Minibatches, settings: Settings, audience: Audience
     ) -> Epoch:
         updates = []
-        for index, minibatch in enumerate(minibatches()):
-            watcher = self.watcher if is_shown(index) else _NOBODY
-            updates.append(self.update(minibatch, settings, watcher))
+        for minibatch in minibatches():
+            updates.append(self.update(minibatch, settings, audience))
         is_last = batch.epochs + 1 == self.config.num_epochs and not batch.has_skipped
         kl = self._kl_over(batch) if is_last else None
         return Epoch(updates, minibatch, kl)
 
-    def update(self, minibatch: Minibatch, settings: Settings, watcher: Watcher) -> TakenUpdate:
+    def update(self, minibatch: Minibatch, settings: Settings, audience: Audience) -> TakenUpdate:
         """Take one gradient step. `settings` has the values of those that change during a run."""
         config = self.config
         valid_steps = minibatch.valid_steps
@@ -141,7 +139,7 @@ class ImpalaLearner:
         def describe(**fields: Any) -> list[Update]:
             return [describe_update(self, minibatch, settings, prediction, **fields)]
 
-        with watcher.around_backward(self._stateful_modules, describe):
+        with audience.before_forward().around_backward(self.stateful_modules, describe):
             self.optimizer.zero_grad()
             columns: Batch | None = minibatch.columns
             if valid_steps:
@@ -158,11 +156,12 @@ class ImpalaLearner:
             self.group.average_gradients(self._parameters, valid_steps)
         # A lone update has no others to wait for, and a custom model's outputs may be views of
         # its weights.
-        if self.model.spec.config.has_own_code or not config.has_minibatches:
+        if self.has_own_code or not config.has_minibatches:
             taken.measure_now()
 
         gradients = {name: p.grad for name, p in self.weights.items() if p.grad is not None}
         taken.norm = norm = self._as_number(global_norm(gradients))
+        watcher = audience.after_backward(minibatch, taken)
         may_step = watcher.after_backward(
             lambda: describe(
                 live_loss=0.0 if loss is None else loss,  # A shard with no valid step adds nothing.
@@ -225,7 +224,7 @@ class ImpalaLearner:
         if dense and minibatch.inputs is not None and not dense.has_hooks:
             shape = minibatch.inputs.shape[:2]
             outputs, values = dense(minibatch.inputs.flatten(0, 1))
-            prediction = Prediction(outputs.unflatten(0, shape), values.view(shape))
+            prediction = Prediction(outputs.view(*shape, -1), values.view(shape))
         else:
             prediction = self.model(columns["obs"], columns["first"], columns["state"][0])
         if minibatch.batch and not minibatch.batch.has_masks:
@@ -360,7 +359,7 @@ class ImpalaLearner:
             settings["updates_per_batch"] = batch.shuffler.count * config.num_epochs
         return settings
 
-    def _stateful_modules(self) -> list[nn.Module]:
+    def stateful_modules(self) -> list[nn.Module]:
         return [self.model, self.return_moments] if self.config.scale_rewards else [self.model]
 
     def state(self) -> dict[str, Any]:

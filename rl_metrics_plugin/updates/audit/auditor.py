@@ -100,13 +100,13 @@ class Auditor:
             or any(weights.lacks_gradients(policy) for weights in self._weights.values())
         )
 
-    def add_unseen(self, policies: Iterable[str]) -> None:
-        """Count one update, of these policies, that it has not seen."""
+    def add_unseen(self, policies: Iterable[str], updates: int = 1) -> None:
+        """Count updates that it has not seen, each of which has trained these policies."""
         for policy in policies:
-            self._updates[policy] += 1
+            self._updates[policy] += updates
             for weights in self._weights.values():
-                weights.add_unseen(policy)
-        self._count_update()
+                weights.add_unseen(policy, updates)
+        self._count(updates)
 
     def observe(self, loss: Any, columns: Mapping[str, Any]) -> None:
         if not self._wants_rows:
@@ -127,14 +127,14 @@ class Auditor:
             if self._updates[update.policy] == 1:
                 self._stepped.update(map(id, update.live_weights.values()))
         self._locator.after_update()
-        self._count_update()
+        self._count(1)
 
-    def _count_update(self) -> None:
-        self.record.updates += 1
+    def _count(self, updates: int) -> None:
+        self.record.updates += updates
         if self._is_auditing:
-            self._spent["updates"] += 1
+            self._spent["updates"] += updates
             self._end_if_spent()
-        if self.record.updates == self._next_audit:
+        if self.record.updates >= self._next_audit:
             self._next_audit *= 10
             self._begin()
 

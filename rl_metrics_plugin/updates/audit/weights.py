@@ -172,9 +172,9 @@ class WeightAudit:
         """Whether it still waits for the first gradient of any weight."""
         return bool(self._lacking.get(policy))
 
-    def add_unseen(self, policy: str) -> None:
+    def add_unseen(self, policy: str, updates: int) -> None:
         if policy in self._updates:
-            self._updates[policy] += 1
+            self._updates[policy] += updates
 
     def see_leaves(self, leaves: Iterable[Tensor]) -> None:
         """Take in the tensors that one backward pass has filled."""
