@@ -3,18 +3,20 @@
 The two ways take turns on the same frames of random play, on one core.
 """
 
-import statistics
+import math
 import time
 
 import ale_py
 import gymnasium as gym
+import numpy as np
 import torch
+from scipy import stats
 
 from rl_metrics_plugin.trainer.config import ModelConfig
 from rl_metrics_plugin.trainer.models.model import Model, ModelSpec
 
 GAMES = "Pong Breakout Qbert Seaquest MsPacman SpaceInvaders Riverraid Enduro BeamRider"
-ENVIRONMENTS, STEPS, WARM_UP_STEPS, ROUNDS = 32, 8, 250, 9
+ENVIRONMENTS, STEPS, WARM_UP_STEPS, ROUNDS = 32, 8, 250, 32
 
 
 def frames_of(game: str) -> torch.Tensor:
@@ -28,25 +30,37 @@ def frames_of(game: str) -> torch.Tensor:
     return torch.stack(steps)
 
 
-def time_ratio(model: Model, frames: torch.Tensor, *, trains: bool) -> float:
-    """Return the time of the default passes, over that of plain ones.
+def time_ratio(frames: torch.Tensor, *, trains: bool) -> str:
+    """Return the time of the default passes over that of plain ones, with its 95% interval.
 
-    One choice of whether to search lasts for a batch in training, and for a fragment in acting.
+    A choice of whether to search is made for each batch in training, and each fragment in acting.
     """
+    space = gym.spaces.Box(0, 255, frames.shape[2:], "uint8")
+    spec = ModelSpec.of(space, gym.spaces.Discrete(6), ModelConfig(), scale_observations=False)
+    model = Model(spec)
     batches = [frames] if trains else frames.split(1) * 2
     first, state = torch.zeros(batches[0].shape[:2], dtype=torch.bool), torch.zeros(ENVIRONMENTS, 0)
-    seconds = {True: [], False: []}
-    for model.takes_shortcuts in [True, False] * ROUNDS:
+
+    def seconds(*, takes_shortcuts: bool) -> float:
+        model.takes_shortcuts = takes_shortcuts
         start = time.process_time()
-        if model.takes_shortcuts:
+        if takes_shortcuts:
             model.choose_shortcuts([batches[0].flatten(0, 1)], trains=trains)
         for batch in batches:
             with torch.set_grad_enabled(trains):
                 outputs, values, *_ = model.run([batch], first, state, with_values=True)
             if trains:
                 (outputs.sum() + values.sum()).backward()
-        seconds[model.takes_shortcuts].append(time.process_time() - start)
-    return statistics.median(seconds[True]) / statistics.median(seconds[False])
+        return time.process_time() - start
+
+    seconds(takes_shortcuts=False)  # The first pass is slow.
+    logs = []
+    for number in range(ROUNDS):
+        order = (True, False) if number % 2 else (False, True)
+        taken = {each: seconds(takes_shortcuts=each) for each in order}
+        logs.append(math.log(taken[True] / taken[False]))
+    low, high = np.exp(stats.ttest_1samp(logs, 0).confidence_interval())
+    return f"{np.exp(np.mean(logs)):.2f} ({low:.2f} to {high:.2f})"
 
 
 def main() -> None:
@@ -54,14 +68,10 @@ def main() -> None:
     torch.set_num_threads(1)
     batches = {game: frames_of(game) for game in GAMES.split()}
     batches["noise"] = torch.randint_like(batches["Pong"], 256)
-    space = gym.spaces.Box(0, 255, batches["Pong"].shape[2:], "uint8")
-    model = Model(
-        ModelSpec.of(space, gym.spaces.Discrete(6), ModelConfig(), scale_observations=False)
-    )
     print("| frames | training | acting |\n| --- | --- | --- |")
     for name, frames in batches.items():
-        training = time_ratio(model, frames, trains=True)
-        print(f"| {name} | {training:.2f} | {time_ratio(model, frames, trains=False):.2f} |")
+        training = time_ratio(frames, trains=True)
+        print(f"| {name} | {training} | {time_ratio(frames, trains=False)} |", flush=True)
 
 
 if __name__ == "__main__":

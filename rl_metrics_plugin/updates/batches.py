@@ -6,19 +6,22 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from rl_metrics_plugin.common.time_budget import TimeBudget
 from rl_metrics_plugin.metrics import schema
 from rl_metrics_plugin.updates.diagnostic import Values, WaitingDiagnostic
 from rl_metrics_plugin.updates.update import Transitions, Update
 
+_SHARE_OF_TIME = 0.001
 _FEWEST_ROWS = 16
 _MOST_ROWS = 512
 _MOST_FEATURES = 4096  # Rows that are larger are images, in which no repeat is looked for.
 
 
 class BatchStatsCollector(WaitingDiagnostic):
-    """Reads the first update of each iteration, on the first tower.
+    """Reads the first update of an iteration, on the first tower.
 
-    It runs when both `HealthChecks` and `GradientSnapshots` are on.
+    It runs when both `HealthChecks` and `GradientSnapshots` are on. Where iterations are so short
+    that this would take over its share of the time, it leaves some out.
     """
 
     metrics = schema.BATCH
@@ -26,11 +29,13 @@ class BatchStatsCollector(WaitingDiagnostic):
 
     def __init__(self) -> None:
         self._columns: list[Callable[[], list[Tensor]]] = []  # Of this iteration's first update.
-        self._earlier_rows: Tensor | None = None  # The fingerprints from the last iteration.
+        self._earlier_rows: Tensor | None = None  # The fingerprints from the last measurement.
+        self._budget = TimeBudget(_SHARE_OF_TIME)
+        self._is_due = True
 
     @property
     def wants_update(self) -> bool:
-        return not self._columns
+        return self._is_due and not self._columns
 
     def after_backward(self, update: Update) -> None:
         if self.wants_update:
@@ -38,6 +43,12 @@ class BatchStatsCollector(WaitingDiagnostic):
             self._columns = [transitions.for_later(name, _MOST_ROWS) for name in ("obs", "actions")]
 
     def after_iteration(self) -> Values:
+        with self._budget.spending():
+            values = self._measure()
+        self._is_due = self._budget.has_time
+        return values
+
+    def _measure(self) -> Values:
         columns = self._columns
         self._columns = []
         leaves, actions = (column() for column in columns) if columns else ([], [])

@@ -97,6 +97,21 @@ def test_the_weights_are_measured_less_often_once_their_time_is_spent(
     assert weighed == list(range(weighed[0] % interval, 32, interval))
 
 
+def test_a_batchs_statistics_are_absent_and_not_stale_while_their_time_is_spent(
+    tmp_path, monkeypatch
+):
+    rig = Rig(CPU)
+    watcher = rig.watch(tmp_path)
+    measured = []
+    for has_time_for_next in (True, False, False, True, True):
+        monkeypatch.setattr(TimeBudget, "has_time", has_time_for_next)
+        rig.train(2)
+        sections = {path[0] for path in watcher.report().diagnostics.metrics}
+        assert "gradients" in sections
+        measured.append("batch" in sections)
+    assert measured == [True, True, False, False, True]
+
+
 def test_a_budget_keeps_work_to_its_share_once_its_credit_is_spent(monkeypatch):
     clock = SimpleNamespace(now=1000.0)
     fake = SimpleNamespace(monotonic=lambda: clock.now, thread_time=lambda: clock.now)

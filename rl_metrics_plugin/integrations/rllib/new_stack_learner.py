@@ -77,7 +77,13 @@ class LearnerWrappers:
             },
         )
         with watcher.faults.guard("Dumps will not say which episode a bad value came from"):
-            self.patches.wrap(learner, {"_set_slicing_by_batch_id": self._note_train_batch})
+            self.patches.wrap(
+                learner,
+                {
+                    "_set_slicing_by_batch_id": self._note_train_batch,
+                    "after_gradient_based_update": self._forget_train_batch,
+                },
+            )
             if hasattr(learner, "_make_batch_if_necessary"):
                 self.patches.wrap(learner, {"_make_batch_if_necessary": self._note_episodes})
 
@@ -94,13 +100,19 @@ class LearnerWrappers:
 
     def _note_train_batch(self, call: Call) -> Any:
         """Remember the train batch, which passes here before it is cut into minibatches."""
-        batch = call.argument(0, "batch")
-        is_beginning = call.argument(1, "value")
-        by_policy = getattr(batch, "policy_batches", {}) if is_beginning else {}
+        if call.argument(1, "value"):  # Each minibatch passes here too, with False.
+            self._keep_train_batch(call.argument(0, "batch"))
+        return call.run()
+
+    def _forget_train_batch(self, call: Call) -> Any:
+        self._keep_train_batch(None)
+        return call.run()
+
+    def _keep_train_batch(self, batch: Any) -> None:
+        by_policy = getattr(batch, "policy_batches", {})
         self._train_batches = {policy: columns_of(each) for policy, each in by_policy.items()}
         self._train_episodes = self._episodes.get(batch, []) if by_policy else []
         self._wholes = {}
-        return call.run()
 
     def _note_episodes(self, call: Call) -> Any:
         batch = call.run()

@@ -54,6 +54,7 @@ _DECIDES = {
     "vf_share_layers": "shares_torso",
 }
 _FRAME_STRIDE = 8
+_CHOICES_FOR_BUSY_FRAMES = 16  # A sample that finds few repeats is wasted, so it holds for longer.
 _CHUNK_ENTRIES = 2**20  # Of the observations in one part of a pass without gradients on the CPU.
 
 _FIRST_GPU_WITH_BFLOAT16 = 8, 0  # The compute capability of Ampere.
@@ -205,7 +206,8 @@ class Model(nn.Module):
         # Whether equal patches of frames are convolved once, and the padding of sequences is left
         # out. Such a pass cannot be exported.
         self.takes_shortcuts = False
-        self._busy_frames: set[int] = set()  # The leaves in which too few patches repeat.
+        # The leaves in which too few patches repeat, with how many more choices that holds for.
+        self._busy_frames: dict[int, int] = {}
         # Where `step` runs.
         self.device = torch.device("cpu")
         self._is_on_cpu = True
@@ -408,15 +410,24 @@ class Model(nn.Module):
         """Decide from these observations [N, ...] whether later passes look for equal patches."""
         if self.precision != "float32" or self._num_custom_leaves:
             return
-        encoders = cast(Network, self.network).torso.encoders
-        self._busy_frames = {
-            index
-            for index, (leaf, grid, encoder) in enumerate(
-                zip(leaves, self.grids, encoders, strict=False)
-            )
-            if grid and grid.is_frame and index not in self._scaler_of and is_worth_searching(leaf)
-            if not repeats_enough(cast(Convolutions, encoder).layers, leaf, grid, trains=trains)
-        }
+        for index, (leaf, grid) in enumerate(zip(leaves, self.grids, strict=False)):
+            if (
+                not (grid and grid.is_frame and is_worth_searching(leaf))
+                or index in self._scaler_of
+            ):
+                continue
+            if self._busy_frames.get(index):
+                self._busy_frames[index] -= 1
+                continue
+            encoders = cast(Network, self.network).torso.encoders
+            if index >= len(encoders):  # Only the critic sees it.
+                continue
+            if repeats_enough(
+                cast(Convolutions, encoders[index]).layers, leaf, grid, trains=trains
+            ):
+                self._busy_frames.pop(index, None)
+            else:
+                self._busy_frames[index] = _CHOICES_FOR_BUSY_FRAMES - 1
 
     def update_scalers(
         self, leaves: Sequence[Tensor], mask: Tensor, gather: Callable[[Tensor], Tensor]

@@ -9,7 +9,16 @@ from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.connectors.env_to_module import MeanStdFilter
 
-from rl_metrics_plugin import DebugHooks, Rollback, Rule, default_callbacks, explain
+from rl_metrics_plugin import (
+    DebugHooks,
+    GradientSnapshots,
+    Rollback,
+    Rule,
+    default_callbacks,
+    explain,
+)
+from rl_metrics_plugin.common.nested import flatten
+from rl_metrics_plugin.integrations.rllib.new_stack_learner import LearnerWrappers
 from tests.board import Run
 from tests.experiments import multi_agent_ppo, on_stack, ppo
 from tests.marks import matrix
@@ -47,6 +56,33 @@ def test_a_learner_metric_is_the_mean_over_the_iterations_updates(tmp_path):
         learner = algorithm.train()["rl"]["learner"]["default_policy"]
     assert len(set(losses)) > 3
     assert learner["value_loss"] == pytest.approx(np.mean(losses))
+
+
+def test_a_later_minibatchs_dump_has_the_train_batch_too(tmp_path):
+    third = DebugHooks([Rule("third", lambda update: update.number == 3, "dump")])
+    with watched(ppo("new").training(num_epochs=3).build_algo(), tmp_path, [third]) as algorithm:
+        algorithm.train()
+    dump = first_dump(tmp_path)
+    assert len(dump.train_batch["rewards"]) > len(dump.batch["rewards"])
+
+
+@pytest.mark.parametrize("grad_clip", [None, 0.01])
+def test_screened_updates_give_the_metrics_of_those_in_full_view(tmp_path, monkeypatch, grad_clip):
+    def metrics(*callbacks):
+        config = ppo("new").training(num_epochs=12, grad_clip=grad_clip).debugging(seed=0)
+        callbacks = [GradientSnapshots(), DebugHooks(), *callbacks]
+        with watched(config.build_algo(), tmp_path, callbacks) as algorithm:
+            rl = [algorithm.train()["rl"] for _ in range(2)][-1]
+        return flatten({name: rl[name] for name in ("learner", "gradients")})
+
+    described = []
+    describe = LearnerWrappers._describe
+    monkeypatch.setattr(
+        LearnerWrappers, "_describe", lambda *given: described.append(1) or describe(*given)
+    )
+    screened = metrics()
+    assert (len(described) == 8) == (grad_clip is None)
+    assert screened == pytest.approx(metrics(DebugHooks([Rule("sees_all", lambda _: False)])))
 
 
 def test_a_retired_policys_curve_ends(tmp_path):
