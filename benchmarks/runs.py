@@ -30,7 +30,6 @@ class Entrant:
     name: str
     system: str  # A module of `systems`.
     settings: dict
-    source: str = ""  # A folder with another release of this package, to run in place of this one.
 
 
 class Point(NamedTuple):
@@ -53,7 +52,7 @@ def run(
     start, points = time.time(), []
     with tempfile.TemporaryFile("w+") as errors, tempfile.TemporaryDirectory(dir="/tmp") as scratch:
         environment = {**os.environ, "TMPDIR": scratch, "RAY_TMPDIR": scratch}
-        environment["PYTHONPATH"] = entrant.source or str(HERE.parent)
+        environment["PYTHONPATH"] = str(HERE.parent)
         process = subprocess.Popen(
             command, cwd=HERE, env=environment, stdout=subprocess.PIPE, stderr=errors, text=True
         )

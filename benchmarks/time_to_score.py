@@ -18,7 +18,7 @@ GOALS = {"LunarLander-v3": 200, "HalfCheetah-v5": 3000}
 SEEDS = (0, 1, 2)
 LIMIT_S = 600
 REPORT_GAP_S = 5  # So that a peer's last report comes after its time is up.
-# A peer is stopped once it has taken this many times as long as the bundled trainer's median.
+# A peer is stopped once it has taken this many times the bundled trainer's median so far.
 FAST_PEERS_LEAD = 4
 SLOW_PEERS_LEAD = {"LunarLander-v3": 12, "HalfCheetah-v5": 6}
 CURVES, PLOT = HERE.parent / "results/time_to_score", HERE.parent / "docs/return_against_time.png"
@@ -129,9 +129,8 @@ def race(env: str, left_out: Sequence[str]) -> Runs:
         ours = statistics.median(seconds_to(points, GOALS[env]) for points in runs[OURS.name])
         return min(math.ceil(lead * ours) + REPORT_GAP_S, LIMIT_S)
 
-    for seed in SEEDS:
+    for seed in SEEDS:  # They take turns, so that the machine's slow spells hit both alike.
         enter(OURS, seed, LIMIT_S)
-    for seed in SEEDS:
         enter(FAST_PEER, seed, limit(FAST_PEERS_LEAD))
     enter(ON_ENVPOOL, SEEDS[0], limit(FAST_PEERS_LEAD), f"envpool:{env}")
     for entrant in peers_on(env):

@@ -20,6 +20,11 @@ def autoreset_mode(env: VectorEnv[Any, Any, Any]) -> str:
     return str(getattr(mode, "value", mode)).lower().replace("_", "")
 
 
+def is_env_pool(env: Any) -> bool:
+    """Whether this is one of EnvPool's environments, whose `reset` ignores its seed."""
+    return any(kind.__module__.startswith("envpool.") for kind in type(env).__mro__)
+
+
 def wrappers_of(env: Any) -> Iterator[Any]:
     """Yield each wrapper, outermost first. In a vector environment, go on with the first copy."""
     seen = set()

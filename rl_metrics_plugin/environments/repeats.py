@@ -19,6 +19,7 @@ from rl_metrics_plugin.environments.episodes import (
     Referee,
     first_difference,
 )
+from rl_metrics_plugin.environments.layers import is_env_pool
 from rl_metrics_plugin.health.invariants import Violation
 
 SEED = 0  # Code that asks `if seed:` takes this one for none.
@@ -96,15 +97,18 @@ class Repeats:
             self._note("state_shared", f"{seen} {self._in_common()}")
             return True
         differing = self._attributes_that_differ()
-        if generators := [name for name in differing if name in _generators_of(self._first)]:
-            self._note("seed_ignored", f"{seen} The seed does not reach {generators[0]}.")
+        unseeded = [name for name in differing if name in _generators_of(self._first)]
+        if any(map(is_env_pool, self._first.layers)):
+            unseeded.append("EnvPool, which takes one only as it is built")
+        if unseeded:
+            self._note("seed_ignored", f"{seen} The seed does not reach {unseeded[0]}.")
             self.is_repeatable = False
             return True
-        names = ", ".join(differing[:5])
-        suspects = (
-            f" After a reset, these depend on what was played before: {names}." if names else ""
-        )
-        self._note("state_survives_reset", seen + suspects)
+        cause = "No attribute shows why. It may also be a generator that the seed does not reach."
+        if differing:
+            names = ", ".join(differing[:5])
+            cause = f"After a reset, these depend on what was played before: {names}."
+        self._note("state_survives_reset", f"{seen} {cause}")
         return True
 
     def _attributes_that_differ(self) -> list[str]:

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
@@ -12,8 +13,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from rl_metrics_plugin import Plasticity, Rule, replay
 from rl_metrics_plugin.trainer.config import Config, ModelConfig
 from rl_metrics_plugin.trainer.models.architecture import Grid, architecture_for
+from rl_metrics_plugin.trainer.models.model import Model, ModelSpec
 from rl_metrics_plugin.trainer.models.networks import Convolutions
-from rl_metrics_plugin.trainer.models.repeated_patches import distinct_patches
+from rl_metrics_plugin.trainer.models.repeated_patches import distinct_patches, repeats_enough
 from tests.gpu.rig import CPU, POLICY, Rig, stacked_frames
 
 GRIDS = [
@@ -116,3 +118,21 @@ def test_frames_with_few_repeats_are_searched_only_as_a_sample(monkeypatch):
     )
     rig = Rig(CPU, columns=12, env=lambda: stacked_frames(84, 4), model={"fcnet_hiddens": [8]})
     assert math.isfinite(rig.train(1)["total_loss"])
+
+
+def test_busy_frames_are_sampled_seldom_and_searched_again_once_they_repeat(monkeypatch):
+    space = spaces.Box(0, 255, (4, 84, 84), np.uint8)
+    model = Model(ModelSpec.of(space, spaces.Discrete(2), ModelConfig(), scale_observations=False))
+    model.takes_shortcuts = True
+    noise = torch.randint(256, (16, *space.shape), dtype=torch.uint8)
+    samples = []
+    monkeypatch.setattr(
+        "rl_metrics_plugin.trainer.models.model.repeats_enough",
+        lambda *given, trains: samples.append(1) or repeats_enough(*given, trains=trains),
+    )
+    is_searched = []
+    for frames in [noise] * 20 + [torch.zeros_like(noise)] * 14:
+        model.choose_shortcuts([frames], trains=True)
+        is_searched.append(model._scaled(0, frames).dtype == torch.uint8)
+    assert is_searched == [False] * 32 + [True] * 2
+    assert len(samples) == 4

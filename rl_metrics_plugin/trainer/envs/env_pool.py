@@ -7,6 +7,7 @@ from typing import Any
 from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
+from rl_metrics_plugin.environments.layers import is_env_pool
 from rl_metrics_plugin.trainer.config import ConfigError
 
 PREFIX = "envpool:"
@@ -57,8 +58,7 @@ class EnvPoolCreator:
 
 def seedable(env: Any) -> Any:
     """Wrap a pool so that it can be seeded, and return any other environment as it is."""
-    kinds = type(env.unwrapped).__mro__ if isinstance(env, VectorEnv) else ()
-    is_pool = any(kind.__module__.startswith("envpool.") for kind in kinds)
+    is_pool = isinstance(env, VectorEnv) and is_env_pool(env.unwrapped)
     return SeedablePool(env) if is_pool else env
 
 

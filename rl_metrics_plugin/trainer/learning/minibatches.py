@@ -129,8 +129,10 @@ def shuffled_parts(batch: TrainBatch, prepared: Batch | None, deal: Deal) -> Ite
         return
 
     by_unit = prepared.map(batch.shuffler.as_units)
-    large = [] if batch.inputs is not None else by_unit.pop(OBS)
-    if batch.inputs is not None:
+    large = []
+    if batch.inputs is None:
+        large = by_unit.pop(OBS)
+    else:
         by_unit[_INPUTS] = batch.shuffler.as_units(batch.inputs[:-1])
     order = deal.units.ravel()
     shuffled = by_unit.map(lambda column: _picked(column, order))

@@ -80,5 +80,7 @@ def _as_function(layer: Any) -> Layer:
             bias=layer.bias,
             eps=layer.eps,
         )
+    if isinstance(layer, nn.Tanh):
+        return torch.tanh_
     activate: Layer = layer.forward
     return activate

@@ -46,9 +46,10 @@ def _activation(name: str, size: int, head: str, *, is_last: bool) -> list[nn.Mo
     """
     if name != BOUNDED_ELU:
         return [_ACTIVATIONS[name]()]
+    elu = nn.ELU(inplace=True)  # Its backward pass then needs no second exponential.
     if not is_last:
-        return [nn.ELU()]
-    return [nn.LayerNorm(size), nn.ELU()] if head == "value" else [nn.Tanh()]
+        return [elu]
+    return [nn.LayerNorm(size), elu] if head == "value" else [nn.Tanh()]
 
 
 class Network(nn.Module):

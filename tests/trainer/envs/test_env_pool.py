@@ -3,7 +3,7 @@
 import gymnasium as gym
 import pytest
 
-from rl_metrics_plugin import APPO, attach, load_policy
+from rl_metrics_plugin import APPO, attach, check_env, load_policy
 from rl_metrics_plugin.trainer.sampling.rollout import Camera
 from tests.trainer.probes import MINIBATCHES, trainer, weights
 
@@ -87,3 +87,9 @@ def test_a_wrapper_for_single_environments_is_refused():
     wrappers = ["gymnasium.wrappers.FlattenObservation"]
     with pytest.raises(ValueError, match="FlattenObservation wraps a single environment"):
         APPO(config={**MINIBATCHES, "env": "envpool:CartPole-v1", "env_wrappers": wrappers})
+
+
+def test_a_raw_pool_is_blamed_for_its_seed_and_not_for_its_reset():
+    report = check_env(lambda: envpool.make_gymnasium("CartPole-v1", num_envs=2, num_threads=1))
+    assert "The seed does not reach EnvPool" in str(report)
+    assert "state_survives_reset" not in str(report)
