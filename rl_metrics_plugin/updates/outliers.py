@@ -1,6 +1,7 @@
 """Tells which values lie far outside a run's own history."""
 
 from collections.abc import Mapping
+from typing import Any
 
 FACTOR = 1000
 FIRST_LIMIT = 1e15  # For a value that has no history yet.
@@ -24,12 +25,16 @@ class OutlierDetector:
     because each batch with an outlier doubles the level.
     """
 
-    def __init__(self) -> None:
-        self._updates = 0
-        self._levels: dict[str, float] = {}
-        self._peaks: dict[str, float] = {}
-        self._seen_at: dict[str, int] = {}  # The last update that measured each name.
+    def __init__(self, levels: Mapping[str, float] | None = None, updates: int = 0) -> None:
+        """After a restore, the arguments are what `state` has returned."""
+        self._updates = updates
+        self._levels = dict(levels or {})
+        self._peaks = dict(self._levels)
+        self._seen_at = dict.fromkeys(self._levels, updates)  # The last update that measured each.
         self._doubled_at: dict[str, int] = {}
+
+    def state(self) -> dict[str, Any]:
+        return {"levels": dict(self._levels), "updates": self._updates}
 
     def limits(self, sizes: Mapping[str, float]) -> dict[str, float]:
         """Return the limit above which a value is an outlier, for `sizes` and all earlier names."""

@@ -53,14 +53,13 @@ class Screen:
         return False
 
     def _renew(self, weights: MeasureWeights) -> bool:
-        history = self._history
-        with history.budget.spending():
-            if not self.open():
-                return False
-            if history.updates_until_weights:
-                return True
+        if not self.open():
+            return False
+        if self._history.updates_until_weights:
+            return True
+        with self._history.budget.spending():
             (numbers,) = to_host([weights()])
-            return self.see(numbers)
+        return self.see(numbers)
 
     def open(self) -> bool:
         """Let the watcher catch up. Return False if it has to see the next update."""

@@ -28,8 +28,8 @@ Terms = Mapping[str, float]
 class History:
     """What later updates of one policy on one tower are compared with."""
 
-    def __init__(self) -> None:
-        self.detector = OutlierDetector()
+    def __init__(self, detector: OutlierDetector) -> None:
+        self.detector = detector
         self.suspect_updates = 0  # So many of the next are measured in full, after an alarm.
         self.budget = TimeBudget(_SHARE_FOR_WEIGHTS)
         self._recent: deque[UpdateSummary] = deque(maxlen=RECENT_UPDATES)

@@ -33,6 +33,7 @@ from rl_metrics_plugin.updates.diagnostic import Diagnostic, DiagnosticReport, D
 from rl_metrics_plugin.updates.dumps.format import Dump
 from rl_metrics_plugin.updates.dumps.store import DumpStore
 from rl_metrics_plugin.updates.forward_state import Buffers, Generators, distributions_unchecked
+from rl_metrics_plugin.updates.outliers import OutlierDetector
 from rl_metrics_plugin.updates.rules import (
     CrashReporter,
     Debugger,
@@ -247,7 +248,7 @@ class UpdateWatcher(Watcher):
         asks_of_all = not all(rule.only_alarms for rule in setup.rules)
         self._can_wait = self._diagnostics.can_wait and not (must_agree or asks_of_all)
 
-        self._histories: dict[tuple[str, int], History] = defaultdict(History)
+        self._histories: dict[tuple[str, int], History] = {}
         self._screens: dict[tuple[str, int], Screen] = {}
         self._tower_stats: dict[tuple[str, int], Reducer] = defaultdict(Reducer)
         self._counts: Counter[KeyPath] = Counter()
@@ -362,7 +363,7 @@ class UpdateWatcher(Watcher):
             return not self._wants_update(policy, tower)
 
         if self._can_wait and (policy, tower) not in self._screens:
-            screen = Screen(self._histories[policy, tower], catch_up, self._guard)
+            screen = Screen(self._history_of(policy, tower), catch_up, self._guard)
             self._screens = {**self._screens, (policy, tower): screen}  # A thread may be reading.
         return self._screens.get((policy, tower))
 
@@ -378,7 +379,7 @@ class UpdateWatcher(Watcher):
         self, policy: str, tower: int, updates: list[UpdateSummary], sizes: dict[str, float]
     ) -> None:
         self._counted_updates += len(updates)
-        self._histories[policy, tower].add(updates, sizes)
+        self._history_of(policy, tower).add(updates, sizes)
         norms = [(each.grad_norm, each.clipped_norm) for each in updates]
         self._diagnostics.add_norms(policy, tower, cast(list[tuple[float, float]], norms))
         if self.auditor:
@@ -386,10 +387,16 @@ class UpdateWatcher(Watcher):
         for update in updates if self._name_terms else ():
             self._tower_stats[policy, tower].add(update.terms)
 
+    def _history_of(self, policy: str, tower: int) -> History:
+        if (policy, tower) not in self._histories:
+            saved = self._setup.states.get(_key_of_levels(policy, tower), {})
+            self._histories[policy, tower] = History(OutlierDetector(**saved))
+        return self._histories[policy, tower]
+
     def _wants_update(self, policy: str, tower: int) -> bool:
         return (
             self.is_stopping
-            or self._histories[policy, tower].wants_update
+            or self._history_of(policy, tower).wants_update
             or self._diagnostics.wants_update(policy, tower)
             or bool(self.auditor and self.auditor.wants_update(policy))
         )
@@ -404,7 +411,7 @@ class UpdateWatcher(Watcher):
             is_in_odd_batch = update.whole_batch and update.whole_batch.is_ordinary is False
             if is_in_odd_batch or self._wants_update(update.policy, update.tower):
                 return False
-            if not self._histories[update.policy, update.tower].are_ordinary(numbers):
+            if not self._history_of(update.policy, update.tower).are_ordinary(numbers):
                 return False
 
         with self._lock:
@@ -431,7 +438,7 @@ class UpdateWatcher(Watcher):
         summary = UpdateSummary(
             self.step, loss, sizes["gradients"], terms, weight_norm=sizes.get("weights")
         )
-        self._histories[update.policy, update.tower].add([summary], sizes)
+        self._history_of(update.policy, update.tower).add([summary], sizes)
 
     def _named(self, terms: Terms) -> Terms:
         return self._name_terms(terms) if self._name_terms else terms
@@ -464,7 +471,7 @@ class UpdateWatcher(Watcher):
     def _due_numbers(self, update: Update) -> dict[str, Tensor | float]:
         """Measure what this update is due for. The numbers stay on their device."""
         numbers = due_column_sizes(update)
-        history = self._histories[update.policy, update.tower]
+        history = self._history_of(update.policy, update.tower)
         if not history.updates_until_weights:
             with history.budget.spending():
                 numbers |= weight_numbers(update.live_weights, update.log_std)
@@ -480,7 +487,7 @@ class UpdateWatcher(Watcher):
 
     def _judge(self, update: Update, terms: Terms, numbers: dict[str, float]) -> _Checked:
         """Compare an update with the earlier ones, and find the rules that fire on it."""
-        detector = self._histories[update.policy, update.tower].detector
+        detector = self._history_of(update.policy, update.tower).detector
         sizes = as_sizes(numbers, update)
         whole = update.whole_batch
         if whole and whole.is_ordinary is None:
@@ -537,14 +544,14 @@ class UpdateWatcher(Watcher):
             if fired:
                 self._rules.act(update, fired, functools.partial(self._dump, update, sizes, error))
             self._add_to_history(update, update.loss, terms, sizes)
-            history = self._histories[update.policy, update.tower]
+            history = self._history_of(update.policy, update.tower)
             is_odd = bool(update.non_finite or update.outliers)
             history.suspect_updates = max(history.suspect_updates - 1, int(is_odd))
 
     def _dump(
         self, update: Update, sizes: dict[str, float], error: str | None, rules: list[str]
     ) -> Dump:
-        history = self._histories[update.policy, update.tower]
+        history = self._history_of(update.policy, update.tower)
         with self._buffers.shown():
             return update.as_dump(
                 history.detector.limits(sizes),
@@ -566,6 +573,8 @@ class UpdateWatcher(Watcher):
             for (policy, tower), reducer in stats.items():
                 report.tower_stats.setdefault(policy, {})[tower] = reducer.result()
             report.diagnostics = self._diagnostics.finish_iteration()
+        for place, history in list(self._histories.items()):
+            report.diagnostics.states[_key_of_levels(*place)] = history.detector.state()
         if self.auditor:
             with self.auditing(), torch.no_grad():
                 report.audit = self.auditor.report(self.step)
@@ -573,6 +582,11 @@ class UpdateWatcher(Watcher):
         report.counts = {**self._counts, **firings}
         report.faults = self.faults.count
         return report
+
+
+def _key_of_levels(policy: str, tower: int) -> str:
+    """An outlier detector's state is kept with those of the diagnostics."""
+    return f"OutlierDetector/{policy}/{tower}"
 
 
 def _would_spoil_weights(update: Update) -> bool:

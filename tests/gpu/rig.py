@@ -68,11 +68,11 @@ class Rig:
         self.sampler.reset(seed=0)
         self.batches = 0
 
-    def watch(self, folder, **options):
+    def watch(self, folder, states=None, **options):
         options = Options(**{**dict(default_options()), **options})
         limits = options.limits
         dumps = DumpStore(StoragePath.of(folder), limits.max_dumps, limits.max_dump_bytes)
-        setup = LearnerSetup("", dumps, options.diagnostics, options.rules, limits)
+        setup = LearnerSetup("", dumps, options.diagnostics, options.rules, limits, states or {})
         watcher = UpdateWatcher(setup, debugger=None, group=self.tower.group)
         self.tower.set_watcher(watcher)
         return watcher

@@ -1,5 +1,6 @@
 """What is measured on every update, and what only on a schedule or after an alarm."""
 
+import json
 import math
 from types import SimpleNamespace
 
@@ -7,14 +8,14 @@ import numpy as np
 import pytest
 import torch
 
-from rl_metrics_plugin import DEFAULT_RULES, Rule
+from rl_metrics_plugin import DEFAULT_RULES, Rule, explain
 from rl_metrics_plugin.common.time_budget import TimeBudget
 from rl_metrics_plugin.updates.dumps.columns import magnitudes
 from rl_metrics_plugin.updates.dumps.format import read_dump
 from rl_metrics_plugin.updates.forward_state import Generators, set_generator_states
 from rl_metrics_plugin.updates.outliers import OutlierDetector
 from rl_metrics_plugin.updates.sizes import WEIGHTS_INTERVAL
-from tests.gpu.rig import CPU, POLICY, Rig
+from tests.gpu.rig import CPU, POLICY, Noise, Rig
 
 
 def minibatch_rig(**settings):
@@ -177,3 +178,48 @@ def test_a_loss_that_first_draws_late_has_its_generator_saved():
         generators.after_backward()
     set_generator_states(generators.states())
     assert torch.equal(torch.rand(3), drawn)
+
+
+def test_the_levels_survive_a_restore(tmp_path):
+    rig = minibatch_rig()
+    earlier = rig.watch(tmp_path)
+    rig.train(2)
+    saved = json.loads(json.dumps(earlier.report().diagnostics.states))
+    for states, outliers in (({}, ()), (saved, ("batch/obs",))):
+        seen = []
+        spy = Rule("spy", lambda update, seen=seen: seen.extend(update.outliers))
+        rig.watch(tmp_path, states, rules=(spy,))
+        huge_observation(rig)
+        rig.epochs()
+        assert tuple({name for name in seen if name.startswith("batch/")}) == outliers
+
+
+@pytest.mark.parametrize("is_by_hand", [True, False])
+def test_the_optimizer_is_blamed_only_for_a_jump_that_it_can_make(tmp_path, is_by_hand):
+    rig = minibatch_rig(model={"fcnet_activation": "tanh"})
+    rig.watch(tmp_path)
+    rig.train(2)
+    learner, layer = rig.tower.learners[POLICY], "network.torso.dense.0.bias"
+    if is_by_hand:
+        learner.weights[layer].data[0] = 1e6
+    else:
+        learner.lr_scale = 1e7
+    rig.train(1)
+    first = explain(tmp_path)[0]
+    assert (first.kind, first.name) == (("weights", layer) if is_by_hand else ("learning_rate", ""))
+
+
+@pytest.mark.parametrize("reward", [math.nan, math.inf])
+def test_one_bad_reward_costs_one_batch_and_not_the_rest_of_its_episode(tmp_path, reward):
+    class Endless(Noise):
+        steps = 0
+
+        def step(self, action):
+            Endless.steps += 1
+            observation, paid, *_, info = super().step(action)
+            return observation, reward if Endless.steps == 30 else paid, False, False, info
+
+    rig = Rig(CPU, env=Endless, num_epochs=1)
+    watcher = rig.watch(tmp_path, rules=(Rule("skip", lambda update: update.non_finite, "skip"),))
+    rig.train(6)
+    assert watcher.report().counts[("skipped_updates",)] == 1

@@ -43,6 +43,7 @@ _LOSS_TERMS = {
     "critic": {"critic_loss": "critic_loss"},
     "ent_coef": {"ent_coef_loss": "alpha_loss"},
 }
+_PLAIN_UPDATES = (PPO.train.__code__, A2C.train.__code__)
 _TRAIN_Q = (DEFAULT_POLICY, "critic")
 _ON_POLICY_COLUMNS = ("obs", "actions", "values", "advantages", "value_targets")
 _OFF_POLICY_COLUMNS = ("obs", "new_obs", "actions", "rewards")
@@ -55,8 +56,9 @@ def _variables_of_train() -> Mapping[str, Any]:
         return {}
     variables = frame.f_locals
     copies = dict(variables)
-    # Before Python 3.13 this is a snapshot, which would keep the update's graph until the next.
-    if isinstance(variables, dict):
+    # Before Python 3.13 this is a snapshot, which would keep the update's graph until the next. In
+    # a user's function, it is also what `locals()` has given them.
+    if isinstance(variables, dict) and frame.f_code in _PLAIN_UPDATES:
         variables.clear()
     return copies
 

@@ -106,6 +106,8 @@ class Recorder:
         returns = np.empty_like(rewards)
         for t, reward in enumerate(rewards):
             returns[t] = self._return = np.where(self._first[t], 0, gamma * self._return) + reward
+        # A NaN reward would otherwise spoil every fragment until its episode ends.
+        self._return = np.nan_to_num(self._return, posinf=0, neginf=0)
         return returns
 
 

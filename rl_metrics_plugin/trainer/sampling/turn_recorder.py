@@ -72,7 +72,7 @@ class TurnRecorder:
         truncated = np.array([each.final_observation is not None for each in consequences])
         rewards = np.sign(rewards) if self._clips_rewards else rewards
         returns = (self._discount or 0) * self._returns[sequences] + rewards
-        self._returns[sequences] = np.where(ended, 0, returns)
+        self._returns[sequences] = np.where(ended | ~np.isfinite(returns), 0, returns)
 
         at = self._next_row[sequences] - 1, sequences
         self._rows["rewards"][at] = rewards

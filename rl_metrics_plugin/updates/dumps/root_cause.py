@@ -18,6 +18,8 @@ from rl_metrics_plugin.updates.dumps.format import SB3, USERS_LOOP, Dump
 FROM_ENVIRONMENT = ("obs", "new_obs", "rewards")
 FROM_REWARDS = ("advantages", "value_targets", "discounted_returns")
 WEIGHT_JUMP = 3  # No few healthy steps multiply the norm of all weights by this.
+# In units of the learning rate, for each weight. With the usual betas the bound is about 7.
+_LONGEST_ADAM_STEP = 100
 LARGE_INPUT = 1e6  # Suspect even if the run began with such inputs, so that they are no outliers.
 COLLAPSED_LOG_STD = -6  # A standard deviation of 0.0025, where policies start at about 1.
 LOW_LOG_STD = -3  # A standard deviation of 0.05.
@@ -72,18 +74,38 @@ def _step_too_large(dump: Dump) -> RootCause | None:
         for (earlier, old), (later, new) in pairwise(norms)
         if WEIGHT_JUMP * max(old, 1) < new
     ]
+    groups = [group for opt in dump.optimizers.values() for group in opt["param_groups"]]
+    highest_rate = max((float(group["lr"]) for group in groups), default=None)
+    rate = "" if highest_rate is None else f", at a learning rate of {highest_rate:g}"
     if jumps and math.isfinite(jumps[0][2]):
         steps, old, new = jumps[0]
         subject = "One step" if steps == 1 else f"{steps} steps"
         growth = f"{subject} took the norm of the weights from {old:.3g} to {new:.3g}"
+        if highest_rate is not None and new - old > steps * _longest_step(dump, highest_rate):
+            return _moved_otherwise(dump, f"{growth}. Adam cannot move them so far{rate[1:]}.")
     elif _is_outlier(dump, "weights", dump.weight_norm):
         growth = f"Its steps took the norm of the weights to {dump.weight_norm:.3g}"
     else:
         return None
-    rates = [group["lr"] for opt in dump.optimizers.values() for group in opt["param_groups"]]
-    rate = f", at a learning rate of {max(map(float, rates)):g}" if rates else ""
     finding = f"It began in the optimizer. {growth}{rate}."
     return RootCause("learning_rate", "", finding, "Lower the learning rate.")
+
+
+def _longest_step(dump: Dump, rate: float) -> float:
+    """Return how far one step can move the weights. Only Adam's steps have such a bound."""
+    states = [each for opt in dump.optimizers.values() for each in opt.get("state", {}).values()]
+    if not (states and dump.gradients and all("exp_avg_sq" in each for each in states)):
+        return math.inf
+    entries = sum(gradient.numel() for gradient in dump.gradients.values())
+    return _LONGEST_ADAM_STEP * rate * math.sqrt(entries)
+
+
+def _moved_otherwise(dump: Dump, growth: str) -> RootCause:
+    trained = {name: dump.weights[name] for name in dump.gradients if name in dump.weights}
+    layer = max(trained, key=lambda name: float(trained[name].double().norm()), default="")
+    where = f" Layer {layer} is now the largest." if layer else ""
+    advice = "Look for other code that writes to the weights, or for a rate that has been higher."
+    return RootCause("weights", layer, f"It began in the weights. {growth}{where}", advice)
 
 
 def _broken_weights(dump: Dump) -> RootCause | None:
@@ -119,9 +141,14 @@ def _bad_input(wanted: Callable[[str], bool], cap: float = math.inf) -> Detector
 
 
 def _with_details(suspect: Suspect, in_train_batch: list[Suspect]) -> Suspect:
-    """Only the train batch's suspects have details. The labels tell if one is of the same row."""
-    for other in in_train_batch:
-        if suspect.labels and (other.column, other.labels) == (suspect.column, suspect.labels):
+    """Only the train batch's suspects have details. Take them from one that is of the same row.
+
+    The labels tell that. So does a value that is the only bad one of its column.
+    """
+    for other in (each for each in in_train_batch if each.column == suspect.column):
+        has_same_labels = bool(suspect.labels) and other.labels == suspect.labels
+        is_only_one = other.count == 1 and repr(other.value) == repr(suspect.value)  # Or both NaN.
+        if has_same_labels or is_only_one:
             return replace(suspect, details=other.details)
     return suspect
 

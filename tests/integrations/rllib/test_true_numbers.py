@@ -47,6 +47,7 @@ def test_a_nan_return_is_written_and_its_dump_holds_the_row_and_its_origin(tmp_p
     assert suspect.details.keys() == {"episode", "step in the episode", "info"}
     assert "MeanStdFilter" in dump.normalizer["env_to_module_connector"]
     assert explain(tmp_path)[0].name == "rewards"
+    assert f"Its episode is {suspect.details['episode']}." in str(explain(tmp_path))
 
 
 def test_a_learner_metric_is_the_mean_over_the_iterations_updates(tmp_path):
