@@ -46,7 +46,7 @@ from rl_metrics_plugin.trainer.distributed.resources import (
 )
 
 _FAILED = 1
-_SIGNAL_POLL_S = 0.1
+_POLL_S = 0.25  # For the end of Tune's thread.
 _TUNE_SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # The new output prints a table even when told to be silent.
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -274,9 +274,8 @@ def _train(run: _Run, scratch: Path, signals: Signals, alerts: Alerts | None) ->
     with _console_for(run) as console:
         loggers = [console, alerts] if alerts else [console]
         tune_run = TuneRun(run.experiment, run.trials, scratch, run.record, loggers, run.draws)
-        is_over = False
-        while not (is_over or signals.received):
-            is_over = tune_run.is_over(wait_s=_SIGNAL_POLL_S)
+        while not (tune_run.is_over or signals.received):
+            signals.wait(_POLL_S)
         tune_run.halt()
     if signals.received:
         _save_running_trials(run, RunStatus("interrupted", signals.received.name))

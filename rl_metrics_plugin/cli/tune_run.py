@@ -83,8 +83,8 @@ class TuneRun:
         """What has ended the whole run, such as a full disk."""
         return self._recorder.error
 
-    def is_over(self, wait_s: float) -> bool:
-        self._thread.join(wait_s)
+    @property
+    def is_over(self) -> bool:
         return self.error is not None or not self._thread.is_alive()
 
     def halt(self) -> None:

@@ -3,7 +3,8 @@
 import gymnasium as gym
 import pytest
 
-from rl_metrics_plugin import APPO, attach, check_env, load_policy
+from rl_metrics_plugin import APPO, attach, load_policy
+from rl_metrics_plugin.environments import checker
 from rl_metrics_plugin.trainer.sampling.rollout import Camera
 from tests.trainer.probes import MINIBATCHES, trainer, weights
 
@@ -90,6 +91,9 @@ def test_a_wrapper_for_single_environments_is_refused():
 
 
 def test_a_raw_pool_is_blamed_for_its_seed_and_not_for_its_reset():
-    report = check_env(lambda: envpool.make_gymnasium("CartPole-v1", num_envs=2, num_threads=1))
-    assert "The seed does not reach EnvPool" in str(report)
-    assert "state_survives_reset" not in str(report)
+    def make():
+        return envpool.make_gymnasium("CartPole-v1", num_envs=2, num_threads=1)
+
+    (violation,) = checker.check(make, checker.QUICK).violations
+    assert violation.check == "seed_ignored"
+    assert "The seed does not reach EnvPool" in violation.seen
