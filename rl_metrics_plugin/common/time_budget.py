@@ -1,5 +1,6 @@
 """Keeps optional work to a share of a run's time."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ _CREDIT_S = 0.05
 
 
 class TimeBudget:
-    """Earns `share` of each second that passes, and pays for the CPU time of the work.
+    """Earns `share` of each second that passes, and pays for the time that the work takes.
 
     Example:
         >>> budget = TimeBudget(share=0.001)
@@ -20,16 +21,16 @@ class TimeBudget:
 
     def __init__(self, share: float) -> None:
         self._share = share
-        self._repaid_at = 0.0  # When all that has been spent will have been earned.
+        self._repaid_at = -math.inf  # When all that has been spent will have been earned.
 
     @property
     def has_time(self) -> bool:
-        debt_s = (self._repaid_at - time.monotonic()) * self._share
+        debt_s = (self._repaid_at - time.perf_counter()) * self._share
         return debt_s < _CREDIT_S
 
     @contextmanager
     def spending(self) -> Iterator[None]:
-        started = time.thread_time()
+        started = time.perf_counter()
         yield
-        spent_s = time.thread_time() - started
-        self._repaid_at = max(self._repaid_at, time.monotonic()) + spent_s / self._share
+        now = time.perf_counter()
+        self._repaid_at = max(self._repaid_at, now) + (now - started) / self._share

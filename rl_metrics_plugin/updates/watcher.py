@@ -15,11 +15,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from enum import IntEnum
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from rl_metrics_plugin.common.faults import Faults
@@ -33,6 +32,7 @@ from rl_metrics_plugin.updates.diagnostic import Diagnostic, DiagnosticReport, D
 from rl_metrics_plugin.updates.dumps.format import Dump
 from rl_metrics_plugin.updates.dumps.store import DumpStore
 from rl_metrics_plugin.updates.forward_state import Buffers, Generators, distributions_unchecked
+from rl_metrics_plugin.updates.groups import OneProcess, ProcessGroup
 from rl_metrics_plugin.updates.outliers import OutlierDetector
 from rl_metrics_plugin.updates.rules import (
     CrashReporter,
@@ -66,39 +66,6 @@ SKIPPED = ("skipped_updates",)
 
 Updates = Callable[[], Sequence[Update]]
 Models = Callable[[], Iterable[nn.Module]]
-
-
-class ProcessGroup(Protocol):
-    """The learners that share their gradients, and so have to agree on every step."""
-
-    @property
-    def size(self) -> int: ...
-
-    def highest(self, n: int) -> int:
-        """Return the maximum of `n` over all learners. Each of them has to make this call."""
-
-
-class OneProcess:
-    size = 1
-
-    def highest(self, n: int) -> int:
-        return n
-
-
-@dataclass(frozen=True)
-class TorchGroup:
-    """A group of `torch.distributed` that reduces tensors on the CPU. None is the default group."""
-
-    group: Any
-
-    @property
-    def size(self) -> int:
-        return dist.get_world_size(self.group)
-
-    def highest(self, n: int) -> int:
-        highest = torch.tensor([n])
-        dist.all_reduce(highest, dist.ReduceOp.MAX, self.group)
-        return int(highest)
 
 
 @dataclass(frozen=True)

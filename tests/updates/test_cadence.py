@@ -115,7 +115,7 @@ def test_a_batchs_statistics_are_absent_and_not_stale_while_their_time_is_spent(
 
 def test_a_budget_keeps_work_to_its_share_once_its_credit_is_spent(monkeypatch):
     clock = SimpleNamespace(now=1000.0)
-    fake = SimpleNamespace(monotonic=lambda: clock.now, thread_time=lambda: clock.now)
+    fake = SimpleNamespace(perf_counter=lambda: clock.now)
     monkeypatch.setattr("rl_metrics_plugin.common.time_budget.time", fake)
     budget, worked = TimeBudget(share=0.01), []
     for _ in range(100_000):

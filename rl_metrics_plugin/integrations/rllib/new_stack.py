@@ -37,11 +37,11 @@ from rl_metrics_plugin.metrics.sources.rllib_learners import named_terms
 from rl_metrics_plugin.run.integration import EpisodeCollector, Integration
 from rl_metrics_plugin.run.normalizers import Moments
 from rl_metrics_plugin.updates.dumps.format import Dump
+from rl_metrics_plugin.updates.groups import TorchGroup
 from rl_metrics_plugin.updates.tensors import finite_copy
 from rl_metrics_plugin.updates.watcher import (
     LearnerReport,
     LearnerSetup,
-    TorchGroup,
     UpdateWatcher,
     Watcher,
 )
