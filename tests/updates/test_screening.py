@@ -113,8 +113,15 @@ def assert_dumped_as_if_all_were_seen(tmp_path, case, spoil, device):
     assert replay(tmp_path / "unseen").gradients_reproduced
 
 
-@pytest.mark.parametrize("case", ["minibatches", "whole batches"])
-@pytest.mark.parametrize("action", ["skip", "stop"])
+@pytest.mark.parametrize(
+    ("case", "action"),
+    [
+        ("minibatches", "skip"),
+        ("whole batches", "skip"),
+        ("whole batches", "stop"),
+        pytest.param("minibatches", "stop", marks=pytest.mark.matrix),
+    ],
+)
 def test_a_rule_for_alarms_keeps_a_nan_from_the_weights_on_any_device(case, action, tmp_path):
     def outcome(device, only_alarms):
         rule = Rule("bad", lambda update: update.non_finite, action, only_alarms=only_alarms)
