@@ -318,8 +318,10 @@ class ImpalaLearner:
     def _end_batch(self, batch: TrainBatch, epoch: Epoch, step: int) -> None:
         if (kl := epoch.kl_over_batch()) is not None:
             updates = self.config.num_epochs * (batch.shuffler.count if batch.shuffler else 1)
+            is_discrete = not self.model.distribution.num_log_stds
+            is_discrete_impala = is_discrete and self.config.algorithm == "IMPALA"
             self.adaptive_lr = adapted_lr(
-                self.adaptive_lr, kl, updates, step, self.config.algorithm
+                self.adaptive_lr, kl, updates, step, is_discrete_impala=is_discrete_impala
             )
             self._lr_adapted_at = self.updates
         if self.config.has_minibatches:  # Only now, so that all epochs have seen the same inputs.

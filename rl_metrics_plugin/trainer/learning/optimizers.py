@@ -23,8 +23,9 @@ _MANY_UPDATES = 40
 _HIGHEST = 3e-3
 _HIGHEST_IN_THE_END = 3e-4
 _STEPS_TO_HALF = 250_000
-# IMPALA's loss has no clip. At a higher rate, a few noisy updates can make a good policy collapse.
-_HIGHEST_OF_IMPALA = 1.2e-3
+# IMPALA's loss has no clip. At a higher rate, a few noisy updates can make a good discrete policy
+# collapse. A Gaussian one needs the higher rate, or it settles for a poor way of moving.
+_HIGHEST_OF_DISCRETE_IMPALA = 1.2e-3
 
 # In units of the deviation of the discounted return. Advantages below this are mostly noise.
 _FAINT_ADVANTAGES = 0.05
@@ -159,7 +160,9 @@ def norm_after_clipping(config: PolicyConfig, norm: Tensor | float) -> Tensor | 
     return norm / _excess(norm, config.grad_clip) if config.grad_clip_by == "global_norm" else None
 
 
-def adapted_lr(lr: float, kl: float, updates: int, step: int, algorithm: str) -> float:
+def adapted_lr(
+    lr: float, kl: float, updates: int, step: int, *, is_discrete_impala: bool = False
+) -> float:
     """Return the next rate, given the KL over a batch's `updates`, at sampled step `step`."""
     target = _TARGET_KL * min(updates / _MANY_UPDATES, 1) ** 0.5
     if kl > 2 * target:
@@ -167,8 +170,8 @@ def adapted_lr(lr: float, kl: float, updates: int, step: int, algorithm: str) ->
     elif kl < target / 2:
         lr *= _FACTOR
     highest = max(_HIGHEST / (1 + step / _STEPS_TO_HALF), _HIGHEST_IN_THE_END)
-    if algorithm == "IMPALA":
-        highest = min(highest, _HIGHEST_OF_IMPALA)
+    if is_discrete_impala:
+        highest = min(highest, _HIGHEST_OF_DISCRETE_IMPALA)
     return min(max(lr, _LOWEST), highest)
 
 

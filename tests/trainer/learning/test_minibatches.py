@@ -14,9 +14,11 @@ from rl_metrics_plugin import APPO, IMPALA, DebugHooks, Rule, attach, explain, r
 from rl_metrics_plugin.trainer.config import APPOConfig, Config
 from rl_metrics_plugin.trainer.defaults import for_spaces, parse_config
 from rl_metrics_plugin.trainer.learning.collectives import Collectives
+from rl_metrics_plugin.trainer.learning.epochs import Epoch
 from rl_metrics_plugin.trainer.learning.minibatches import Shuffler
 from rl_metrics_plugin.trainer.learning.optimizers import FIRST_LR, adapted_lr, damped_lr
 from rl_metrics_plugin.trainer.models.model import ModelSpec
+from tests.gpu.rig import CPU, POLICY, Rig
 from tests.planted import Faulty, dumps, state_of
 from tests.trainer.crews import COMINGS_AND_GOINGS
 from tests.trainer.probes import MINIBATCHES, TINY, Chain, learner_of, stats, towers, trainer
@@ -176,9 +178,7 @@ def test_only_an_unset_learning_rate_adapts():
 
 
 def test_the_learning_rate_moves_against_the_kl_and_ignores_a_nan():
-    rates = [
-        adapted_lr(3e-4, kl, updates=40, step=0, algorithm="APPO") for kl in (0, 0.02, 1, math.nan)
-    ]
+    rates = [adapted_lr(3e-4, kl, updates=40, step=0) for kl in (0, 0.02, 1, math.nan)]
     assert rates == pytest.approx([4.5e-4, 3e-4, 2e-4, 3e-4])
 
 
@@ -241,9 +241,19 @@ def test_only_an_unset_rate_is_lowered_when_nothing_is_left_to_learn(given, shar
     assert stats(result)["learning_rate"] == pytest.approx(share * full, rel=0.01)
 
 
-def test_impalas_rate_stays_lower_than_appos():
-    rates = [adapted_lr(3e-3, 0, updates=1, step=0, algorithm=name) for name in ("IMPALA", "APPO")]
-    assert rates == [1.2e-3, 3e-3]
+@pytest.mark.parametrize(
+    ("kind", "actions", "highest"),
+    [
+        (Config, spaces.Discrete(2), 1.2e-3),
+        (Config, spaces.Box(-1, 1, (2,)), 3e-3),
+        (APPOConfig, spaces.Discrete(2), 3e-3),
+    ],
+)
+def test_only_impalas_rate_for_discrete_actions_stays_lower(kind, actions, highest, monkeypatch):
+    monkeypatch.setattr(Epoch, "kl_over_batch", lambda epoch: 0.0)
+    rig = Rig(CPU, kind, lr=None, env_config={"actions": actions})
+    rig.train(6)
+    assert rig.tower.learners[POLICY].adaptive_lr == highest
 
 
 def defaults_for(observations, actions, kind=APPOConfig, **given):
