@@ -192,9 +192,10 @@ def test_state_that_cannot_be_saved_costs_one_warning(tmp_path, warned):
 
     bench = Bench(tmp_path, diagnostics=[HoldsALock()])
     bench.update()
-    assert [bench.watcher.report().diagnostics.states.popitem()[1] for _ in range(2)] == [
-        {"updates": 1}
-    ] * 2
+    for _ in range(2):
+        states = bench.watcher.report().diagnostics.states
+        own = [state for key, state in states.items() if key.startswith("HoldsALock/")]
+        assert own == [{"updates": 1}]
     assert ["HoldsALock.lock will not survive" in warning for warning in warned()] == [True]
 
 
