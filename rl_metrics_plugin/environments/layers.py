@@ -1,7 +1,7 @@
 """Looks into an environment's wrappers, and copies it."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -23,6 +23,12 @@ def autoreset_mode(env: VectorEnv[Any, Any, Any]) -> str:
 def is_env_pool(env: Any) -> bool:
     """Whether this is one of EnvPool's environments, whose `reset` ignores its seed."""
     return any(kind.__module__.startswith("envpool.") for kind in type(env).__mro__)
+
+
+def has_unseeded_pool(layers: Sequence[Any]) -> bool:
+    """Whether these layers hold an EnvPool environment, and no wrapper that seeds it."""
+    is_seeded = any(getattr(type(layer), "seeds_its_pool", False) for layer in layers)
+    return any(map(is_env_pool, layers)) and not is_seeded
 
 
 def wrappers_of(env: Any) -> Iterator[Any]:

@@ -19,7 +19,7 @@ from rl_metrics_plugin.environments.episodes import (
     Referee,
     first_difference,
 )
-from rl_metrics_plugin.environments.layers import is_env_pool
+from rl_metrics_plugin.environments.layers import has_unseeded_pool
 from rl_metrics_plugin.health.invariants import Violation
 
 SEED = 0  # Code that asks `if seed:` takes this one for none.
@@ -98,7 +98,7 @@ class Repeats:
             return True
         differing = self._attributes_that_differ()
         unseeded = [name for name in differing if name in _generators_of(self._first)]
-        if any(map(is_env_pool, self._first.layers)):
+        if has_unseeded_pool(self._first.layers):
             unseeded.append("EnvPool, which takes one only as it is built")
         if unseeded:
             self._note("seed_ignored", f"{seen} The seed does not reach {unseeded[0]}.")

@@ -207,6 +207,7 @@ def test_the_optimizer_is_blamed_only_for_a_jump_that_it_can_make(tmp_path, is_b
     rig.train(1)
     first = explain(tmp_path)[0]
     assert (first.kind, first.name) == (("weights", layer) if is_by_hand else ("learning_rate", ""))
+    assert ("cannot tell why" in str(explain(tmp_path))) == is_by_hand
 
 
 @pytest.mark.parametrize("reward", [math.nan, math.inf])

@@ -68,6 +68,8 @@ class SeedablePool(VectorWrapper):
     Otherwise every sampler, every evaluation and every run would play the same episodes.
     """
 
+    seeds_its_pool = True  # The environment checks read this.
+
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         _refuse_unfit(env.unwrapped.config)

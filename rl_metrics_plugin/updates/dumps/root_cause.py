@@ -82,7 +82,7 @@ def _step_too_large(dump: Dump) -> RootCause | None:
         subject = "One step" if steps == 1 else f"{steps} steps"
         growth = f"{subject} took the norm of the weights from {old:.3g} to {new:.3g}"
         if highest_rate is not None and new - old > steps * _longest_step(dump, highest_rate):
-            return _moved_otherwise(dump, f"{growth}. Adam cannot move them so far{rate[1:]}.")
+            return _unexplained_jump(dump, growth, highest_rate)
     elif _is_outlier(dump, "weights", dump.weight_norm):
         growth = f"Its steps took the norm of the weights to {dump.weight_norm:.3g}"
     else:
@@ -100,12 +100,17 @@ def _longest_step(dump: Dump, rate: float) -> float:
     return _LONGEST_ADAM_STEP * rate * math.sqrt(entries)
 
 
-def _moved_otherwise(dump: Dump, growth: str) -> RootCause:
+def _unexplained_jump(dump: Dump, growth: str, rate: float) -> RootCause:
+    """Describe a jump that the current rate cannot explain. A dump has no earlier rates."""
     trained = {name: dump.weights[name] for name in dump.gradients if name in dump.weights}
     layer = max(trained, key=lambda name: float(trained[name].double().norm()), default="")
     where = f" Layer {layer} is now the largest." if layer else ""
     advice = "Look for other code that writes to the weights, or for a rate that has been higher."
-    return RootCause("weights", layer, f"It began in the weights. {growth}{where}", advice)
+    finding = (
+        f"The weights have jumped, and the dump cannot tell why. {growth}. That is further than"
+        f" Adam can move them at the current learning rate of {rate:g}.{where}"
+    )
+    return RootCause("weights", layer, finding, advice)
 
 
 def _broken_weights(dump: Dump) -> RootCause | None:

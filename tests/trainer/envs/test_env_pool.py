@@ -5,6 +5,7 @@ import pytest
 
 from rl_metrics_plugin import APPO, attach, load_policy
 from rl_metrics_plugin.environments import checker
+from rl_metrics_plugin.trainer.envs.env_pool import seedable
 from rl_metrics_plugin.trainer.sampling.rollout import Camera
 from tests.trainer.probes import MINIBATCHES, trainer, weights
 
@@ -97,3 +98,20 @@ def test_a_raw_pool_is_blamed_for_its_seed_and_not_for_its_reset():
     (violation,) = checker.check(make, checker.QUICK).violations
     assert violation.check == "seed_ignored"
     assert "The seed does not reach EnvPool" in violation.seen
+
+
+def test_a_pool_that_is_seeded_is_not_blamed_for_a_wrappers_state():
+    class Drifting(gym.vector.VectorRewardWrapper):
+        steps = 0
+
+        def rewards(self, rewards):
+            self.steps += 1
+            return rewards + self.steps
+
+    def make():
+        pool = envpool.make_gymnasium("CartPole-v1", num_envs=2, num_threads=1)
+        return Drifting(seedable(pool))
+
+    found = {each.check for each in checker.check(make, checker.QUICK).violations}
+    assert "state_survives_reset" in found
+    assert "seed_ignored" not in found
