@@ -17,8 +17,8 @@ from rl_metrics_plugin.common.display import printable
 from rl_metrics_plugin.common.storage import StoragePath
 
 # SLURM can be told to send SIGUSR1 ahead of a time limit, and a closed terminal sends SIGHUP.
-_MOST_SIGNALS = 64  # That are read at once.
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
+_MOST_SIGNALS = 64  # That are read at once.
 
 
 def say(text: object, *, err: bool = False) -> None:
@@ -61,8 +61,8 @@ class Signals:
         self._is_deferred = False
         self._before: dict[signal.Signals, Any] = {}
         # A signal may land in any of Ray's threads, and would not wake a sleeping main thread.
-        self._bell, self._ear = socket.socketpair()
-        self._bell.setblocking(False)
+        self._wakeup_writer, self._wakeup_reader = socket.socketpair()
+        self._wakeup_writer.setblocking(False)
         self._wakeup_before: int | None = None
 
     @property
@@ -74,7 +74,7 @@ class Signals:
         if threading.current_thread() is threading.main_thread():
             numbers = [signal.Signals[name] for name in _NAMES if hasattr(signal, name)]
             self._before = {number: signal.getsignal(number) for number in numbers}
-            self._wakeup_before = signal.set_wakeup_fd(self._bell.fileno())
+            self._wakeup_before = signal.set_wakeup_fd(self._wakeup_writer.fileno())
         self._listen()
         return self
 
@@ -83,14 +83,14 @@ class Signals:
             signal.signal(number, handler)
         if self._wakeup_before is not None:
             signal.set_wakeup_fd(self._wakeup_before)
-        self._bell.close()
-        self._ear.close()
+        self._wakeup_writer.close()
+        self._wakeup_reader.close()
 
     def wait(self, seconds: float) -> None:
-        """Sleep, but wake at once for a signal. Ray may end this process soon after its own."""
-        self._ear.settimeout(seconds)
+        """Sleep, but wake at once for a signal, since Ray exits soon after its processes die."""
+        self._wakeup_reader.settimeout(seconds)
         with suppress(TimeoutError):
-            self._ear.recv(_MOST_SIGNALS)
+            self._wakeup_reader.recv(_MOST_SIGNALS)
 
     def defer(self) -> None:
         """From now on only note a signal. Call this after `ray.init`, which takes over SIGTERM."""

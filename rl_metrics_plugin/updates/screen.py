@@ -22,7 +22,7 @@ class Screen:
 
     Args:
         history: What the updates are compared with.
-        catch_up: Has the watcher `take` what has passed. Returns whether more may pass.
+        catch_up: Has the watcher count the updates that have passed. Returns whether more may pass.
         guard: Turns a fault into a warning.
     """
 
@@ -42,14 +42,14 @@ class Screen:
     def lets_pass(self, update: UpdateSummary, batch: WholeBatch, weights: MeasureWeights) -> bool:
         """Test an update before its step, with its batch and its weights if those are due."""
         if len(self.passed) < self._room and batch.is_ordinary:
-            return self.takes(update)
+            return self.keep_if_ordinary(update)
         with self._guard, torch.no_grad():
             if len(self.passed) >= self._room and not self._renew(weights):
                 return False
             if batch.is_ordinary is None:
                 (sizes,) = to_host([column_sizes(batch.columns())])
-                self.see(sizes, batch)
-            return bool(batch.is_ordinary) and self.takes(update)
+                self.check_sizes(sizes, batch)
+            return bool(batch.is_ordinary) and self.keep_if_ordinary(update)
         return False
 
     def _renew(self, weights: MeasureWeights) -> bool:
@@ -59,7 +59,7 @@ class Screen:
             return True
         with self._history.budget.spending():
             (numbers,) = to_host([weights()])
-        return self.see(numbers)
+        return self.check_sizes(numbers)
 
     def open(self) -> bool:
         """Let the watcher catch up. Return False if it has to see the next update."""
@@ -71,7 +71,7 @@ class Screen:
         self._norm_limit = history.detector.lowest_limit("gradients")
         return True
 
-    def see(self, numbers: Mapping[str, float], batch: WholeBatch | None = None) -> bool:
+    def check_sizes(self, numbers: Mapping[str, float], batch: WholeBatch | None = None) -> bool:
         """Test what has been measured of the weights, or of `batch`. Return if it is ordinary."""
         if not self._history.are_ordinary(numbers):
             self._room = 0
@@ -83,7 +83,7 @@ class Screen:
             batch.is_ordinary = True
         return True
 
-    def takes(self, update: UpdateSummary) -> bool:
+    def keep_if_ordinary(self, update: UpdateSummary) -> bool:
         """Keep an update, unless its loss or its gradient norm stands out. A NaN does."""
         if not (abs(update.loss or 0) <= self._loss_limit and update.grad_norm <= self._norm_limit):
             return False
@@ -93,11 +93,11 @@ class Screen:
         self.passed.append(update)
         return True
 
-    def stopped(self, updates: int) -> None:
+    def show_in_full(self, updates: int) -> None:
         """Have the watcher measure all of the next updates, among which one has stood out."""
         self._history.suspect_updates = updates
 
-    def take(self) -> tuple[list[UpdateSummary], dict[str, float]]:
+    def hand_over(self) -> tuple[list[UpdateSummary], dict[str, float]]:
         """Close, and hand over the updates that have passed with their largest magnitudes."""
         self._room = 0
         self._weight_norm = None

@@ -82,7 +82,7 @@ class WholeBatch:
 
 
 class UpdateSummary(NamedTuple):
-    """What a watcher keeps of an update. Of one that it has not seen, it is told no more."""
+    """The numbers that a watcher keeps of each update, also of one that has passed a screen."""
 
     step: int
     loss: float | None
@@ -227,9 +227,6 @@ class Update:
     def with_gradients(self, gradients: Tensors, **fields: Any) -> "Update":
         """Return this update with other gradients, such as the clipped ones."""
         return self._with(live_gradients=gradients, gradients=CopiedOnRead(gradients), **fields)
-
-    def with_weights(self, weights: Tensors) -> "Update":
-        return self._with(live_weights=weights)
 
     def _with(self, **fields: Any) -> "Update":
         """Do what `dataclasses.replace` does, in a tenth of its time."""

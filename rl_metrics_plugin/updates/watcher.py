@@ -338,7 +338,7 @@ class UpdateWatcher(Watcher):
         """Take in the updates that have passed a screen. Each screen then has to open again."""
         with self._guard, self._lock:
             for (policy, tower), screen in self._screens.items():
-                updates, sizes = screen.take()
+                updates, sizes = screen.hand_over()
                 if updates:
                     self._add_screened(policy, tower, updates, sizes)
 
@@ -351,8 +351,9 @@ class UpdateWatcher(Watcher):
         self._diagnostics.add_norms(policy, tower, cast(list[tuple[float, float]], norms))
         if self.auditor:
             self.auditor.add_unseen([policy], len(updates))
-        for update in updates if self._name_terms else ():
-            self._tower_stats[policy, tower].add(update.terms)
+        if self._name_terms:
+            for update in updates:
+                self._tower_stats[policy, tower].add(update.terms)
 
     def _history_of(self, policy: str, tower: int) -> History:
         if (policy, tower) not in self._histories:

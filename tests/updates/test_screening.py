@@ -83,7 +83,11 @@ def test_a_fault_among_unseen_updates_is_dumped_as_if_all_were_seen(case, column
 
 @pytest.mark.parametrize(
     ("case", "column", "value"),
-    [("Gaussian, clipped", "obs", 1e9), ("whole batches", "rewards", math.nan)],
+    [
+        ("Gaussian, clipped", "obs", 1e9),
+        ("LSTM", "obs", 1e9),
+        ("whole batches", "rewards", math.nan),
+    ],
 )
 def test_an_epoch_that_a_gpu_runs_again_is_dumped_as_if_all_were_seen(
     case, column, value, tmp_path
@@ -113,15 +117,8 @@ def assert_dumped_as_if_all_were_seen(tmp_path, case, spoil, device):
     assert replay(tmp_path / "unseen").gradients_reproduced
 
 
-@pytest.mark.parametrize(
-    ("case", "action"),
-    [
-        ("minibatches", "skip"),
-        ("whole batches", "skip"),
-        ("whole batches", "stop"),
-        pytest.param("minibatches", "stop", marks=pytest.mark.matrix),
-    ],
-)
+@pytest.mark.parametrize("case", ["minibatches", "whole batches"])
+@pytest.mark.parametrize("action", ["skip", "stop"])
 def test_a_rule_for_alarms_keeps_a_nan_from_the_weights_on_any_device(case, action, tmp_path):
     def outcome(device, only_alarms):
         rule = Rule("bad", lambda update: update.non_finite, action, only_alarms=only_alarms)

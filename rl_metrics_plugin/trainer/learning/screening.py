@@ -1,4 +1,4 @@
-"""Keeps a learner's ordinary updates from its watcher, which then costs next to nothing.
+"""Decides which of a learner's updates its watcher sees in full. The others are only counted.
 
 On a CPU, an update's loss and gradient norm are screened before its step. On a GPU the host would
 have to wait for them, and several towers for each other. So there a whole epoch runs unseen, and is
@@ -55,7 +55,7 @@ def run_watched(learner: "ImpalaLearner", run: RunEpoch) -> Epoch:
     config = learner.config
     group = learner.group
     screen = learner.watcher.screen_for(learner.policy, group.rank)
-    is_clip_known = config.grad_clip is None or config.grad_clip_by == "global_norm"
+    is_clip_known = norm_after_clipping(config, 1.0) is not None
     # A user's module may draw random numbers, or have state that we cannot see.
     if screen and is_clip_known and not learner.has_own_code:
         if group.size == 1 and group.device.type == "cpu":
@@ -143,7 +143,7 @@ def _run_and_screen(learner: "ImpalaLearner", screen: Screen, run: RunEpoch) -> 
         with learner.watcher.faults.guard(UNWATCHED), torch.no_grad():
             passed = _first_to_stand_out(learner, screen, epoch, audience.shown, weights)
     if passed < count:
-        screen.stopped(count - passed)
+        screen.show_in_full(count - passed)
     if learner.group.highest(int(passed < count)):  # The towers share their gradients.
         before.restore()
         epoch = run(_ShownFrom(learner.watcher, passed))
@@ -163,14 +163,16 @@ def _first_to_stand_out(
         sizes |= column_sizes(batch.columns())
     norms = {f"norm {index}": each.norm for index, each in enumerate(epoch.updates)}
     numbers = epoch.read_along(sizes | norms)
-    if batch.is_ordinary is False or not screen.see({name: numbers[name] for name in sizes}, batch):
+    if batch.is_ordinary is False or not screen.check_sizes(
+        {name: numbers[name] for name in sizes}, batch
+    ):
         return start
 
     all_terms = epoch.terms_for_later()
     for index in range(start, len(epoch.updates)):
         terms = all_terms[index]()
         loss = terms.get("total_loss", 0.0)  # A shard with no valid step has none.
-        if not screen.takes(_summary(learner, loss, numbers[f"norm {index}"], terms)):
+        if not screen.keep_if_ordinary(_summary(learner, loss, numbers[f"norm {index}"], terms)):
             return index
     return len(epoch.updates)
 

@@ -410,21 +410,16 @@ class Model(nn.Module):
         """Decide from these observations [N, ...] whether later passes look for equal patches."""
         if self.precision != "float32" or self._num_custom_leaves:
             return
-        for index, (leaf, grid) in enumerate(zip(leaves, self.grids, strict=False)):
-            if (
-                not (grid and grid.is_frame and is_worth_searching(leaf))
-                or index in self._scaler_of
-            ):
+        encoders = cast(Network, self.network).torso.encoders
+        parts = zip(leaves, self.grids, encoders, strict=False)
+        for index, (leaf, grid, encoder) in enumerate(parts):
+            if not (grid and grid.is_frame and is_worth_searching(leaf)):
+                continue
+            if index in self._scaler_of:
                 continue
             if self._busy_frames.get(index):
                 self._busy_frames[index] -= 1
-                continue
-            encoders = cast(Network, self.network).torso.encoders
-            if index >= len(encoders):  # Only the critic sees it.
-                continue
-            if repeats_enough(
-                cast(Convolutions, encoders[index]).layers, leaf, grid, trains=trains
-            ):
+            elif repeats_enough(cast(Convolutions, encoder).layers, leaf, grid, trains=trains):
                 self._busy_frames.pop(index, None)
             else:
                 self._busy_frames[index] = _CHOICES_FOR_BUSY_FRAMES - 1
